@@ -1,0 +1,1 @@
+"""A tile-level GEMM and attention kernel compiler."""

@@ -1,0 +1,135 @@
+"""Errors, warnings and remarks, each tied to a line of the user's program."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+__all__ = [
+    "ArgumentError",
+    "DeviceError",
+    "PerformanceError",
+    "PerformanceWarning",
+    "ProgramError",
+    "Remark",
+    "ResourceError",
+    "SimulationError",
+    "TilecError",
+    "TilecWarning",
+    "ToolchainError",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Loc:
+    """A source line. Inside a macro or a helper, `caller` is the line that called it."""
+
+    file: str
+    line: int
+    caller: Loc | None = None
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def excerpt(self) -> str:
+        """This line and the calls that led to it, one to a row."""
+        here = f"  {self}  {self.text}".rstrip()
+        return here if self.caller is None else f"{here}\n  called from {self.caller.excerpt().lstrip()}"
+
+
+NOWHERE = Loc("<tilec>", 0)
+
+
+class TilecError(Exception):
+    """Base of every error that tilec raises: the cause, the user's line, then details and a way out."""
+
+    def __init__(self, message: str, loc: Loc | None = None, *notes: str) -> None:
+        super().__init__(message, loc, *notes)
+        self.message = message
+        self.loc = loc
+        self.notes = notes
+
+    def __str__(self) -> str:
+        where = [self.loc.excerpt()] if self.loc not in (None, NOWHERE) and self.loc else []
+        return "\n".join([self.message, *where, *(f"  {note}" for note in self.notes)])
+
+
+class ProgramError(TilecError):
+    """The tile program, or an option given with it, is not legal."""
+
+
+class ResourceError(TilecError):
+    """The program needs more of something than the target has."""
+
+
+class ArgumentError(TilecError):
+    """A kernel was called with arguments that do not fit its parameters."""
+
+
+class ToolchainError(TilecError):
+    """nvcc or a program that it needs is missing or failed."""
+
+
+class DeviceError(TilecError):
+    """The CUDA driver is missing or refused a call."""
+
+
+class SimulationError(TilecError):
+    """The simulator or the interpreter found a fault while running a kernel."""
+
+
+class PerformanceError(TilecError):
+    """A kernel compiled with `strict=True` took a slow path."""
+
+
+class TilecWarning(UserWarning):
+    """The program is legal, but probably does not do what its author meant."""
+
+
+class PerformanceWarning(TilecWarning):
+    """The kernel is right, but took a slow path."""
+
+
+Verdict = Literal["applied", "declined", "slow", "suspect"]
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """One decision of the compiler. "slow" and "suspect" remarks are also issued as warnings."""
+
+    verdict: Verdict
+    topic: str
+    loc: Loc
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.loc}: {self.topic} [{self.verdict}]: {self.message}"
+
+
+class Remarks:
+    """Collects remarks in order, each once."""
+
+    def __init__(self, remarks: Sequence[Remark] = ()) -> None:
+        self._remarks = dict.fromkeys(remarks)
+
+    def __iter__(self) -> Iterator[Remark]:
+        return iter(self._remarks)
+
+    def applied(self, topic: str, loc: Loc, message: str) -> None:
+        self._remarks[Remark("applied", topic, loc, message)] = None
+
+    def declined(self, topic: str, loc: Loc, message: str) -> None:
+        self._remarks[Remark("declined", topic, loc, message)] = None
+
+    def slow(self, topic: str, loc: Loc, message: str) -> None:
+        self._remarks[Remark("slow", topic, loc, message)] = None
+
+    def suspect(self, topic: str, loc: Loc, message: str) -> None:
+        self._remarks[Remark("suspect", topic, loc, message)] = None
