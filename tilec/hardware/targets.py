@@ -1,0 +1,56 @@
+"""The GPUs that tilec compiles for."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+WARP = 32
+WARPGROUP = 128
+MAX_THREADS = 1024
+MAX_GRID = (2**31 - 1, 65535, 65535)
+REGISTERS_PER_SM = 65536
+MAX_REGISTERS = 255
+RESERVED_SHARED = 1024  # bytes of an SM's shared memory that each resident block loses
+NAMED_BARRIERS = 16
+VECTOR_BYTES = 16  # the widest load or store of one thread
+
+
+class Feature(enum.Flag):
+    NONE = 0
+    MMA_FP8 = enum.auto()
+    TMA = enum.auto()  # with mbarrier transactions, elect.sync, setmaxnreg and dependent launch
+    STMATRIX = enum.auto()
+    WIDE_ATOMICS = enum.auto()  # on bfloat16, and on vectors of float32
+    WGMMA = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    capability: tuple[int, int]
+    shared_bytes: int  # for one block
+    features: Feature
+
+    def __str__(self) -> str:
+        return self.name
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+
+_SINCE_HOPPER = Feature.MMA_FP8 | Feature.TMA | Feature.STMATRIX | Feature.WIDE_ATOMICS
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", (8, 0), 163 << 10, Feature.NONE),
+        Target("sm_86", (8, 6), 99 << 10, Feature.NONE),
+        Target("sm_89", (8, 9), 99 << 10, Feature.MMA_FP8),
+        Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA),
+        Target("sm_100a", (10, 0), 227 << 10, _SINCE_HOPPER),
+        Target("sm_103a", (10, 3), 227 << 10, _SINCE_HOPPER),
+        Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER),
+    )
+}
+DEFAULT_TARGET = TARGETS["sm_90a"]

@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, statements with effects, and analyses of them."""

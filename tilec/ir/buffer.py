@@ -1,0 +1,122 @@
+"""Buffers, and the parts of them that statements touch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tilec.dtypes import DType, int64
+from tilec.errors import NOWHERE, Loc
+from tilec.ir.expr import ZERO, Expr, Load, as_expr, as_int, cast
+
+Scope = Literal["global", "shared", "fragment", "local"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """An array, equal only to itself. A mutable scalar is a local buffer of rank 0.
+
+    Only a global buffer has run-time extents, or strides. Its memory is a parameter's, or that of `base`, or lies at
+    `address`. In the other scopes a buffer with a `base` aliases all of it, in logical row-major order.
+    """
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    scope: Scope
+    loc: Loc = NOWHERE
+    strides: tuple[Expr, ...] | None = None  # in elements; None is row-major
+    base: Buffer | None = None  # never itself a view
+    address: Expr | None = None  # int64; reads no memory
+
+    @staticmethod
+    def new(name: str, shape: Sequence[Expr | int], dtype: DType, scope: Scope, loc: Loc = NOWHERE) -> Buffer:
+        return Buffer(name, tuple(map(as_expr, shape)), dtype, scope, loc)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __getitem__(self, indices: Sequence[Expr | int]) -> Load:
+        return Load(self, indices)
+
+    @property
+    def root(self) -> Buffer:
+        return self.base or self
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The shape of a buffer that is not global."""
+        extents = tuple(n for extent in self.shape if (n := as_int(extent)) is not None)
+        assert len(extents) == len(self.shape), self
+        return extents
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def steps(self) -> tuple[Expr, ...]:
+        """Elements from one index to the next in each dimension, as int64."""
+        if self.strides is not None:
+            return tuple(cast(stride, int64) for stride in self.strides)
+        steps = [cast(1, int64)]
+        for extent in self.shape[:0:-1]:
+            steps.append(steps[-1] * cast(extent, int64))
+        return tuple(steps[::-1]) if self.shape else ()
+
+    def whole(self) -> Region:
+        return Region(self, (ZERO,) * len(self.shape), self.extents)
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A box in a buffer: a corner and a static extent for each of the buffer's dimensions."""
+
+    buffer: Buffer
+    start: tuple[Expr, ...]
+    extents: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        sides = (f"{at!r}:+{n}" if n > 1 else repr(at) for at, n in zip(self.start, self.extents, strict=True))
+        return self.buffer.name if self.is_whole else f"{self.buffer.name}[{', '.join(sides)}]"
+
+    @property
+    def is_whole(self) -> bool:
+        sides = zip(self.start, self.extents, self.buffer.shape, strict=True)
+        return all(as_int(at) == 0 and as_int(full) == n for at, n, full in sides)
+
+    def at(self, indices: Sequence[Expr | int]) -> Load:
+        """The element at `indices` from the corner. Fewer indices than dimensions address the last ones."""
+        padded = [0] * (len(self.start) - len(indices)) + list(indices)
+        return Load(self.buffer, [at + index for at, index in zip(self.start, padded, strict=True)])
+
+
+Mode = Literal["read", "write", "atomic"]
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """One effect of a statement.
+
+    `indices` is the element that the executing thread touches; None means any part of the buffer, by any thread.
+    `async_proxy` marks the copy engine and the tensor cores, which see a thread's stores only after a proxy fence.
+    """
+
+    buffer: Buffer
+    mode: Mode
+    indices: tuple[Expr, ...] | None = None
+    async_proxy: bool = False
+
+
+def flatten(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    offset: Expr = ZERO
+    for index, extent in zip(indices, shape, strict=True):
+        offset = offset * extent + index
+    return offset
+
+
+def unflatten(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    digits = (offset // math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(digit % shape[dim] if dim else digit for dim, digit in enumerate(digits))

@@ -1,0 +1,60 @@
+"""What the compiler hands to the runtime. Expressions here use only the program's scalars and sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilec.errors import Loc, Remark
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Expr, Var
+from tilec.options import Options
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMapSpec:
+    """The arguments of cuTensorMapEncodeTiled, innermost first, for the memory of a parameter or scratch buffer."""
+
+    tensor: Buffer
+    dtype_code: int
+    dims: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in bytes, for dimensions 1 and up
+    box: tuple[int, ...]
+    swizzle_code: int
+    l2_code: int
+
+
+@dataclass(frozen=True, slots=True)
+class SharedSpan:
+    name: str
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    entry: str
+    loc: Loc
+    grid: tuple[Expr, Expr, Expr]
+    threads: int
+    shared_bytes: int
+    # A buffer is passed as its address, and a scalar by value, in its own type.
+    args: tuple[Buffer | Var | TensorMapSpec, ...]
+    written: frozenset[Buffer]
+    shared_spans: tuple[SharedSpan, ...]
+    # Registers that ptxas must give each thread at launch, or the kernel would wait forever for its share.
+    registers: int | None = None
+    # The kernel may start while its predecessor ends (programmatic dependent launch).
+    dependent_launch: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    source: str
+    flags: tuple[str, ...]  # for nvcc, besides the architecture
+    launches: tuple[Launch, ...]
+    remarks: tuple[Remark, ...]
+    layouts: tuple[tuple[str, str], ...]  # each tile's name, and its layout in words
+    # The hopeful variant takes each of these scalars and sizes to be a multiple of its number.
+    hoped_divisors: tuple[tuple[Var, int], ...]
+    # What to try if ptxas reports spills or serialised wgmma.
+    fallback: Options | None = None

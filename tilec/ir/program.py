@@ -1,0 +1,66 @@
+"""Whole programs and their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilec.errors import Loc
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Expr, Var
+from tilec.ir.stmt import Block
+from tilec.layout.fragment import FragmentLayout
+from tilec.layout.shared import SharedLayout
+
+
+@dataclass(frozen=True, slots=True)
+class BlockOrder:
+    """Blocks walk panels that are `panel` values of y high ("row") or of x wide ("column")."""
+
+    panel: int
+    order: Literal["row", "column"]
+    loc: Loc
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch. Threads are numbered flat by `thread`; a block of several dimensions derives its own from that.
+
+    A buffer exists for the whole kernel, from wherever it was allocated. Its contents start undefined.
+    """
+
+    name: str
+    grid: tuple[Expr, Expr, Expr]
+    block: tuple[Var, Var, Var]
+    threads: int
+    thread: Var
+    body: Block
+    loc: Loc
+    # What the user annotated, and the line of each annotation.
+    layouts: Mapping[Buffer, tuple[SharedLayout | FragmentLayout, Loc]] = field(default_factory=dict)
+    safe_values: Mapping[Buffer, Expr] = field(default_factory=dict)
+    block_order: BlockOrder | None = None
+    min_blocks_per_sm: int | None = None
+    may_alias: frozenset[Buffer] = frozenset()
+    prelude: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A traced function. A parameter is a global buffer, or a scalar; a raw pointer is an int64 scalar in `pointers`.
+
+    `sizes` are the other free variables: a launch solves them from its tensors' shapes and strides.
+    """
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    kernels: tuple[Kernel, ...]
+    loc: Loc
+    sizes: tuple[Var, ...] = ()
+    pointers: frozenset[Var] = frozenset()
+    scratch: tuple[Buffer, ...] = ()  # global buffers that each call allocates
+    outputs: tuple[int, ...] = ()  # the parameters that an eager function returns, in order
+    requirements: tuple[tuple[Expr, str, Loc], ...] = ()  # conditions on sizes and scalars that a launch checks
+    pass_configs: Mapping[str, object] = field(default_factory=dict)
+    compile_flags: tuple[str, ...] = ()

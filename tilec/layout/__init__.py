@@ -1,0 +1,1 @@
+"""Layouts of shared tiles and fragments."""
