@@ -87,7 +87,7 @@ class DType(str):
         rounded = math.ldexp(_round_scaled(value, unit), unit)
         return math.copysign(rounded, value) if abs(rounded) <= self.highest else beyond
 
-    def encode(self, value: float) -> int:
+    def to_bits(self, value: float) -> int:
         """The bits of a value that this float type holds exactly."""
         if math.isnan(value):
             return (1 << self.bits - 1) - 1
