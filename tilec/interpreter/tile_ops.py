@@ -1,0 +1,65 @@
+"""GEMMs, reductions and scans. Each runs once, for all the threads that reach it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilec.dtypes import DType, float64
+from tilec.interpreter.arithmetic import Value, combiner, convert, matrix_product
+from tilec.interpreter.lanes import Lanes, evaluate_uniform
+from tilec.interpreter.memory import BlockMemory
+from tilec.ir.buffer import Region
+from tilec.ir.stmt import Gemm, Reduce, Scan
+
+
+def coordinates(shape: Sequence[int]) -> Value:
+    """[dimension, element], in row-major order."""
+    return np.indices(shape).reshape(len(shape), math.prod(shape))
+
+
+def _elements(region: Region, lanes: Lanes) -> tuple[list[Value], Lanes]:
+    offsets = coordinates(region.extents)
+    indices = [evaluate_uniform(start, lanes) + offset for start, offset in zip(region.start, offsets, strict=True)]
+    return indices, lanes.iterations(np.full(offsets.shape[1], lanes.threads[0]))
+
+
+def _read(region: Region, lanes: Lanes, memory: BlockMemory) -> Value:
+    indices, elements = _elements(region, lanes)
+    return elements.each(memory.read(region.buffer, indices, elements)).reshape(region.extents).copy()
+
+
+def _write(region: Region, values: Value, lanes: Lanes, memory: BlockMemory) -> None:
+    indices, elements = _elements(region, lanes)
+    memory.write(region.buffer, indices, convert(values, region.buffer.dtype).reshape(-1), elements)
+
+
+def _widened(values: Value, dtype: DType) -> Value:
+    """As `dtype` holds them; floats then in float64, since the order of a sum is not specified."""
+    values = convert(values, dtype)
+    return convert(values, float64) if dtype.is_float else values
+
+
+def gemm(op: Gemm, lanes: Lanes, memory: BlockMemory) -> None:
+    memory.zero_if_never_written(op.c.buffer)
+    a, b, c = (_read(region, lanes, memory).reshape(region.extents[-2:]) for region in (op.a, op.b, op.c))
+    initial = np.zeros_like(c) if evaluate_uniform(op.clear, lanes) else c
+    product = matrix_product(a.T if op.transpose_a else a, b.T if op.transpose_b else b, initial, op.c.buffer.dtype)
+    _write(op.c, product, lanes, memory)
+
+
+def reduce(op: Reduce, lanes: Lanes, memory: BlockMemory) -> None:
+    combine, dtype = combiner(op.kind, op.nan_propagate), op.dst.buffer.dtype
+    values = _widened(_read(op.src, lanes, memory), dtype)
+    result = combine.reduce(np.abs(values) if op.kind.startswith("abs") else values, op.dim).reshape(-1)
+    if not op.clear:
+        result = combine(result, _widened(_read(op.dst, lanes, memory), dtype).reshape(-1))
+    _write(op.dst, result, lanes, memory)
+
+
+def scan(op: Scan, lanes: Lanes, memory: BlockMemory) -> None:
+    flipped = op.dim if op.reverse else ()
+    values = np.flip(_widened(_read(op.src, lanes, memory), op.dst.buffer.dtype), flipped)
+    _write(op.dst, np.flip(combiner(op.kind).accumulate(values, op.dim), flipped), lanes, memory)
