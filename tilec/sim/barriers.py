@@ -1,0 +1,89 @@
+"""The state of mbarriers, and of the barriers at which warps meet."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilec.sim.faults import ProtocolError
+from tilec.sim.lanes import Array, ranges
+
+if TYPE_CHECKING:
+    from tilec.sim.machine import Block, Warp
+
+MBARRIER_LIMIT = 1 << 20  # of arrival and byte counts
+MBARRIER_MARK = 0x7FF7_7FF7_7FF7_7FF7  # lies in a live barrier's bytes, so that a stray store shows
+
+
+class MBarrier:
+    def __init__(self, block: Block, offset: int, count: int, creator: int, created: int) -> None:
+        self.block, self.offset = block, offset
+        if not 0 < count < MBARRIER_LIMIT:
+            raise ProtocolError(f"{self} cannot expect {count} arrivals")
+        self.expected = self.pending = count
+        self.bytes_due = self.phase = 0
+        self.creator, self.created = creator, created  # the thread and serial of mbarrier.init
+        timeline = block.cluster.timeline
+        self.agent = timeline.new_barrier_agent()
+        self.gathering = timeline.new_clock()  # what has been released into the barrier so far
+        self.completed = timeline.new_clock()  # the same, when the last phase ended
+
+    def __str__(self) -> str:
+        elsewhere = f" of {self.block}" if len(self.block.cluster.blocks) > 1 else ""
+        return f"the mbarrier at {self.block.shared.describe(self.offset)}{elsewhere}"
+
+    def state(self) -> str:
+        arrived = self.expected - self.pending
+        due = f"{self.bytes_due} bytes still due" if self.bytes_due >= 0 else f"{-self.bytes_due} bytes too many"
+        return f"in phase {self.phase} it has {arrived} of {self.expected} arrivals and {due}"
+
+    def update(self, arrivals: int = 0, nbytes: int = 0) -> None:
+        """Counts arrivals, and bytes that are expected (positive) or have landed (negative)."""
+        if arrivals > self.pending:
+            raise ProtocolError(f"too many arrivals on {self}: {arrivals} more, but {self.state()}")
+        self.pending -= arrivals
+        self.bytes_due += nbytes
+        if abs(self.bytes_due) >= MBARRIER_LIMIT:
+            raise ProtocolError(f"{self} cannot count {self.bytes_due} bytes")
+        if self.pending == 0 and self.bytes_due == 0:
+            self.phase += 1
+            self.pending = self.expected
+            self.completed = self.gathering.copy()
+            self.block.cluster.launch.signals += 1
+
+    def passes(self, parity: int) -> bool:
+        return self.phase & 1 != parity
+
+
+class Meeting:
+    """One use of a named barrier or of the cluster barrier. A warp has arrived once all its live lanes have."""
+
+    def __init__(self, name: str, warps: list[Warp], threads: int | None, clock: Array) -> None:
+        self.name, self.warps, self.threads, self.clock = name, warps, threads, clock
+        self.arrived: dict[Warp, int] = {}
+        self.votes = self.voters = 0  # for bar.red
+        self._over = False
+
+    def arrive(self, warp: Warp, mask: int) -> None:
+        if self.arrived.get(warp, 0) & mask:
+            raise ProtocolError(f"{warp} arrives twice at {self.name}: {self.state()}")
+        self.arrived[warp] = self.arrived.get(warp, 0) | mask
+        warp.clock.release(self.clock, warp.with_exited(self.arrived[warp]))
+
+    def _present(self) -> list[Warp]:
+        return [warp for warp, lanes in self.arrived.items() if not warp.alive & ~lanes]
+
+    def _needed(self) -> int:
+        if self.threads is not None:
+            return self.threads // 32
+        return sum(1 for warp in self.warps if warp.alive or warp in self.arrived)
+
+    def is_over(self) -> bool:
+        if not self._over and len(self.arrived) >= (needed := self._needed()):
+            self._over = len(self._present()) >= needed
+        return self._over
+
+    def state(self) -> str:
+        present = self._present()
+        one_block = self.warps[0].block is self.warps[-1].block
+        who = f" (warps {ranges(sorted(warp.index for warp in present))})" if present and one_block else ""
+        return f"{32 * len(present)} of {32 * self._needed()} threads have arrived{who}"

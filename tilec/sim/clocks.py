@@ -1,0 +1,119 @@
+"""Happens-before, as vector clocks over one cluster.
+
+Every access gets the next *serial* number. An *agent* is a thread, one of a warp's `Unit`s or an mbarrier, and a clock
+says, for each agent, up to which serial its accesses are known to be over. A clock has two rows: the second counts
+only what the asynchronous proxy (TMA and the tensor cores) may rely on, which for threads takes a proxy fence.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilec.sim.lanes import ALL_LANES, WARP, Array, indices_of
+from tilec.sim.syntax import Instruction
+
+if TYPE_CHECKING:
+    from tilec.sim.machine import Warp
+
+BARRIER_AGENTS_PER_BLOCK = 96  # further barriers share agents, which can hide a race but never invents one
+
+
+class Unit(IntEnum):
+    """The agents of a warp besides its lanes, which are agents 0 to 31."""
+
+    CONVERGED = WARP  # reads of any lane, which are over once the warp has run an instruction together
+    SYNCED = WARP + 1  # all accesses of any lane, as of the last warp barrier
+    CP_ASYNC = WARP + 2
+    MMA = WARP + 3
+    BULK_READ = WARP + 4
+    BULK_WRITE = WARP + 5
+
+
+AGENTS_PER_WARP = WARP + len(Unit)
+
+
+class Timeline:
+    """Hands out a cluster's serials and agents, and remembers who made each access."""
+
+    def __init__(self, warps: int, blocks: int) -> None:
+        self.serial = 0
+        self.warp_agents = warps * AGENTS_PER_WARP
+        self._barrier_agents = blocks * BARRIER_AGENTS_PER_BLOCK
+        self._barriers = 0
+        self._instructions: list[Instruction] = []
+        self._warps: list[Warp] = []
+
+    def new_clock(self) -> Array:
+        return np.zeros((2, self.warp_agents + self._barrier_agents), np.int32)
+
+    def new_barrier_agent(self) -> int:
+        self._barriers += 1
+        return self.warp_agents + self._barriers % self._barrier_agents
+
+    def stamp(self, instruction: Instruction, warp: Warp) -> int:
+        self._instructions.append(instruction)
+        self._warps.append(warp)
+        self.serial += 1
+        return self.serial
+
+    def author(self, serial: int) -> tuple[Instruction, Warp]:
+        return self._instructions[serial - 1], self._warps[serial - 1]
+
+
+class WarpClock:
+    """What a warp knows. What one lane acquires counts for all, but a lane releases only its own accesses."""
+
+    def __init__(self, timeline: Timeline, index: int) -> None:
+        self.timeline = timeline
+        self.base = index * AGENTS_PER_WARP
+        self.vector = timeline.new_clock()
+        self.known: Array = self.vector[0]
+        self._proxy_fences = np.zeros(WARP, np.int32)  # the serial of each lane's last one
+
+    def _publish(self, clock: Array, mask: int) -> None:
+        base, serial = self.base, self.timeline.serial
+        if mask == ALL_LANES:
+            clock[0, base : base + Unit.SYNCED + 1] = serial
+            fenced = clock[1, base : base + WARP]
+            np.maximum(fenced, self._proxy_fences, out=fenced)
+        elif mask & mask - 1 == 0:
+            lane = mask.bit_length() - 1
+            clock[0, base + lane] = serial
+            clock[1, base + lane] = max(clock[1, base + lane], self._proxy_fences[lane])
+        else:
+            lanes = indices_of(mask)
+            clock[0, base + lanes] = serial
+            clock[1, base + lanes] = np.maximum(clock[1, base + lanes], self._proxy_fences[lanes])
+
+    def converge(self) -> None:
+        self.known[self.base + WARP] = self.timeline.serial
+
+    def sync(self, mask: int) -> None:
+        self._publish(self.vector, mask)
+
+    def release(self, clock: Array, mask: int) -> None:
+        np.maximum(clock, self.vector, out=clock)
+        self._publish(clock, mask)
+
+    def acquire(self, clock: Array) -> None:
+        np.maximum(self.vector, clock, out=self.vector)
+
+    def seen_by(self, mask: int) -> Array:
+        """The clock of an asynchronous operation that these lanes issue."""
+        clock = self.vector.copy()
+        self._publish(clock, mask)
+        return clock
+
+    def proxy_fence(self, mask: int) -> None:
+        np.maximum(self.vector[1], self.known, out=self.vector[1])
+        self._proxy_fences[indices_of(mask)] = self.timeline.serial
+
+
+def learn(clock: Array, agent: int, serial: int, asynchronous_proxy: bool = True) -> None:
+    """Notes in `clock` that an asynchronous agent has finished its work up to `serial`."""
+    for row in range(1 + asynchronous_proxy):
+        if clock[row, agent] < serial:
+            clock[row, agent] = serial

@@ -1,0 +1,250 @@
+"""ld and st in every state space, ldmatrix and stmatrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from tilec.sim.decode import SCOPES, Op, dtype_of, translates
+from tilec.sim.lanes import ALL_LANES, LANES, UNSIGNED, WARP, Array, Value, signed, stack
+from tilec.sim.machine import Step, Strand, Wait, Warp
+from tilec.sim.memory import PIECES, Access, address_of, as_pieces, gather_lanes, locate
+from tilec.sim.patterns import CHUNK, Pattern
+from tilec.sim.races import Kind, by_lanes, require_agreement
+from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Operand
+
+_CACHE_OPERATORS = ("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak", "mmio", "unified")
+_Locate = Callable[[Strand], list[Access]]
+
+
+def locator(op: Op, operand: Operand, size: int, space: str) -> _Locate:
+    """Finds what an address operand means for the active lanes."""
+    base, offset = op.address(operand)
+    if space == "param" and not _is_kernel_parameter(op, operand):
+        space = "local"
+    if space == "param":
+        return lambda s: locate(
+            s.warp, "global", s.registers[base], offset + address_of(s.warp.launch.parameters), size, s.mask
+        )
+    return lambda strand: locate(strand.warp, space, strand.registers[base], offset, size, strand.mask)
+
+
+def _is_kernel_parameter(op: Op, operand: Operand) -> bool:
+    variable = op.variable(operand.base) if isinstance(operand, Address) else None
+    return variable is None or variable.space != "param" or variable in op.storage.parameters
+
+
+def observe(warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None) -> None:
+    """Counts and checks an access by the warp's lanes. A write comes with its `pieces`, and before it is made."""
+    memory = access.memory
+    warp.launch.count(instruction, access)
+    shadow = warp.block.cluster.shadow(memory)
+    if shadow is not None:
+        actor = by_lanes(warp, instruction)
+        if memory.block is not warp.block:
+            warp.visit(access, actor.serial)
+        if kind is Kind.WRITE and pieces is not None:
+            shadow.write(access, actor, lambda: access.changes(pieces))
+        else:
+            shadow.touch(access, actor, kind)
+
+
+def release_to(strand: Strand, access: Access) -> None:
+    """Leaves the warp's clock at these addresses, for whoever reads them with an atomic or a volatile load."""
+    cluster = strand.warp.block.cluster
+    for offset in set(access.pattern.offsets.tolist()):
+        key = access.memory, access.origin + offset
+        if key not in cluster.released:
+            cluster.released[key] = cluster.timeline.new_clock()
+        strand.warp.clock.release(cluster.released[key], strand.warp.with_exited(strand.mask))
+
+
+def acquire_from(warp: Warp, access: Access) -> None:
+    if released := warp.block.cluster.released:
+        for offset in set(access.pattern.offsets.tolist()):
+            if (clock := released.get((access.memory, access.origin + offset))) is not None:
+                warp.clock.acquire(clock)
+
+
+def poll(strand: Strand, instruction: Instruction, access: Access, seen: Array) -> Wait | None:
+    return strand.poll(
+        (instruction, access.origin, access.pattern.start, seen.tobytes()),
+        lambda: f"a change of {access.memory.describe(access.origin + access.pattern.start)}",
+    )
+
+
+def unpacker(op: Op, operand: Operand, kind: str) -> Callable[[list[Value], Array], None]:
+    """Writes one piece for each lane, or one for all, to the registers of a vector operand."""
+    bits = TYPE_BITS[kind]
+    targets = op.targets(operand, bits)
+    count, width = len(targets), max(map(op.bits, targets))
+    element, register = dtype_of(kind) if width > bits and kind[0] == "s" else UNSIGNED[bits], UNSIGNED[width]
+
+    def unpack(registers: list[Value], pieces: Array) -> None:
+        rows = pieces.view(element).reshape(-1, count).T.astype(register, order="C")
+        for slot, row in zip(targets, rows if len(pieces) > 1 else rows[:, 0].tolist(), strict=True):
+            registers[slot] = row
+
+    return unpack
+
+
+def _memory_order(op: Op) -> str:
+    op.ignore(*_CACHE_OPERATORS, *SCOPES, "v2", "v4", "v8")
+    op.ignore_cache_hints()
+    return op.take("volatile", "relaxed", "acquire", "release")
+
+
+def _length(operand: Operand) -> int:
+    return len(operand) if isinstance(operand, tuple) else 1
+
+
+@translates("ld", "ldu")
+def _load(op: Op) -> Step:
+    (kind,), (target, address), instruction = op.types, op.operands[:2], op.instruction
+    is_constant, space, strong = "const" in op.modifiers, op.space(), _memory_order(op)
+    size = TYPE_BITS[kind] // 8 * _length(target)
+    if space == "param" and _is_kernel_parameter(op, address) and isinstance(target, str):
+        base, offset = op.address(address)
+        if base in op.storage.constants:
+            return _load_parameter(op, op.storage.initial[base] + offset, size)
+    find, unpack = locator(op, address, size, space), unpacker(op, target, kind)
+    watched, touch = not is_constant and space not in ("param", "local"), Kind.POLL if strong else Kind.READ
+
+    def step(strand: Strand) -> Wait | None:
+        warp, parts = strand.warp, find(strand)
+        pieces = [part.read() for part in parts]
+        if watched:
+            for part, read in zip(parts, pieces, strict=True):
+                if strong:
+                    acquire_from(warp, part)
+                if part.memory.block is not None:
+                    warp.warn_if_unwritten(instruction, part, read)
+                observe(warp, instruction, part, touch)
+        pattern = parts[0].pattern
+        uniform = len(parts) == 1 and pattern.end - pattern.start == size
+        unpack(strand.registers, pieces[0][:1] if uniform else gather_lanes(parts, pieces, size))
+        return poll(strand, instruction, parts[0], pieces[0]) if strong else None
+
+    return step
+
+
+def _load_parameter(op: Op, start: int, size: int) -> Step:
+    d = op.target(op.operands[0])
+    extends, ones = op.types[0][0] == "s", (1 << op.bits(d)) - 1
+
+    def step(strand: Strand) -> None:
+        value = int.from_bytes(strand.warp.launch.parameters[start : start + size].tobytes(), "little")
+        strand.registers[d] = signed(value, 8 * size) & ones if extends else value
+
+    return step
+
+
+@translates("st")
+def _store(op: Op) -> Step:
+    (kind,), (address, source), instruction = op.types, op.operands[:2], op.instruction
+    space, strong, bits = op.space(), _memory_order(op), TYPE_BITS[kind]
+    sources = op.sources(source, kind)
+    find, watched = locator(op, address, bits // 8 * len(sources), space), space not in ("param", "local")
+
+    def step(strand: Strand) -> None:
+        warp, registers = strand.warp, strand.registers
+        whole = as_pieces([registers[slot] for slot in sources], bits)
+        for part in find(strand):
+            pattern = part.pattern
+            pieces = whole if len(pattern.lanes) == WARP else whole[pattern.lanes]
+            part.require_writable()
+            if strong:
+                warp.launch.signals += bool(part.changes(pieces).any())
+            if watched:
+                observe(warp, instruction, part, Kind.ATOMIC if strong else Kind.WRITE, pieces)
+            part.write(pieces)
+            if strong == "release" or (strong and warp.has_fenced):
+                release_to(strand, part)
+            elif not strong and pattern.overlaps and warp.launch.checks:
+                require_agreement(part, pieces)
+
+    return step
+
+
+@lru_cache
+def _halves(count: int, transposed: bool) -> Array:
+    """For each register, lane and half of `count` 8x8 matrices, its index among their rows' 16-bit elements."""
+    matrix, lane, half = np.ogrid[:count, :WARP, :2]
+    row, column = lane // 4, 2 * (lane % 4) + half
+    return np.asarray(64 * matrix + (8 * column + row if transposed else 8 * row + column)).reshape(count, 2 * WARP)
+
+
+@lru_cache(maxsize=4096)
+def _by_holder(rows: Pattern, transposed: bool) -> Pattern:
+    """The bytes of some matrices' rows, each with the lane in whose register it is."""
+    size, count = 2 if transposed else 4, len(rows.offsets) // 8
+    elements = _halves(count, transposed)[:, :: size // 2]
+    holders = np.broadcast_to(LANES.repeat(4 // size), elements.shape)
+    return Pattern((rows.offsets[elements // 8] + 2 * (elements % 8)).ravel(), size, holders.ravel())
+
+
+def _matrix_rows(op: Op, operand: Operand) -> tuple[Callable[[Strand], Access], int, bool]:
+    op.ignore("sync", "aligned", "m8n8")
+    count, transposed, space = int(op.take("x1", "x2", "x4")[1:]), bool(op.take("trans")), op.space()
+    (base, offset), givers = op.address(operand), ALL_LANES >> WARP - 8 * count
+    if op.types != ["b16"]:
+        raise op.unsupported()
+
+    def find(strand: Strand) -> Access:
+        strand.require_whole_warp()
+        return locate(strand.warp, space, strand.registers[base], offset, CHUNK, givers)[0]
+
+    return find, count, transposed
+
+
+@translates("ldmatrix", blocking=True)
+def _load_matrices(op: Op) -> Step:
+    find, count, transposed = _matrix_rows(op, op.operands[1])
+    targets, halves, instruction = op.targets(op.operands[0]), _halves(count, transposed), op.instruction
+
+    def step(strand: Strand) -> Wait | None:
+        if wait := strand.gather():
+            return wait
+        warp, rows = strand.warp, find(strand)
+        pieces = rows.read()
+        warp.launch.count(instruction, rows)
+        if shadow := warp.block.cluster.shadow(rows.memory):
+            actor = by_lanes(warp, instruction)
+            if shadow.clashes(rows, actor, Kind.READ, own_lanes=False):  # unless each lane reads its own writes
+                shadow.check(Access(rows.memory, rows.origin, _by_holder(rows.pattern, transposed)), actor, Kind.READ)
+            shadow.enter(rows, actor, Kind.READ, whole_warp=True)
+            warp.clock.converge()
+            warp.warn_if_unwritten(instruction, rows, pieces)
+        words = (pieces.view(np.uint16).take(halves) if transposed else pieces).view(np.uint32).reshape(count, WARP)
+        for slot, row in zip(targets, words, strict=True):
+            strand.registers[slot] = row
+        return None
+
+    return step
+
+
+@translates("stmatrix", blocking=True)
+def _store_matrices(op: Op) -> Step:
+    (find, _, transposed), sources, instruction = (
+        _matrix_rows(op, op.operands[0]),
+        op.sources(op.operands[1]),
+        op.instruction,
+    )
+
+    def step(strand: Strand) -> Wait | None:
+        if wait := strand.gather():
+            return wait
+        warp, rows = strand.warp, find(strand)
+        access = Access(rows.memory, rows.origin, _by_holder(rows.pattern, transposed))
+        pieces = stack([strand.registers[slot] for slot in sources], 32).view(PIECES[access.pattern.size]).ravel()
+        warp.launch.count(instruction, rows)
+        if shadow := warp.block.cluster.shadow(rows.memory):
+            shadow.write(access, by_lanes(warp, instruction), lambda: access.changes(pieces))
+        access.write(pieces)
+        if shadow and rows.pattern.overlaps:
+            require_agreement(access, pieces)
+        return None
+
+    return step

@@ -1,0 +1,89 @@
+"""What the tensor-core instructions share: where elements lie in registers and in shared memory, and how sums round."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from tilec.sim.decode import dtype_of
+from tilec.sim.formats import F16, FORMATS
+from tilec.sim.lanes import LANES, UNSIGNED, WARP, Array
+from tilec.sim.patterns import CHUNK, Pattern, swizzle
+from tilec.sim.syntax import TYPE_BITS
+
+_BELOW_FLOAT32 = np.uint64(~((1 << 29) - 1) % 2**64)
+
+
+@lru_cache
+def fragment(operand: str, rows: int, columns: int, kind: str) -> Array:
+    """For each element of a warp's A (m x k), B (k x n) or D (m x n), its index among the elements of its registers.
+
+    Those count through one register's lanes before the next register, low bits first.
+    """
+    packed = max(1, 32 // TYPE_BITS[kind])
+    register, lane, part = np.ogrid[: rows * columns // WARP // packed, :WARP, :packed]
+    group, member, halves = LANES[lane] // 4, LANES[lane] % 4, rows // 8
+    if operand == "A":
+        row, column = group + 8 * (register % halves), packed * (member + 4 * (register // halves)) + part
+    elif operand == "B":
+        row, column = packed * (member + 4 * register) + part, group
+    else:
+        element = packed * register + part
+        row, column = group + 8 * (element // 2 % halves), 8 * (element // 2 // halves) + 2 * member + element % 2
+    return np.argsort((row * columns + column).ravel()).reshape(rows, columns)
+
+
+@lru_cache
+def register_order(rows: int, columns: int, kind: str) -> Array:
+    """The inverse of D's `fragment`."""
+    return np.argsort(fragment("D", rows, columns, kind).ravel())
+
+
+def codes_of(bits: Array, kind: str) -> Array:
+    return bits.view(UNSIGNED[TYPE_BITS[kind]])
+
+
+def decode(codes: Array, kind: str) -> Array:
+    """Elements as float64. A tf32 operand loses its low 13 bits."""
+    return FORMATS[kind].decode(codes) if kind in FORMATS else codes.view(dtype_of(kind)).astype(np.float64)
+
+
+def round_sums(sums: Array, kind: str, saturate: bool) -> Array:
+    """What an accumulator keeps of one instruction's exact sums, still as float64. f32 is cut towards zero."""
+    if kind == "f32":
+        return (sums.view(np.uint64) & _BELOW_FLOAT32).view(np.float64)
+    if kind == "f16":
+        return F16.round(sums)
+    return np.clip(sums, -(2**31), 2**31 - 1) if saturate else sums
+
+
+def encode(sums: Array, kind: str) -> Array:
+    """Rounded sums as the bits of registers."""
+    if kind == "s32":
+        return sums.astype(np.int64).astype(np.uint32)
+    return sums.astype(f"f{TYPE_BITS[kind] // 8}").view(UNSIGNED[max(32, TYPE_BITS[kind])])
+
+
+@lru_cache(maxsize=4096)
+def operand_chunks(
+    start: int, leading: int, stride: int, span: int, base_offset: int, rows: range, mn_major: bool
+) -> Pattern:
+    """The chunks of a 32-byte-deep operand in shared memory.
+
+    K-major: the two along k for each of `rows`. MN-major (16-bit types only): for each of the 16 k, those along mn.
+    """
+    if mn_major:
+        k, byte = np.arange(16)[:, None], 2 * np.array(rows[::8])
+        along_mn, along_k = (stride, leading) if span == CHUNK else (leading, stride)
+        offsets = byte // span * along_mn + byte % span + k // 8 * along_k + k % 8 * span
+    else:
+        row, chunk = np.array(rows)[:, None], np.arange(2)
+        offsets = row // 8 * stride + row % 8 * span + chunk * (leading if span == CHUNK else CHUNK)
+    return Pattern(swizzle(start + offsets.ravel(), span, base_offset), CHUNK)
+
+
+def operand_matrix(chunks: Array, kind: str, rows: int, mn_major: bool) -> Array:
+    """The (mn, k) values in what `operand_chunks` addresses."""
+    values = decode(codes_of(chunks, kind), kind)
+    return values.reshape(-1, rows).T if mn_major else values.reshape(rows, -1)

@@ -1,0 +1,265 @@
+"""wgmma. Each warp multiplies its own 16 rows, and a wait covers the same groups of all four warps.
+
+Instructions that follow one another on an accumulator form a `Chain`, which keeps it as a matrix. Until the wait, its
+registers hold `Owned` marks, on which any computation fails; the scheduler turns that failure into a report.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import numpy as np
+
+from tilec.sim.clocks import Unit, learn
+from tilec.sim.decode import Op, translates
+from tilec.sim.faults import ProtocolError, RaceError
+from tilec.sim.instructions.tensor_core import (
+    codes_of,
+    decode,
+    encode,
+    fragment,
+    operand_chunks,
+    operand_matrix,
+    register_order,
+    round_sums,
+)
+from tilec.sim.lanes import ALL_LANES, WARP, Array, Value, collapse, ranges, stack
+from tilec.sim.machine import Step, Strand, Wait, Warp
+from tilec.sim.memory import Access, place_in_shared
+from tilec.sim.queues import Work
+from tilec.sim.races import by_agent, mention
+from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Variable
+
+WARPGROUP = 4
+_ROWS = 16  # of each warp
+_SPAN_OF_CODE = (16, 128, 64, 32)
+_SWIZZLE_PERIOD = 1024
+
+
+class Owned:
+    """Stands in a register for one row of a chain's result."""
+
+    __slots__ = ("chain", "index")
+    __array_ufunc__ = None
+
+    def __init__(self, chain: Chain, index: int) -> None:
+        self.chain, self.index = chain, index
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("an accumulator in flight has no value")
+
+
+class Chain:
+    def __init__(self, instruction: Instruction, slots: list[int], kind: str, sums: Array) -> None:
+        self.instruction, self.kind, self.sums = instruction, kind, sums
+        self.slots = set(slots)  # every register that a mark may have been moved to
+        self.marks = [Owned(self, index) for index in range(len(slots))]
+        self.products: deque[Callable[[Array], Array]] = deque()  # issued, and not yet added
+        self.issued = self.retired = 0
+
+    def compute(self, count: int) -> None:
+        """Brings the sums up to the first `count` instructions."""
+        while self.issued - len(self.products) < count:
+            self.sums = self.products.popleft()(self.sums)
+
+    def hand_back(self, registers: list[Value]) -> None:
+        rows = encode(self.sums.take(register_order(*self.sums.shape, self.kind)), self.kind).reshape(-1, WARP)
+        returned = set()
+        for slot in self.slots:
+            mark = registers[slot]
+            if mark.__class__ is Owned and mark.chain is self:
+                registers[slot] = rows[mark.index]
+                returned.add(mark.index)
+        if len(returned) < len(self.marks):
+            raise _register_race("an accumulator was overwritten", self.instruction)
+
+
+@dataclass(eq=False, slots=True)
+class _Issued:
+    work: Work
+    chain: Chain
+    a_registers: list[tuple[int, Value]]
+
+
+@dataclass(slots=True)
+class _Queue:
+    open: list[_Issued] = field(default_factory=list)
+    groups: dict[int, list[_Issued]] = field(default_factory=dict)  # by number, until this warp has waited for them
+    serials: list[int] = field(default_factory=list)  # of each commit
+
+
+def _register_race(what: str, owner: Instruction) -> RaceError:
+    notes = mention("It belongs to", owner)
+    return RaceError(f"race on a register: {what} while a wgmma owns it", None, *notes, "Wait for the wgmma first.")
+
+
+def touched_in_flight(strand: Strand, instruction: Instruction) -> RaceError | None:
+    """The report for an instruction that has failed, if that was because it used an accumulator in flight."""
+    storage = strand.warp.launch.kernel.registers
+    for operand in instruction.operands:
+        for name in (
+            operand if isinstance(operand, tuple) else (operand.base if isinstance(operand, Address) else operand,)
+        ):
+            variable = instruction.scope.find(name)
+            if isinstance(variable, Variable) and variable.space == "reg":
+                value = strand.registers[storage.slot(variable, TYPE_BITS[variable.type])]
+                if value.__class__ is Owned:
+                    return _register_race(f"{strand.warp} uses an accumulator", value.chain.instruction)
+    return None
+
+
+def operand_access(warp: Warp, descriptor: Value, rows: range, mn_major: bool) -> Access:
+    if descriptor.__class__ is not int and (descriptor := collapse(descriptor)).__class__ is not int:
+        raise ProtocolError("the lanes of a warp give wgmma different descriptors")
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    span, base_offset = _SPAN_OF_CODE[descriptor >> 62], descriptor >> 49 & 7
+    pattern = operand_chunks(start % _SWIZZLE_PERIOD, leading, stride, span, base_offset, rows, mn_major)
+    return place_in_shared(warp.block, warp.block.shared, start & -_SWIZZLE_PERIOD, pattern, "wgmma")
+
+
+def _chain_for(
+    instruction: Instruction, registers: list[Value], slots: list[int], kind: str, n: int, keep: bool
+) -> Chain:
+    values = [registers[slot] for slot in slots]
+    if values[0].__class__ is Owned:
+        chain: Chain = values[0].chain
+        if len(values) == len(chain.marks) and all(map(operator.is_, values, chain.marks)):
+            chain.instruction = instruction
+            return chain
+    for value in values:
+        if value.__class__ is Owned:
+            raise _register_race("part of an accumulator was changed", value.chain.instruction)
+    sums = np.zeros((_ROWS, n))
+    if keep:
+        sums = decode(codes_of(stack(values, 32), kind).take(fragment("D", _ROWS, n, kind)), kind)
+    chain = Chain(instruction, slots, kind, sums)
+    for slot, mark in zip(slots, chain.marks, strict=True):
+        registers[slot] = mark
+    return chain
+
+
+@translates("wgmma.mma_async", blocking=True)
+def _multiply(op: Op) -> Step:
+    op.ignore("sync", "aligned")
+    shape, saturate, instruction = op.take_matching(r"m64n(\d+)k(\d+)"), bool(op.take("satfinite")), op.instruction
+    (d_kind, a_kind, b_kind), (d, a, b, accumulate, *tail) = op.types, op.operands
+    if not shape or int(shape[2]) * TYPE_BITS[a_kind] != 256:
+        raise op.unsupported()
+    n, k, a_in_registers = int(shape[1]), int(shape[2]), isinstance(a, tuple)
+    numbers = [op.immediate(operand) for operand in tail]
+    negate = len(numbers) >= 2 and numbers[0] * numbers[1] < 0
+    a_transposed, b_transposed = len(numbers) == 4 and bool(numbers[2]), len(numbers) > 2 and bool(numbers[-1])
+    targets, a_slots, b_slot = op.targets(d), op.sources(a, "b32" if a_in_registers else "b64"), op.source(b, "b64")
+    keep_slot, flip = op.predicate(accumulate)
+
+    def step(strand: Strand) -> Wait | None:
+        if wait := strand.gather():
+            return wait
+        strand.require_whole_warp()
+        warp, registers = strand.warp, strand.registers
+        keep, first_row = bool(registers[keep_slot] ^ flip), warp.index % WARPGROUP * _ROWS
+        held = [(slot, registers[slot]) for slot in a_slots] if a_in_registers else []
+        tiles = [operand_access(warp, registers[b_slot], range(n), b_transposed)]
+        if a_in_registers:
+            codes = codes_of(stack([value for _, value in held], 32), a_kind).take(fragment("A", _ROWS, k, a_kind))
+        else:
+            tiles.append(operand_access(warp, registers[a_slots[0]], range(first_row, first_row + _ROWS), a_transposed))
+        if shadow := warp.block.cluster.shadow(warp.block.shared):
+            actor = by_agent(warp, instruction, ALL_LANES, warp.clock.base + Unit.MMA)
+            for tile in tiles:
+                shadow.touch(tile, actor)
+
+        def add_product(sums: Array) -> Array:
+            chunks = [tile.read() for tile in tiles]
+            left = decode(codes, a_kind) if a_in_registers else operand_matrix(chunks[1], a_kind, _ROWS, a_transposed)
+            product = (-left if negate else left) @ operand_matrix(chunks[0], b_kind, n, b_transposed).T
+            if shadow and (d_kind == "s32" or np.isnan(product[0].sum() + product[:, 0].sum())):
+                for tile, read in zip(tiles, chunks, strict=True):
+                    warp.warn_if_unwritten(instruction, tile, read)
+            if keep:
+                product += sums
+            return round_sums(product, d_kind, saturate)
+
+        chain = _chain_for(instruction, registers, targets, d_kind, n, keep)
+        chain.products.append(add_product)
+        chain.issued = count = chain.issued + 1
+        issued = _Issued(warp.block.cluster.issue(Work(instruction, warp, lambda: chain.compute(count))), chain, held)
+        warp.unit(_Queue).open.append(issued)
+        warp.unawaited[issued] = instruction
+        return None
+
+    return step
+
+
+@translates("wgmma.fence", blocking=True)
+def _fence(op: Op) -> Step:
+    """ptxas adds a fence that is missing, so leaving one out costs only speed."""
+    op.ignore("sync", "aligned")
+    return Strand.gather
+
+
+@translates("wgmma.commit_group", blocking=True)
+def _commit(op: Op) -> Step:
+    op.ignore("sync", "aligned")
+
+    def step(strand: Strand) -> Wait | None:
+        if wait := strand.gather():
+            return wait
+        queue = strand.warp.unit(_Queue)
+        queue.groups[len(queue.serials)], queue.open = queue.open, []
+        queue.serials.append(strand.warp.clock.timeline.serial)
+        return None
+
+    return step
+
+
+@translates("wgmma.wait_group", blocking=True)
+def _wait(op: Op) -> Step:
+    op.ignore("sync", "aligned")
+    newest = op.immediate(op.operands[0])
+
+    def step(strand: Strand) -> Wait | None:
+        if wait := strand.gather():
+            return wait
+        warp, queue = strand.warp, strand.warp.unit(_Queue)
+        count, first = len(queue.serials) - newest, warp.index - warp.index % WARPGROUP
+        due = [number for number in queue.groups if number < count]
+        if not due:
+            return None
+        group = warp.block.warps[first : first + WARPGROUP]
+        if len(group) < WARPGROUP:
+            raise ProtocolError(f"wgmma takes four warps, and the block has only {len(group)} from warp {first} on")
+
+        def behind() -> list[int]:
+            return [member.index for member in group if len(member.unit(_Queue).serials) < count]
+
+        if behind():
+            return Wait(lambda: not behind(), lambda: f"warps {ranges(behind())} to commit the same wgmmas", retry=True)
+        for member in group:
+            theirs = member.unit(_Queue)
+            for number in due:
+                for issued in theirs.groups.get(number, ()):
+                    issued.work.land()
+            learn(warp.clock.vector, member.clock.base + Unit.MMA, theirs.serials[count - 1])
+        for number in due:
+            for issued in queue.groups.pop(number):
+                _retire(strand, issued)
+        return None
+
+    return step
+
+
+def _retire(strand: Strand, issued: _Issued) -> None:
+    registers, chain = strand.registers, issued.chain
+    del strand.warp.unawaited[issued]
+    for slot, value in issued.a_registers:
+        now = registers[slot]
+        if now is not value and (now.__class__ is Owned or np.any(now != value)) and strand.warp.launch.checks:
+            raise _register_race("an A operand was overwritten", issued.work.instruction)
+    chain.retired += 1
+    if chain.retired == chain.issued:
+        chain.hand_back(registers)

@@ -1,0 +1,301 @@
+"""The state of a running kernel: the launch, its clusters, blocks and warps, and the strands of a diverged warp."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import numpy as np
+
+from tilec.sim.barriers import MBarrier, Meeting
+from tilec.sim.clocks import Timeline, WarpClock
+from tilec.sim.faults import ExitError, ProtocolError
+from tilec.sim.lanes import ALL_LANES, LANES, WARP, Array, Value, collapse, name_lanes
+from tilec.sim.memory import RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span, round_up
+from tilec.sim.patterns import LINE
+from tilec.sim.queues import Work
+from tilec.sim.races import Shadow, mention
+from tilec.sim.report import Traffic
+from tilec.sim.syntax import Instruction
+
+if TYPE_CHECKING:
+    from tilec.sim.flow import BasicBlock
+    from tilec.sim.program import Kernel
+
+Dim3 = tuple[int, int, int]
+Order = Literal["late", "early", "random"]
+T = TypeVar("T")
+
+_LARGEST_SHADOWED_ARRAY = 1 << 28
+_POLLS_BEFORE_PARKING = 4
+
+
+@dataclass(slots=True)
+class Wait:
+    """What an instruction returns if its lanes cannot go on."""
+
+    ready: Callable[[], bool]
+    explain: Callable[[], str]
+    then: Callable[[], None] | None = None  # finishes the instruction
+    retry: bool = False  # the instruction has done nothing yet, and runs again
+    gathers: bool = False  # other lanes of the warp must come to this very instruction
+    barrier: MBarrier | None = None
+    polling: bool = False  # the lanes spin on memory, and might yet leave their loop by themselves
+
+
+Step = Callable[["Strand"], Wait | None]
+
+
+@dataclass(eq=False)
+class Launch:
+    kernel: Kernel
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    shared_bytes: int
+    shared_spans: list[Span]
+    parameters: Array
+    memory: GlobalMemory
+    order: Order
+    random: random.Random
+    checks: bool
+    instructions: int = 0
+    signals: int = 0  # counts the changes that a polling thread may be waiting for
+    traffic: defaultdict[Instruction, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
+    warnings: dict[Instruction, str] = field(default_factory=dict)
+
+    def count(self, instruction: Instruction, access: Access) -> None:
+        memory = access.memory
+        if memory.block is not None:
+            traffic, (taken, ideal) = self.traffic[instruction], access.pattern.wavefronts
+            traffic.wavefronts += taken
+            traffic.ideal_wavefronts += ideal
+        elif memory.address:
+            self.traffic[instruction].sectors += access.pattern.sectors(memory.skew)
+
+
+def unflatten(index: Any, extents: Dim3) -> tuple[Any, Any, Any]:
+    return index % extents[0], index // extents[0] % extents[1], index // (extents[0] * extents[1])
+
+
+class Cluster:
+    """Blocks that run together. Races are looked for within a cluster."""
+
+    def __init__(self, launch: Launch, index: Dim3) -> None:
+        self.launch, self.index = launch, index
+        size = prod(launch.cluster)
+        self.timeline = Timeline(size * -(-prod(launch.block) // WARP), size)
+        self.in_flight: dict[Work, None] = {}
+        self.released: dict[tuple[Memory, int], Array] = {}  # clocks left at addresses by releasing stores
+        self.meeting: Meeting | None = None
+        self._shadows: dict[Memory, Shadow | None] = {}
+        self.blocks = [Block(self, rank) for rank in range(size)]
+        self.warps = [warp for block in self.blocks for warp in block.warps]
+
+    def shadow(self, memory: Memory) -> Shadow | None:
+        if memory not in self._shadows:
+            watched = self.launch.checks and memory.space != "local" and memory.end <= _LARGEST_SHADOWED_ARRAY
+            self._shadows[memory] = Shadow(memory, self.timeline) if watched else None
+        return self._shadows[memory]
+
+    def issue(self, work: Work) -> Work:
+        launch = self.launch
+        self.in_flight[work] = None
+        if launch.order == "early" or (launch.order == "random" and launch.random.random() < 0.25):
+            work.land()
+        return work
+
+    def discard(self) -> None:
+        """Frees the large tables now, since the cycles among these objects would keep them for long."""
+        self._shadows.clear()
+        self.in_flight.clear()
+
+
+class Block:
+    def __init__(self, cluster: Cluster, rank: int) -> None:
+        launch = cluster.launch
+        self.cluster, self.rank = cluster, rank
+        self.place_in_cluster = unflatten(rank, launch.cluster)
+        self.index = tuple(
+            c * n + p for c, n, p in zip(cluster.index, launch.cluster, self.place_in_cluster, strict=True)
+        )
+        end = launch.kernel.dynamic_shared_start + launch.shared_bytes
+        self.shared = Memory.poisoned("shared", SHARED_START, end, launch.shared_spans)
+        self.shared.block = self
+        self.mbarriers: dict[int, MBarrier] = {}
+        self.meetings: dict[int, Meeting] = {}
+        self.spare_registers = 0  # per lane, given up by setmaxnreg
+        self.exited = False
+        self._obligations: dict[int, int] = {}
+        count = -(-prod(launch.block) // WARP)
+        self.warps = [Warp(self, index, rank * count + index) for index in range(count)]
+
+    def __str__(self) -> str:
+        x, y, z = self.index
+        return f"block {x}" if self.cluster.launch.grid[1:] == (1, 1) else f"block ({x}, {y}, {z})"
+
+    def must_outlive(self, agent: int, serial: int) -> None:
+        """Notes an access to this block's shared memory that some warp of the block has to see end before it exits."""
+        if self.exited:
+            raise ExitError(f"the shared memory of {self} is used after that block has exited")
+        self._obligations[agent] = max(serial, self._obligations.get(agent, 0))
+
+    def exit(self) -> None:
+        self.exited = True
+        if not self.cluster.launch.checks:
+            return
+        for warp in self.warps:
+            for instruction in warp.unawaited.values():
+                raise self._early_exit(instruction, warp)
+        known = np.max([warp.clock.known for warp in self.warps], axis=0)
+        for agent, serial in self._obligations.items():
+            if known[agent] < serial:
+                raise self._early_exit(*self.cluster.timeline.author(serial))
+
+    def _early_exit(self, instruction: Instruction, warp: Warp) -> ExitError:
+        why = "with work in flight" if warp.block is self else "while its cluster still needs it"
+        fault = ExitError(f"{self} exits {why}", None)
+        return fault.at(instruction.loc, f"Nothing in the block waits for {instruction} of {warp}.")
+
+
+class Warp:
+    def __init__(self, block: Block, index: int, index_in_cluster: int) -> None:
+        self.block, self.index, self.launch = block, index, block.cluster.launch
+        self.alive = ALL_LANES >> max(0, WARP * (index + 1) - prod(self.launch.block))
+        self.clock = WarpClock(block.cluster.timeline, index_in_cluster)
+        self.unawaited: dict[object, Instruction] = {}  # asynchronous work that this warp has yet to wait for
+        self.has_fenced = False  # after a memory fence, every atomic releases
+        self._units: dict[Callable[[], Any], Any] = {}
+        kernel = self.launch.kernel
+        registers = kernel.registers.initial.copy()
+        for name, slot in kernel.registers.special.items():
+            registers[slot] = SPECIAL_REGISTERS[name](self)
+        for slot in kernel.registers.shared_addresses:
+            registers[slot] |= block.rank << RANK_SHIFT
+        self.strands = [Strand(self, self.alive, registers, kernel.start)]
+
+    def __str__(self) -> str:
+        several = len(self.block.cluster.blocks) > 1
+        return f"warp {self.index} of {self.block}" if several else f"warp {self.index}"
+
+    def unit(self, kind: Callable[[], T]) -> T:
+        """The state that a family of instructions keeps for this warp."""
+        if kind not in self._units:
+            self._units[kind] = kind()
+        return self._units[kind]  # type: ignore[no-any-return]
+
+    def with_exited(self, mask: int) -> int:
+        """All the live lanes stand for the whole warp."""
+        return mask if self.alive & ~mask else ALL_LANES
+
+    @cached_property
+    def local(self) -> Memory:
+        return Memory.poisoned("local", 0, WARP * round_up(self.launch.kernel.local_bytes, LINE))
+
+    @cached_property
+    def local_rows(self) -> Array:
+        return self.local.bytes[: self.local.end].reshape(WARP, -1)
+
+    def visit(self, access: Access, serial: int) -> None:
+        """Notes that these lanes touch the shared memory of another block."""
+        if access.memory.block is not None:
+            for lane in set(access.pattern.lanes.tolist()):
+                access.memory.block.must_outlive(self.clock.base + lane, serial)
+
+    def warn_if_unwritten(self, instruction: Instruction, access: Access, pieces: Array) -> None:
+        if instruction in self.launch.warnings or b"\xff\xff"[: access.pattern.size] not in pieces.tobytes():
+            return
+        shadow = self.block.cluster.shadow(access.memory)
+        if shadow and (offset := shadow.unwritten(access)) is not None:
+            lead = f"{self} reads {access.memory.describe(offset)}, which nothing has written, in"
+            self.launch.warnings[instruction] = " ".join(mention(lead, instruction))
+
+
+class Strand:
+    """Lanes of one warp that are at the same instruction, with a copy of the registers that holds for them."""
+
+    __slots__ = ("block", "mask", "polls", "polls_since", "position", "rank", "registers", "wait", "warp", "written")
+
+    def __init__(self, warp: Warp, mask: int, registers: list[Value], block: BasicBlock) -> None:
+        self.warp, self.mask, self.registers = warp, mask, registers
+        self.block, self.position, self.rank = block, 0, block.rank
+        self.written: set[int] = set()  # registers that may have changed since the warp diverged
+        self.wait: Wait | None = None
+        self.polls: dict[object, int] = {}
+        self.polls_since = 0
+
+    def gather(self, members: int = ALL_LANES) -> Wait | None:
+        """For a collective instruction: holds these lanes until every live one of `members` is with them."""
+        warp = self.warp
+        if self.mask == warp.alive:
+            warp.clock.converge()
+        elif members & warp.alive & ~self.mask:
+            return Wait(
+                lambda: not members & warp.alive & ~self.mask,
+                lambda: f"the warp's other lanes (mask {members & warp.alive & ~self.mask:#010x})",
+                retry=True,
+                gathers=True,
+            )
+        return None
+
+    def require_whole_warp(self) -> None:
+        if self.mask != ALL_LANES:
+            raise ProtocolError(f"this instruction takes all 32 lanes, and the warp has only {name_lanes(self.mask)}")
+
+    def poll(self, what: object, explain: Callable[[], str], barrier: MBarrier | None = None) -> Wait | None:
+        """Parks lanes that keep looking at `what` while nothing changes."""
+        launch = self.warp.launch
+        signals = launch.signals
+        if self.polls_since != signals:
+            self.polls, self.polls_since = {}, signals
+        count = self.polls[what] = self.polls.get(what, 0) + 1
+        if count < _POLLS_BEFORE_PARKING:
+            return None
+        return Wait(lambda: launch.signals != signals, explain, barrier=barrier, polling=True)
+
+
+def _clusters(warp: Warp, axis: int) -> int:
+    return warp.launch.grid[axis] // warp.launch.cluster[axis]
+
+
+def _thread_index(warp: Warp, axis: int) -> Value:
+    return collapse(unflatten(WARP * warp.index + LANES, warp.launch.block)[axis].astype(np.uint32))
+
+
+def _for_axes(name: str, value: Callable[[Warp, int], Value]) -> dict[str, Callable[[Warp], Value]]:
+    def along(axis: int) -> Callable[[Warp], Value]:
+        return lambda warp: value(warp, axis)
+
+    return {f"%{name}.{letter}": along(axis) for axis, letter in enumerate("xyz")}
+
+
+_SMS = 132
+SPECIAL_REGISTERS: dict[str, Callable[[Warp], Value]] = {
+    **_for_axes("tid", _thread_index),
+    **_for_axes("ntid", lambda warp, axis: warp.launch.block[axis]),
+    **_for_axes("ctaid", lambda warp, axis: warp.block.index[axis]),
+    **_for_axes("nctaid", lambda warp, axis: warp.launch.grid[axis]),
+    **_for_axes("clusterid", lambda warp, axis: warp.block.cluster.index[axis]),
+    **_for_axes("nclusterid", _clusters),
+    **_for_axes("cluster_ctaid", lambda warp, axis: warp.block.place_in_cluster[axis]),
+    **_for_axes("cluster_nctaid", lambda warp, axis: warp.launch.cluster[axis]),
+    "%cluster_ctarank": lambda warp: warp.block.rank,
+    "%cluster_nctarank": lambda warp: prod(warp.launch.cluster),
+    "%laneid": lambda warp: LANES.astype(np.uint32),
+    "%warpid": lambda warp: warp.index,
+    "%nwarpid": lambda warp: 64,
+    "%smid": lambda warp: warp.block.index[0] % _SMS,
+    "%nsmid": lambda warp: _SMS,
+    "%lanemask_eq": lambda warp: (1 << LANES).astype(np.uint32),
+    "%lanemask_lt": lambda warp: ((1 << LANES) - 1).astype(np.uint32),
+    "%lanemask_le": lambda warp: ((2 << LANES) - 1).astype(np.uint32),
+    "%lanemask_gt": lambda warp: (-2 << LANES).astype(np.uint32),
+    "%lanemask_ge": lambda warp: (-1 << LANES).astype(np.uint32),
+    "%dynamic_smem_size": lambda warp: warp.launch.shared_bytes,
+    "WARP_SZ": lambda warp: WARP,
+}
