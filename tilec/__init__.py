@@ -1,1 +1,111 @@
-"""A tile-level GEMM and attention kernel compiler."""
+"""A tile-level GEMM and attention kernel compiler.
+
+Write kernels with `tilec.language`, and build them with `tilec.compile` or `tilec.jit`.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from tilec import compat as _compat
+from tilec.errors import (
+    ArgumentError,
+    DeviceError,
+    PerformanceError,
+    PerformanceWarning,
+    ProgramError,
+    Remark,
+    ResourceError,
+    SimulationError,
+    TilecError,
+    TilecWarning,
+    ToolchainError,
+)
+from tilec.math import cdiv, next_power_of_2
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "DataType",
+    "DeviceError",
+    "Fragment",
+    "JITKernel",
+    "Layout",
+    "PassConfigKey",
+    "PerformanceError",
+    "PerformanceWarning",
+    "Profiler",
+    "ProgramError",
+    "Remark",
+    "ResourceError",
+    "SimulationError",
+    "TensorSupplyType",
+    "TilecError",
+    "TilecWarning",
+    "ToolchainError",
+    "autotune",
+    "cdiv",
+    "compile",
+    "disable_cache",
+    "enable_cache",
+    "is_cache_enabled",
+    "jit",
+    "next_power_of_2",
+    "par_compile",
+    "set_log_level",
+]
+
+# Everything else is imported when it is first used, which keeps `import tilec` quick.
+_MODULES = ("autotuner", "language", "layout", "profiler", "sim", "testing")
+_HOMES = {
+    "DataType": "language:dtype",
+    "Fragment": "layout",
+    "JITKernel": "runtime.kernel",
+    "Layout": "layout",
+    "PassConfigKey": "runtime.configs",
+    "Profiler": "profiler",
+    "TensorSupplyType": "profiler",
+    "autotune": "autotuner",
+    "compile": "runtime.api",
+    "disable_cache": "toolchain.cache",
+    "enable_cache": "toolchain.cache",
+    "is_cache_enabled": "toolchain.cache",
+    "jit": "runtime.jit",
+    "par_compile": "runtime.api",
+}
+
+if _typing.TYPE_CHECKING:
+    from tilec.autotuner import autotune
+    from tilec.language import dtype as DataType
+    from tilec.layout import Fragment, Layout
+    from tilec.profiler import Profiler, TensorSupplyType
+    from tilec.runtime.api import JITKernel, PassConfigKey, compile, par_compile
+    from tilec.runtime.jit import jit
+    from tilec.toolchain.cache import disable_cache, enable_cache, is_cache_enabled
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return _importlib.import_module(f"tilec.{name}")
+        if name not in _HOMES:
+            return _compat.top_level(name)
+        module, _, alias = _HOMES[name].partition(":")
+        globals()[name] = value = getattr(_importlib.import_module(f"tilec.{module}"), alias or name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES, "math"]
+
+
+def set_log_level(level: int | str) -> None:
+    """Sets the level of the "tilec" logger, such as "INFO" or `logging.ERROR`."""
+    import logging
+
+    logger = logging.getLogger("tilec")
+    logger.setLevel(level.upper() if isinstance(level, str) else level)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+
+
+_compat.register_modules()

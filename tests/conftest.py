@@ -1,0 +1,134 @@
+"""Fixtures that run one test in the simulator, or on the GPU where there is one."""
+
+import dataclasses
+import os
+import types
+import warnings
+
+import numpy as np
+import pytest
+
+import tilec
+from tilec.runtime import arrays, driver, memory
+
+_ALIGNMENT = 256
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not driver.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(params=["sm_80", "sm_90a"])
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def no_slow_paths():
+    """Makes a PerformanceWarning fail the test."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tilec.PerformanceWarning)
+        yield
+
+
+@pytest.fixture
+def run():
+    """run(kernel, *numpy_args, exact=False, **simulator_options): updates the arrays, and returns numpy outputs.
+
+    With a GPU that can run the kernel's target, it runs there. If TILEC_TEST_BOTH=1 it is then simulated too, on
+    copies, and with exact=True the two must agree bit for bit.
+    """
+    return _run
+
+
+def _run(kernel, *args, exact=False, **options):
+    # Tables of host addresses mean nothing to a GPU.
+    if "memory" in options or not _card_runs(kernel.target):
+        return kernel.simulate(*args, **options)
+    copies = _relocate(args, _copy_on_host) if os.environ.get("TILEC_TEST_BOTH") == "1" else None
+    result = _run_on_card(kernel, args)
+    if copies is not None:
+        simulated = kernel.simulate(*copies, **options)
+        pairs = zip([*args, *_listed(result)], [*copies, *_listed(simulated)], strict=True)
+        for position, (on_card, in_simulator) in enumerate(pairs):
+            if exact and isinstance(on_card, np.ndarray):
+                np.testing.assert_array_equal(_bits(on_card), _bits(in_simulator), f"card and simulator: {position}")
+    return result
+
+
+def _card_runs(target):
+    if not driver.is_available():
+        return False
+    card = driver.current_device()
+    if target.name == "sm_90a":
+        return card.arch == "sm_90a"
+    return min(target.capability, (9, 0)) <= card.capability and target.shared_bytes <= card.shared_bytes
+
+
+def _run_on_card(kernel, args):
+    uploads = []
+
+    def copy_to_card(block):
+        skew = _address(block) % _ALIGNMENT
+        on_card = memory.upload(np.concatenate([np.zeros(skew, np.uint8), block]))
+        uploads.append((block, on_card, skew))
+        return lambda view, offset: dataclasses.replace(
+            arrays.describe(view, "argument", arrays.HOST, None),
+            address=on_card.address + skew + offset,
+            device=on_card.device,
+            owner=on_card,
+        )
+
+    result = kernel(*_relocate(args, copy_to_card))
+    for block, on_card, skew in uploads:
+        written = memory.download(on_card)[skew:]
+        if block.flags.writeable:
+            block[:] = written
+    outputs = [_to_host(output) for output in _listed(result)]
+    return outputs if isinstance(result, list) else outputs[0] if outputs else None
+
+
+def _to_host(output):
+    if isinstance(output, arrays.Array):
+        return memory.download(output)
+    return arrays.describe(output.cpu(), "output", arrays.HOST, None).owner
+
+
+def _copy_on_host(block):
+    spare = np.empty(block.size + _ALIGNMENT, np.uint8)
+    start = (_address(block) - _address(spare)) % _ALIGNMENT
+    spare[start : start + block.size] = block
+    return lambda view, offset: np.ndarray(view.shape, view.dtype, spare, start + offset, view.strides)
+
+
+def _relocate(args, copy):
+    """Copies the whole allocation behind each array, so that guard bands, misalignment and overlaps carry over."""
+    placers, moved = {}, []
+    for arg in args:
+        if isinstance(arg, np.ndarray):
+            whole = arg
+            while isinstance(base := getattr(whole, "base", None), np.ndarray) or hasattr(base, "base"):
+                whole = base
+            low, high = np.lib.array_utils.byte_bounds(whole)
+            if (low, high) not in placers:
+                interface = {"data": (low, not whole.flags.writeable), "shape": (high - low,), "typestr": "|u1"}
+                placers[low, high] = copy(np.asarray(types.SimpleNamespace(__array_interface__=interface)))
+            arg = placers[low, high](arg, _address(arg) - low if arg.size else 0)
+        moved.append(arg)
+    return moved
+
+
+def _address(array):
+    return array.__array_interface__["data"][0]
+
+
+def _listed(result):
+    return [] if result is None else result if isinstance(result, list) else [result]
+
+
+def _bits(array):
+    """With all NaNs alike, since their payloads differ between instructions."""
+    bits = array.view(f"u{array.itemsize}")
+    return np.where(array != array, np.iinfo(bits.dtype).max, bits)

@@ -1,0 +1,53 @@
+"""Questions about the GPU and the toolkit. Without a GPU they are answered for the one that the simulator plays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilec.dtypes import DType, float8_e4m3fn, float8_e5m2
+from tilec.errors import ProgramError
+from tilec.runtime import driver
+from tilec.runtime.targets import parse_target
+from tilec.toolchain import tools
+
+_SIMULATED_MULTIPROCESSORS = 132  # an H100's
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    return driver.device(device_id).multiprocessors if driver.is_available() else _SIMULATED_MULTIPROCESSORS
+
+
+def get_device_name(device_id: int = 0) -> str:
+    return driver.device(device_id).name if driver.is_available() else "tilec simulator"
+
+
+def get_target_compute_version(target: object = None) -> str:
+    """Such as "9.0"."""
+    card_or_target = driver.current_device() if target is None and driver.is_available() else parse_target(target)
+    return "{}.{}".format(*card_or_target.capability)
+
+
+def parse_compute_version(compute_version: str) -> tuple[int, int]:
+    """
+    >>> parse_compute_version("9.0")
+    (9, 0)
+    """
+    try:
+        major, minor = map(int, compute_version.split(".")[:2])
+    except ValueError:
+        raise ProgramError(f'a compute version looks like "9.0", not {compute_version!r}') from None
+    return major, minor
+
+
+def get_cuda_version() -> tuple[int, ...]:
+    return tuple(map(int, tools.version(tools.find("nvcc")).split(".")))
+
+
+def determine_fp8_type(fp8_format: str = "e4m3") -> DType:
+    if fp8_format not in ("e4m3", "e5m2"):
+        raise ProgramError(f'the fp8 format must be "e4m3" or "e5m2", not {fp8_format!r}')
+    return float8_e4m3fn if fp8_format == "e4m3" else float8_e5m2
+
+
+def determine_torch_fp8_type(fp8_format: str = "e4m3") -> Any:
+    return determine_fp8_type(fp8_format).as_torch()

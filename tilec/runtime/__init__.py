@@ -1,0 +1,1 @@
+"""Building kernels, checking their arguments, and running them on a GPU or in the simulator."""

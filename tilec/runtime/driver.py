@@ -1,0 +1,171 @@
+"""The CUDA driver, through cuda-python."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilec.errors import DeviceError
+
+_LIBRARY = "libcuda.so.1"
+_ON_THE_HOST = "Without a GPU, pass numpy arrays or CPU tensors: the kernel then runs in the simulator."
+_NEWER_DRIVER = "Kernels built by CUDA 13 need NVIDIA's driver 580 or later."
+_ADVICE = {
+    "CUDA_ERROR_NO_DEVICE": "No GPU is visible: see CUDA_VISIBLE_DEVICES and nvidia-smi.",
+    "CUDA_ERROR_INVALID_IMAGE": _NEWER_DRIVER,
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": _NEWER_DRIVER,
+    **dict.fromkeys(
+        (f"CUDA_ERROR_{fault}" for fault in ("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "ILLEGAL_INSTRUCTION", "ASSERT")),
+        "An earlier kernel faulted, and this process cannot use the GPU again. kernel.simulate(...) names the line.",
+    ),
+}
+
+
+@functools.cache
+def _start() -> tuple[Any, DeviceError | None]:
+    try:
+        ctypes.CDLL(_LIBRARY)  # much quicker than importing the bindings to learn that it is missing
+    except OSError as error:
+        searched = (
+            f"Searched the system's libraries and LD_LIBRARY_PATH ({os.environ.get('LD_LIBRARY_PATH', 'unset')})."
+        )
+        return None, DeviceError(f"NVIDIA's driver was not found: {error}", None, searched, _NEWER_DRIVER)
+    module = importlib.import_module("cuda.bindings.driver")
+    try:
+        (status,) = module.cuInit(0)
+    except RuntimeError as error:
+        return None, DeviceError(f"NVIDIA's driver could not be loaded: {error}", None, _NEWER_DRIVER)
+    return (None, failure("cuInit", status)) if status else (module, None)
+
+
+def is_available() -> bool:
+    return _start()[1] is None
+
+
+def bindings() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    module, problem = _start()
+    if problem:
+        raise DeviceError(problem.message, None, *problem.notes, _ON_THE_HOST)
+    return module
+
+
+def failure(action: str, status: Any) -> DeviceError:
+    advice = [_ADVICE[status.name]] if status.name in _ADVICE else []
+    return DeviceError(f"{action} failed with {status.name} ({int(status)})", None, *advice)
+
+
+def call(name: str, *args: object) -> Any:
+    """Calls a driver function, and returns its result if it has one."""
+    status, *results = getattr(bindings(), name)(*args)
+    if status:
+        raise failure(name, status)
+    return results[0] if results else None
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    index: int
+    name: str
+    capability: tuple[int, int]
+    shared_bytes: int  # the most that one block can ask for
+    multiprocessors: int
+    handle: Any
+
+    @property
+    def arch(self) -> str:
+        major, minor = self.capability
+        return f"sm_{major}{minor}" + "a" * (major >= 9)
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return call("cuDevicePrimaryCtxRetain", self.handle)  # the one that torch and CuPy use
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this the calling thread's device, for a while."""
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            bindings().cuCtxPopCurrent()
+
+
+@functools.cache
+def device(index: int) -> Device:
+    handle = call("cuDeviceGet", index)
+
+    def attribute(name: str) -> int:
+        key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", key, handle))
+
+    return Device(
+        index,
+        call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode(),
+        (attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        attribute("MULTIPROCESSOR_COUNT"),
+        handle,
+    )
+
+
+def current_device() -> Device:
+    """The device that this thread works on, or else the first."""
+    status, handle = bindings().cuCtxGetDevice()
+    return device(0 if status else int(handle))
+
+
+@functools.cache
+def load_function(card: Device, cubin: bytes, entry: str, shared_bytes: int) -> Any:
+    """The kernel's handle. It is never unloaded, since a CUDA graph may hold it."""
+    cuda = bindings()
+    with card.current():
+        # Loading allocates, which a graph capture in progress would otherwise take as a breach.
+        mode = call("cuThreadExchangeStreamCaptureMode", cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            function = call("cuModuleGetFunction", call("cuModuleLoadData", cubin), entry.encode())
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", function, limit, shared_bytes)
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", mode)
+    return function
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMapFields:
+    """All that cuTensorMapEncodeTiled takes but the address, innermost dimension first."""
+
+    dtype_code: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_code: int
+    l2_code: int
+
+
+@functools.lru_cache(maxsize=4096)
+def encode_tensor_map(card: Device, address: int, fields: TensorMapFields) -> bytes:
+    cuda = bindings()
+    with card.current():
+        status, encoded = cuda.cuTensorMapEncodeTiled(
+            cuda.CUtensorMapDataType(fields.dtype_code),
+            len(fields.dims),
+            address,
+            [cuda.cuuint64_t(n) for n in fields.dims],
+            [cuda.cuuint64_t(n) for n in fields.strides or (0,)],  # an empty list would arrive as a null pointer
+            [cuda.cuuint32_t(n) for n in fields.box],
+            [cuda.cuuint32_t(1) for _ in fields.box],
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle(fields.swizzle_code),
+            cuda.CUtensorMapL2promotion(fields.l2_code),
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    if status:
+        raise failure(f"cuTensorMapEncodeTiled at {address:#x} with {fields}", status)
+    return ctypes.string_at(encoded.getPtr(), 128)

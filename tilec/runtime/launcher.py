@@ -1,0 +1,83 @@
+"""Writes each kernel's launcher for torch tensors: two dictionary look-ups, then one driver call a launch.
+
+The first key is all that the checks depend on, so arguments that find a plan have passed them before.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tilec.ir.expr import Var
+from tilec.runtime import driver
+from tilec.runtime.gpu import GpuPlan
+from tilec.runtime.signature import Signature
+
+Arguments = tuple[Any, ...]
+Launcher = Callable[[Arguments], Any]
+# Checks and runs any call. It is given the key under which to keep its plan, if the arguments have one.
+General = Callable[[Arguments, Hashable], Any]
+
+_TEMPLATE = """\
+def launch(args):
+    try:
+        [{names}] = args
+        layout = ({layout})
+        plan = find_plan(layout)
+    except Exception:
+        layout = plan = None
+    if plan is None:
+        return general(args, layout)
+{allocations}    key = (current_stream(plan.device), {addresses})
+    for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key):
+        status, = launch_kernel(config, function, parameters, 0)
+        if status:
+            plan.recover(status, config, function, parameters)
+    return {result}
+"""
+
+
+def launcher_source(signature: Signature) -> str:
+    names = [f"arg{position}" for position in range(len(signature.inputs))]
+    made = [f"new{position}" for position in range(len(signature.allocated))]
+    layout, addresses = [], []
+    for name, param in zip(names, signature.inputs, strict=True):
+        if isinstance(param, Var):
+            layout.append(_scalar_key(name, param, signature))
+            continue
+        strides = "is_contiguous" if param.strides is None else "stride"
+        parts = f"{name}.shape, {name}.dtype, {name}.get_device(), {name}.{strides}()"
+        optional = param not in signature.touched
+        layout.append(f"None if {name} is None else ({parts})" if optional else parts)
+        addresses.append(f"0 if {name} is None else {name}.data_ptr()" if optional else f"{name}.data_ptr()")
+    returned = made[: len(signature.outputs)]
+    return _TEMPLATE.format(
+        names=", ".join(names),
+        layout="".join(f"\n            {part}," for part in layout),
+        allocations="".join(f"    {name} = plan.allocators[{i}]()\n" for i, name in enumerate(made)),
+        addresses=", ".join(addresses + [f"{name}.data_ptr()" for name in made]),
+        result=f"[{', '.join(returned)}]" if len(returned) > 1 else "".join(returned) or "None",
+    )
+
+
+def _scalar_key(name: str, param: Var, signature: Signature) -> str:
+    if param in signature.program.pointers:
+        return f"{name} if {name} is None or type({name}) is int else ({name}.data_ptr(), {name}.get_device())"
+    return f"float_bytes({name})" if param.dtype.is_float else f"index({name})"  # as floats, 0.0 and -0.0 are equal
+
+
+def make_launcher(signature: Signature, plans: dict[Hashable, GpuPlan], general: General) -> Launcher:
+    namespace: dict[str, Any] = {
+        "find_plan": plans.get,
+        "general": general,
+        "float_bytes": struct.Struct("d").pack,
+        "index": operator.index,
+        "current_stream": sys.modules["torch"]._C._cuda_getCurrentRawStream,
+        "launch_kernel": driver.bindings().cuLaunchKernelEx,
+    }
+    exec(compile(launcher_source(signature), "<tilec launcher>", "exec"), namespace)
+    launcher: Launcher = namespace["launch"]
+    return launcher

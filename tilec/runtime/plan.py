@@ -1,0 +1,105 @@
+"""From checked arguments to the launches that they ask for, on any device."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilec.dtypes import DType
+from tilec.errors import ArgumentError
+from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Var
+from tilec.ir.launch import Launch, TensorMapSpec
+from tilec.options import Facts
+from tilec.runtime.driver import TensorMapFields
+from tilec.runtime.formulas import Number, evaluate, evaluate_all
+from tilec.runtime.signature import Call, Signature
+from tilec.runtime.variants import Variant, Variants
+
+
+class MapArgument(NamedTuple):
+    buffer: Buffer
+    fields: TensorMapFields
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A launch with everything worked out but the addresses. A scalar is its bytes."""
+
+    launch: Launch
+    grid: tuple[int, ...]
+    args: tuple[Buffer | MapArgument | bytes, ...]
+
+
+class Plan:
+    """What all calls with the same shapes, strides and scalars have in common."""
+
+    def __init__(self, signature: Signature, variants: Variants, call: Call) -> None:
+        self.signature, self._variants, self._values = signature, variants, call.values
+        self.geometries = {buffer: signature.geometry(buffer, call.values) for buffer in signature.allocated}
+        shapes = {buffer: array.shape for buffer, array in call.arrays.items()}
+        shapes |= {buffer: shape for buffer, (shape, _) in self.geometries.items()}
+        self._used = [
+            (position, param, 0 in shapes[param])
+            for position, param in enumerate(signature.program.params)
+            if isinstance(param, Buffer) and param in signature.touched
+        ]
+        self._divisors = tuple(
+            (position, divisor)
+            for position, (variable, hoped) in enumerate(variants.hopeful.hoped_divisors)
+            if (divisor := math.gcd(int(call.values.get(variable, 0)), hoped)) < hoped
+        )
+        self._steps: dict[tuple[tuple[int, int], ...], tuple[Variant, Sequence[Step]]] = {}
+
+    def steps(self, addresses: Mapping[Buffer, int]) -> tuple[Variant, Sequence[Step]]:
+        alignments = tuple(self._short_alignments(addresses))
+        if alignments not in self._steps:
+            variant = self._variants.get(Facts(alignments, self._divisors))
+            steps = (_step(launch, self._values) for launch in variant.compiled.launches)
+            self._steps[alignments] = variant, [step for step in steps if step]
+        return self._steps[alignments]
+
+    def _short_alignments(self, addresses: Mapping[Buffer, int]) -> Iterator[tuple[int, int]]:
+        for position, buffer, is_empty in self._used:
+            # No tensor map can describe an empty tensor, and none is made of one that counts as misaligned.
+            alignment = buffer.dtype.bytes if is_empty else math.gcd(addresses[buffer], VECTOR_BYTES)
+            if alignment < VECTOR_BYTES:
+                yield position, alignment
+
+
+def _step(launch: Launch, values: Mapping[Var, Number]) -> Step | None:
+    grid = evaluate_all(launch.grid, values)
+    if min(grid) <= 0:
+        return None
+    for axis, extent, most in zip("xyz", grid, MAX_GRID, strict=True):
+        if extent > most:
+            advice = "Give each block more work, or put the largest extent first."
+            message = f"the grid would be {grid}, but a GPU allows at most {most:,} blocks along {axis}"
+            raise ArgumentError(message, launch.loc, advice)
+    return Step(launch, grid, tuple(_argument(arg, values) for arg in launch.args))
+
+
+def _argument(arg: Buffer | Var | TensorMapSpec, values: Mapping[Var, Number]) -> Buffer | MapArgument | bytes:
+    if isinstance(arg, Buffer):
+        return arg.root
+    if isinstance(arg, Var):
+        return scalar_bytes(evaluate(arg, values), arg.dtype)
+    dims, strides = evaluate_all(arg.dims, values), evaluate_all(arg.strides, values)
+    fields = TensorMapFields(arg.dtype_code, dims, strides, arg.box, arg.swizzle_code, arg.l2_code)
+    return MapArgument(arg.tensor.root, fields)
+
+
+def scalar_bytes(value: Number, dtype: DType) -> bytes:
+    """
+    >>> from tilec.dtypes import bfloat16, int16
+    >>> scalar_bytes(-2, int16).hex(), scalar_bytes(1.0, bfloat16).hex()
+    ('feff', '803f')
+    """
+    if dtype.is_float and dtype.bits >= 32:
+        return struct.pack("<f" if dtype.bits == 32 else "<d", value)
+    bits = dtype.to_bits(value) if dtype.is_float else int(value) % (1 << dtype.bits)
+    return bits.to_bytes(dtype.bytes, "little")

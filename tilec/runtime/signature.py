@@ -1,0 +1,229 @@
+"""A kernel's parameters, and the checks that every call passes before anything runs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilec.dtypes import DType
+from tilec.errors import ArgumentError, ProgramError
+from tilec.ir import stmt
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Expr, Load, Var
+from tilec.ir.program import Program
+from tilec.runtime.arrays import HOST, Array, device_of, is_tensor, row_major
+from tilec.runtime.formulas import Number, Solver, bare_variable, evaluate, evaluate_all, show, solver_for
+
+Describe = Callable[[Any, str], Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Arguments that fit. A tensor passed as None is not among `arrays`."""
+
+    values: Mapping[Var, Number]
+    arrays: Mapping[Buffer, Array]
+    pointees: Mapping[Var, Array]  # tensors that were passed as raw pointers
+
+
+class _Measure(NamedTuple):
+    """An extent or a stride: what the program declares, and what the argument has."""
+
+    formula: Expr
+    actual: int
+    buffer: Buffer
+    binding: bool  # a stride does not matter in an empty tensor, or along an extent of 1
+
+
+class Signature:
+    def __init__(self, program: Program, out_idx: object) -> None:
+        self.program = program
+        self.out_idx = _output_positions(program, out_idx)
+        self.inputs = tuple(param for position, param in enumerate(program.params) if position not in self.out_idx)
+        self.outputs = tuple(p for position in self.out_idx if isinstance(p := program.params[position], Buffer))
+        self.allocated = (*self.outputs, *program.scratch)
+        self.touched = _touched(program)
+        self.written = {buffer.root for kernel in program.kernels for buffer in stmt.written(kernel.body)}
+        self._solvers: dict[object, Solver] = {}
+
+    def _error(self, message: str, *notes: str) -> ArgumentError:
+        return ArgumentError(f"{self.program.name}: {message}", self.program.loc, *notes)
+
+    def device(self, args: Sequence[object]) -> int | None:
+        """Where all the tensors are; None if there are none."""
+        if len(args) != len(self.inputs):
+            names = ", ".join(param.name for param in self.inputs)
+            returned = ", ".join(f"`{output.name}`" for output in self.outputs)
+            notes = [f"It allocates and returns {returned}; leave that out of the call."] if returned else []
+            raise self._error(f"takes {len(self.inputs)} arguments ({names}), but got {len(args)}", *notes)
+        places: dict[int, str] = {}
+        for param, arg in zip(self.inputs, args, strict=True):
+            if (isinstance(param, Buffer) or param in self.program.pointers) and is_tensor(arg):
+                places.setdefault(device_of(arg, param.name), param.name)
+        if len(places) > 1:
+            told = [f"`{name}` is on {'the CPU' if at == HOST else f'cuda:{at}'}" for at, name in places.items()]
+            raise self._error(f"all tensors must be on one device, but {' and '.join(told)}")
+        return next(iter(places), None)
+
+    def bind(self, args: Sequence[Any], describe: Describe) -> Call:
+        values: dict[Var, Number] = {}
+        arrays: dict[Buffer, Array] = {}
+        pointees: dict[Var, Array] = {}
+        for param, arg in zip(self.inputs, args, strict=True):
+            if isinstance(param, Buffer):
+                if arg is not None or param in self.touched:
+                    arrays[param] = self._tensor(param, arg, describe)
+            elif param in self.program.pointers and is_tensor(arg):
+                pointees[param] = describe(arg, param.name)
+                values[param] = pointees[param].address
+            else:
+                values[param] = self._scalar(param, arg)
+        measures = [measure for buffer, array in arrays.items() for measure in _measures(buffer, array)]
+        sources = self._solve(measures, values)
+        for buffer, array in arrays.items():
+            self._check_geometry(buffer, array, values, sources)
+        self._check_values(values, sources)
+        return Call(values, arrays, pointees)
+
+    def geometry(self, buffer: Buffer, values: Mapping[Var, Number]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and strides of a tensor to allocate."""
+        shape = evaluate_all(buffer.shape, values)
+        strides = row_major(shape) if buffer.strides is None else evaluate_all(buffer.strides, values)
+        if any(number < 0 for number in (*shape, *strides)):
+            raise self._error(f"with these arguments `{buffer.name}` would have shape {shape} and strides {strides}")
+        return shape, strides
+
+    def result(self, tensors: Sequence[Any]) -> Any:
+        """What a call returns, given the tensors of `allocated`."""
+        count = len(self.outputs)
+        return None if count == 0 else tensors[0] if count == 1 else list(tensors[:count])
+
+    def _tensor(self, param: Buffer, arg: object, describe: Describe) -> Array:
+        name = f"`{param.name}`"
+        if not is_tensor(arg):
+            given = "None; only a tensor that the kernel never touches may be" if arg is None else type(arg).__name__
+            raise self._error(f"{name} must be a tensor, but is {given}")
+        array = describe(arg, param.name)
+        if array.dtype != param.dtype.storage:
+            raise self._error(f"{name} must have dtype {param.dtype.storage}, but has {array.dtype}")
+        if len(array.shape) != len(param.shape):
+            raise self._error(f"{name} must have rank {len(param.shape)}, {_show(param.shape)}, but is {array.shape}")
+        if array.address % param.dtype.bytes:
+            raise self._error(f"{name} lies at {array.address:#x}, which is not aligned for {param.dtype}")
+        if array.device == HOST and param in self.written and not array.owner.flags.writeable:
+            raise self._error(f"{name} is read-only, and the kernel writes it")
+        return array
+
+    def _scalar(self, param: Var, arg: Any) -> Number:
+        dtype: DType = param.dtype
+        if arg is None and param in self.program.pointers:
+            return 0
+        try:
+            if dtype.is_float and not isinstance(arg, str | bytes):
+                return dtype.nearest(float(arg))
+            value = operator.index(bool(arg) if getattr(arg, "dtype", None) == "bool" else arg)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            wanted = "a tensor or an address" if param in self.program.pointers else f"a number of type {dtype}"
+            given = repr(arg) if isinstance(arg, int | float) else type(arg).__name__
+            raise self._error(f"`{param.name}` must be {wanted}, but is {given}") from None
+        return int(value)
+
+    def _solve(self, measures: Sequence[_Measure], values: dict[Var, Number]) -> dict[Var, str]:
+        """Adds the sizes to `values`, and returns the tensor that each was read from."""
+        sources: dict[Var, str] = {}
+        for group in ([measure for measure in measures if measure.binding], measures):
+            for measure in group:
+                if (size := bare_variable(measure.formula)) and size not in values:
+                    values[size], sources[size] = measure.actual, measure.buffer.name
+            if unsolved := [measure for measure in group if not measure.formula.variables.issubset(values)]:
+                formulas, known = tuple(measure.formula for measure in unsolved), frozenset(values)
+                if (formulas, known) not in self._solvers:
+                    self._solvers[formulas, known] = solver_for(formulas, known)
+                for size, value in self._solvers[formulas, known]([m.actual for m in unsolved], values).items():
+                    values[size] = value
+                    sources[size] = next(m.buffer.name for m in unsolved if size in m.formula.variables)
+        return sources
+
+    def _check_geometry(
+        self, buffer: Buffer, array: Array, values: Mapping[Var, Number], sources: Mapping[Var, str]
+    ) -> None:
+        name = f"`{buffer.name}`"
+        shape = evaluate_all(buffer.shape, values)
+        if shape != array.shape:
+            notes = _derivation(buffer.shape, values, sources)
+            raise self._error(f"{name} must have shape {shape}, but has {array.shape}", *notes)
+        strides = row_major(shape) if buffer.strides is None else evaluate_all(buffer.strides, values)
+        if strides == array.strides or array.is_empty:
+            return
+        if any(n > 1 and wanted != given for n, wanted, given in zip(shape, strides, array.strides, strict=True)):
+            advice = ["Pass a contiguous copy, or declare it with T.StridedTensor."]
+            notes = advice if buffer.strides is None else _derivation(buffer.strides, values, sources)
+            raise self._error(f"{name} must have strides {strides}, but has {array.strides}", *notes)
+
+    def _check_values(self, values: Mapping[Var, Number], sources: Mapping[Var, str]) -> None:
+        for variable, value in values.items():
+            if variable.dtype.is_float:
+                continue
+            lo, hi = max(variable.lo, variable.dtype.lowest), min(variable.hi, variable.dtype.highest)
+            if not lo <= value <= hi or value % variable.multiple:
+                origin = f" (from `{sources[variable]}`)" if variable in sources else ""
+                step = f", in steps of {variable.multiple}" * (variable.multiple > 1)
+                advice = ['Declare it as "int64".'] * (value > hi == 2**31 - 1)
+                raise self._error(f"`{variable.name}` is {value}{origin}, outside {lo} to {hi}{step}", *advice)
+        for condition, message, loc in self.program.requirements:
+            if condition.variables.issubset(values) and not evaluate(condition, values):
+                told = ", ".join(f"{v.name} = {value}" for v, value in values.items() if v in condition.variables)
+                raise ArgumentError(f"{self.program.name}: {message}", loc, f"This call has {told}.")
+
+
+def _measures(buffer: Buffer, array: Array) -> Iterator[_Measure]:
+    for formula, extent in zip(buffer.shape, array.shape, strict=True):
+        if formula.variables:
+            yield _Measure(formula, extent, buffer, True)
+    for formula, stride, extent in zip(buffer.strides or (), array.strides, array.shape, strict=False):
+        if formula.variables:
+            binding = extent > 1 and not array.is_empty
+            yield _Measure(formula, stride if binding else abs(stride), buffer, binding)
+
+
+def _show(formulas: Sequence[Expr]) -> str:
+    return f"({', '.join(map(show, formulas))}{',' * (len(formulas) == 1)})"
+
+
+def _derivation(formulas: Sequence[Expr], values: Mapping[Var, Number], sources: Mapping[Var, str]) -> list[str]:
+    told = [
+        f"{variable.name} = {value}" + (f" from `{sources[variable]}`" if variable in sources else "")
+        for variable, value in values.items()
+        if any(variable in formula.variables for formula in formulas)
+    ]
+    return [f"It is declared as {_show(formulas)}, and this call has {', '.join(told)}."] if told else []
+
+
+def _touched(program: Program) -> set[Buffer]:
+    buffers = {access.buffer.root for kernel in program.kernels for access in stmt.accesses(kernel.body)}
+    addresses = [node for buffer in buffers if buffer.address for node in buffer.address.walk()]
+    return buffers | {node.buffer.root for node in addresses if isinstance(node, Load)}
+
+
+def _output_positions(program: Program, out_idx: Any) -> tuple[int, ...]:
+    if out_idx is None:
+        return program.outputs
+    count = len(program.params)
+    try:
+        given = [operator.index(i) for i in (out_idx if isinstance(out_idx, list | tuple | range) else [out_idx])]
+    except TypeError:
+        raise ProgramError(f"out_idx must be an int or a list of ints, not {out_idx!r}", program.loc) from None
+    for index in given:
+        if not -count <= index < count:
+            raise ProgramError(f"out_idx has {index}, but {program.name} has {count} parameters", program.loc)
+        if not isinstance(param := program.params[index], Buffer):
+            raise ProgramError(f"out_idx has {index}, but `{param.name}` is not a tensor", program.loc)
+    positions = tuple(index % count for index in given)
+    if len(set(positions)) < len(positions):
+        raise ProgramError(f"out_idx names a parameter twice: {out_idx}", program.loc)
+    if program.outputs and positions != program.outputs:
+        message = f"out_idx={out_idx} conflicts with the outputs that {program.name} declares with T.empty"
+        raise ProgramError(message, program.loc, "Leave out_idx out.")
+    return positions

@@ -1,0 +1,198 @@
+"""Compiles and builds a program for each set of facts that its calls bring, stepping back from slow builds."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilec.errors import (
+    DeviceError,
+    PerformanceError,
+    PerformanceWarning,
+    Remark,
+    ResourceError,
+    TilecError,
+    TilecWarning,
+    ToolchainError,
+)
+from tilec.hardware.targets import Target
+from tilec.ir.launch import Compiled
+from tilec.ir.program import Program
+from tilec.options import Facts, Options
+from tilec.runtime.driver import Device
+from tilec.toolchain.nvcc import Binary, build
+from tilec.toolchain.tools import MissingToolError
+
+HOPEFUL = Facts()
+SourceHook = Callable[[str, Target], str]
+_source_hook: SourceHook | None = None
+_warning_registry: dict[Any, Any] = {}
+
+
+def set_source_hook(hook: SourceHook | None) -> None:
+    """From now on `hook(source, target)` gives the source to build."""
+    global _source_hook
+    _source_hook = hook
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    options: Options
+    compiled: Compiled
+    binary: Binary
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why this build must never be launched, if so."""
+        for launch in self.compiled.launches:
+            given = self.binary.usage[launch.entry].registers
+            if launch.registers and given < launch.registers:
+                return (
+                    f"ptxas gave {launch.entry} {given} registers a thread, and its warps share out {launch.registers}"
+                )
+        return None
+
+    def losses(self) -> Iterator[Remark]:
+        for launch in self.compiled.launches:
+            usage = self.binary.usage[launch.entry]
+            if usage.spill_bytes:
+                message = (
+                    f"each thread spills {usage.spill_bytes:,} bytes of registers to local memory; "
+                    "use smaller fragments or more threads"
+                )
+                yield Remark("slow", "spills", launch.loc, message)
+            for loss in usage.losses:
+                yield Remark("slow", "ptxas", launch.loc, loss)
+
+    @property
+    def badness(self) -> tuple[bool, int, int]:
+        usages = self.binary.usage.values()
+        return bool(self.shortfall), sum(len(u.losses) for u in usages), sum(u.spill_bytes for u in usages)
+
+
+class Variants:
+    """The builds of one program for one target."""
+
+    def __init__(self, program: Program, target: Target, options: Options, strict: bool) -> None:
+        self.program, self.target, self.options, self.strict = program, target, options, strict
+        self.remarks: dict[Remark, None] = {}
+        self._hook = _source_hook
+        self._lock = threading.RLock()
+        self._compiled: dict[tuple[Options, Facts], Compiled] = {}
+        self._built: dict[Facts, Variant] = {}
+        self._rebuilt: dict[tuple[Variant, str], Binary] = {}
+        try:
+            self.get(HOPEFUL)
+        except MissingToolError:
+            if strict:
+                raise
+            self._announce(self.hopeful.remarks)  # the source and the interpreter serve; a launch will raise again
+
+    @property
+    def hopeful(self) -> Compiled:
+        built = self._built.get(HOPEFUL)
+        return built.compiled if built else self._compile(self.options, HOPEFUL)
+
+    def get(self, facts: Facts) -> Variant:
+        if variant := self._built.get(facts):
+            return variant
+        with self._lock:
+            if facts not in self._built:
+                variant, remarks = self._best_attempt(facts)
+                self._announce((*variant.compiled.remarks, *remarks, *variant.losses()))
+                self._built[facts] = variant
+            return self._built[facts]
+
+    def cubin_for(self, variant: Variant, card: Device) -> bytes:
+        """On another card than the target, the same source is built for that card."""
+        advice = f"It was compiled for {self.target}. Leave out `target` to compile for the GPU at hand."
+        for launch in variant.compiled.launches:
+            if launch.shared_bytes > card.shared_bytes:
+                message = (
+                    f"the kernel needs {launch.shared_bytes:,} bytes of shared memory; "
+                    f"a block on {card.name} may have {card.shared_bytes:,}"
+                )
+                raise ResourceError(message, launch.loc, advice)
+        if card.arch == self.target.name:
+            return variant.binary.cubin
+        with self._lock:
+            if (variant, card.arch) not in self._rebuilt:
+                refusal = f"{card.name} ({card.arch}) cannot run this kernel"
+                try:
+                    binary = build(variant.compiled.source, card.arch, variant.compiled.flags)
+                except ToolchainError as error:
+                    raise DeviceError(refusal, self.program.loc, advice, *error.notes[:1]) from error
+                rebuilt = dataclasses.replace(variant, binary=binary)
+                if rebuilt.shortfall:
+                    raise DeviceError(f"{refusal}: {rebuilt.shortfall}", self.program.loc, advice)
+                self._announce(tuple(rebuilt.losses()))
+                self._rebuilt[variant, card.arch] = binary
+            return self._rebuilt[variant, card.arch].cubin
+
+    def _best_attempt(self, facts: Facts) -> tuple[Variant, list[Remark]]:
+        attempts = [self._attempt(self.options, facts)]
+        while any(attempts[-1].badness):
+            fallback = attempts[-1].compiled.fallback
+            if fallback is None or any(fallback == attempt.options for attempt in attempts):
+                break
+            try:
+                attempts.append(self._attempt(fallback, facts))
+            except ResourceError:
+                break
+        best = min(attempts, key=lambda attempt: attempt.badness)
+        if best.shortfall:
+            advice = 'Drop flags that limit registers, or pass pass_configs={"tilec.warp_specialize": False}.'
+            raise ResourceError(f"the kernel would wait forever: {best.shortfall}", self.program.loc, advice)
+        steps = range(attempts.index(best))
+        return best, [self._step_back_remark(attempts[i], attempts[i + 1].options) for i in steps]
+
+    def _step_back_remark(self, abandoned: Variant, options: Options) -> Remark:
+        before, after = dataclasses.asdict(abandoned.options), dataclasses.asdict(options)
+        changes = ", ".join(f"{name}={value}" for name, value in after.items() if value != before[name])
+        cause = abandoned.shortfall or next(abandoned.losses()).message.partition(";")[0]
+        return Remark("declined", "step back", self.program.loc, f"compiled again with {changes}, because {cause}")
+
+    def _attempt(self, options: Options, facts: Facts) -> Variant:
+        compiled = self._compile(options, facts)
+        binary = build(compiled.source, self.target.name, compiled.flags)
+        for launch in compiled.launches:
+            if launch.entry not in binary.usage:
+                raise ToolchainError(f"the build holds no kernel named {launch.entry}", launch.loc)
+        return Variant(options, compiled, binary)
+
+    def _compile(self, options: Options, facts: Facts) -> Compiled:
+        if (options, facts) not in self._compiled:
+            compiled = _compile_program(self.program, self.target, options, facts)
+            if self._hook:
+                compiled = dataclasses.replace(compiled, source=self._hook(compiled.source, self.target))
+            self._compiled[options, facts] = compiled
+        return self._compiled[options, facts]
+
+    def _announce(self, remarks: tuple[Remark, ...]) -> None:
+        slow = [remark for remark in remarks if remark.verdict == "slow"]
+        if self.strict and slow:
+            advice = "Without strict=True this is a warning."
+            raise PerformanceError(f"{slow[0].topic}: {slow[0].message}", slow[0].loc, *map(str, slow[1:]), advice)
+        for remark in remarks:
+            if remark not in self.remarks and remark.verdict in ("slow", "suspect"):
+                category = PerformanceWarning if remark.verdict == "slow" else TilecWarning
+                text = f"{remark.topic}: {remark.message}"
+                warnings.warn_explicit(text, category, remark.loc.file, remark.loc.line, registry=_warning_registry)
+            self.remarks[remark] = None
+
+
+def _compile_program(program: Program, target: Target, options: Options, facts: Facts) -> Compiled:
+    from tilec.compiler import compile_program
+
+    try:
+        return compile_program(program, target, options, facts)
+    except TilecError:
+        raise
+    except Exception as error:
+        message = f"internal error while compiling {program.name} for {target}: {type(error).__name__}: {error}"
+        advice = "This is a bug in tilec, not in your program. Please report it, with the program and this traceback."
+        raise TilecError(message, program.loc, advice) from error

@@ -1,0 +1,106 @@
+"""CUDA source to PTX, machine code and disassembly."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+import logging
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilec.errors import ToolchainError
+from tilec.toolchain import cache, tools
+from tilec.toolchain.report import Usage, parse_report
+
+_log = logging.getLogger("tilec")
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+_SHOWN_LINES = 20
+
+
+@dataclass(frozen=True)
+class Binary:
+    """One build. `cubin` was assembled from exactly this `ptx`."""
+
+    ptx: str
+    cubin: bytes
+    log: str
+
+    @functools.cached_property
+    def usage(self) -> dict[str, Usage]:
+        return parse_report(self.log)
+
+
+def build(source: str, arch: str, flags: Sequence[str] = ()) -> Binary:
+    """Builds `source` for an architecture such as "sm_90a", or takes the result from the cache."""
+    nvcc = tools.find("nvcc")
+    options = ["-cubin", "-lineinfo", "-Xptxas=-v", f"-gencode=arch=compute_{arch[3:]},code={arch}", *flags]
+    if _reads_other_files(source, flags):
+        return _run_nvcc(nvcc, source, options)
+    key = cache.key_of(source, options, tools.fingerprint(nvcc), [os.environ.get(name) for name in _NVCC_VARIABLES])
+    if payload := cache.load(key):
+        ptx, cubin, log = json.loads(payload)
+        return Binary(ptx, base64.b64decode(cubin), log)
+    binary = _run_nvcc(nvcc, source, options)
+    cache.store(key, json.dumps([binary.ptx, base64.b64encode(binary.cubin).decode(), binary.log]).encode())
+    return binary
+
+
+def _reads_other_files(source: str, flags: Sequence[str]) -> bool:
+    """The key does not cover a header's contents, so such a build is never cached."""
+    by_flag = any(flag.startswith(("-include", "--pre-include", "-optf", "--options-file")) for flag in flags)
+    return by_flag or re.search(r"^\s*#\s*include\b", source, re.MULTILINE) is not None
+
+
+def _run_nvcc(nvcc: Path, source: str, options: Sequence[str]) -> Binary:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilec-") as name:
+            folder = Path(name).resolve()
+            (folder / "kernel.cu").write_text(source, encoding="utf-8")
+            # One run serves both devices: --keep leaves behind the PTX that nvcc hands to ptxas.
+            files = ["--keep", f"--keep-dir={folder}", "-o", f"{folder}/kernel.cubin", f"{folder}/kernel.cu"]
+            command = [str(nvcc), *options, *files]
+            _log.debug("%s", shlex.join(command))
+            succeeded, log = tools.run(command)
+            if not succeeded:
+                raise _failure(nvcc, source, options, log.replace(f"{folder}/", ""))
+            if not (ptx_files := list(folder.glob("*.ptx"))):
+                raise ToolchainError(f"nvcc made no PTX with the flags {shlex.join(options)}", None, *log.splitlines())
+            ptx = ptx_files[0].read_text(encoding="utf-8", errors="replace")
+            # nvcc makes file names absolute, even those of notebook cells, which are no paths.
+            ptx = ptx.replace(f'"{folder}/', '"').replace(f'"{os.getcwd()}/<', '"<')
+            return Binary(ptx, (folder / "kernel.cubin").read_bytes(), log)
+    except OSError as error:
+        advice = "Set TMPDIR to a writable folder with some free space."
+        raise ToolchainError(f"nvcc's working files could not be handled: {error}", None, advice) from None
+
+
+def _failure(nvcc: Path, source: str, options: Sequence[str], log: str) -> ToolchainError:
+    lines = [line for line in log.splitlines() if line.strip()]
+    if "host compiler properties" in log:
+        return tools.MissingToolError(
+            "nvcc needs gcc and g++ to preprocess, and could not run them", None, *lines,
+            f"Searched PATH ({os.environ.get('PATH', 'unset')}).",
+            "Install them (on Debian and Ubuntu: apt install g++), or set NVCC_CCBIN to the path of a g++.",
+        )  # fmt: skip
+    descriptor, kept = tempfile.mkstemp(prefix="tilec-failed-", suffix=".cu")
+    with open(descriptor, "w", encoding="utf-8") as file:
+        file.write(source)
+    again = f"To see all of it, run: {shlex.join([str(nvcc), *options, kept])}"
+    return ToolchainError(f"nvcc {tools.version(nvcc)} refused the kernel", None, *lines[:_SHOWN_LINES], again)
+
+
+def disassemble(cubin: bytes) -> str:
+    cuobjdump, nvdisasm = tools.find("cuobjdump"), tools.find("nvdisasm")
+    with tempfile.NamedTemporaryFile(prefix="tilec-", suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        succeeded, output = tools.run([cuobjdump, "-sass", file.name], {"NVDISASM_PATH": str(nvdisasm.parent)})
+    if not succeeded:
+        raise ToolchainError("cuobjdump could not read the kernel", None, *output.splitlines()[:_SHOWN_LINES])
+    return output
