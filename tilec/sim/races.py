@@ -6,6 +6,7 @@ byte stores are told apart, and large copies still pay only once for 16 bytes.
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -61,13 +62,20 @@ def by_agent(warp: Warp, instruction: Instruction, mask: int, agent: int) -> Act
     return Actor(warp, warp.clock.timeline.stamp(instruction, warp), warp.clock.seen_by(mask), agent)
 
 
+def _table(cells: int, dtype: type[np.generic]) -> Array:
+    """Zeros. A block touches little of a large array, so large tables take their pages only as they are used."""
+    if cells < 1 << 16:
+        return np.zeros(cells, dtype)
+    return np.frombuffer(mmap.mmap(-1, cells * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY), dtype)
+
+
 class _Row:
     """The last access of one kind to each cell by one agent. If that is a warp, `lanes` says which of its lanes."""
 
     def __init__(self, kind: Kind, agent: int, cells: int, has_lanes: bool) -> None:
         self.kind, self.agent = kind, agent
-        self.serials = np.zeros(cells, np.int32)
-        self.lanes = np.zeros(cells, np.uint32) if has_lanes else None
+        self.serials = _table(cells, np.int32)
+        self.lanes = _table(cells, np.uint32) if has_lanes else None
         self.first_thread = agent - agent % AGENTS_PER_WARP
         self.latest = 0
         self.pages = 0
@@ -76,8 +84,8 @@ class _Row:
 class _Level:
     def __init__(self, grain: int, nbytes: int) -> None:
         self.grain = grain
-        self.serials = np.zeros(nbytes // grain, np.int32)
-        self.writers = np.zeros(nbytes // grain, np.int16)
+        self.serials = _table(nbytes // grain, np.int32)
+        self.writers = _table(nbytes // grain, np.int16)
         self.pages = 0
         self.rows: dict[tuple[Kind, int], _Row] = {}
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import chain
 from math import inf, prod
 
 from tilec.errors import SimulationError
@@ -15,20 +16,18 @@ from tilec.sim.races import mention
 from tilec.sim.syntax import Instruction
 
 _TIME_SLICE = 20_000  # instructions, so that a warp in a long loop does not starve the others
-_PATIENCE = 2_000  # how often stuck polling loops are run again before they count as a deadlock
-_MOST_RESIDENT_BLOCKS = 2_048
+# A stall is a moment at which only polling loops could run. They get another trip each time, since they may end.
+_STALLS_BEFORE_COMPANY = 4  # then a further cluster starts, which may be what they wait for
+_STALLS_BEFORE_DEADLOCK = 2_000
+_MOST_RESIDENT = 2_048  # blocks
 
 
 def run(launch: Launch, tick: Callable[[int], None]) -> None:
     """Runs one cluster after another, and several at once only if they poll memory. `tick` gets the blocks done."""
-    extents = (
-        launch.grid[0] // launch.cluster[0],
-        launch.grid[1] // launch.cluster[1],
-        launch.grid[2] // launch.cluster[2],
-    )
-    waiting: Iterator[Cluster] = (Cluster(launch, unflatten(index, extents)) for index in range(prod(extents)))
+    x, y, z = (blocks // each for blocks, each in zip(launch.grid, launch.cluster, strict=True))
+    waiting = (Cluster(launch, unflatten(index, (x, y, z))) for index in range(x * y * z))
     resident: list[Cluster] = []
-    done, patience, signals, size = 0, _PATIENCE, 0, prod(launch.cluster)
+    size, done, stalls, signals = prod(launch.cluster), 0, 0, 0
     while True:
         moved = False
         for cluster in resident.copy():
@@ -36,23 +35,24 @@ def run(launch: Launch, tick: Callable[[int], None]) -> None:
             if all(block.exited for block in cluster.blocks):
                 _finish(cluster)
                 resident.remove(cluster)
-                done += size
+                done, stalls = done + size, 0
         tick(done)
         if moved:
             continue
         polling = [[s for s in _strands(cluster) if s.wait and s.wait.polling] for cluster in resident]
         if [] in polling:
             raise _deadlock(resident[polling.index([])])
-        if len(resident) * size < _MOST_RESIDENT_BLOCKS and (fresh := next(waiting, None)):
+        stalls, signals = stalls + 1 if signals == launch.signals else 1, launch.signals
+        needs_company = not resident or (stalls > _STALLS_BEFORE_COMPANY and len(resident) * size < _MOST_RESIDENT)
+        if needs_company and (fresh := next(waiting, None)):
             resident.append(fresh)
-            continue
-        if not resident:
+            stalls = 0
+        elif not resident:
             return
-        patience, signals = patience - 1 if signals == launch.signals else _PATIENCE, launch.signals
-        if not patience:
+        elif stalls > _STALLS_BEFORE_DEADLOCK:
             raise _deadlock(resident[0])
-        for strands in polling:
-            for strand in strands:
+        else:
+            for strand in chain(*polling) if stalls > _STALLS_BEFORE_COMPANY else polling[-1]:
                 strand.wait = None
 
 

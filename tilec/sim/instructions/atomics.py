@@ -99,6 +99,6 @@ def _atomic(op: Op) -> Step:
         if unpack is None:
             return None
         unpack(registers, gather_lanes(parts, seen, size) if strand.mask & strand.mask - 1 else seen[0])
-        return poll(strand, instruction, parts[0], seen[0])
+        return poll(strand, instruction, parts[0], seen[0]) if operation not in ("min", "max") else None
 
     return step

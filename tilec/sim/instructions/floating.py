@@ -120,6 +120,8 @@ def _exact64(name: str, mode: str) -> _Function:
 
 @translates(*_EXACT, "mad", floats=True)
 def _arithmetic(op: Op) -> Step:
+    if len(op.types) == 2:
+        return _mixed_precision(op)
     (kind,), name, mode = op.types, op.name.replace("mad", "fma"), op.take(*ROUNDINGS) or "rn"
     function, inputs, approximate = _EXACT[name], op.types * (len(op.operands) - 1), op.take("approx", "full")
     if kind == "f64" and approximate:
@@ -136,6 +138,18 @@ def _arithmetic(op: Op) -> Step:
         "fma": lambda a, b, c: _sum(a * b, c, mode),
     }
     return _in_float64(op, sums.get(name, function), mode)
+
+
+def _mixed_precision(op: Op) -> Step:
+    """An f32 sum of which the first term is 16 bits wide, or a product of two such."""
+    (wide, narrow), mode = op.types, op.take(*ROUNDINGS) or "rn"
+    sign, inputs = {"add": 1, "fma": 1, "sub": -1}[op.name], [narrow] * (len(op.operands) - 2) + [wide]
+
+    def function(*operands: Array) -> Array:
+        term = reduce(operator.mul, map(FORMATS[narrow].decode, operands[:-1]))
+        return F32.encode(_sum(term, sign * F32.decode(operands[-1]), mode), mode)
+
+    return lanewise(op, function, inputs, wide)
 
 
 def _in_float32(op: Op, function: _Function) -> Step:

@@ -153,7 +153,7 @@ def _wait(op: Op) -> Step:
             elif blocks:
                 return _until(barrier, parity)
             else:
-                wait = strand.poll((op.instruction, barrier), _until(barrier, parity).explain, barrier)
+                wait = strand.poll(barrier, _until(barrier, parity).explain, barrier)
         registers[d] = passed
         return wait
 

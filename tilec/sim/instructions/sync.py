@@ -142,6 +142,7 @@ def _proxy_fence(op: Op) -> Step:
 @translates("fence", "membar")
 def _memory_fence(op: Op) -> Step:
     op.ignore(*SCOPES, "gl", "sc", "acq_rel", "acquire", "release")
+    op.take_matching("sync_restrict::.*")
 
     def step(strand: Strand) -> None:
         strand.warp.has_fenced = True

@@ -1,0 +1,146 @@
+"""Each kind of mistake is reported, and the same kernel without it is not."""
+
+import numpy as np
+import pytest
+
+from tests.sim.support import DATA, ORDERS, run
+from tilec import sim
+from tilec.errors import TilecWarning
+
+SOURCE = (DATA / "faults.cu").read_text()
+BUFFERS = [sim.SharedBuffer("tile", 0, 128), sim.SharedBuffer("ready", 128, 8)]
+LAUNCHES = {
+    "within_warp": {"block": 32},
+    "narrow": {"block": 96},
+    "remote": {"grid": 2, "cluster": 2},
+    "budgets": {"block": 384},
+    "owned": {"block": 128},
+    "strided": {"block": 32, "shared_bytes": 4096},
+}
+THREAD = np.arange(64)
+
+
+def launch(entry, fault, out=None, **options):
+    out = np.zeros(512, np.int32) if out is None else out
+    options = {"block": 64, "shared_bytes": 1024, "shared_buffers": BUFFERS, **LAUNCHES.get(entry, {}), **options}
+    return out, run(SOURCE, entry, fault, out, names=["fault", "out"], **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    {
+        "exchange": 63 - THREAD,
+        "within_warp": THREAD[:32] ^ 16,
+        "narrow": [0x04030201] * 96,
+        "replicated": [7] * 64,
+        "through_global": [*THREAD, *(63 - THREAD)],
+        "counted": [64] * 64,
+        "signalled": THREAD[32:],
+        "copied": [0] * 384,
+        "bulk": [0] * 32 + [1] * 32,
+        "remote": [*THREAD, *THREAD],
+        "barriers": [0] * 96 + [32] * 32,
+        "addressed": THREAD % 4 == THREAD // 16,
+        "budgets": range(384),
+        "owned": np.full(128, 4 * 16 * (1 + 2), np.float32).view(np.int32),
+    }.items(),
+)
+def test_the_intact_kernel_is_right_and_draws_no_report(entry, expected, order):
+    out, _ = launch(entry, 0, order=order)
+    np.testing.assert_array_equal(out[: len(expected)], expected)
+
+
+@pytest.mark.filterwarnings("ignore::tilec.errors.TilecWarning")
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("entry", "fault", "error", "words"),
+    [
+        ("exchange", 1, sim.RaceError, "No barrier orders"),
+        ("exchange", 2, sim.RaceError, "writes what .* reads|reads what .* writes"),
+        ("within_warp", 1, sim.RaceError, "lane 0 of warp 0 reads what lane 16 of warp 0 writes"),
+        ("within_warp", 2, sim.RaceError, "lane 0 of warp 0 writes what lane 16 of warp 0 reads"),
+        ("narrow", 1, sim.RaceError, "writes what .* writes"),
+        ("narrow", 2, sim.RaceError, "race on `tile`"),
+        ("replicated", 1, sim.RaceError, "writes what"),
+        ("replicated", 2, sim.RaceError, "different values"),
+        ("through_global", 1, sim.RaceError, "race on `out`"),
+        ("counted", 1, sim.RaceError, "atomically updates"),
+        ("counted", 2, sim.RaceError, "atomically updates"),
+        ("signalled", 1, sim.RaceError, "lane 1 of warp 0 reads what lane 1 of warp 1 writes"),
+        ("signalled", 2, sim.DeadlockError, r"Warp 0 of block 0 waits for parity 0 of .*`ready`.* 1 of 2 arrivals"),
+        ("signalled", 3, (sim.RaceError, sim.ProtocolError), "initialise"),
+        ("signalled", 4, sim.ProtocolError, "`ready`.* before it is initialised"),
+        ("signalled", 5, sim.ProtocolError, "overwritten"),
+        ("copied", 1, sim.RaceError, "asynchronous"),
+        ("copied", 2, sim.RaceError, "lanes of one warp"),
+        ("copied", 3, sim.ExitError, "work in flight"),
+        ("bulk", 1, sim.DeadlockError, "1 of 1 arrivals and 128 bytes still due"),
+        ("bulk", 2, sim.RaceError, "missing proxy fence on `tile`"),
+        ("bulk", 3, sim.RaceError, "asynchronous"),
+        ("bulk", 4, sim.ExitError, "work in flight"),
+        ("bulk", 5, sim.ProtocolError, "too many arrivals"),
+        ("bulk", 6, sim.AccessError, "misaligned"),
+        ("remote", 1, sim.RaceError, "of block 1"),
+        ("remote", 2, sim.ExitError, "cluster still needs it|after that block has exited"),
+        ("barriers", 1, sim.DeadlockError, r"barrier 2: 32 of 64 threads have arrived \(warps 0\)"),
+        ("barriers", 2, sim.ProtocolError, "barrier 1 is used for"),
+        ("barriers", 3, sim.DeadlockError, "Warps 0-1 of block 0 wait for a change of `out`"),
+        ("barriers", 4, sim.ProtocolError, "leaves out lanes 16-31"),
+        ("barriers", 5, sim.TrapError, "lane 3"),
+        ("addressed", 1, sim.AccessError, "out of bounds: lane 0 touches 4 bytes at shared address"),
+        ("addressed", 2, sim.AccessError, "misaligned: lane 0 touches 4 bytes at `out`"),
+        ("addressed", 3, sim.AccessError, "lane 31 touches 4 bytes at byte 2048 of `out`, which has 2048 bytes"),
+        ("addressed", 4, sim.AccessError, "byte -4 of `out`"),
+        ("addressed", 5, sim.AccessError, "local memory"),
+        ("budgets", 1, sim.DeadlockError, "more registers"),
+        ("owned", 1, sim.RaceError, "uses an accumulator"),
+        ("owned", 2, sim.RaceError, "A operand was overwritten"),
+        ("owned", 3, sim.DeadlockError, "warps 3 to commit"),
+    ],
+)
+def test_fault(entry, fault, error, words, order):
+    with pytest.raises(error, match=words):
+        launch(entry, fault, order=order)
+
+
+def test_a_race_names_both_python_lines_the_buffer_and_the_warps():
+    with pytest.raises(sim.RaceError) as caught:
+        launch("exchange", 2, shared_buffers=[sim.SharedBuffer("tile", 0, 256)])
+    assert str(caught.value.loc) == "user.py:12"
+    assert "user.py:14" in caught.value.notes
+    assert "`tile` (byte 252): lane 0 of warp 0 reads what lane 31 of warp 1 writes" in caught.value.message
+
+
+def test_without_checks_a_race_shows_as_wrong_numbers():
+    out, _ = launch("copied", 1, checks=False)
+    assert set(out[256:384]) == {-1}
+    out, _ = launch("copied", 1, checks=False, order="early")
+    assert not out.any()
+
+
+def test_a_store_to_a_read_only_array_is_refused():
+    out = np.zeros(512, np.int32)
+    out.flags.writeable = False
+    with pytest.raises(sim.AccessError, match=r"`out`.* read-only"):
+        launch("exchange", 0, out)
+    assert not out.any()
+
+
+def test_unwritten_memory_is_nan_and_reading_it_warns():
+    with pytest.warns(TilecWarning, match=r"`tile` \(byte 4\), which nothing has written.*user.py:32"):
+        out, report = launch("strided", 2)
+    assert np.isnan(out.view(np.float32)[2])
+    assert len(report.warnings) == 1
+
+
+@pytest.mark.filterwarnings("ignore::tilec.errors.TilecWarning")
+@pytest.mark.parametrize(("stride", "wavefronts", "sectors"), [(1, 1, 4), (2, 2, 8), (3, 1, 12), (16, 16, 32)])
+def test_wavefronts_and_sectors_are_counted_by_line(stride, wavefronts, sectors):
+    _, report = launch("strided", stride)
+    assert {str(loc): traffic for loc, traffic in report.lines.items()} == {
+        "user.py:30": sim.Traffic(wavefronts, 1, 0),
+        "user.py:32": sim.Traffic(1, 1, 0),
+        "user.py:33": sim.Traffic(0, 0, sectors),
+    }
