@@ -1,0 +1,189 @@
+"""What a program may say about how it is compiled: layouts, the order of blocks, and hints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tilec.dtypes import int64
+from tilec.frontend.buffers import as_buffer
+from tilec.frontend.builder import KernelDraft, current
+from tilec.frontend.diagnostics import choice, error, here, operation, run_program, warn
+from tilec.frontend.scalar import Scalar, convert, index, static_bool, static_int
+from tilec.ir import stmt
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Const, Expr, Load, Var, all_of, as_int, cast, le, lt, select
+from tilec.ir.program import BlockOrder
+from tilec.layout import Fragment, Layout
+from tilec.layout.fragment import FragmentLayout
+from tilec.layout.mapping import as_list, row_major
+
+__all__ = [
+    "Fragment", "Layout", "annotate_compile_flags", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio",
+    "annotate_layout", "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc",
+    "annotate_restrict_buffers", "annotate_safe_value", "disable_warp_group_reg_alloc", "no_set_max_nreg", "use_swizzle",
+]  # fmt: skip
+
+
+def _symbolic(function: Callable[..., Any], indices: Sequence[Any]) -> list[Expr]:
+    return run_program(lambda: [index(result) for result in as_list(function(*(Scalar(index(at)) for at in indices)))])
+
+
+def _by_buffer(mapping: Any, what: str) -> list[tuple[Buffer, Any]]:
+    if not isinstance(mapping, Mapping):
+        raise error(f"{what} takes a dictionary whose keys are buffers, not {mapping!r}")
+    return [(as_buffer(key, f"a key of {what}"), value) for key, value in mapping.items()]
+
+
+def fragment_layout(layout: Any, extents: Sequence[Expr], owner: str) -> FragmentLayout | None:
+    """The compiler's form of a user's layout. Where there is none, inference chooses, which changes only speed."""
+    if not isinstance(layout, Fragment):
+        raise error(f"the layout of {owner} must be a T.Fragment, not {layout!r}")
+    shape, given = [as_int(extent) for extent in extents], layout.get_input_shape()
+    if shape != given:
+        if [n for n in shape if n != 1] != [n for n in given if n != 1]:
+            raise error(f"the layout has the shape {given}, but {owner} has {list(extents)}")
+        warn(f"the layout of {owner} is not used, since its shape is {given} and not {shape}")
+        return None
+    threads = current().kernel().threads
+    found = layout.as_fragment(threads)
+    if found is None:
+        warn(f"the layout of {owner} is not used: it is not a regular pattern over all {threads} threads")
+    return found
+
+
+def _placement(tensor: Buffer, layout: Layout) -> Callable[[tuple[Expr, ...]], Expr]:
+    """A layout on a global tensor permutes its memory, and so shows in the results."""
+    shape = layout.get_input_shape()
+    if [as_int(extent) for extent in tensor.shape] != shape or tensor.strides is not None:
+        raise error(f"the layout has the shape {shape}, so `{tensor}` must have it too, static and contiguous")
+    physical = layout.get_output_shape()
+    if math.prod(physical) > tensor.size:
+        raise error(f"the layout takes {math.prod(physical)} elements, but `{tensor}` has only {tensor.size}")
+    flat = Buffer(tensor.name, (index(tensor.size),), tensor.dtype, "global", tensor.loc, base=tensor.root)
+
+    def place(at: tuple[Expr, ...]) -> Expr:
+        parts = _symbolic(lambda *indices: layout.map_forward_index(indices), at)
+        offset = row_major([cast(part, int64) if tensor.size >= 2**31 else part for part in parts], physical)
+        inside = all_of(test for i, extent in zip(at, shape, strict=True) for test in (le(0, i), lt(i, extent)))
+        return Load(flat, [select(inside, offset, -1)])
+
+    place(tuple(Var.counter("i", extent) for extent in shape))  # fails here, at the user's line, if it is going to
+    return place
+
+
+def apply_placements(body: stmt.Block, draft: KernelDraft) -> stmt.Block:
+    def element(expr: Expr) -> Expr:
+        if not isinstance(expr, Load) or expr.buffer not in draft.placements:
+            return expr
+        placed = draft.placements[expr.buffer](expr.args)
+        if isinstance(placed, Load) and expr.buffer in draft.safe_values:
+            draft.safe_values[placed.buffer] = draft.safe_values[expr.buffer]
+        return placed
+
+    if not draft.placements:
+        return body
+    return stmt.transform(body, lambda statement: [statement.map_operands(lambda expr: expr.rewrite(element))])
+
+
+@operation
+def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
+    """Fixes the layouts of buffers for the whole kernel."""
+    draft = current().kernel("T.annotate_layout")
+    for buffer, layout in _by_buffer(layout_map, "T.annotate_layout"):
+        if buffer.scope == "local":
+            raise error(f"`{buffer}` is private to each thread, and has no layout")
+        if buffer.scope != "fragment":
+            if callable(layout) and not isinstance(layout, Layout):
+                layout = Layout([Scalar(extent) for extent in buffer.shape], layout)  # type: ignore[misc]
+            if isinstance(layout, Fragment) or not isinstance(layout, Layout):
+                raise error(f"the layout of `{buffer}` must be a T.Layout or a function, not {layout!r}")
+        if buffer.scope == "global":
+            draft.placements[buffer] = _placement(buffer, layout)
+        elif buffer.base is not None:
+            warn(f"the layout of `{buffer}` is not used, since it is a view", f"Annotate `{buffer.base}` instead.")
+        elif buffer.scope == "shared":
+            shared = layout.as_shared(buffer.extents, buffer.dtype.bytes, _symbolic)
+            if shared.formula is not None:
+                shared.formula([Var.counter("i", extent) for extent in buffer.extents])  # as in `_placement`
+            draft.layouts[buffer] = shared, here()
+        elif found := fragment_layout(layout, buffer.shape, f"`{buffer}`"):
+            draft.layouts[buffer] = found, here()
+
+
+@operation
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Runs the blocks in panels, so that neighbours in time share more of L2."""
+    draft = current().kernel("T.use_swizzle")
+    if static_bool(enable, "`enable`"):
+        choice("`order`", order, ("row", "column", "col"))
+        panel = static_int(panel_size, "panel_size", least=1)
+        draft.block_order = BlockOrder(panel, "row" if order == "row" else "column", here())
+
+
+@operation
+def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
+    """Sets what loads outside these tensors give, in place of zero."""
+    builder = current()
+    for tensor, value in _by_buffer(safe_value_map, "T.annotate_safe_value"):
+        if tensor.scope != "global":
+            raise error(f"only a global tensor has a safe value, and `{tensor}` is {tensor.scope}")
+        safe = convert(value, tensor.dtype)
+        if not isinstance(safe, Const) and not builder.is_known_at_launch(safe):
+            raise error(f"a safe value must be a constant or depend on scalar parameters only, unlike `{value!r}`")
+        builder.kernel("T.annotate_safe_value").safe_values[tensor] = safe
+
+
+@operation
+def annotate_min_blocks_per_sm(n: int) -> None:
+    """Limits the registers so that `n` blocks fit one SM."""
+    current().kernel("T.annotate_min_blocks_per_sm").min_blocks_per_sm = static_int(n, "the blocks per SM", least=1)
+
+
+@operation
+def annotate_restrict_buffers(*tensors: Any) -> None:
+    """Says that these tensors may overlap one another. By default parameters are taken not to."""
+    builder = current()
+    may_alias = builder.may_alias if builder.draft is None else builder.draft.may_alias
+    may_alias.update(as_buffer(tensor, "an argument of T.annotate_restrict_buffers").root for tensor in tensors)
+
+
+@operation
+def annotate_pass_configs(configs: Mapping[Any, object]) -> None:
+    """Options for this program. Those given to `compile` win."""
+    if not isinstance(configs, Mapping):
+        raise error(f"T.annotate_pass_configs takes a dictionary, not {configs!r}")
+    current().pass_configs.update({getattr(key, "value", key): value for key, value in configs.items()})
+
+
+@operation
+def annotate_compile_flags(flags: str | Sequence[str]) -> None:
+    """Flags for nvcc. Those given to `compile` come after."""
+    current().compile_flags += [flags] if isinstance(flags, str) else flags
+
+
+@operation
+def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:
+    """A hint about the cache, which tilec does not use."""
+    for tensor, ratio in _by_buffer(l2_hit_ratio_map, "T.annotate_l2_hit_ratio"):
+        if tensor.scope != "global" or not 0 <= ratio <= 1:
+            raise error(f"an L2 hit ratio is from 0 to 1, for a global tensor; `{tensor}` is given {ratio}")
+
+
+@operation
+def no_set_max_nreg() -> None:
+    """A hint about the registers of added warps, which tilec does not use."""
+
+
+@operation
+def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
+    """A hint about the registers of added warps, which tilec does not use."""
+
+
+@operation
+def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
+    """A hint about the registers of added warps, which tilec does not use."""
+
+
+disable_warp_group_reg_alloc = no_set_max_nreg

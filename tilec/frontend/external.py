@@ -1,0 +1,89 @@
+"""What reaches outside the program: printing, and calls of the user's CUDA functions."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tilec.frontend.buffers import Address, Slice, Tile, as_slice
+from tilec.frontend.builder import current
+from tilec.frontend.copies import box_extents, copy
+from tilec.frontend.diagnostics import error, here, operation
+from tilec.frontend.element_types import PointerType, as_dtype
+from tilec.frontend.loops import nest
+from tilec.frontend.scalar import Scalar, is_scalar, static_int, to_expr
+from tilec.ir import stmt
+from tilec.ir.expr import Expr, Var, eq
+from tilec.ir.stmt import Extern, Print
+
+__all__ = ["call_extern", "call_pure_extern", "import_source", "print"]
+
+_FUNCTION_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w, ]+>)?", re.ASCII)
+
+
+def _listed(values: tuple[Expr, ...]) -> list[str | Expr]:
+    return [part for value in values for part in (", ", value)][1:]
+
+
+@operation
+def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+    """Prints a scalar from every thread, or a buffer once a block, from the first lane of the given warp."""
+    builder, loc = current(), here()
+    draft = builder.kernel("T.print")
+    if isinstance(obj, str):
+        obj, msg = None, f"{obj} {msg}".rstrip()
+    heading = [f"{msg} " * bool(msg) + "block (", *_listed(draft.block), ")"]
+    if obj is None or is_scalar(obj):
+        value = [] if obj is None else [": ", to_expr(obj)]
+        builder.emit(Print((*heading, " thread ", draft.thread, *value), loc=loc))
+        return
+    box = as_slice(obj, "what T.print shows")
+    if builder.in_parallel:
+        raise error("a whole buffer cannot be printed inside T.Parallel", "Print one element, or print after the loop.")
+    printer = 128 * static_int(warp_group_id, "warp_group_id", least=0) + 32 * static_int(warp_id, "warp_id", least=0)
+    if printer >= draft.threads:
+        raise error(f"thread {printer} is to print, but the kernel has {draft.threads} threads")
+    if box.source.scope == "fragment":  # no one thread holds it all
+        staged = builder.allocate(box.source.name, box.source.extents, box.dtype, "shared")
+        copy(Tile(box.source), Tile(staged))
+        box = Slice(staged, box.start, box.extents, box.is_sliced)
+    extents = box_extents(box)
+    at = [Var.counter("i", extent) for extent in extents]
+    element = box.at(at)
+    line = Print((*heading, f": {box.source.name}[", *_listed(element.args), "] = ", element), loc=loc)
+    builder.emit(*stmt.guarded(eq(draft.thread, printer), nest(at, extents, [line], loc, "serial"), loc))
+
+
+@operation
+def import_source(source: str) -> None:
+    """Adds self-contained CUDA, such as device functions, ahead of the kernel."""
+    if not isinstance(source, str):
+        raise error(f"T.import_source takes the text of CUDA source, not {source!r}")
+    builder = current()
+    (builder.prelude if builder.draft is None else builder.draft.prelude).append(source)
+
+
+def _argument(value: Any) -> Expr:
+    if isinstance(value, Tile | Slice):
+        raise error(f"`{value!r}` must be passed as a pointer", 'Use T.access_ptr(element, "r"), or "w" or "rw".')
+    if isinstance(value, Address) and value.place.buffer.scope == "fragment":
+        raise error(
+            f"the fragment `{value.place.buffer}` lies in registers, and has no address", "Use a T.alloc_local."
+        )
+    return value.expr if isinstance(value, Address) else to_expr(value)
+
+
+@operation
+def call_extern(dtype: Any, func_name: str, *args: Any) -> Scalar | None:
+    """Calls a device function. It may touch only the memory that its pointer arguments say it does."""
+    if not isinstance(func_name, str) or not _FUNCTION_NAME.fullmatch(func_name):
+        raise error(f"{func_name!r} is not the name of a function", "The result's type comes first, then the name.")
+    if func_name.startswith(("tl::", "cute::", "cutlass::")):
+        raise error(f"`{func_name}` needs headers that tilec does not have", "Give its source with T.import_source.")
+    is_void = dtype in (None, "", "void", "handle") or isinstance(dtype, PointerType)
+    result = None if is_void else current().result("result", as_dtype(dtype))
+    current().emit(Extern(func_name, tuple(map(_argument, args)), result, loc=here()))
+    return None if result is None else Scalar(result)
+
+
+call_pure_extern = call_extern

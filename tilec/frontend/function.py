@@ -1,0 +1,269 @@
+"""Traces whole functions: `T.prim_func` and `T.macro`."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tilec.dtypes import DType, int64
+from tilec.errors import Loc, ProgramError
+from tilec.frontend.buffers import Element, Tile, Variable
+from tilec.frontend.builder import Builder, active
+from tilec.frontend.diagnostics import error, here, operation, run_program
+from tilec.frontend.element_types import UNSUPPORTED, PointerType, as_dtype
+from tilec.frontend.frame import Frame
+from tilec.frontend.parameters import Ref, TensorType, is_runtime_type
+from tilec.frontend.refused import Refused
+from tilec.frontend.rewrite import own_nodes, rewritten
+from tilec.frontend.scalar import Scalar
+from tilec.frontend.source import Definition, last_name, parameters
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Load, Var
+from tilec.ir.program import Program
+
+__all__ = ["PrimFunc", "macro", "prim_func"]
+
+_COMPILE_TIME_TYPES = ("int", "float", "bool", "str", "list", "tuple", "dict", "dtype")
+
+
+class PrimFunc:
+    """A traced program, ready for `tilec.compile`."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.__name__ = program.name
+
+    @property
+    def params(self) -> list[Tile | Scalar]:
+        return [Tile(param) if isinstance(param, Buffer) else Scalar(param) for param in self.program.params]
+
+    @property
+    def buffer_map(self) -> dict[Tile, Tile]:
+        """The parameters that are tensors, each under itself."""
+        return {param: param for param in self.params if isinstance(param, Tile)}
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The name, and whatever the body said about how to compile it."""
+        program = self.program
+        said = {
+            "tilec_out_idx": [position - len(program.params) for position in program.outputs],
+            "tilec_pass_configs": dict(program.pass_configs),
+            "tilec_compile_flags": list(program.compile_flags),
+        }
+        return {"global_symbol": program.name} | {key: value for key, value in said.items() if value}
+
+    def script(self) -> str:
+        from tilec.ir.printer import format_program
+
+        return format_program(self.program)
+
+    def show(self) -> None:
+        print(self.script())
+
+    def __str__(self) -> str:
+        return self.script()
+
+    def __repr__(self) -> str:
+        return f"<tile program {self.program.name} at {self.program.loc}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = self.program.name
+        raise error(
+            f"`{name}` is a program, not yet a kernel", f"Call `tilec.compile({name})`, or inline it as a T.macro."
+        )
+
+
+class Undeclared:
+    """A run-time parameter, until the body annotates it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"{self._name} (which has no type yet)"
+
+    def _refuse(self, *_: Any) -> Any:
+        raise error(
+            f"`{self._name}` is used before it has a type", f"Put `{self._name}: T.Tensor(shape, dtype)` first."
+        )
+
+    __getitem__ = __setitem__ = __getattr__ = __bool__ = _refuse
+
+
+def annotated_in_body(definition: Definition) -> set[str]:
+    """The parameters that the body gives a run-time type."""
+    statements = (node for node in own_nodes(definition.node.body) if isinstance(node, ast.AnnAssign))
+    return {
+        node.target.id
+        for node in statements
+        if node.value is None
+        and isinstance(node.target, ast.Name)
+        and not (isinstance(node.annotation, ast.Name) and node.annotation.id in _COMPILE_TIME_TYPES[:-1])
+        and last_name(node.annotation) != "dtype"
+    } & {arg.arg for arg in parameters(definition.node)}
+
+
+def signature_type(definition: Definition, name: str) -> Any:
+    """The run-time type that the signature gives a parameter, if any."""
+    annotation = run_program(lambda: definition.annotation(name))
+    if isinstance(annotation, Refused):
+        annotation()
+    if isinstance(annotation, str) and UNSUPPORTED.fullmatch(annotation):
+        as_dtype(annotation)
+    return annotation if is_runtime_type(annotation) else None
+
+
+class Trace:
+    """One run of a program's function."""
+
+    def __init__(self, definition: Definition, types: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        """`types` has the parameters typed by the signature. Those that are not in `values` either, the body types."""
+        self._definition, self._types, self._values = definition, types, values
+        self._args = {arg.arg: arg for arg in parameters(definition.node)}
+        self.builder = Builder(definition.function.__name__, definition.loc)
+        self.after_declaration: Callable[[], None] = lambda: None
+
+    def _parameter(self, name: str, annotation: Any, loc: Loc) -> Tile | Scalar:
+        if isinstance(annotation, TensorType):
+            tensor = annotation.new(name, loc)
+            self.builder.add_parameter(name, tensor)
+            return Tile(tensor)
+        scalar = Var(name, annotation if isinstance(annotation, DType) else int64)
+        self.builder.add_parameter(name, scalar)
+        if isinstance(annotation, PointerType):
+            self.builder.pointers.add(scalar)
+        return Scalar(scalar)
+
+    def _declare(self, name: str, annotation: Any) -> Tile | Scalar | None:
+        if not is_runtime_type(annotation):
+            if name in self._args and name not in self._values and name not in self.builder.params:
+                raise error(
+                    f"{annotation!r} is not a parameter's type", "Use T.Tensor(shape, dtype), T.ptr or a dtype."
+                )
+            return None
+        if name not in self._args:
+            if isinstance(annotation, DType):
+                return None
+            raise error(f"`{name}` is annotated as a tensor, but is not a parameter", "An output is made by T.empty.")
+        if self.builder.draft is not None or self.builder.kernels:
+            raise error(f"`{name}` must be given its type before the first kernel")
+        value = self._parameter(name, annotation, here())
+        self.after_declaration()
+        return value
+
+    def run(self) -> PrimFunc:
+        body, frame = rewritten(self._definition), Frame(self.builder, self._declare)
+        arguments = []
+        with self.builder.tracing():
+            for name, arg in self._args.items():
+                if name in self._types:
+                    value = self._parameter(name, self._types[name], Loc(self._definition.loc.file, arg.lineno))
+                else:
+                    value = self._values[name] if name in self._values else Undeclared(name)
+                frame.adopt(name, value)
+                arguments.append(value)
+            returned = run_program(lambda: body(*arguments, frame))
+        return PrimFunc(self._program(returned))
+
+    def _program(self, returned: Any) -> Program:
+        builder, loc = self.builder, self._definition.loc
+        inputs = [builder.params[name] for name in self._args if name in builder.params]
+        results = [] if returned is None else list(returned) if isinstance(returned, tuple | list) else [returned]
+        for result in results:
+            if not isinstance(result, Tile) or result.source not in builder.outputs:
+                raise ProgramError(f"`{builder.name}` returns `{result!r}`, which was not made by T.empty", loc)
+        outputs = [result.source for result in results]
+        for output in builder.outputs:
+            if (count := outputs.count(output)) != 1:
+                raise ProgramError(f"the output `{output}` must be returned once, not {count} times", output.loc)
+        needed = [(size, buffer.loc) for buffer in (*outputs, *builder.scratch) for size in buffer.shape]
+        for expr, where in [*needed, *((test, where) for test, _, where in builder.requirements)]:
+            if unknown := expr.variables - builder.visible:
+                name = min(var.name for var in unknown)
+                raise ProgramError(
+                    f"the size `{name}` is in no input's shape or strides, so a call cannot tell it", where
+                )
+        declared = (size for p in inputs if isinstance(p, Buffer) for size in (*p.shape, *(p.strides or ())))
+        variables = dict.fromkeys(part for size in declared for part in size.walk() if isinstance(part, Var))
+        return Program(
+            builder.name,
+            (*inputs, *outputs),
+            tuple(builder.kernels),
+            loc,
+            sizes=tuple(var for var in variables if var not in inputs),
+            pointers=frozenset(builder.pointers),
+            scratch=tuple(builder.scratch),
+            outputs=tuple(range(len(inputs), len(inputs) + len(outputs))),
+            requirements=tuple(builder.requirements),
+            pass_configs=builder.pass_configs,
+            compile_flags=tuple(builder.compile_flags),
+        )
+
+
+@operation
+def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) -> Any:
+    """Traces a function, all of whose parameters are run-time ones, into a program."""
+    if func is None:
+        return prim_func
+    definition = Definition(func)
+    in_body, types = annotated_in_body(definition), {}
+    for arg in parameters(definition.node):
+        annotation = signature_type(definition, arg.arg)
+        if annotation is None and arg.arg not in in_body:
+            plain = definition.annotation(arg.arg)
+            annotation = as_dtype(plain) if plain in (int, float, bool) else None
+            if annotation is None:
+                raise ProgramError(
+                    f"the parameter `{arg.arg}` has no run-time type",
+                    Loc(definition.loc.file, arg.lineno),
+                    "Annotate it with T.Tensor(shape, dtype), T.ptr or a dtype such as T.int32.",
+                )
+        if annotation is not None:
+            types[arg.arg] = annotation
+    return Trace(definition, types, {}).run()
+
+
+@operation
+def macro(func: Callable[..., Any] | None = None) -> Any:
+    """Makes a function that is traced into each program that calls it."""
+    if func is None:
+        return macro
+    definition = Definition(func)
+    body, signature = rewritten(definition), inspect.signature(func, follow_wrapped=False)
+    for annotation in func.__annotations__.values():
+        if isinstance(annotation, Refused):
+            annotation()
+    names = [arg.arg for arg in parameters(definition.node)]
+    references = {
+        arg.arg
+        for arg in parameters(definition.node)
+        if arg.annotation and (func.__annotations__.get(arg.arg) is Ref or last_name(arg.annotation) == "Ref")
+    }
+
+    @functools.wraps(func)
+    def expand(*args: Any, **kwargs: Any) -> Any:
+        builder = active()
+        if builder is None:
+            return func(*args, **kwargs)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as slip:
+            raise error(f"the macro `{func.__name__}` is called wrongly: {slip}") from None
+        bound.apply_defaults()
+        frame, arguments = Frame(builder), []
+        for name, value in zip(names, bound.arguments.values(), strict=True):
+            if name not in references:
+                arguments.append(frame.assign(name, value))
+                continue
+            if not isinstance(value, Element):
+                raise error(f"`{name}` is a T.Ref, so it needs a T.alloc_var or a buffer's element, not `{value!r}`")
+            place = value.place
+            arguments.append(Variable(Load(place.buffer, [builder.snapshot(at) for at in place.args])))
+            frame.adopt(name, arguments[-1])
+        return body(*arguments, frame)
+
+    return expand

@@ -1,0 +1,280 @@
+"""Functions of scalars. Several take the names of Python's own, which this module therefore reaches by `builtins`."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilec.dtypes import DType, float8_e4m3fn, float32, float64, int32, uint32
+from tilec.frontend.buffers import as_place, write
+from tilec.frontend.diagnostics import choice, error, named, operation
+from tilec.frontend.element_types import as_dtype
+from tilec.frontend.loops import coordinates
+from tilec.frontend.scalar import Scalar, apply, binary, convert, is_scalar, operand, to_expr, unify
+from tilec.ir import expr as ir
+from tilec.ir.expr import FOLD_INTEGER, Const, Expr, Load
+
+__all__ = [
+    "Cast", "__cos", "__exp", "__exp2", "__exp10", "__ffs", "__fns", "__log", "__log2", "__log10", "__sigmoid", "__sin",
+    "__tan", "__tanh", "abs", "acos", "align_up", "asin", "atan", "atan2", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dp4a", "erf", "exp",
+    "exp2", "exp10", "fast_rcp", "floor", "floordiv", "floormod", "fmod", "ieee_add", "ieee_fdiv", "ieee_fmaf",
+    "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub", "index_to_coordinates", "infinity", "isfinite",
+    "isinf", "isnan", "log", "log1p", "log2", "log10", "max", "max_value", "min", "min_value", "nearbyint", "popcount",
+    "pow", "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "sqrt", "tan",
+    "tanh", "trunc", "truncdiv", "truncmod",
+]  # fmt: skip
+
+_ROUNDINGS = {"": "", "rn": "", "rz": "rz", "rp": "ru", "rm": "rd"}
+_TO_INTEGER = {"rn": "nearbyint", "rp": "ceil", "rm": "floor"}
+
+
+def _are_ints(*values: Any) -> bool:
+    return all(isinstance(value, numbers.Integral) for value in values)
+
+
+def _floats(*values: Any) -> list[Expr]:
+    args = unify(*values)
+    return args if args[0].dtype.is_float else [ir.cast(operand(value), float32) for value in values]
+
+
+def _unary(name: str, op: str | None = None) -> Callable[[Any], Scalar]:
+    return named(name, lambda x: Scalar(apply(op or name, *_floats(x))))
+
+
+def _binary(name: str) -> Callable[[Any, Any], Scalar]:
+    return named(name, lambda x, y: Scalar(apply(name, *_floats(x, y))))
+
+
+def _rounding(name: str) -> Callable[[Any], Any]:
+    return named(name, lambda x: Scalar(apply(name, *_floats(x))) if to_expr(x).dtype.is_float else x)
+
+
+def _integer(name: str, op: str | None = None) -> Callable[[Any, Any], Any]:
+    """Gives a Python int for two Python ints."""
+
+    def function(a: Any, b: Any) -> Any:
+        if _are_ints(a, b) and (b or not name.endswith(("div", "mod"))):
+            return FOLD_INTEGER[op or name](int(a), int(b))
+        return Scalar(binary(op or name, a, b))
+
+    return named(name, function)
+
+
+exp, exp2, exp10, log, log2, log10, log1p = map(_unary, ("exp", "exp2", "exp10", "log", "log2", "log10", "log1p"))
+sqrt, rsqrt, sigmoid, erf = map(_unary, ("sqrt", "rsqrt", "sigmoid", "erf"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, isnan, isinf, isfinite = map(_unary, ("sinh", "cosh", "tanh", "isnan", "isinf", "isfinite"))
+atan2, fmod, copysign = map(_binary, ("atan2", "fmod", "copysign"))
+floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "nearbyint"))
+
+# The hardware's approximations, whatever the kernel's fast-math setting.
+__exp, __exp2, __exp10, __log, __log2, __log10, __sin, __cos, __tan, __tanh, __sigmoid = (
+    _unary(f"__{name}", f"fast_{name}")
+    for name in ("exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sigmoid")
+)
+fast_rcp = _unary("fast_rcp")
+
+floordiv, floormod, truncdiv, truncmod = map(_integer, ("floordiv", "floormod", "truncdiv", "truncmod"))
+shift_left, shift_right = _integer("shift_left", "shl"), _integer("shift_right", "shr")
+bitwise_and, bitwise_or, bitwise_xor = (_integer(f"bitwise_{name}", name) for name in ("and", "or", "xor"))
+_min, _max = _integer("min"), _integer("max")
+
+
+@operation
+def min(a: Any, b: Any, *more: Any) -> Any:
+    """The least value. A NaN is ignored."""
+    return functools.reduce(_min, (b, *more), a)
+
+
+@operation
+def max(a: Any, b: Any, *more: Any) -> Any:
+    """The greatest value. A NaN is ignored."""
+    return functools.reduce(_max, (b, *more), a)
+
+
+@operation
+def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
+    return min(max(x, min_val), max_val)
+
+
+@operation
+def abs(x: Any) -> Any:
+    return builtins.abs(x if is_scalar(x) else operand(x))
+
+
+@operation
+def pow(x: Any, y: Any) -> Any:
+    return x**y if _are_ints(x, y) and y >= 0 else Scalar(binary("pow", x, y))
+
+
+@operation
+def round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
+    away = choice("rounding_mode", rounding_mode, ("ties-to-even", "ties-away-from-zero")) != "ties-to-even"
+    return Scalar(apply("round_away" if away else "nearbyint", *_floats(x))) if to_expr(x).dtype.is_float else x
+
+
+@operation
+def ceildiv(lhs: Any, rhs: Any) -> Any:
+    """The quotient, rounded up."""
+    if any(to_expr(value).dtype.is_float for value in (lhs, rhs)):
+        raise error(f"T.ceildiv needs integers, not `{lhs!r}` and `{rhs!r}`")
+    if _are_ints(lhs, rhs) or to_expr(rhs).hi < 0:
+        return -floordiv(-lhs, rhs)
+    return floordiv(lhs + (rhs - 1), rhs)
+
+
+cdiv = ceildiv
+
+
+@operation
+def align_up(x: Any, y: Any) -> Any:
+    """The least multiple of `y` that is not below `x`."""
+    return ceildiv(x, y) * y
+
+
+@operation
+def bitwise_not(x: Any) -> Any:
+    return ~x
+
+
+def _bits(name: str, x: Any) -> Expr:
+    value = to_expr(x)
+    if not value.dtype.is_integer:
+        raise error(f"T.{name} needs an integer, but `{value!r}` is {value.dtype}")
+    return value
+
+
+@operation
+def popcount(x: Any) -> Any:
+    """The number of bits that are set."""
+    value = _bits("popcount", x)
+    return (int(x) % (1 << value.dtype.bits)).bit_count() if _are_ints(x) else Scalar(ir.op("popcount", value))
+
+
+@operation
+def clz(x: Any) -> Any:
+    """The number of zeros above the highest set bit."""
+    value = _bits("clz", x)
+    if _are_ints(x):
+        return value.dtype.bits - (int(x) % (1 << value.dtype.bits)).bit_length()
+    return Scalar(ir.cast(ir.op("clz", value), int32))
+
+
+@operation
+def __ffs(x: Any) -> Any:
+    """The position of the lowest set bit, counted from 1; 0 if there is none."""
+    value = _bits("__ffs", x)
+    return int(x & -x).bit_length() if _are_ints(x) else Scalar(ir.cast(ir.op("ffs", value), int32))
+
+
+@operation
+def __fns(mask: Any, base: Any, offset: Any) -> Scalar:
+    """The position of the `offset`-th set bit of `mask`, from bit `base`; all ones if there is none."""
+    return Scalar(ir.op("fns", *(ir.cast(_bits("__fns", value), uint32) for value in (mask, base, offset))))
+
+
+@operation
+def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
+    """The row-major coordinates of the element with this number."""
+    first, *rest = coordinates(index, shape)
+    return [first % shape[0], *rest]
+
+
+def _packed(value: Any) -> Expr:
+    place = as_place(value, "an operand of T.dp4a")
+    if place.dtype != "int8" or not place.args:
+        raise error(f"T.dp4a multiplies runs of four int8, but `{place.buffer}` holds {place.dtype}")
+    *outer, last = place.args
+    word: Expr = ir.const(0, uint32)
+    for byte in range(4):
+        bits = ir.reinterpret(Load(place.buffer, [*outer, last + byte]), as_dtype("uint8"))
+        word = ir.op("or", word, ir.op("shl", ir.cast(bits, uint32), 8 * byte) if byte else ir.cast(bits, uint32))
+    return ir.reinterpret(word, int32)
+
+
+@operation
+def dp4a(A: Any, B: Any, C: Any) -> None:
+    """Adds to the int32 element `C` the dot product of the four int8 from `A` on with those from `B` on."""
+    total = as_place(C, "the accumulator of T.dp4a")
+    if total.dtype is not int32:
+        raise error(f"T.dp4a accumulates in int32, but `{total.buffer}` holds {total.dtype}")
+    write(total, ir.op("dp4a", _packed(A), _packed(B), total))
+
+
+def _ieee(op: str, mode: str, *values: Any) -> Scalar:
+    choice("rounding_mode", mode, ("rn", "rz", "ru", "rd"))
+    args = _floats(*values)
+    if args[0].dtype not in (float32, float64) and mode != "rn":
+        raise error(f"rounding_mode={mode!r} needs float32 or float64, not {args[0].dtype}")
+    return Scalar(apply(op, *args, mode=mode))
+
+
+ieee_add = named("ieee_add", lambda x, y, rounding_mode="rn": _ieee("ieee_add", rounding_mode, x, y))
+ieee_sub = named("ieee_sub", lambda x, y, rounding_mode="rn": _ieee("ieee_sub", rounding_mode, x, y))
+ieee_mul = named("ieee_mul", lambda x, y, rounding_mode="rn": _ieee("ieee_mul", rounding_mode, x, y))
+ieee_fdiv = named("ieee_fdiv", lambda x, y, rounding_mode="rn": _ieee("ieee_div", rounding_mode, x, y))
+ieee_fmaf = named("ieee_fmaf", lambda x, y, z, rounding_mode="rn": _ieee("ieee_fma", rounding_mode, x, y, z))
+ieee_frcp = named("ieee_frcp", lambda x, rounding_mode="rn": _ieee("ieee_rcp", rounding_mode, x))
+ieee_fsqrt = named("ieee_fsqrt", lambda x, rounding_mode="rn": _ieee("ieee_sqrt", rounding_mode, x))
+ieee_frsqrt = named("ieee_frsqrt", lambda x: _ieee("ieee_rsqrt", "rn", x))
+
+
+@operation
+def infinity(dtype: Any) -> Scalar:
+    kind = as_dtype(dtype)
+    if not kind.is_float or kind is float8_e4m3fn:
+        raise error(f"{kind} has no infinity", "T.max_value and T.min_value give its extremes.")
+    return Scalar(Const(math.inf, kind))
+
+
+@operation
+def max_value(dtype: Any) -> Scalar:
+    """The greatest finite value."""
+    return Scalar(ir.const(as_dtype(dtype).highest, as_dtype(dtype)))
+
+
+@operation
+def min_value(dtype: Any) -> Scalar:
+    """The lowest finite value."""
+    return Scalar(ir.const(as_dtype(dtype).lowest, as_dtype(dtype)))
+
+
+@operation
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Scalar:
+    """Converts by value. By default floats round to nearest even, and to an integer towards zero."""
+    target: DType = as_dtype(dtype)
+    if round == "rs" or rbits is not None:
+        raise error("stochastic rounding is not supported in this version")
+    if not sat and target.is_float and target.bits == 8:
+        raise error(f"a conversion to {target} always saturates", "Leave out `sat=False`.")
+    mode = _ROUNDINGS[choice("`round`", round, tuple(_ROUNDINGS))]
+    if target.is_float and mode:
+        return Scalar(ir.cast(operand(value), target, mode))
+    if target.is_integer and round in _TO_INTEGER and to_expr(value).dtype.is_float:
+        value = apply(_TO_INTEGER[round], *_floats(value))
+    return Scalar(convert(value, target))
+
+
+@operation
+def Cast(dtype: Any, value: Any) -> Scalar:
+    """`cast`, with the type first."""
+    return cast(value, dtype)
+
+
+@operation
+def reinterpret(value: Any, dtype: Any) -> Scalar:
+    """The same bits as another type of the same width. The arguments may come in either order."""
+    if is_scalar(dtype) and not is_scalar(value):
+        value, dtype = dtype, value
+    source, target = to_expr(value), as_dtype(dtype)
+    if source.dtype.bits != target.bits:
+        raise error(
+            f"`{source!r}` is {source.dtype}, of {source.dtype.bits} bits, and cannot be read as {target}",
+            f"Convert it to a type of {target.bits} bits first.",
+        )
+    return Scalar(ir.reinterpret(source, target))

@@ -1,0 +1,205 @@
+"""Allocations, views and pointers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from tilec.dtypes import int64
+from tilec.frontend.buffers import Address, Tile, Variable, as_buffer, as_place, write
+from tilec.frontend.builder import active, current
+from tilec.frontend.diagnostics import choice, error, here, operation
+from tilec.frontend.element_types import as_dtype
+from tilec.frontend.scalar import convert, index, is_scalar, static_int, to_expr
+from tilec.ir.buffer import Buffer, Scope
+from tilec.ir.expr import FALSE, TRUE, Expr, Load, as_int, cast, eq, le
+from tilec.ir.stmt import store
+
+__all__ = [
+    "access_ptr", "address_of", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var",
+    "make_tensor", "match_buffer", "reshape", "view",
+]  # fmt: skip
+
+
+def _sizes(sizes: Any, what: str) -> tuple[Expr, ...]:
+    if not is_scalar(sizes) and (isinstance(sizes, str) or not isinstance(sizes, Iterable)):
+        raise error(f"{what}s are given as a tuple, a list or one integer, not as {sizes!r}")
+    exprs = [index(size, f"every {what}") for size in ([sizes] if is_scalar(sizes) else sizes)]
+    builder = active()
+    return tuple(exprs if builder is None else (builder.snapshot(expr, what) for expr in exprs))
+
+
+def as_shape(shape: Any) -> tuple[Expr, ...]:
+    extents = _sizes(shape, "extent")
+    if any(extent.hi < 0 for extent in extents):
+        raise error(f"the shape {list(extents)} has a negative extent", "A size that varies by call is a T.dynamic.")
+    return extents
+
+
+def as_strides(strides: Any, shape: tuple[Expr, ...]) -> tuple[Expr, ...] | None:
+    if strides is None:
+        return None
+    steps = _sizes(strides, "stride")
+    if len(steps) != len(shape):
+        raise error(f"the shape {list(shape)} needs {len(shape)} strides, but has {len(steps)}")
+    return steps
+
+
+def _static(shape: Any, scope: Scope) -> list[int]:
+    return [static_int(extent, f"an extent of a {scope} buffer", least=1) for extent in as_shape(shape)]
+
+
+def allocate(shape: Any, dtype: Any, scope: Scope) -> Buffer:
+    builder = current()
+    buffer = builder.allocate(scope, _static(shape, scope), as_dtype(dtype), scope)
+    builder.unnamed.add(buffer)
+    return buffer
+
+
+@operation
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Tile:
+    """A tile in the block's shared memory."""
+    choice("the scope of T.alloc_shared", scope, ("shared.dyn", "shared"))
+    return Tile(allocate(shape, dtype, "shared"))
+
+
+@operation
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Tile:
+    """A tile spread over the registers of the block's threads."""
+    choice("the scope of T.alloc_fragment", scope, ("local.fragment", "local"))
+    return Tile(allocate(shape, dtype, "local" if scope == "local" else "fragment"))
+
+
+@operation
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Tile:
+    """An array of which each thread has its own."""
+    choice("the scope of T.alloc_local", scope, ("local",))
+    return Tile(allocate(shape, dtype, "local"))
+
+
+@operation
+def alloc_var(dtype: Any, init: Any = None, scope: str = "local.var") -> Variable:
+    """A mutable scalar in each thread. Without `init` it is zeroed once, when the kernel starts."""
+    if isinstance(init, str):
+        init, scope = None, init
+    choice("the scope of T.alloc_var", scope, ("local.var", "local"))
+    place = Load(allocate((), dtype, "local"))
+    if init is None:
+        current().kernel().entry.append(store(place, 0, here()))
+    elif isinstance(init, float) and math.isfinite(init) and math.isinf(place.dtype.nearest(init)):
+        raise error(f"the initial value {init} exceeds the largest {place.dtype}, {place.dtype.highest}")
+    else:
+        write(place, init)
+    return Variable(place)
+
+
+@operation
+def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Tile:
+    """Scratch in global memory, which each call allocates and all the function's kernels share."""
+    choice("the scope of T.alloc_global", scope, ("global",))
+    builder = current()
+    if builder.draft is not None:
+        raise error("T.alloc_global must stand before `with T.Kernel(...)`, since all blocks share the memory")
+    buffer = Buffer("scratch", as_shape(shape), as_dtype(dtype), "global", here())
+    builder.scratch.append(buffer)
+    builder.tensors.add(buffer)
+    builder.unnamed.add(buffer)
+    return Tile(buffer)
+
+
+def _bits(buffer: Buffer) -> Expr:
+    """The size of the memory from a buffer's first element to its last."""
+    if buffer.strides is None:
+        return math.prod((cast(extent, int64) for extent in buffer.shape), start=cast(buffer.dtype.bits, int64))
+    last = sum(
+        ((cast(n, int64) - 1) * step for n, step in zip(buffer.shape, buffer.steps, strict=True)), cast(0, int64)
+    )
+    return (last + 1) * buffer.dtype.bits
+
+
+def _is_contiguous(buffer: Buffer) -> bool:
+    return buffer.strides is None or buffer.steps == Buffer.new("", buffer.shape, buffer.dtype, "global").steps
+
+
+def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller: bool) -> Tile:
+    builder, extents = current(), as_shape(shape)
+    alias = Buffer(
+        f"{source.name}_view", extents, as_dtype(dtype), source.scope, here(), as_strides(strides, extents), source.root
+    )
+    if source.scope != "global":
+        _static(shape, source.scope)
+        if not _is_contiguous(alias):
+            raise error(f"a view of the {source.scope} buffer `{source}` cannot have strides", "Slice it instead.")
+        alias = Buffer(alias.name, extents, alias.dtype, source.scope, alias.loc, base=source.root)
+    elif strides is None and not _is_contiguous(source):
+        raise error(f"`{source}` is not contiguous, so a view of it needs `strides=`")
+    inside = source.scope == "global" and (may_be_smaller or strides is not None)
+    fits = (le if inside else eq)(_bits(alias), _bits(source))
+    problem = (
+        f"a view of `{source}` as {alias.dtype}{list(extents)} must have "
+        f"{'at most its' if inside else 'the same'} size, which is that of {source.dtype}{list(source.shape)}"
+    )
+    if fits == FALSE:
+        raise error(problem, f"The view has {_bits(alias)!r} bits, and `{source}` has {_bits(source)!r}.")
+    if fits != TRUE and builder.is_known_at_launch(fits):
+        builder.requirements.append((fits, problem, alias.loc))
+    builder.unnamed.add(alias)
+    return Tile(alias)
+
+
+@operation
+def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Tile:
+    """The same memory, in row-major order, with another shape or element type."""
+    source = as_buffer(src, "what T.view aliases")
+    return _alias(source, source.shape if shape is None else shape, dtype or source.dtype, strides, False)
+
+
+@operation
+def reshape(src: Any, shape: Any) -> Tile:
+    """The same elements, in row-major order, with another shape."""
+    return view(Tile(as_buffer(src, "what T.reshape aliases")), shape)
+
+
+@operation
+def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Tile:
+    """A tensor at an address in global memory, or over another buffer's `.data`."""
+    builder = current()
+    if isinstance(ptr, Address):
+        if any(as_int(at) != 0 for at in ptr.place.args):
+            raise error("a view must start at its buffer's first element", "Add the offset to its indices instead.")
+        return _alias(ptr.place.buffer, shape, dtype, strides, True)
+    if (given := to_expr(ptr)).dtype.is_float or given.dtype.bits != 64:
+        raise error(f"an address is a T.ptr or a 64-bit integer, but `{given!r}` is {given.dtype}")
+    address, extents = builder.snapshot(convert(given, int64), "address"), as_shape(shape)
+    tensor = Buffer("tensor", extents, as_dtype(dtype), "global", here(), as_strides(strides, extents), address=address)
+    builder.unnamed.add(tensor)
+    return Tile(tensor)
+
+
+@operation
+def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Tile:
+    """Gives a `T.handle` parameter its tensor type."""
+    builder = current()
+    extents = as_shape(shape)
+    tensor = Buffer("tensor", extents, as_dtype(dtype), "global", here(), as_strides(strides, extents))
+    if builder.draft is not None or not builder.retype(to_expr(param), tensor):
+        return make_tensor(param, shape, dtype, strides)
+    builder.unnamed.add(tensor)
+    return Tile(tensor)
+
+
+@operation
+def access_ptr(base: Any, access_type: str = "r", *extents: Any) -> Address:
+    """The address of an element, for an external function that reads ("r"), writes ("w") or does both from there."""
+    place = as_place(base, "what a pointer points to")
+    if place.buffer.scope == "fragment":
+        raise error(f"the fragment `{place.buffer}` lies in registers, and has no address", "Use a T.alloc_local.")
+    fixed = Load(place.buffer, [current().snapshot(at) for at in place.args])
+    return Address(fixed, choice("the use of a pointer", access_type, ("r", "w", "rw")))
+
+
+@operation
+def address_of(element: Any) -> Address:
+    """The address of an element, for an external function that may read and write from there."""
+    return access_ptr(element, "rw")

@@ -1,0 +1,93 @@
+"""The names of TileLang that tilec does not offer, each with the reason and the way out."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from tilec.errors import ProgramError
+from tilec.frontend.diagnostics import error, here
+from tilec.frontend.element_types import UNSUPPORTED, as_dtype
+
+_LATER = "is not supported in this version"
+_REASONS = [
+    (r"mfma\w*|tvm_mfma\w*|ds_read_\w+|cooperative_tensor_\w+", "is for other hardware", "Use T.gemm and T.copy."),
+    (r"alloc_buffer|decl_buffer", "belongs to TVM", "Use T.alloc_shared, T.alloc_fragment or T.alloc_local."),
+    (r"launch_thread|env_thread", "belongs to TVM", "Use T.Kernel and T.get_thread_binding."),
+    (r"let|Let\w*", "belongs to TVM", "Assign to a name."),
+    (r"Var|var", "belongs to TVM", "Use T.dynamic for a size, T.alloc_var for a variable, or T.Ref in a macro."),
+    (r"Ramp|Broadcast|Shuffle", "belongs to TVM", "Use a slice, or a T.vectorized loop."),
+    (r"comm_reducer", "belongs to TVM", "Use T.alloc_reducer, T.reduce_sum or T.warp_reduce_sum."),
+    (r"s?block\w*|reads|writes|axis|attr|func_attr|tvm_\w+|call_intrin|call_\w*packed", "belongs to TVM", ""),
+    (r"CUDASourceCodeKernel", "needs TileLang's headers", "Use T.import_source and T.call_extern."),
+    (
+        r"ptx_(mma|ldmatrix|wgmma|tcgen05)\w*|create_tma_descriptor|tma_load",
+        "is a raw instruction",
+        "Use T.gemm or T.copy.",
+    ),
+    (r"(wgmma|tcgen05|mma)_gemm\w*|gemm_sp\w*|gemm_blockscaled", _LATER, "T.gemm chooses the instruction by itself."),
+    (r"tma_\w+|async_copy|ptx_\w+|cp_async\w+|copy_cluster", _LATER, "T.copy in a T.Pipelined loop is asynchronous."),
+    (
+        r"\w*barrier\w*|fence_proxy_async|shuffle_elect",
+        _LATER,
+        "The compiler places barriers; see also T.sync_threads.",
+    ),
+    (r"sync_grid|sync_global", _LATER, "Use two kernels in one function; they run in order."),
+    (r"(ld|st)[gs]\d*|(add|sub|mul|fma|max|min|abs)2", _LATER, "Plain accesses and arithmetic are vectorised."),
+    (
+        r"wait_wgmma|warpgroup_\w+|(set|inc|dec)_max_nreg|pdl_\w+|ClusterKernel|\w*cluster\w*|\w*tmem|tcgen05_\w+"
+        r"|alloc_\w*desc\w*|clc_\w+|annotate_ws_schedule|rng_\w+",
+        _LATER,
+        "",
+    ),
+]
+
+
+class Refused:
+    """Stands for a name until it is used, so that a file which only mentions the name can still be imported."""
+
+    def __init__(self, name: str, reason: str, way_out: str) -> None:
+        self._message, self._notes = f"T.{name} {reason}", [way_out] * bool(way_out)
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"T.{self._name}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise error(self._message, *self._notes)
+
+    __getitem__ = __call__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self()
+
+
+class RefusedType(str):
+    """The name of an element type that is refused once something is made of it."""
+
+    def __call__(self, *args: Any) -> Any:
+        return as_dtype(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("bits", "bytes", "lanes", "as_torch"):
+            as_dtype(self)
+        raise AttributeError(name)
+
+
+class UnknownName(ProgramError, AttributeError):
+    """`T` has no such attribute."""
+
+
+def missing(name: str, known: Collection[str]) -> Any:
+    """What `T.name` gives, for a name that the language does not define."""
+    if UNSUPPORTED.fullmatch(name):
+        return RefusedType(name)
+    for pattern, reason, way_out in _REASONS:
+        if not name.startswith("_") and re.fullmatch(pattern, name):
+            return Refused(name, reason, way_out)
+    guesses = [f"Did you mean T.{guess}?" for guess in difflib.get_close_matches(name, known, n=1)]
+    raise UnknownName(f"the language has no T.{name}", here(), *guesses)
