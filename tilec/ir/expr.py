@@ -197,6 +197,8 @@ class Op(Expr):
             return select(*args)
         if self.name == "cast":
             return cast(args[0], self.dtype, self.mode)
+        if isinstance(args[0], Const) and args[0].dtype is self.dtype:
+            return args[0]
         return Op(self.name, tuple(args), self.dtype, self.mode)
 
     def __repr__(self) -> str:
@@ -345,14 +347,18 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0, dtype: DType = in
         offset += constant * factor
         for term, k in inner.items():
             terms[term] = terms.get(term, 0) + k * factor
-    terms = {term: wrapped for term, k in terms.items() if (wrapped := int(dtype.nearest(k)))}
+    terms = {term: k for term, k in terms.items() if k}
     if not terms:
         return const(offset, dtype)
+    if not all(dtype.lowest <= k <= dtype.highest for k in (offset, *terms.values())):
+        # With wrapped constants only the bits are right, so hide the sum from the rules that reason about its value.
+        bits = linear(((term, int(dtype.nearest(k))) for term, k in terms.items()), int(dtype.nearest(offset)), dtype)
+        return bits if isinstance(bits, Const) else Op("reinterpret", (bits,), dtype)
     if len(terms) > 1 and (joined := _join_digits(terms)):
         return linear(joined, offset, dtype)
     if offset == 0 and list(terms.values()) == [1]:
         return next(iter(terms))
-    return Sum(terms, int(dtype.nearest(offset)), dtype)
+    return Sum(terms, offset, dtype)
 
 
 def _join_digits(terms: dict[Expr, int]) -> list[tuple[Expr, int]] | None:
@@ -453,7 +459,7 @@ def _simplify_integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
         return op(name.replace("trunc", "floor"), a, b)
     if number is None or number < 0:
         return None
-    if name in ("floordiv", "floormod") and number:
+    if name in ("floordiv", "floormod") and 0 < number < dtype.highest // 2:  # the rules add up to a divisor to `a`
         return (_floordiv if name == "floordiv" else _floormod)(a, number)
     if a.lo >= 0 and a.hi <= dtype.highest:  # bit tricks on an index are arithmetic; on data they may overflow
         if name == "shr" and number < dtype.bits - 1:
