@@ -47,12 +47,12 @@ class PrimFunc:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The name, and whatever the body said about how to compile it."""
+        """The name, and whatever the body said about how to compile it, under the keys that TileLang uses."""
         program = self.program
         said = {
-            "tilec_out_idx": [position - len(program.params) for position in program.outputs],
-            "tilec_pass_configs": dict(program.pass_configs),
-            "tilec_compile_flags": list(program.compile_flags),
+            "tilelang_out_idx": [position - len(program.params) for position in program.outputs],
+            "tilelang_pass_configs": dict(program.pass_configs),
+            "tilelang_compile_flags": list(program.compile_flags),
         }
         return {"global_symbol": program.name} | {key: value for key, value in said.items() if value}
 

@@ -1,0 +1,372 @@
+"""`jit`: compiles a function on first use, and again for each new set of compile-time arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import math
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from tilec.errors import ArgumentError, Loc, ProgramError, TilecError
+from tilec.frontend import PrimFunc
+from tilec.frontend.builder import NotTracing
+from tilec.frontend.eager import EagerFunction, SizeSource, looks_eager
+from tilec.frontend.scalar import Scalar
+from tilec.frontend.source import Definition
+from tilec.runtime import api
+from tilec.runtime.arrays import is_tensor
+from tilec.runtime.configs import Flags
+from tilec.runtime.kernel import JITKernel
+
+__all__ = ["JITFunction", "jit"]
+
+_ABSENT = object()
+_LARGEST_TABLE = 4096  # elements
+
+
+class _Identity:
+    """Keys a cache by which object this is, and keeps it alive so that no other gets its id."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _frozen(value: Any) -> Hashable:
+    """A cache key that tells apart what Python finds equal, such as 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind is int or value is None or isinstance(value, str):
+        return value
+    if kind is bool:
+        return kind, value
+    if isinstance(value, float | np.floating):
+        return kind, repr(value)
+    if isinstance(value, tuple | list):
+        return kind, *map(_frozen, value)
+    if isinstance(value, Mapping):
+        return kind, *((_frozen(key), _frozen(item)) for key, item in value.items())
+    if isinstance(value, set | frozenset):
+        return kind, frozenset(map(_frozen, value))
+    if isinstance(value, Scalar):
+        return value.expr
+    if is_tensor(value):  # a table of sizes, say, which may be changed in place
+        is_small = hasattr(value, "tolist") and math.prod(value.shape) <= _LARGEST_TABLE
+        return (kind, str(value.dtype), _frozen(value.tolist())) if is_small else _Identity(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return kind, *(_frozen(getattr(value, part.name)) for part in dataclasses.fields(value))
+    if isinstance(value, Hashable):
+        return kind, value
+    return (kind, _frozen(vars(value))) if hasattr(value, "__dict__") else _Identity(value)
+
+
+def _make_splitter(
+    signature: inspect.Signature, name: str, runtime: Sequence[str], optional: Iterable[str]
+) -> Callable[..., tuple[tuple[Any, ...], Hashable]]:
+    """A function with this signature that returns its run-time arguments, and a key made of the others.
+
+    It is generated, because Python binds arguments far faster than `inspect` does.
+    """
+    plain, defaults, keyword_defaults = [], [], {}
+    for parameter in signature.parameters.values():
+        plain.append(inspect.Parameter(parameter.name, parameter.kind))
+        default = _ABSENT if parameter.default is parameter.empty else parameter.default
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            keyword_defaults[parameter.name] = default
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            defaults.append(default)
+    if not plain or plain[-1].kind is not inspect.Parameter.VAR_KEYWORD:
+        plain.append(inspect.Parameter("_tilec_sizes", inspect.Parameter.VAR_KEYWORD))
+    *named, extra = (parameter.name for parameter in plain)
+    key = [f"{x} if {x}.__class__ is _tilec_int else _tilec_frozen({x})" for x in named if x not in runtime]
+    key += [*(f"{x} is None" for x in optional), f"_tilec_frozen({extra}) if {extra} else None"]
+    namespace: dict[str, Any] = {"_tilec_int": int, "_tilec_frozen": _frozen}
+    tensors = "".join(f"{x}, " for x in runtime)
+    exec(f"def split{inspect.Signature(plain)}: return ({tensors}), ({', '.join(key)},)", namespace)
+    split = namespace["split"]
+    split.__defaults__, split.__kwdefaults__, split.__qualname__ = tuple(defaults), keyword_defaults, name
+    return split  # type: ignore[no-any-return]
+
+
+def _stride(tensor: Any, dim: int) -> int:
+    return int(tensor.stride()[dim] if hasattr(tensor, "stride") else tensor.strides[dim] // tensor.itemsize)
+
+
+@dataclass
+class _Instance:
+    """The function with all its compile-time arguments and sizes fixed."""
+
+    program: PrimFunc
+    taken: tuple[int, ...] | None = None  # the run-time arguments that the kernel takes, unless it takes all
+    kernel: JITKernel | None = None
+
+
+@dataclass
+class _Family:
+    """The instances that have the same compile-time arguments, by the sizes that they read from their tensors."""
+
+    sources: list[tuple[int, SizeSource]] = field(default_factory=list)
+    instances: dict[tuple[int, ...], _Instance] = field(default_factory=dict)
+
+
+class JITFunction:
+    """What `tilec.jit` makes. Calling a factory returns a kernel; calling an eager function runs one."""
+
+    def __init__(self, func: Callable[..., Any], options: Mapping[str, Any], definition: Definition | None) -> None:
+        functools.update_wrapper(self, func, updated=())
+        self.func = func
+        self.signature = inspect.signature(func)
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self.signature.parameters.values())
+        self._options, self._definition = dict(options), definition
+        self._name = getattr(func, "__name__", type(func).__name__)
+        self._families: dict[Hashable, _Family] = {}
+        self._eager: EagerFunction | None = None
+        self._split = _make_splitter(self.signature, self._name, (), ())
+        if definition is not None and looks_eager(definition):
+            self._become_eager(definition)
+
+    def _become_eager(self, definition: Definition) -> None:
+        self._eager = eager = EagerFunction(definition)
+        self._split = _make_splitter(self.signature, self._name, eager.runtime_parameters, sorted(eager.typed_in_body))
+
+    def __repr__(self) -> str:
+        return f"<tilec {'factory' if self.is_factory else 'function'} {self._name}>"
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        return self if owner is None else MethodType(self, owner)
+
+    @property
+    def is_factory(self) -> bool:
+        return self._eager is None
+
+    @property
+    def _loc(self) -> Loc | None:
+        return self._definition and self._definition.loc
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        instance, runtime = self._find(args, kwargs)
+        kernel = instance.kernel or self._build(instance)
+        if self._eager is None:
+            return kernel
+        if instance.taken is not None:
+            runtime = tuple(runtime[position] for position in instance.taken)
+        for value in runtime:
+            if value is _ABSENT:
+                raise self._missing(self._eager.runtime_parameters, self._split(*args, **kwargs)[0])
+        return kernel(*runtime)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments. An eager function's tensors may be left out, given its sizes by keyword."""
+        instance = self._find(args, kwargs)[0]
+        return instance.kernel or self._build(instance)
+
+    def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
+        """The traced program for these arguments."""
+        return self._find(args, kwargs)[0].program
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def runtime_args(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Those of a call's arguments that go on to the kernel. Any that the call leaves out are left out."""
+        if self._eager is None:
+            return ()
+        runtime = self._arguments(args, kwargs)[0]
+        return tuple(value for value in runtime if value is not _ABSENT)
+
+    def par_compile(
+        self,
+        configs: Iterable[Mapping[str, Any] | Sequence[Any]],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+    ) -> list[JITKernel | None]:
+        """`compile` for several sets of keyword or positional arguments. With `ignore_error`, a failure gives None."""
+        instances: list[_Instance | None] = []
+        for config in configs:
+            args, kwargs = ((), dict(config)) if isinstance(config, Mapping) else (tuple(config), {})
+            try:
+                instances.append(self._find(args, kwargs)[0])
+            except TilecError:
+                if not ignore_error:
+                    raise
+                instances.append(None)
+        wanted = list({id(one): one for one in instances if one is not None and one.kernel is None}.values())
+        programs = [instance.program for instance in wanted]
+        kernels = api.par_compile(
+            programs, **self._compile_options(), num_workers=num_workers, ignore_error=ignore_error
+        )
+        for instance, kernel in zip(wanted, kernels, strict=True):
+            instance.kernel = kernel and self._keep_sources(kernel)
+        return [instance and instance.kernel for instance in instances]
+
+    def with_options(self, **options: Any) -> JITFunction:
+        """The same function with some of `jit`'s keywords changed. New `pass_configs` are added to the old."""
+        _check_keywords(options)
+        if "pass_configs" in options:
+            options["pass_configs"] = {**(self._options["pass_configs"] or {}), **(options["pass_configs"] or {})}
+        return JITFunction(self.func, self._options | options, self._definition)
+
+    def _compile_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self._options.items() if name != "debug_root_path"}
+
+    def _build(self, instance: _Instance) -> JITKernel:
+        instance.kernel = self._keep_sources(api.compile(instance.program, **self._compile_options()))
+        return instance.kernel
+
+    def _keep_sources(self, kernel: JITKernel) -> JITKernel:
+        if self._options["debug_root_path"] is not None:
+            folder, name = Path(self._options["debug_root_path"]), kernel.prim_func.program.name
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{name}.cu").write_text(kernel.get_kernel_source(), encoding="utf-8")
+            (folder / f"{name}.ir").write_text(kernel.prim_func.script(), encoding="utf-8")
+        return kernel
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Hashable]:
+        try:
+            return self._split(*args, **kwargs)
+        except TypeError as slip:
+            raise ArgumentError(str(slip), self._loc) from None
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Instance, tuple[Any, ...]]:
+        """The instance for a call, traced if it is new, and the call's run-time arguments."""
+        try:
+            runtime, key = self._split(*args, **kwargs)
+            family = self._families[key]
+            sizes = [
+                _stride(runtime[at], source.dim) if source.is_stride else runtime[at].shape[source.dim]
+                for at, source in family.sources
+            ]
+            return family.instances[tuple(sizes)], runtime
+        except (LookupError, TypeError, AttributeError):
+            pass  # a first call or a wrong one
+        if self._eager is None:
+            try:
+                return self._trace_factory(args, kwargs), ()
+            except NotTracing:
+                if self._definition is None or self._families:
+                    raise
+                self._become_eager(self._definition)  # its kernel is in a macro
+        return self._trace_eager(args, kwargs)
+
+    def _trace_factory(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Instance:
+        key = self._arguments(args, kwargs)[1]
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError as slip:
+            raise ArgumentError(f"{self._name}(): {slip}", self._loc) from None
+        program = self.func(*args, **kwargs)
+        if not isinstance(program, PrimFunc):
+            problem = f"`{self._name}` returned {program!r}, which is not a function decorated with T.prim_func"
+            raise ProgramError(problem, self._loc, "A factory ends by returning the program that it defines.")
+        return self._families.setdefault(key, _Family(instances={(): _Instance(program)})).instances[()]
+
+    def _missing(self, names: Iterable[str], values: Iterable[Any]) -> ArgumentError:
+        name = next(name for name, value in zip(names, values, strict=True) if value is _ABSENT)
+        return ArgumentError(f"`{self._name}` is called without its argument `{name}`", self._loc)
+
+    def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """An eager call's compile-time arguments, with the tensors that are None; and its keywords that name none."""
+        assert self._eager is not None
+        parameters = self.signature.parameters
+        extra = {name: value for name, value in kwargs.items() if name not in parameters}
+        bound = self.signature.bind_partial(
+            *args, **{k: v for k, v in kwargs.items() if self._takes_any or k not in extra}
+        )
+        bound.apply_defaults()
+        values = {}
+        for name in parameters:
+            value = bound.arguments.get(name, _ABSENT)
+            if name in self._eager.runtime_parameters:
+                if value is None and name in self._eager.typed_in_body:
+                    values[name] = None
+            elif value is _ABSENT:
+                raise self._missing([name], [value])
+            elif is_tensor(value):
+                way_out = f"Annotate it, as in `{name}: T.Tensor(shape, dtype)`, or pass a list of its values."
+                raise ArgumentError(f"the argument `{name}` is a tensor, but has no tensor type", self._loc, way_out)
+            else:
+                values[name] = value
+        return values, extra
+
+    def _size(self, tensor: Any, source: SizeSource) -> int:
+        where = f"the size `{source.name}` is read from the argument `{source.parameter}`"
+        if tensor is _ABSENT:
+            raise ArgumentError(f"{where}, which is missing", self._loc, f"Pass it, or the keyword {source.name}=.")
+        if not hasattr(tensor, "shape"):
+            raise ArgumentError(f"{where}, which is not a tensor but a {type(tensor).__name__}", self._loc)
+        if len(tensor.shape) != source.rank:
+            problem = f"{where}, which must have {source.rank} dimensions, but has the shape {tuple(tensor.shape)}"
+            raise ArgumentError(problem, self._loc)
+        return _stride(tensor, source.dim) if source.is_stride else int(tensor.shape[source.dim])
+
+    def _trace_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Instance, tuple[Any, ...]]:
+        assert self._eager is not None
+        names = self._eager.runtime_parameters
+        runtime, key = self._arguments(args, kwargs)
+        values, extra = self._values(args, kwargs)
+        if (family := self._families.get(key)) is None:
+            sources = [(names.index(source.parameter), source) for source in self._eager.size_sources(values, extra)]
+            family = self._families.setdefault(key, _Family(sources))
+        sizes = {source.name: self._size(runtime[at], source) for at, source in family.sources}
+        program, taken = self._eager.trace(values, extra | sizes, set() if self._takes_any else set(extra))
+        instance = _Instance(program, None if taken == names else tuple(map(names.index, taken)))
+        return family.instances.setdefault(tuple(sizes.values()), instance), runtime
+
+
+def _check_keywords(keywords: Iterable[str]) -> None:
+    known = [name for name in inspect.signature(jit).parameters if name not in ("func", "unknown")]
+    for keyword in keywords:
+        if keyword not in known:
+            raise ProgramError(f"jit has no keyword `{keyword}`", None, f"Its keywords are {', '.join(known)}.")
+
+
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: object = None,
+    target_host: object = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[str, object] | None = None,
+    compile_flags: Flags = None,
+    debug_root_path: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    **unknown: Any,
+) -> Any:
+    """Decorates a factory, which returns a `T.prim_func`, or an eager function, whose body is the kernel.
+
+    The keywords are those of `tilec.compile`. `debug_root_path` is a folder for each kernel's IR and CUDA source.
+    """
+    _check_keywords(unknown)
+    options = {
+        "out_idx": out_idx, "execution_backend": execution_backend, "target": target, "target_host": target_host,
+        "verbose": verbose, "pass_configs": pass_configs, "compile_flags": compile_flags,
+        "debug_root_path": debug_root_path, "strict": strict,
+    }  # fmt: skip
+
+    def decorate(function: Callable[..., Any]) -> JITFunction:
+        if isinstance(function, PrimFunc):
+            program = function
+            return JITFunction(lambda: program, options, None)
+        if not callable(function):
+            raise ProgramError(f"jit decorates a function, not {function!r}", None, "Give its options by keyword.")
+        try:
+            definition = Definition(function)
+        except ProgramError:
+            definition = None  # only a factory can do without its source
+        return JITFunction(function, options, definition)
+
+    return decorate if func is None else decorate(func)
