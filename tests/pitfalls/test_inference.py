@@ -79,7 +79,8 @@ def test_a_loop_reads_elements_that_other_threads_hold(check, draw, source):
 
     a, b = draw.integers(2, 64, 64)
     kernel = check(main, a, b, Out(product(a, b) * 1000 + product(a, b)[source(*np.indices((64, 64)))]))
-    assert any("mixed[i, j]" in remark.loc.text or "T.Parallel" in remark.loc.text for remark in kernel.remarks)
+    [conversion] = {remark.message for remark in kernel.remarks if remark.topic == "conversion"}
+    assert "through shared memory" in conversion or "shuffles" in conversion
 
 
 def test_a_fragment_is_indexed_by_another(check, draw):

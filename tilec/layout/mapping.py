@@ -167,7 +167,7 @@ def tabulated(table: Table, what: str) -> IndexFunction:
         if not all(isinstance(index, int | np.integer | np.ndarray) for index in indices):
             raise ProgramError(f"{what} is a table, and takes no run-time indices", None, "Write it as a function.")
         found = table[indices]
-        return found.tolist() if found.ndim == 1 else list(np.moveaxis(found, -1, 0))  # type: ignore[no-any-return]
+        return found.tolist() if found.ndim == 1 else list(np.moveaxis(found, -1, 0))
 
     return look_up
 
