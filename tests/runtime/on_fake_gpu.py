@@ -1,0 +1,180 @@
+"""The GPU path, against the fake driver. test_fake_gpu.py runs this file in a process of its own."""
+
+import functools
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import tilec
+from tests.runtime.fake_driver import CONTEXTS, FakeDriver
+from tests.runtime.programs import axpy, axpy_kernel, gemm_kernel, integers
+from tilec.cli import main
+from tilec.runtime import driver, gpu
+from tilec.runtime.kernel import JITKernel
+
+fake = FakeDriver()
+streams = {0: 0, 1: 0}
+X, Y = integers(8, 64), integers(8, 64, seed=1)
+
+
+class CudaTensor(torch.Tensor):
+    """A CPU tensor that claims to be on a GPU. Views and results are plain tensors again."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cuda = True
+
+    def get_device(self):
+        return self.card
+
+
+def cuda(array, card=0, offset=0):
+    host = fake.allocate(array.nbytes + offset)[offset:].view(array.dtype).reshape(array.shape)
+    host[...] = array
+    tensor = torch.from_numpy(host).as_subclass(CudaTensor)
+    tensor.card = card
+    return tensor
+
+
+def empty_strided(shape, strides, dtype, device):
+    return cuda(np.full(shape, np.nan, str(dtype).removeprefix("torch.")), device.index)
+
+
+torch._C._cuda_getCurrentRawStream = streams.get
+torch.empty_strided = empty_strided
+
+
+@pytest.fixture(autouse=True)
+def fresh_thread_state():
+    fake.contexts.stack[:] = [CONTEXTS[0]]
+    streams.update({0: 0, 1: 0})
+    yield
+    assert fake.contexts.stack == [CONTEXTS[0]]
+
+
+def test_a_repeated_call_skips_the_checks_and_still_sees_new_addresses_and_streams(monkeypatch):
+    kernel = tilec.compile(axpy(), out_idx=-1)
+    np.testing.assert_array_equal(kernel(cuda(X), cuda(Y), 2.0), 2 * X + Y)
+    monkeypatch.setattr(kernel._signature, "bind", None)
+    streams[0] = 0x7000_0000_1234
+    np.testing.assert_array_equal(kernel(cuda(Y), cuda(X), 2.0), 2 * Y + X)
+    assert [launch.stream for launch in fake.launches[-2:]] == [0, 0x7000_0000_1234]
+
+
+def test_a_warm_launcher_refuses_all_that_a_cold_one_does():
+    kernel, x = axpy_kernel(), cuda(X)
+    kernel(x, x, 1.0)
+    transposed = cuda(X.T.copy()).T.as_subclass(CudaTensor)
+    transposed.card = 0
+    count = len(fake.launches)
+    for bad in (cuda(X[:4]), cuda(X.astype("int32")), transposed, cuda(X, card=1), torch.from_numpy(X), X, None):
+        with pytest.raises(tilec.ArgumentError, match="`Y`"):
+            kernel(x, bad, 1.0)
+    with pytest.raises(tilec.ArgumentError, match="takes 3 arguments"):
+        kernel(x, x)
+    assert len(fake.launches) == count
+
+
+def test_scalars_that_compare_equal_are_passed_as_given():
+    x = cuda(X)
+    for a in (0.0, -0.0, 3, 0.0):
+        axpy_kernel()(x, x, a)
+        assert struct.pack("<f", a) in fake.launches[-1].args
+
+
+def test_an_empty_grid_is_not_launched():
+    count, empty = len(fake.launches), cuda(X[:0])
+    for _ in range(2):
+        assert axpy_kernel()(empty, empty, 1.0).shape == (0, 64)
+    assert len(fake.launches) == count
+
+
+def test_a_launch_goes_to_the_tensors_card_from_any_thread():
+    def launch(card):
+        np.testing.assert_array_equal(axpy_kernel()(cuda(X, card), cuda(Y, card), 1.0), X + Y)
+        return fake.launches[-1].device, fake.launches[-1].stream
+
+    streams[1] = 77
+    with ThreadPoolExecutor(1) as pool:  # its thread has no context
+        for card in (0, 1, 1, 0):
+            assert launch(card) == pool.submit(launch, card).result() == (card, streams[card])
+
+
+def test_tensor_maps_follow_the_addresses_and_are_encoded_once(monkeypatch):
+    monkeypatch.setattr(gpu, "_MOST_PREPARED", 1)
+    kernel, b = gemm_kernel("sm_90a"), integers(64, 128, dtype="float16")
+    inputs = [integers(72, 128, dtype="float16", seed=seed) for seed in range(3)]
+    tensors = [cuda(a, offset=offset) for a, offset in zip(inputs, (0, 0, 2), strict=True)]
+    on_card, c, counts = cuda(b), cuda(np.zeros((72, 64), "float16")), []
+    for _ in range(2):
+        for a, tensor in zip(inputs, tensors, strict=True):
+            kernel(tensor, on_card, c.fill_(np.nan))
+            np.testing.assert_array_equal(c, a.astype("float32") @ b.astype("float32").T)
+        counts.append(fake.encoded_maps)
+    assert counts[0] == counts[1] > 0
+    assert fake.launches[-1].ptx != fake.launches[-2].ptx == kernel.get_ptx()
+
+
+def test_a_kernel_may_overlap_its_predecessor_only_if_it_waits_for_it():
+    for target in ("sm_80", "sm_90a"):
+        gemm_kernel(target)(*(cuda(np.zeros(shape, "float16")) for shape in ((72, 128), (64, 128), (72, 64))))
+        launch = fake.launches[-1]
+        assert launch.attributes == ({6: 1} if "griddepcontrol.wait" in launch.ptx else {})
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_120a"])
+def test_source_for_another_target_is_built_for_the_card(target):
+    np.testing.assert_array_equal(axpy_kernel(target=target)(cuda(X), cuda(Y), 1.0), X + Y)
+    assert ".target sm_90a" in fake.launches[-1].ptx
+
+
+def test_a_card_that_lacks_a_feature_or_the_memory_says_so(monkeypatch):
+    kernel = gemm_kernel("sm_90a")
+    args = [cuda(np.zeros(shape, "float16")) for shape in ((72, 128), (64, 128), (72, 64))]
+    cases = [
+        ((8, 0), 163, tilec.DeviceError, r"(?s)Fake GPU \(sm_80\) cannot run this kernel.*compiled for sm_90a"),
+        ((9, 0), 48, tilec.ResourceError, "a block on Fake GPU may have 49,152"),
+    ]
+    for capability, kib, kind, complaint in cases:
+        monkeypatch.setattr(fake, "capability", capability)
+        monkeypatch.setattr(fake, "shared_bytes", kib << 10)
+        monkeypatch.setattr(driver, "device", functools.cache(driver.device.__wrapped__))
+        with pytest.raises(kind, match=complaint):
+            JITKernel(kernel.prim_func, kernel._signature, kernel._variants)(*args)
+
+
+def test_any_dlpack_tensor_is_taken_and_told_the_stream():
+    class Foreign:
+        def __init__(self, array):
+            self.array, self.streams = cuda(array).numpy(), []
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, *, stream):
+            self.streams.append(stream)
+            return self.array.__dlpack__()
+
+    x = Foreign(X)
+    for streams[0] in (0, 99):
+        np.testing.assert_array_equal(axpy_kernel()(x, cuda(Y), 2.0), 2 * X + Y)
+    assert x.streams == [1, 99]
+    with pytest.raises(tilec.ArgumentError, match="`X` must have dtype float32, but has uint16"):
+        axpy_kernel()(Foreign(X.astype("uint16")), cuda(Y), 2.0)
+
+
+def test_the_run_fixture_uses_the_card(run, monkeypatch):
+    monkeypatch.setenv("TILEC_TEST_BOTH", "1")
+    count, banded = len(fake.launches), np.full((10, 64), np.nan, "float32")
+    run(tilec.compile(axpy()), X, Y, 2.0, banded[1:-1], exact=True)
+    np.testing.assert_array_equal(banded[1:-1], run(axpy_kernel(), X, Y, 2.0, exact=True))
+    np.testing.assert_array_equal(banded[1:-1], 2 * X + Y)
+    assert np.isnan(banded[[0, -1]]).all()
+    assert len(fake.launches) == count + 2
+
+
+def test_the_demo_uses_the_card(capsys):
+    assert main(["demo"]) == 0
+    assert capsys.readouterr().out.count("ran on Fake GPU") == 2

@@ -1,0 +1,104 @@
+"""The package's rooms import one way, and importing it is light."""
+
+import ast
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilec
+
+PACKAGE = Path(tilec.__file__).parent
+# A room may import only from the rooms before it.
+ROOMS = [
+    "errors", "math", "options", "dtypes", "layout", "hardware", "ir", "interpreter", "frontend", "language",
+    "passes", "selection", "inference", "schedule", "backends", "compiler", "toolchain", "sim", "runtime",
+    "profiler", "autotuner", "compat", "testing", "cli", "__init__", "__main__",
+]  # fmt: skip
+HEAVY = ("torch", "sympy", "cuda", "ml_dtypes", "tqdm", "pytest", "tilec.sim")
+
+
+def imported_rooms(node):
+    """Imports that only the type checker sees do not count."""
+    if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
+        return
+    names = []
+    if isinstance(node, ast.Import):
+        names = [alias.name for alias in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "imports are absolute"
+        names = [f"{node.module}.{alias.name}" for alias in node.names]
+    yield from (name.split(".")[1] for name in names if name.startswith("tilec."))
+    for child in ast.iter_child_nodes(node):
+        yield from imported_rooms(child)
+
+
+def test_rooms_import_one_way():
+    wrong = []
+    for path in PACKAGE.rglob("*.py"):
+        room = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        allowed = ["errors", "sim"] if room == "sim" else ROOMS[: ROOMS.index(room) + 1]
+        others = set(imported_rooms(ast.parse(path.read_text())))
+        wrong += [f"{path.relative_to(PACKAGE)} imports {other}" for other in others if other not in allowed]
+    # A persistent scheduler's default number of workers is a question for the driver, asked only when it comes up.
+    assert wrong == ["language.py imports compat"]
+
+
+def test_importing_loads_nothing_heavy():
+    script = (
+        "import sys, tilec, tilec.language, tilec.testing;"
+        "tilec.compile, tilec.jit, tilec.layout, tilec.profiler, tilec.math, tilec.autotuner;"
+        f"print([name for name in {HEAVY} if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_every_public_name_exists():
+    assert [name for name in tilec.__all__ if not hasattr(tilec, name)] == []
+
+
+def test_tilelang_module_paths_lead_to_the_same_objects():
+    import tilec.jit
+    from tilec.carver.arch import driver
+    from tilec.contrib import nvcc
+    from tilec.cuda.intrinsics import get_swizzle_layout
+    from tilec.jit import JITKernel
+    from tilec.language.fp8 import determine_fp8_type
+    from tilec.tileop.base import GemmWarpPolicy
+    from tilec.transform import PassConfigKey
+    from tilec.utils.tensor import TensorSupplyType, torch_assert_close
+
+    import tilec.language as T
+
+    assert callable(tilec.jit)
+    assert (JITKernel, PassConfigKey, TensorSupplyType) == (
+        tilec.JITKernel,
+        tilec.PassConfigKey,
+        tilec.TensorSupplyType,
+    )
+    assert (GemmWarpPolicy, determine_fp8_type("e5m2")) == (T.GemmWarpPolicy, T.float8_e5m2)
+    assert torch_assert_close is tilec.testing.torch_assert_close
+    assert get_swizzle_layout is tilec.layout.get_swizzle_layout
+    assert driver.get_num_sms() > 0
+    assert nvcc.get_cuda_version() >= (13, 0)
+    assert nvcc.parse_compute_version(nvcc.get_target_compute_version()) >= (8, 0)
+
+
+def test_what_is_out_of_scope_imports_and_is_refused_on_use():
+    from tilec.quantize import interleave_weight
+
+    from tilec import tvm
+
+    uses = {
+        "tvm.tir": lambda: tvm.tir,
+        "tilec.lower": lambda: tilec.lower(None),
+        "tilec.transform.Simplify": lambda: tilec.transform.Simplify(),
+        "tilec.quantize.interleave_weight": lambda: interleave_weight(None),
+    }
+    for name, use in uses.items():
+        with pytest.raises(tilec.ProgramError, match=f"^{name} is not supported") as raised:
+            use()
+        assert raised.value.loc.line == use.__code__.co_firstlineno
+    assert pickle.whichmodule(object(), "anything") == "__main__"  # it probes every module
