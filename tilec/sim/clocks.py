@@ -82,7 +82,7 @@ class WarpClock:
         elif mask & mask - 1 == 0:
             lane = mask.bit_length() - 1
             clock[0, base + lane] = serial
-            clock[1, base + lane] = max(clock[1, base + lane], self._proxy_fences[lane])
+            clock[1, base + lane] = max(clock.item(1, base + lane), self._proxy_fences.item(lane))
         else:
             lanes = indices_of(mask)
             clock[0, base + lanes] = serial
@@ -114,6 +114,7 @@ class WarpClock:
 
 def learn(clock: Array, agent: int, serial: int, asynchronous_proxy: bool = True) -> None:
     """Notes in `clock` that an asynchronous agent has finished its work up to `serial`."""
-    for row in range(1 + asynchronous_proxy):
-        if clock[row, agent] < serial:
-            clock[row, agent] = serial
+    if clock.item(0, agent) < serial:
+        clock[0, agent] = serial
+        if asynchronous_proxy:
+            clock[1, agent] = serial

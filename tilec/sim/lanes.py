@@ -49,6 +49,11 @@ def _mask_of_bytes(flags: bytes) -> int:
     return int.from_bytes(np.packbits(np.frombuffer(flags, bool), bitorder="little").tobytes(), "little")
 
 
+def any_true(flags: Array) -> bool:
+    """`flags.any()`, which on small arrays takes ten times as long."""
+    return 1 in flags.tobytes()
+
+
 def first_lane(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 

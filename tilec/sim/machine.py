@@ -16,7 +16,7 @@ from tilec.sim.barriers import MBarrier, Meeting
 from tilec.sim.clocks import Timeline, WarpClock
 from tilec.sim.faults import ExitError, ProtocolError
 from tilec.sim.lanes import ALL_LANES, LANES, WARP, Array, Value, collapse, name_lanes
-from tilec.sim.memory import RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span, round_up
+from tilec.sim.memory import POISON, RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span, round_up
 from tilec.sim.patterns import LINE
 from tilec.sim.queues import Work
 from tilec.sim.races import Shadow, mention
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _LARGEST_SHADOWED_ARRAY = 1 << 28
 _POLLS_BEFORE_PARKING = 4
+_POISONED = bytes([POISON] * 2)
 
 
 @dataclass(slots=True)
@@ -114,10 +115,27 @@ class Cluster:
         """Frees the large tables now, since the cycles among these objects would keep them for long."""
         self._shadows.clear()
         self.in_flight.clear()
+        for block in self.blocks:
+            block.drop_units()
 
 
-class Block:
+class _HasUnits:
+    def __init__(self) -> None:
+        self._units: dict[Callable[[], Any], Any] = {}
+
+    def unit(self, kind: Callable[[], T]) -> T:
+        """The state that a family of instructions keeps here."""
+        if kind not in self._units:
+            self._units[kind] = kind()
+        return self._units[kind]  # type: ignore[no-any-return]
+
+    def drop_units(self) -> None:
+        self._units.clear()
+
+
+class Block(_HasUnits):
     def __init__(self, cluster: Cluster, rank: int) -> None:
+        super().__init__()
         launch = cluster.launch
         self.cluster, self.rank = cluster, rank
         self.place_in_cluster = unflatten(rank, launch.cluster)
@@ -163,14 +181,14 @@ class Block:
         return fault.at(instruction.loc, f"Nothing in the block waits for {instruction} of {warp}.")
 
 
-class Warp:
+class Warp(_HasUnits):
     def __init__(self, block: Block, index: int, index_in_cluster: int) -> None:
+        super().__init__()
         self.block, self.index, self.launch = block, index, block.cluster.launch
         self.alive = ALL_LANES >> max(0, WARP * (index + 1) - prod(self.launch.block))
         self.clock = WarpClock(block.cluster.timeline, index_in_cluster)
         self.unawaited: dict[object, Instruction] = {}  # asynchronous work that this warp has yet to wait for
         self.has_fenced = False  # after a memory fence, every atomic releases
-        self._units: dict[Callable[[], Any], Any] = {}
         kernel = self.launch.kernel
         registers = kernel.registers.initial.copy()
         for name, slot in kernel.registers.special.items():
@@ -182,12 +200,6 @@ class Warp:
     def __str__(self) -> str:
         several = len(self.block.cluster.blocks) > 1
         return f"warp {self.index} of {self.block}" if several else f"warp {self.index}"
-
-    def unit(self, kind: Callable[[], T]) -> T:
-        """The state that a family of instructions keeps for this warp."""
-        if kind not in self._units:
-            self._units[kind] = kind()
-        return self._units[kind]  # type: ignore[no-any-return]
 
     def with_exited(self, mask: int) -> int:
         """All the live lanes stand for the whole warp."""
@@ -208,7 +220,8 @@ class Warp:
                 access.memory.block.must_outlive(self.clock.base + lane, serial)
 
     def warn_if_unwritten(self, instruction: Instruction, access: Access, pieces: Array) -> None:
-        if instruction in self.launch.warnings or b"\xff\xff"[: access.pattern.size] not in pieces.tobytes():
+        raw, poison = pieces.tobytes(), _POISONED[: access.pattern.size]
+        if POISON not in raw or poison not in raw or instruction in self.launch.warnings:
             return
         shadow = self.block.cluster.shadow(access.memory)
         if shadow and (offset := shadow.unwritten(access)) is not None:

@@ -27,6 +27,7 @@ OFFSET_MASK = (1 << RANK_SHIFT) - 1
 WINDOW_SHIFT = 60
 WINDOWS = {"shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
 _SPACE_OF_WINDOW = {1: "shared::cluster", 2: "local"}
+_PAGES = 256  # with a mask of the pages that it touches, an access skips most race checks at once
 # For each size, a type that numpy moves quickly and bit for bit.
 PIECES: dict[int, np.dtype[Any]] = {
     size: np.dtype(code) for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16", 32: "V32"}.items()
@@ -60,6 +61,7 @@ class Memory:
         self.block: Block | None = None  # the owner of shared memory
         self.address = 0  # where global memory begins
         self.skew = 0
+        self.page_shift = max(8, (len(data) // _PAGES).bit_length())
         self.read_only = any(not span.writable for span in spans)
 
     @classmethod
@@ -74,10 +76,12 @@ class Memory:
 class Access:
     """A pattern at its place in a memory."""
 
-    __slots__ = ("memory", "origin", "pattern")
+    __slots__ = ("memory", "origin", "pages", "pattern")
 
     def __init__(self, memory: Memory, origin: int, pattern: Pattern) -> None:
         self.memory, self.origin, self.pattern = memory, origin, pattern
+        first, last = origin + pattern.start >> memory.page_shift, origin + pattern.end - 1 >> memory.page_shift
+        self.pages = (2 << last) - (1 << first)
 
     def read(self) -> Array:
         size = self.pattern.size
@@ -173,8 +177,8 @@ def locate(warp: Warp, space: str, base: Value, offset: int, size: int, mask: in
     if base.__class__ is int:
         lead, steps = base, b""
     else:
-        lead = base[first_lane(mask)]
-        lead, steps = int(lead), (base - lead).tobytes()
+        lane = first_lane(mask)
+        lead, steps = base.item(lane), (base - base[lane, ...]).tobytes()
     lead += offset
     pattern = _lane_pattern(steps, lead % LINE, mask, size)
     within = space

@@ -9,14 +9,14 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilec.sim.clocks import AGENTS_PER_WARP, Timeline, Unit
 from tilec.sim.faults import RaceError
-from tilec.sim.lanes import LANES, WARP, Array, first_lane, mask_of
+from tilec.sim.lanes import LANES, WARP, Array, any_true, first_lane, mask_of
 from tilec.sim.memory import Access, Memory
 from tilec.sim.syntax import Instruction
 
@@ -24,10 +24,9 @@ if TYPE_CHECKING:
     from tilec.sim.machine import Warp
 
 IN_FLIGHT = 1 << 30  # added to the serial of a cp.async until its thread has waited for it
-_PAGES = 256  # a mask of touched pages skips most of the tables at once
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     READ = "reads"
     WRITE = "writes"
     ECHO = "stores to"  # a store of the value that is already there: only a different value can race with it
@@ -85,9 +84,17 @@ class _Level:
     def __init__(self, grain: int, nbytes: int) -> None:
         self.grain = grain
         self.serials = _table(nbytes // grain, np.int32)
-        self.writers = _table(nbytes // grain, np.int16)
+        self.writers = _table(nbytes // grain, np.uint16)
         self.pages = 0
         self.rows: dict[tuple[Kind, int], _Row] = {}
+        self.rivals: dict[Kind, list[_Row]] = {kind: [] for kind in _CONFLICTS}  # the rows that each kind must check
+
+    def add(self, row: _Row) -> _Row:
+        self.rows[row.kind, row.agent] = row
+        for kind, conflicts in _CONFLICTS.items():
+            if row.kind in conflicts:
+                self.rivals[kind].append(row)
+        return row
 
 
 @dataclass(slots=True)
@@ -107,14 +114,8 @@ class Shadow:
     def __init__(self, memory: Memory, timeline: Timeline) -> None:
         self.memory, self.timeline = memory, timeline
         self._levels: dict[int, _Level] = {}
-        self._page_shift = max(8, (len(memory.bytes) // _PAGES).bit_length())
         # Most global arrays are only read, so reads are entered only once something is written.
         self._early_reads: list[tuple[Access, Actor]] | None = [] if memory.space == "global" else None
-
-    def _pages(self, access: Access) -> int:
-        first = access.origin + access.pattern.start >> self._page_shift
-        last = access.origin + access.pattern.end - 1 >> self._page_shift
-        return (2 << last) - (1 << first)
 
     def _level(self, grain: int) -> _Level:
         level = self._levels.get(grain)
@@ -172,16 +173,14 @@ class Shadow:
         level.serials[first:][units] = actor.serial + flags
         writers = pattern.lanes[chosen] + actor.warp.clock.base if actor.agent is None else actor.agent
         level.writers[first:][units] = writers
-        level.pages |= self._pages(access)
+        level.pages |= access.pages
 
     def enter(self, access: Access, actor: Actor, kind: Kind, whole_warp: bool = False) -> None:
         pattern, agent = access.pattern, actor.agent
         level, first = self._level(pattern.size), access.origin // pattern.size
         if agent is None:
             agent = actor.warp.clock.base + (Unit.CONVERGED if kind is Kind.READ else Unit.SYNCED)
-        row = level.rows.get((kind, agent))
-        if row is None:
-            row = level.rows[kind, agent] = _Row(kind, agent, len(level.serials), actor.agent is None)
+        row = level.rows.get((kind, agent)) or level.add(_Row(kind, agent, len(level.serials), actor.agent is None))
         if row.lanes is not None:
             lanes = 0xFFFFFFFF if whole_warp else pattern.sharers
             if kind is Kind.ECHO:  # earlier echoes of the same write still hold
@@ -189,11 +188,11 @@ class Shadow:
                 lanes = lanes | row.lanes[cells] * (row.serials[cells] >= level.serials[cells] % IN_FLIGHT)
             row.lanes[first:][pattern.units] = lanes
         row.serials[first:][pattern.units] = row.latest = actor.serial
-        row.pages |= self._pages(access)
+        row.pages |= access.pages
 
     def clashes(self, access: Access, actor: Actor, kind: Kind, own_lanes: bool = True) -> list[_Clash]:
         """The conflicting accesses that are not ordered before this one. A lane's own are, if `own_lanes`."""
-        pages, conflicts, known = self._pages(access), _CONFLICTS[kind], actor.clock[0]
+        pages, known = access.pages, actor.clock[0]
         base = actor.warp.clock.base if actor.agent is None and own_lanes else None
         found = []
         for grain, level in self._levels.items():
@@ -202,17 +201,17 @@ class Shadow:
                 cells, lanes = access.pattern.cells(grain)
                 serials, writers = level.serials[first:].take(cells), level.writers[first:].take(cells)
                 late = serials > (known if actor.agent is None else actor.clock[1]).take(writers)
-                if np.count_nonzero(late):
+                if any_true(late):
                     if base is not None:
                         late &= (writers != lanes + base) | (serials >= IN_FLIGHT)
-                    if np.count_nonzero(late):
+                    if any_true(late):
                         found.append(_Clash(Kind.WRITE, grain, np.flatnonzero(late), serials[late], writers[late]))
-            for row in level.rows.values():
-                if row.kind in conflicts and row.pages & pages and row.latest > (over := known[row.agent]):
+            for row in level.rivals[kind]:
+                if row.pages & pages and row.latest > (over := known.item(row.agent)):
                     cells, lanes = access.pattern.cells(grain)
                     serials = row.serials[first:].take(cells)
                     late = serials > over
-                    if np.count_nonzero(late):
+                    if any_true(late):
                         where = np.flatnonzero(late)
                         own = lanes[where] if base == row.first_thread else None
                         clash = self._row_clash(row, grain, where, first + cells[where], own, known)

@@ -14,6 +14,8 @@ from tilec.sim.machine import Step
 from tilec.sim.syntax import TYPE_BITS
 
 _TO_WHOLE = ("rni", "rzi", "rmi", "rpi")
+# What to add to a float32 before cutting it, by its third byte: just under half a step, or half if that byte is odd.
+_BFLOAT16_ROUNDING = 0x7FFF + np.arange(256, dtype=np.uint32) % 2
 
 
 def _is_integer(kind: str) -> bool:
@@ -53,12 +55,12 @@ def _convert(op: Op) -> Step:
 
 def _pack_bfloat16(high: Array, low: Array) -> Array:
     """The commonest conversion, done on the bits."""
-    both = np.empty((max(len(high), len(low)), 2), np.float32)
-    both[:, 0], both[:, 1] = low, high
+    both = np.empty(2 * max(len(high), len(low)), np.float32)
+    both[::2], both[1::2] = low, high
     bits = both.view(np.uint32)
-    codes: Array = (bits + (bits >> 16 & 1) + 0x7FFF >> 16).astype(np.uint16)
-    codes[both != both] = 0x7FFF
-    return codes.ravel()
+    codes: Array = (bits + _BFLOAT16_ROUNDING.take(both.view(np.uint8)[2::4])).view(np.uint16)[1::2].copy()
+    codes[np.isnan(both)] = 0x7FFF
+    return codes
 
 
 def _from_float(kind: str, flush: bool) -> Callable[[Array], Array]:

@@ -66,7 +66,17 @@ def _wrapping(op: Op, function: Callable[[Value, Value], Value], kind: str) -> S
         result = function(registers[a], registers[b])
         registers[d] = result & ones if result.__class__ is int else result
 
-    return step
+    if b not in op.storage.constants or kind == "pred":
+        return step
+    # numpy takes twice as long over a Python integer as over an array.
+    number = op.storage.initial[b]
+    array = np.array(number, UNSIGNED[TYPE_BITS[kind]])
+
+    def with_immediate(strand: Strand) -> None:
+        value = strand.registers[a]
+        strand.registers[d] = function(value, number) & ones if value.__class__ is int else function(value, array)
+
+    return with_immediate
 
 
 def _then_collapse(op: Op, step: Step) -> Step:

@@ -10,7 +10,7 @@ from tilec.sim.decode import SCOPES, Op, translates
 from tilec.sim.faults import ProtocolError, RaceError
 from tilec.sim.lanes import WARP, Value, blend, first_lane, in_lane, lanes_of
 from tilec.sim.machine import Block, Step, Strand, Wait, Warp
-from tilec.sim.memory import locate
+from tilec.sim.memory import OFFSET_MASK, RANK_SHIFT, locate
 from tilec.sim.races import mention
 from tilec.sim.syntax import Instruction, Operand
 
@@ -24,14 +24,16 @@ def _place(warp: Warp, space: str, address: int, lane: int) -> tuple[Block, int]
 
 def barrier_at(warp: Warp, space: str, address: int, mask: int) -> MBarrier:
     """The live barrier at `address`, whose initialisation the lanes of `mask` must have seen."""
-    block, offset = _place(warp, space, address, first_lane(mask))
+    block, offset = warp.block, address & OFFSET_MASK
+    if address >> RANK_SHIFT != block.rank or offset not in block.mbarriers or space == "generic":
+        block, offset = _place(warp, space, address, first_lane(mask))
     barrier = block.mbarriers.get(offset)
     if barrier is None:
         raise ProtocolError(f"the mbarrier at {block.shared.describe(offset)} is used before it is initialised")
-    if block.shared.pieces[8][offset // 8] != MBARRIER_MARK:
+    if block.shared.pieces[8].item(offset // 8) != MBARRIER_MARK:
         raise ProtocolError(f"{barrier} has been overwritten by a store or a copy")
     lane = barrier.creator - warp.clock.base
-    unseen = warp.clock.known[barrier.creator] < barrier.created
+    unseen = warp.clock.known.item(barrier.creator) < barrier.created
     if unseen and warp.launch.checks and not (0 <= lane < WARP and mask == 1 << lane):
         instruction, creator = warp.clock.timeline.author(barrier.created)
         raise RaceError(
@@ -99,7 +101,8 @@ def _invalidate(op: Op) -> Step:
 @translates("mbarrier.arrive", "mbarrier.arrive_drop")
 def _arrive(op: Op) -> Step:
     expects, drops, must_not_complete = op.take("expect_tx"), op.name.endswith("drop"), op.take("noComplete")
-    token, find = op.target(op.operands[0], 64), barrier_finder(op, op.operands[1])
+    token = None if op.operands[0] == "_" else op.target(op.operands[0], 64)
+    find = barrier_finder(op, op.operands[1])
     amount = op.source(op.operands[2] if op.operands[2:] else "1")
 
     def step(strand: Strand) -> None:
@@ -115,7 +118,8 @@ def _arrive(op: Op) -> Step:
                 barrier.update(arrivals, nbytes)
             if must_not_complete and barrier.phase != phase:
                 raise ProtocolError(f"an arrival marked .noComplete ends a phase of {barrier}")
-            registers[token] = blend(mask, phase, registers[token], 64) if index else phase
+            if token is not None:
+                registers[token] = blend(mask, phase, registers[token], 64) if index else phase
 
     return step
 

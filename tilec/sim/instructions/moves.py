@@ -48,10 +48,13 @@ def _pack(op: Op, bits: int) -> Step:
     def step(strand: Strand) -> None:
         registers = strand.registers
         values = [registers[slot] for slot in parts]
-        if all(value.__class__ is int for value in values):
-            registers[d] = sum(value << index * part for index, value in enumerate(values))
-        else:
-            registers[d] = as_pieces(values, part).view(unsigned)
+        packed = 0
+        for value in reversed(values):
+            if value.__class__ is not int:
+                registers[d] = as_pieces(values, part).view(unsigned)
+                return
+            packed = packed << part | value
+        registers[d] = packed
 
     return step
 

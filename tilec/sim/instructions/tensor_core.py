@@ -12,7 +12,7 @@ from tilec.sim.lanes import LANES, UNSIGNED, WARP, Array
 from tilec.sim.patterns import CHUNK, Pattern, swizzle
 from tilec.sim.syntax import TYPE_BITS
 
-_BELOW_FLOAT32 = np.uint64(~((1 << 29) - 1) % 2**64)
+_FLOAT32_BITS = np.uint64(2**64 - 2**29)  # of a float64
 
 
 @lru_cache
@@ -50,9 +50,11 @@ def decode(codes: Array, kind: str) -> Array:
 
 
 def round_sums(sums: Array, kind: str, saturate: bool) -> Array:
-    """What an accumulator keeps of one instruction's exact sums, still as float64. f32 is cut towards zero."""
+    """What an accumulator keeps of one instruction's exact sums, as float64. f32 is cut towards zero, in place."""
     if kind == "f32":
-        return (sums.view(np.uint64) & _BELOW_FLOAT32).view(np.float64)
+        bits = sums.view(np.uint64)
+        bits &= _FLOAT32_BITS
+        return sums
     if kind == "f16":
         return F16.round(sums)
     return np.clip(sums, -(2**31), 2**31 - 1) if saturate else sums

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import numpy as np
@@ -29,9 +29,9 @@ from tilec.sim.instructions.tensor_core import (
 )
 from tilec.sim.lanes import ALL_LANES, WARP, Array, Value, collapse, ranges, stack
 from tilec.sim.machine import Step, Strand, Wait, Warp
-from tilec.sim.memory import Access, place_in_shared
+from tilec.sim.memory import place_in_shared
 from tilec.sim.queues import Work
-from tilec.sim.races import by_agent, mention
+from tilec.sim.races import Actor, Kind, mention
 from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Variable
 
 WARPGROUP = 4
@@ -57,7 +57,7 @@ class Chain:
     def __init__(self, instruction: Instruction, slots: list[int], kind: str, sums: Array) -> None:
         self.instruction, self.kind, self.sums = instruction, kind, sums
         self.slots = set(slots)  # every register that a mark may have been moved to
-        self.marks = [Owned(self, index) for index in range(len(slots))]
+        self.marks = tuple(Owned(self, index) for index in range(len(slots)))
         self.products: deque[Callable[[Array], Array]] = deque()  # issued, and not yet added
         self.issued = self.retired = 0
 
@@ -90,6 +90,7 @@ class _Queue:
     open: list[_Issued] = field(default_factory=list)
     groups: dict[int, list[_Issued]] = field(default_factory=dict)  # by number, until this warp has waited for them
     serials: list[int] = field(default_factory=list)  # of each commit
+    landed: int = 0  # groups, through the wait of any warp of the four
 
 
 def _register_race(what: str, owner: Instruction) -> RaceError:
@@ -112,34 +113,46 @@ def touched_in_flight(strand: Strand, instruction: Instruction) -> RaceError | N
     return None
 
 
-def operand_access(warp: Warp, descriptor: Value, rows: range, mn_major: bool) -> Access:
-    if descriptor.__class__ is not int and (descriptor := collapse(descriptor)).__class__ is not int:
-        raise ProtocolError("the lanes of a warp give wgmma different descriptors")
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    span, base_offset = _SPAN_OF_CODE[descriptor >> 62], descriptor >> 49 & 7
-    pattern = operand_chunks(start % _SWIZZLE_PERIOD, leading, stride, span, base_offset, rows, mn_major)
-    return place_in_shared(warp.block, warp.block.shared, start & -_SWIZZLE_PERIOD, pattern, "wgmma")
+class _Tile:
+    """An operand in shared memory. It keeps its values, since the warps of a block all read the same B."""
+
+    def __init__(self, warp: Warp, descriptor: int, kind: str, rows: range, mn_major: bool) -> None:
+        start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+        span, base_offset = _SPAN_OF_CODE[descriptor >> 62], descriptor >> 49 & 7
+        pattern = operand_chunks(start % _SWIZZLE_PERIOD, leading, stride, span, base_offset, rows, mn_major)
+        self.access = place_in_shared(warp.block, warp.block.shared, start & -_SWIZZLE_PERIOD, pattern, "wgmma")
+        self._form = kind, len(rows), mn_major
+        self._raw, self._values = b"", np.empty(0)
+
+    def values(self, warp: Warp, instruction: Instruction) -> Array:
+        """The (k, mn) matrix that is there now."""
+        chunks = self.access.read()
+        if (raw := chunks.tobytes()) != self._raw:
+            self._raw, self._values = raw, operand_matrix(chunks, *self._form).T
+            warp.warn_if_unwritten(instruction, self.access, chunks)
+        return self._values
 
 
-def _chain_for(
-    instruction: Instruction, registers: list[Value], slots: list[int], kind: str, n: int, keep: bool
+class _Tiles(dict[tuple[int, str, range, bool], _Tile]):
+    def find(self, warp: Warp, descriptor: Value, kind: str, rows: range, mn_major: bool) -> _Tile:
+        if descriptor.__class__ is not int and (descriptor := collapse(descriptor)).__class__ is not int:
+            raise ProtocolError("the lanes of a warp give wgmma different descriptors")
+        key = descriptor, kind, rows, mn_major
+        if key not in self:
+            self[key] = _Tile(warp, *key)
+        return self[key]
+
+
+def _start_chain(
+    instruction: Instruction, values: tuple[Value, ...], slots: list[int], kind: str, n: int, keep: bool
 ) -> Chain:
-    values = [registers[slot] for slot in slots]
-    if values[0].__class__ is Owned:
-        chain: Chain = values[0].chain
-        if len(values) == len(chain.marks) and all(map(operator.is_, values, chain.marks)):
-            chain.instruction = instruction
-            return chain
     for value in values:
         if value.__class__ is Owned:
             raise _register_race("part of an accumulator was changed", value.chain.instruction)
-    sums = np.zeros((_ROWS, n))
-    if keep:
-        sums = decode(codes_of(stack(values, 32), kind).take(fragment("D", _ROWS, n, kind)), kind)
-    chain = Chain(instruction, slots, kind, sums)
-    for slot, mark in zip(slots, chain.marks, strict=True):
-        registers[slot] = mark
-    return chain
+    if not keep:
+        return Chain(instruction, slots, kind, np.zeros((_ROWS, n)))
+    sums = decode(codes_of(stack(values, 32), kind).take(fragment("D", _ROWS, n, kind)), kind)
+    return Chain(instruction, slots, kind, sums)
 
 
 @translates("wgmma.mma_async", blocking=True)
@@ -154,37 +167,48 @@ def _multiply(op: Op) -> Step:
     negate = len(numbers) >= 2 and numbers[0] * numbers[1] < 0
     a_transposed, b_transposed = len(numbers) == 4 and bool(numbers[2]), len(numbers) > 2 and bool(numbers[-1])
     targets, a_slots, b_slot = op.targets(d), op.sources(a, "b32" if a_in_registers else "b64"), op.source(b, "b64")
-    keep_slot, flip = op.predicate(accumulate)
+    (keep_slot, flip), accumulators = op.predicate(accumulate), operator.itemgetter(*targets)
+
+    def chain_for(registers: list[Value], keep: bool) -> Chain:
+        values = accumulators(registers)
+        chain: Chain
+        if values[0].__class__ is Owned and values == values[0].chain.marks:
+            chain = values[0].chain
+            chain.instruction = instruction
+            return chain
+        chain = _start_chain(instruction, values, targets, d_kind, n, keep)
+        for slot, mark in zip(targets, chain.marks, strict=True):
+            registers[slot] = mark
+        return chain
 
     def step(strand: Strand) -> Wait | None:
         if wait := strand.gather():
             return wait
         strand.require_whole_warp()
-        warp, registers = strand.warp, strand.registers
+        warp, registers, tiles = strand.warp, strand.registers, strand.warp.block.unit(_Tiles)
         keep, first_row = bool(registers[keep_slot] ^ flip), warp.index % WARPGROUP * _ROWS
         held = [(slot, registers[slot]) for slot in a_slots] if a_in_registers else []
-        tiles = [operand_access(warp, registers[b_slot], range(n), b_transposed)]
+        a_tile, b_tile = None, tiles.find(warp, registers[b_slot], b_kind, range(n), b_transposed)
         if a_in_registers:
             codes = codes_of(stack([value for _, value in held], 32), a_kind).take(fragment("A", _ROWS, k, a_kind))
         else:
-            tiles.append(operand_access(warp, registers[a_slots[0]], range(first_row, first_row + _ROWS), a_transposed))
+            a_tile = tiles.find(warp, registers[a_slots[0]], a_kind, range(first_row, first_row + _ROWS), a_transposed)
         if shadow := warp.block.cluster.shadow(warp.block.shared):
-            actor = by_agent(warp, instruction, ALL_LANES, warp.clock.base + Unit.MMA)
-            for tile in tiles:
-                shadow.touch(tile, actor)
+            clock = warp.clock
+            actor = Actor(warp, clock.timeline.stamp(instruction, warp), clock.vector, clock.base + Unit.MMA)
+            for tile in filter(None, (a_tile, b_tile)):
+                if shadow.clashes(tile.access, actor, Kind.READ):  # unless they are the warp's own fenced writes
+                    shadow.check(tile.access, replace(actor, clock=clock.seen_by(ALL_LANES)), Kind.READ)
+                shadow.enter(tile.access, actor, Kind.READ)
 
         def add_product(sums: Array) -> Array:
-            chunks = [tile.read() for tile in tiles]
-            left = decode(codes, a_kind) if a_in_registers else operand_matrix(chunks[1], a_kind, _ROWS, a_transposed)
-            product = (-left if negate else left) @ operand_matrix(chunks[0], b_kind, n, b_transposed).T
-            if shadow and (d_kind == "s32" or np.isnan(product[0].sum() + product[:, 0].sum())):
-                for tile, read in zip(tiles, chunks, strict=True):
-                    warp.warn_if_unwritten(instruction, tile, read)
+            left = a_tile.values(warp, instruction).T if a_tile else decode(codes, a_kind)
+            product = (-left if negate else left) @ b_tile.values(warp, instruction)
             if keep:
                 product += sums
             return round_sums(product, d_kind, saturate)
 
-        chain = _chain_for(instruction, registers, targets, d_kind, n, keep)
+        chain = chain_for(registers, keep)
         chain.products.append(add_product)
         chain.issued = count = chain.issued + 1
         issued = _Issued(warp.block.cluster.issue(Work(instruction, warp, lambda: chain.compute(count))), chain, held)
@@ -234,16 +258,18 @@ def _wait(op: Op) -> Step:
         if len(group) < WARPGROUP:
             raise ProtocolError(f"wgmma takes four warps, and the block has only {len(group)} from warp {first} on")
 
+        queues = [(member, member.unit(_Queue)) for member in group]
+
         def behind() -> list[int]:
-            return [member.index for member in group if len(member.unit(_Queue).serials) < count]
+            return [member.index for member, theirs in queues if len(theirs.serials) < count]
 
         if behind():
             return Wait(lambda: not behind(), lambda: f"warps {ranges(behind())} to commit the same wgmmas", retry=True)
-        for member in group:
-            theirs = member.unit(_Queue)
-            for number in due:
-                for issued in theirs.groups.get(number, ()):
+        for member, theirs in queues:
+            for number in range(theirs.landed, count):
+                for issued in theirs.groups[number]:
                     issued.work.land()
+            theirs.landed = max(theirs.landed, count)
             learn(warp.clock.vector, member.clock.base + Unit.MMA, theirs.serials[count - 1])
         for number in due:
             for issued in queue.groups.pop(number):
