@@ -13,8 +13,6 @@ from tilec.runtime.plan import MapArgument, Plan, Step
 from tilec.runtime.variants import Variant, Variants
 
 _MOST_PREPARED = 1024
-# What a launch returns when the thread has no current context, or that of another device.
-_WRONG_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE")
 
 # The first three arguments of cuLaunchKernelEx, then the objects that own the memory behind them.
 Prepared = tuple[Any, Any, int, object]
@@ -52,10 +50,8 @@ class GpuPlan:
         self.prepared[key] = launches
         return launches
 
-    def recover(self, status: Any, config: Any, function: Any, parameters: int) -> None:
-        """Asking for the thread's context would cost every launch, so it is put right when the driver objects."""
-        if status.name not in _WRONG_CONTEXT:
-            raise driver.failure("cuLaunchKernelEx", status)
+    def retry(self, config: Any, function: Any, parameters: int) -> None:
+        """The driver refuses a launch if the thread has no context, or another device's. Asking first costs more."""
         with self._card.current():
             driver.call("cuLaunchKernelEx", config, function, parameters, 0)
 

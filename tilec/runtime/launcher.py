@@ -35,7 +35,7 @@ def launch(args):
     for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key):
         status, = launch_kernel(config, function, parameters, 0)
         if status:
-            plan.recover(status, config, function, parameters)
+            plan.retry(config, function, parameters)
     return {result}
 """
 
