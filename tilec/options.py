@@ -17,8 +17,10 @@ class Options:
     wgmma: bool = True
     tma: bool = True
     warp_specialize: bool = True
+    defer_release: bool = True  # keep one K step of wgmma in flight
     rotate: bool = True
     guard_masks: bool = True
+    dependent_launch: bool = True
     share_sm: bool = True  # limit registers so that two blocks fit an SM
 
 

@@ -46,6 +46,12 @@ class Buffer:
         return self.base or self
 
     @property
+    def geometry(self) -> tuple[Expr, ...]:
+        """The expressions that an access depends on, besides its indices."""
+        address = self.address if self.address is not None else self.root.address
+        return (*self.shape, *(self.strides or ()), *(() if address is None else (address,)))
+
+    @property
     def extents(self) -> tuple[int, ...]:
         """The shape of a buffer that is not global."""
         extents = tuple(n for extent in self.shape if (n := as_int(extent)) is not None)

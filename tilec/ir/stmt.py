@@ -59,6 +59,13 @@ class Stmt:
         for expr in self.expressions():
             yield from reads_of(expr)
 
+    def elements(self) -> Iterator[Load]:
+        """Every element that this statement names, whether to read it, to write it or for its address."""
+        if self.place_field:
+            yield getattr(self, self.place_field)
+        for expr in self.expressions():
+            yield from (node for node in (expr.walk() if expr.reads_memory else ()) if isinstance(node, Load))
+
     def map_blocks(self, change: Callable[[Block], Iterable[Stmt]]) -> Self:
         blocks: dict[str, Any] = {name: tuple(change(getattr(self, name))) for name in self.block_fields}
         return dataclasses.replace(self, **blocks) if blocks else self

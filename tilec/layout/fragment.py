@@ -105,9 +105,9 @@ class FragmentLayout:
         if thread is None or register is None:
             return None
         layout = FragmentLayout.of(shape, thread, register, origin.tolist())
-        return layout if layout._is_one_to_one() else None
+        return layout if layout.is_one_to_one() else None
 
-    def _is_one_to_one(self) -> bool:
+    def is_one_to_one(self) -> bool:
         """Whether the digits that replicate are the only way for two places to hold one element."""
         if not all(digit.step for digit in self.register_digits):
             return False
@@ -243,7 +243,7 @@ def coalesced(
 
 
 def _split_threads(counts: Sequence[int], threads: int) -> tuple[int, ...]:
-    """Threads along each dimension: few trips, and then many threads along the first."""
+    """Threads along each dimension: few trips, and then one warp along the first, so that its rows reduce by shuffles."""
 
     def splits(counts: Sequence[int], threads: int) -> Iterable[tuple[int, ...]]:
         if not counts:
@@ -257,6 +257,6 @@ def _split_threads(counts: Sequence[int], threads: int) -> tuple[int, ...]:
     def cost(split: tuple[int, ...]) -> tuple[float, ...]:
         trips = math.prod(-(-count // share) for count, share in zip(counts, split, strict=True))
         scattered = split[0] < min(counts[0] / 2, 8)  # neighbouring lanes would not fill a memory sector
-        return trips * (2 if scattered else 1), *(-share for share in split)
+        return trips * (2 if scattered else 1), -min(split[0], 32), split[0], *(-share for share in split)
 
     return min(splits(counts, threads), key=cost)

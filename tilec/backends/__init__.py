@@ -1,0 +1,1 @@
+"""Lowers the scheduled program to the statements of one thread, and prints those as CUDA."""

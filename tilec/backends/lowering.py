@@ -1,0 +1,199 @@
+"""Replaces every tile operation by the statements of one thread, and wraps the roles into one kernel body."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from tilec.backends import library, mma, sync, wgmma
+from tilec.backends.addresses import guard_global_accesses
+from tilec.backends.atomics import lower_atomic
+from tilec.backends.calls import Comment, run
+from tilec.backends.loops import lower_parallel
+from tilec.backends.reductions import lower_reduce
+from tilec.backends.state import Emitter, Site
+from tilec.backends.tma import lower_tensor_copy
+from tilec.backends.vectors import lower_vectorised
+from tilec.dtypes import bool_
+from tilec.hardware.targets import WARP
+from tilec.ir.buffer import flatten
+from tilec.ir.context import Context, Threads
+from tilec.ir.expr import Expr, Load, Op, Var, all_of, as_expr, as_int, le, lt
+from tilec.ir.launch import TensorMapSpec
+from tilec.ir.scheduled import ChannelOp, Commit, Prefetch, ProxyFence, TensorCopy, Wait
+from tilec.ir.stmt import (
+    Atomic,
+    Barrier,
+    Block,
+    Collective,
+    For,
+    Gemm,
+    If,
+    Let,
+    OnThreads,
+    Parallel,
+    Reduce,
+    Stmt,
+    accesses,
+    guarded,
+    transform,
+    walk,
+)
+from tilec.schedule.plan import Schedule
+from tilec.schedule.storage import channels_of
+
+EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit}
+MOST_UNROLLED_TRIPS = 256  # of a loop whose variable picks a register
+_S = TypeVar("_S", bound=Stmt)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    body: Block
+    tensor_maps: dict[TensorMapSpec, Var]
+
+
+def lower(schedule: Schedule, context: Context) -> Lowered:
+    kernel, loc, plan = context.kernel, context.kernel.loc, schedule.registers
+    warp, lane = Var.counter("warp", -(-kernel.threads // WARP)), Var.counter("lane", WARP)
+    site = Site(context, context.block, warp, lane)
+    lowering = _Lowering(schedule)
+    producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
+
+    thread: Expr = library.THREAD_INDEX()
+    feeds_descriptors = bool(producer) or any(stmt.queue == "gemm" for stmt in walk(schedule.consumer))
+    head: list[Stmt] = [
+        Let(kernel.thread, thread, loc=loc),
+        Let(warp, library.UNIFORM(thread // WARP) if feeds_descriptors else thread // WARP, loc=loc),
+        Let(lane, thread % WARP, loc=loc),
+        *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.launched)),
+    ]
+    if producer:
+        # Built without simplifying: `warp` claims to be a consumer's.
+        consumer_warps = as_expr(kernel.threads // WARP)
+        is_consumer = Op("lt", (warp, consumer_warps), bool_)
+        is_loader = all_of([Op("eq", (warp, consumer_warps), bool_), library.ELECT(dtype=bool_)])
+        channels = channels_of(schedule.consumer)
+        setup = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
+        setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, kernel.threads // WARP, loc)]
+        head += [
+            If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc),
+            run(library.SYNC_BLOCK(), loc),
+        ]
+
+        def role(note: str, is_producer: bool, block: Block) -> Block:
+            change, count = (
+                (library.SHRINK_REGISTERS, plan.producer) if is_producer else (library.GROW_REGISTERS, plan.consumer)
+            )
+            ordered = [run(library.DEPENDENT_LAUNCH(), loc)] if schedule.dependent_launch else []
+            block = (
+                *(stmt for channel in channels for stmt in sync.start_position(channel, is_producer, loc)),
+                *ordered,
+                *block,
+            )
+            registers = [run(change(template=count), loc)] if count else []
+            return Comment(note, loc=loc), *registers, *(guarded(is_loader, block, loc) if is_producer else block)
+
+        body = (
+            If(
+                is_consumer,
+                role("the program's own threads", False, body),
+                role("the producer", True, producer),
+                loc=loc,
+            ),
+        )
+
+    body = transform((*head, *body), lambda stmt: _lower_thread_op(stmt, context))
+    return Lowered(guard_global_accesses(body, context), site.tensor_maps)
+
+
+class _Lowering:
+    def __init__(self, schedule: Schedule) -> None:
+        self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads)
+        self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
+
+    def block(self, block: Block, site: Site) -> Block:
+        result: list[Stmt] = []
+        for stmt in block:
+            lowered = self.statement(stmt, site)
+            is_announced = isinstance(stmt, Parallel | Gemm | Reduce | TensorCopy) or (
+                isinstance(stmt, For) and stmt.stages
+            )
+            result += [Comment(_note(stmt), loc=stmt.loc), *lowered] if is_announced and lowered else lowered
+        return tuple(result)
+
+    def statement(self, stmt: Stmt, site: Site) -> Block:
+        loc = stmt.loc
+        match stmt:
+            case Parallel():
+                commits = stmt.asynchronous and not any(isinstance(parent, Prefetch) for parent in site.parents)
+                return *lower_parallel(stmt, site), *([run(library.CP_ASYNC_COMMIT(), loc)] if commits else [])
+            case Gemm(plan=plan) if plan is not None:
+                return EMITTERS[plan.emitter](_on_registers(stmt, site.context), site)
+            case Reduce():
+                return lower_reduce(stmt, site)
+            case TensorCopy():
+                return lower_tensor_copy(_on_registers(stmt, site.context), site)
+            case ChannelOp():
+                return sync.lower_channel_op(stmt, site, not self.read_by_lanes.isdisjoint(stmt.channel.tiles))
+            case Wait():
+                return sync.lower_wait(stmt, site)
+            case Commit():
+                return (run(library.CP_ASYNC_COMMIT(), loc),)
+            case ProxyFence():
+                return (run(library.PROXY_FENCE(), loc),)
+            case Barrier():
+                return (self.barriers.lower(stmt, site.threads),)
+            case Prefetch():
+                return self.block(stmt.body, site.inside(stmt))
+            case OnThreads():
+                return self.on_threads(stmt, site)
+        lowered = _on_registers(stmt, site.context).map_blocks(lambda inner: self.block(inner, site.inside(stmt)))
+        if isinstance(lowered, For) and lowered.kind == "vectorized":
+            return lower_vectorised(lowered, site)
+        if isinstance(lowered, For) and lowered.kind == "serial" and any(isinstance(s, Gemm) for s in walk([stmt])):
+            return (replace(lowered, unroll_factor=1),)
+        return (lowered,)
+
+    def on_threads(self, stmt: OnThreads, site: Site) -> Block:
+        threads, loc = Threads(stmt.first, stmt.count), stmt.loc
+        if not (threads.are_whole() and site.threads.are_whole()):
+            thread, warp = site.context.kernel.thread, site.context.kernel.thread // WARP - threads.first // WARP
+            inside = all_of([le(threads.first, thread), lt(thread, threads.end)])
+        else:
+            warp = site.warp - (threads.first - site.threads.first) // WARP
+            inside = all_of([le(0, warp), lt(warp, threads.size // WARP)])
+        own = Var.counter("own_warp", -(-threads.size // WARP))
+        body = self.block(stmt.body, replace(site.inside(stmt), threads=threads, warp=own))
+        return guarded(inside, [Let(own, warp, loc=loc), *body], loc)
+
+
+def _note(stmt: Stmt) -> str:
+    if isinstance(stmt, Gemm) and stmt.plan:
+        return f"{stmt.plan.warps_m} x {stmt.plan.warps_n} warps"
+    return ""
+
+
+def _on_registers(stmt: _S, context: Context) -> _S:
+    """Outside a parallel loop, every thread holds all of a fragment, in row-major order."""
+
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer.scope == "fragment":
+            return context.registers_of(expr.buffer)[flatten(expr.args, expr.buffer.extents),]
+        return expr
+
+    return stmt.map_operands(lambda expr: expr.rewrite(rule))
+
+
+def _lower_thread_op(stmt: Stmt, context: Context) -> Block:
+    if isinstance(stmt, Atomic):
+        return lower_atomic(stmt, context.target)
+    if isinstance(stmt, Collective):
+        return (sync.lower_collective(stmt),)
+    if isinstance(stmt, For) and stmt.kind != "unrolled" and 0 < (as_int(stmt.extent) or 0) <= MOST_UNROLLED_TRIPS:
+        # An array stays in registers only if its indices are constants.
+        loads = (element for inner in walk(stmt.body) for element in inner.elements())
+        picks = any(e.buffer.scope == "local" and any(stmt.var in index.variables for index in e.args) for e in loads)
+        if picks and (stmt.unroll_factor != 1 or stmt.extent.hi <= 8):
+            return (replace(stmt, kind="unrolled", unroll_factor=None),)
+    return (stmt,)

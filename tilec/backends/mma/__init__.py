@@ -1,0 +1,88 @@
+"""The mma.sync emitter: each warp loads one K step of its operands into registers, and multiplies them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilec import dtypes as t
+from tilec.backends import library
+from tilec.backends.calls import Helper, helper, pointer, run
+from tilec.backends.loops import lower_parallel
+from tilec.backends.state import Site, unrolled
+from tilec.hardware.mma import MMA_N, PTX_TYPES, Atom, operand_type
+from tilec.hardware.targets import WARP
+from tilec.ir.buffer import Buffer, Region
+from tilec.ir.expr import Expr, Load, Var, as_expr, cast, const, lt, op, select
+from tilec.ir.stmt import Block, For, Gemm, Stmt, guarded, parallel, store
+from tilec.layout.fragment import FragmentLayout
+from tilec.selection.gemms import atom_of
+
+
+def emit(gemm: Gemm, site: Site) -> Block:
+    assert gemm.plan is not None
+    context, loc = site.context, gemm.loc
+    atom, (m, n, k), warps = atom_of(gemm, context), gemm.mnk, (gemm.plan.warps_m, gemm.plan.warps_n)
+    steps_m, steps_n = atom.steps(m, n, *warps)
+    acc = context.registers_of(gemm.c.buffer)
+    step = Var.counter("k", -(-k // atom.k))
+    loop = For(step, as_expr(-(-k // atom.k)), (), "unrolled", loc=loc)
+
+    a_layout = atom.operand_a(steps_m * atom.m * warps[0], atom.k, *warps)
+    b_layout = atom.operand_b(steps_n * MMA_N * warps[1], atom.k, *warps)
+    load_a, a_atom = _operand(gemm.a, not gemm.transpose_a, a_layout, steps_m, atom, loop, site)
+    load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, atom, loop, site)
+    instruction = _instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype)
+
+    def multiply(i: Expr, j: Expr) -> Block:
+        result = acc[(i * steps_n + j) * (atom.m * MMA_N // WARP),]
+        return (run(instruction(pointer(result), pointer(a_atom(i)), pointer(b_atom(j))), loc),)
+
+    products = unrolled("n", steps_n, lambda j: unrolled("m", steps_m, lambda i: multiply(i, j), loc), loc)
+    clear = guarded(gemm.clear, unrolled("r", acc.size, lambda r: [store(acc[r,], 0, loc)], loc), loc)
+    return *clear, replace(loop, body=(*load_a, *load_b, *products))
+
+
+def _operand(
+    region: Region, k_is_last: bool, layout: FragmentLayout, atoms: int, atom: Atom, steps: For, site: Site
+) -> tuple[Block, Callable[[Expr], Load]]:
+    """The code that loads one K step, and the first register of each of the warp's atoms."""
+    context, source, loc = site.context, region.buffer, steps.loc
+    rows, k = region.extents[-2:] if k_is_last else region.extents[:-3:-1]
+    dtype = source.dtype if source.dtype in atom.inputs else atom.inputs[0]
+    per_atom = layout.registers // atoms
+    if source.scope == "fragment" and dtype is source.dtype and k % atom.k == 0:
+        held = context.registers_of(source)
+        return (), lambda number: held[(number * (k // atom.k) + steps.var) * per_atom,]
+
+    def element(at: tuple[Var, ...]) -> list[Stmt]:
+        # Rows beyond the tile feed results that nothing reads, but K beyond it must add zero.
+        row = op("min", at[0], rows - 1) if source.scope == "shared" else at[0]
+        column = steps.var * atom.k + at[1]
+        value = cast(region.at((row, column) if k_is_last else (column, row)), dtype)
+        return [store(tile[at], select(lt(column, k), value, const(0, dtype)), loc)]
+
+    tile = Buffer.new(f"{source.name}_step", layout.shape, dtype, "fragment", loc)
+    context.fragments[tile] = layout
+    loads = lower_parallel(replace(parallel(layout.shape, element, loc), layout=layout), site.inside(steps))
+    return loads, lambda number: context.registers_of(tile)[number * per_atom,]
+
+
+@functools.cache
+def _instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType) -> Helper:
+    shape, types = f"m{atom.m}n{MMA_N}k{atom.k}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
+    word, letter = ("double", "d") if a is t.float64 else ("unsigned", "r")
+    sum_word, sum_letter = ("float", "f") if acc.storage is t.float32 else (word, letter)
+    a_count, b_count = (rows * atom.k // WARP // atom.per_register for rows in (atom.m, MMA_N))
+    count = atom.m * MMA_N // WARP // max(1, 4 // acc.bytes)
+    sums = library.operand_list(0, count)
+    return helper(f"""
+        DEVICE void mma_sync_{shape}_{"_".join(types)}(void* accumulator, const void* left, const void* right) {{
+          {sum_word}* d = ({sum_word}*)accumulator;
+          const {word} *a = (const {word}*)left, *b = (const {word}*)right;
+          asm volatile("mma.sync.aligned.{shape}.row.col.{".".join(types)}.{types[0]} "
+                       "{sums}, {library.operand_list(count, a_count)}, {library.operand_list(count + a_count, b_count)}, {sums};"
+                       : {library.constraints("+" + sum_letter, "d", count)}
+                       : {library.constraints(letter, "a", a_count)}, {library.constraints(letter, "b", b_count)});
+        }}""")

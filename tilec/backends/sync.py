@@ -1,0 +1,118 @@
+"""Lowers channels, waits, barriers, and the functions of a warp."""
+
+from __future__ import annotations
+
+from tilec import dtypes as t
+from tilec.backends import library, wgmma
+from tilec.backends.calls import Helper, helper, pointer, run
+from tilec.backends.state import Site, unrolled
+from tilec.errors import Loc, ProgramError, ResourceError
+from tilec.hardware.targets import NAMED_BARRIERS, WARP
+from tilec.ir.context import Threads
+from tilec.ir.expr import Expr, as_int, cast, const, eq, op, reinterpret, select
+from tilec.ir.scheduled import Channel, ChannelOp, Wait
+from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, store, walk
+
+_COLLECTIVES = {
+    "shfl_idx": "__shfl_sync", "shfl_xor": "__shfl_xor_sync", "shfl_up": "__shfl_up_sync",
+    "shfl_down": "__shfl_down_sync", "any": "__any_sync", "all": "__all_sync", "ballot": "__ballot_sync",
+    "match_any": "__match_any_sync", "sync_warp": "__syncwarp", "activemask": "__activemask",
+    "block_count": "__syncthreads_count", "block_and": "__syncthreads_and", "block_or": "__syncthreads_or",
+}  # fmt: skip
+_MATCH_ALL = helper("""
+    template <class T> DEVICE unsigned match_all(unsigned mask, T value) {
+      int all_agree;
+      return __match_all_sync(mask, value, &all_agree);
+    }
+""")
+
+
+def open_barriers(channel: Channel, consumer_warps: int, loc: Loc) -> Block:
+    def one_stage(stage: Expr) -> Block:
+        sides = ((channel.full, 1), (channel.empty, consumer_warps))
+        return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
+
+    return unrolled("stage", channel.stages, one_stage, loc)
+
+
+def start_position(channel: Channel, is_producer: bool, loc: Loc) -> Block:
+    """A fresh barrier lets parity 1 pass, which takes the producer through its first lap."""
+    return store(channel.stage[()], 0, loc), store(channel.phase[()], int(is_producer), loc)
+
+
+def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Block:
+    channel, loc = stmt.channel, stmt.loc
+    stage, phase, previous = channel.stage[()], channel.phase[()], channel.previous[()]
+    if stmt.kind == "acquire":
+        return (
+            run(library.MBARRIER_WAIT(pointer(channel.empty[stage,]), phase), loc),
+            run(library.MBARRIER_EXPECT(pointer(channel.full[stage,]), stmt.nbytes), loc),
+        )
+    if stmt.kind == "wait":
+        return (run(library.MBARRIER_WAIT(pointer(channel.full[stage,]), phase), loc),)
+    if stmt.kind == "release":
+        arrive = run(library.MBARRIER_ARRIVE(pointer(channel.empty[previous,]), eq(site.lane, 0)), loc)
+        return (run(library.SYNC_WARP(), loc), arrive) if has_lane_readers else (arrive,)
+    wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
+    advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
+    return (store(previous, stage, loc), *advance) if stmt.kind == "advance" else advance
+
+
+def lower_wait(wait: Wait, site: Site) -> Block:
+    if wait.on == "gemm":
+        fragments = dict.fromkeys(access.buffer for access in wait.completed if access.buffer.scope == "fragment")
+        pins = (wgmma.pin(fragment, site.context, wait.loc) for fragment in fragments)
+        return run(library.WGMMA_WAIT(template=wait.pending), wait.loc), *pins
+    for_stores = library.TMA_WAIT_READ if wait.reads_only else library.TMA_WAIT
+    return (run((library.CP_ASYNC_WAIT if wait.on == "cp_async" else for_stores)(template=wait.pending), wait.loc),)
+
+
+class BarrierNumbers:
+    """Gives each range of threads a named barrier that the program does not use itself."""
+
+    def __init__(self, body: Block, launched: int) -> None:
+        taken = {as_int(stmt.number) for stmt in walk(body) if isinstance(stmt, Barrier) and stmt.number is not None}
+        self._free = [number for number in range(1, NAMED_BARRIERS) if number not in taken]
+        self._numbers: dict[Threads, int] = {}
+        self._launched = launched
+
+    def lower(self, barrier: Barrier, threads: Threads) -> Stmt:
+        loc, warp_threads = barrier.loc, -(-threads.size // WARP) * WARP
+        if barrier.number is not None:
+            return run(
+                library.NAMED_BARRIER(barrier.number, warp_threads if barrier.count is None else barrier.count), loc
+            )
+        if threads.size == self._launched:
+            return run(library.SYNC_BLOCK(), loc)
+        if threads.first // WARP == (threads.end - 1) // WARP:
+            return run(library.SYNC_WARP(const((1 << threads.size) - 1 << threads.first % WARP, t.uint32)), loc)
+        if threads.first % WARP or (threads.end % WARP and threads.end != self._launched):
+            raise ProgramError(
+                f"{threads} need a barrier here, but are not whole warps",
+                loc,
+                f"Make the range start and end at multiples of {WARP}.",
+            )
+        if threads not in self._numbers:
+            if not self._free:
+                raise ResourceError(
+                    f"the kernel needs more than {NAMED_BARRIERS} barriers", loc, "Use fewer ranges of threads."
+                )
+            self._numbers[threads] = self._free.pop()
+        return run(library.NAMED_BARRIER(self._numbers[threads], warp_threads), loc)
+
+
+def lower_collective(stmt: Collective) -> Stmt:
+    function = _MATCH_ALL if stmt.name == "match_all" else Helper(_COLLECTIVES[stmt.name])
+    args = list(stmt.args)
+    if stmt.result is None:
+        return run(function(*args), stmt.loc)
+    dtype = stmt.result.dtype
+    if stmt.name.startswith(("shfl", "match")) and args[1].dtype.bits < 32:  # the instructions move whole registers
+        bits = t.unsigned(args[1].dtype.bits)
+        args[1] = cast(reinterpret(args[1], bits), t.uint32)
+        if stmt.name.startswith("shfl"):
+            return Let(stmt.result, reinterpret(cast(function(*args, dtype=t.uint32), bits), dtype), loc=stmt.loc)
+    value: Expr = function(*args, dtype=dtype)
+    if stmt.name in ("any", "all", "block_and", "block_or"):
+        value = cast(op("ne", value, 0), dtype)
+    return Let(stmt.result, value, loc=stmt.loc)

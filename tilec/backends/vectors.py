@@ -1,0 +1,272 @@
+"""Lowers a few independent, neighbouring iterations of one thread to wide loads, stores and conversions.
+
+Loads move ahead of the arithmetic and stores behind it, through small arrays that nvcc keeps in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilec.backends import library
+from tilec.backends.addresses import is_inside
+from tilec.backends.atomics import vector_add
+from tilec.backends.calls import pointer, run
+from tilec.backends.cuda.conversions import pair_converter
+from tilec.backends.state import Site, unrolled
+from tilec.dtypes import float32
+from tilec.errors import Loc
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import (
+    TRUE,
+    Expr,
+    Load,
+    Op,
+    Var,
+    all_of,
+    as_int,
+    cast,
+    conjuncts,
+    is_op,
+    le,
+    linear,
+    lt,
+    negate,
+    op,
+    terms_of,
+)
+from tilec.ir.stmt import (
+    Atomic,
+    Block,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    guarded,
+    reads_of,
+    redirect,
+    substitute,
+    touched,
+    walk,
+    written,
+)
+from tilec.selection.copies import SMALLEST_CP_ASYNC, has_plain_edges, move_of
+
+WIDEST = 16  # iterations
+
+
+def lower_vectorised(loop: For, site: Site) -> Block:
+    extent = as_int(loop.extent)
+    width = math.gcd(extent or 1, WIDEST)
+    if (
+        extent is None
+        or extent <= 0
+        or any(isinstance(stmt, For) and stmt.kind == "vectorized" for stmt in walk(loop.body))
+    ):
+        return (replace(loop, kind="serial"),)
+    lane = Var.counter(loop.var.name, width)
+
+    def vector(trip: Expr) -> Block:
+        return vectorise(
+            substitute(loop.body, {loop.var: cast(trip * width + lane, loop.var.dtype)}), lane, width, site, loop.loc
+        )
+
+    return unrolled(f"{loop.var.name}_vector", extent // width, vector, loop.loc)
+
+
+def vectorise(body: Block, lane: Var, width: int, site: Site, loc: Loc, asynchronous: bool = False) -> Block:
+    """Runs `body` for each `lane` below `width`, a power of two."""
+    if not body:
+        return ()
+    vector = _Vector(lane, width, site, loc, body)
+    first = body[0]
+    if isinstance(first, Let) and lane not in first.value.variables and vector.is_ready(first.value):
+        return first, *vectorise(body[1:], lane, width, site, loc, asynchronous)
+    if len(body) == 1 and isinstance(first, If) and (condition := vector.for_all_lanes(first.condition)) is not None:
+        then, otherwise = (vectorise(branch, lane, width, site, loc, asynchronous) for branch in first.blocks)
+        return guarded(condition, then, first.loc, otherwise)
+    return (asynchronous and vector.as_cp_async()) or vector.lowered()
+
+
+class _Vector:
+    def __init__(self, lane: Var, width: int, site: Site, loc: Loc, body: Block) -> None:
+        self.lane, self.width, self.context, self.loc, self.body = lane, width, site.context, loc, body
+        self.bound = {var for stmt in walk(body) for var in stmt.binds}
+        self.changed = self.memories(written(body))
+        self.loads: list[Stmt] = []
+        self.stores: list[Stmt] = []
+        self.loaded: dict[tuple[Load, Expr], Load] = {}
+
+    def memories(self, buffers: Iterable[Buffer]) -> set[Buffer | None]:
+        return {self.context.memory(buffer) for buffer in buffers}
+
+    def is_ready(self, expr: Expr) -> bool:
+        """Whether an expression has the same value before the body as anywhere in it."""
+        return self.bound.isdisjoint(expr.variables) and self.changed.isdisjoint(
+            self.memories(a.buffer for a in reads_of(expr))
+        )
+
+    def is_addressable(self, element: Load) -> bool:
+        return all(map(self.is_ready, (*element.args, *element.buffer.geometry)))
+
+    def at(self, expr: Expr, lane: Expr | int) -> Expr:
+        return expr.substitute({self.lane: self.lane * 0 + lane})
+
+    def element_at(self, element: Load, lane: Expr | int) -> Load:
+        return Load(element.buffer, [self.at(index, lane) for index in element.args])
+
+    def for_all_lanes(self, condition: Expr) -> Expr | None:
+        """The condition without the lane, if all lanes agree on it."""
+        return self.at(condition, 0) if self.is_ready(condition) and self.lanes_agree(condition) else None
+
+    def lanes_agree(self, condition: Expr) -> bool:
+        if self.lane not in condition.variables or self.width == 1:
+            return True
+        if not isinstance(condition, Op):
+            return False
+        if condition.name in ("and", "or", "not"):
+            return all(map(self.lanes_agree, condition.args))
+        if condition.name not in ("lt", "le") or condition.args[0].dtype not in ("int32", "int64"):
+            return False
+        gap = condition.args[0] - condition.args[1] - int(condition.name == "le")  # the test is gap < 0
+        terms, offset = terms_of(gap)
+        loose = [
+            (t, k) for t, k in terms.items() if self.lane in t.variables or k * self.context.multiple(t) % self.width
+        ]
+        rest = linear(loose, offset, gap.dtype)
+        return math.isfinite(rest.hi - rest.lo) and rest.lo // self.width == rest.hi // self.width
+
+    def run_of(self, element: Load) -> int:
+        if element.buffer.scope not in ("global", "shared") or not self.is_addressable(element):
+            return 1
+        return self.context.run_length(element, self.lane, self.width)
+
+    def array(self, name: str, element: Expr) -> Buffer:
+        return Buffer.new(name, (self.width,), element.dtype, "local")
+
+    def as_cp_async(self) -> Block:
+        move = move_of(self.body)
+        if move is None or not self.lanes_agree(move.condition):
+            return ()
+        count = min(self.context.run_length(side, self.lane, self.width) for side in (move.src, move.dst))
+        if count * move.src.dtype.bytes < SMALLEST_CP_ASYNC:
+            return ()
+
+        def piece(number: Expr) -> Block:
+            src, dst = (self.element_at(side, number * count) for side in (move.src, move.dst))
+            inside = all_of([self.at(move.condition, 0), is_inside(src)])
+            return (
+                run(library.CP_ASYNC(pointer(dst), pointer(src), inside, template=count * src.dtype.bytes), self.loc),
+            )
+
+        return unrolled("piece", self.width // count, piece, self.loc)
+
+    def lowered(self) -> Block:
+        if self.width == 1:
+            return substitute(self.body, {self.lane: self.lane * 0})
+        scalar: list[Stmt] = []
+        for position, stmt in enumerate(self.body):
+            stale = self.memories(written(self.body[:position]))
+            if isinstance(stmt, Let | Store | Atomic):
+                stmt = replace(stmt, value=self.with_wide_loads(stmt.value, TRUE, stale))
+            if isinstance(stmt, Store | Atomic):
+                if self.context.memory(stmt.place.buffer) not in self.memories(touched(self.body[position + 1 :])):
+                    stmt = self.with_wide_store(stmt)
+            scalar.append(stmt)
+        direct = self.as_direct_move(scalar)
+        loop = For(self.lane, self.lane * 0 + self.width, tuple(scalar), "unrolled", loc=self.loc)
+        return direct or (*self.loads, loop, *self.stores)
+
+    def as_direct_move(self, scalar: list[Stmt]) -> Block:
+        """A plain copy from one array to another is left out: the loads write the array that the stores read."""
+        stmt = scalar[0]
+        if len(scalar) > 1 or not isinstance(stmt, Store) or stmt.value not in self.loaded.values() or not self.stores:
+            return ()
+        assert isinstance(stmt.value, Load)
+        return (*self.loads, *redirect(self.stores, {stmt.place.buffer: stmt.value.buffer}))
+
+    def with_wide_loads(self, expr: Expr, condition: Expr, stale: set[Buffer | None]) -> Expr:
+        if not expr.reads_memory or is_op(expr, "address"):
+            return expr
+        if isinstance(expr, Load) and self.context.memory(expr.buffer) not in stale:
+            if (wide := self.wide_load(expr, condition)) is not None:
+                return wide
+        tests = [TRUE] * len(expr.args)
+        if is_op(expr, "select"):
+            tests[1:] = expr.args[0], negate(expr.args[0])
+        elif (is_op(expr, "and") or is_op(expr, "or")) and expr.dtype == "bool":
+            tests[1] = expr.args[0] if is_op(expr, "and") else negate(expr.args[0])
+        sides = zip(expr.args, tests, strict=True)
+        return expr.with_args([self.with_wide_loads(arg, op("and", condition, test), stale) for arg, test in sides])
+
+    def wide_load(self, element: Load, condition: Expr) -> Load | None:
+        count = self.run_of(element)
+        if count == 1 or not has_plain_edges(element, self.context):
+            return None
+        shared_tests = [self.for_all_lanes(test) for test in conjuncts(condition)]
+        guard = all_of(test for test in shared_tests if test is not None)
+        if None in shared_tests:  # the lanes that their test keeps out load too, which must do no harm
+            bounds = zip(element.args, element.buffer.shape, strict=True)
+            in_tile = all_of(test for index, extent in bounds for test in (le(0, index), lt(index, extent))) == TRUE
+            if not (element.buffer.root.address is None if element.buffer.scope == "global" else in_tile):
+                return None
+        if (element, guard) not in self.loaded:
+            array = self.array(f"{element.buffer.name}_in", element)
+            vector_type = library.VECTOR_TYPES[count * element.dtype.bytes]
+
+            def piece(number: Expr) -> Block:
+                src, dst = self.element_at(element, number * count), pointer(array[number * count,])
+                if (inside := all_of([guard, is_inside(src)])) == TRUE:
+                    return (run(library.COPY_VECTOR(dst, pointer(src), template=vector_type), self.loc),)
+                return (run(library.LOAD_VECTOR(dst, pointer(src), inside, template=vector_type), self.loc),)
+
+            self.loads += unrolled("piece", self.width // count, piece, self.loc)
+            self.loaded[element, guard] = array[self.lane,]
+        return self.loaded[element, guard]
+
+    def with_wide_store(self, stmt: Store | Atomic) -> Stmt:
+        place, count = stmt.place, self.run_of(stmt.place)
+        if isinstance(stmt, Atomic):
+            add, count = vector_add(stmt, count, self.context.target)
+        if count == 1:
+            return self.with_paired_conversion(stmt) if isinstance(stmt, Store) else stmt
+        array = self.array(f"{place.buffer.name}_out", place)
+        scalar = self.with_paired_conversion(Store(array[self.lane,], stmt.value, loc=stmt.loc))
+
+        def piece(number: Expr) -> Block:
+            dst, src = self.element_at(place, number * count), pointer(array[number * count,])
+            if isinstance(stmt, Atomic):
+                call = add(pointer(dst), src)
+            else:
+                call = library.COPY_VECTOR(pointer(dst), src, template=library.VECTOR_TYPES[count * place.dtype.bytes])
+            return guarded(is_inside(dst), [run(call, stmt.loc)], stmt.loc)
+
+        self.stores += unrolled("piece", self.width // count, piece, stmt.loc)
+        return scalar
+
+    def with_paired_conversion(self, stmt: Store) -> Stmt:
+        """Narrows two floats at once, into neighbouring halves of a register."""
+        place, value = stmt.place, stmt.value
+        narrows = (
+            isinstance(value, Op) and value.name == "cast" and not value.mode and value.args[0].dtype.storage is float32
+        )
+        convert = pair_converter(place.dtype) if narrows else None
+        if convert is None or place.buffer.scope != "local" or len(place.args) != 1 or not self.is_addressable(place):
+            return stmt
+        first = place.args[0] - self.lane
+        if self.lane in first.variables or first.multiple % 2:
+            return stmt
+        wide = self.array(f"{place.buffer.name}_wide", value.args[0])
+
+        def pair(number: Expr) -> Block:
+            return (
+                run(
+                    convert(pointer(place.buffer[first + number * 2,]), wide[number * 2,], wide[number * 2 + 1,]),
+                    stmt.loc,
+                ),
+            )
+
+        self.stores += unrolled("pair", self.width // 2, pair, stmt.loc)
+        return Store(wide[self.lane,], value.args[0], loc=stmt.loc)

@@ -1,0 +1,147 @@
+"""The wgmma emitter: each warpgroup issues one group of instructions, which a later wait completes."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Callable
+
+from tilec import dtypes as t
+from tilec.backends import library
+from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
+from tilec.backends.state import Site, unrolled
+from tilec.errors import Loc
+from tilec.hardware.mma import PTX_TYPES, WGMMA_M, WGMMA_SWIZZLE_CODES, Atom, descriptor_offsets, operand_type
+from tilec.hardware.targets import WARP, WARPGROUP
+from tilec.ir.buffer import Buffer, Region
+from tilec.ir.context import Context
+from tilec.ir.expr import Expr, Var, as_expr, cast, lt, negate, op
+from tilec.ir.stmt import Block, Gemm, Let, Stmt
+from tilec.selection.gemms import atom_of
+
+DESCRIPTOR = helper(
+    """
+    // Names a matrix in shared memory. The offsets are in bytes.
+    template <int SWIZZLE, int LEADING, int STRIDE> DEVICE unsigned long long initialize_wgmma_descriptor(const void* start) {
+      const unsigned low = (shared_address(start) & 0x3ffff) >> 4 | LEADING >> 4 << 16;
+      return (unsigned long long)(STRIDE >> 4 | (unsigned)SWIZZLE << 30) << 32 | low;
+    }
+    """,
+    library.SHARED_ADDRESS,
+)
+DESCRIPTOR_AT = helper("""
+    // Only the low word moves, so the high one stays a constant.
+    DEVICE unsigned long long descriptor_at(unsigned long long descriptor, int bytes) {
+      unsigned long long moved;
+      asm("mov.b64 %0, {%1, %2};" : "=l"(moved) : "r"((unsigned)descriptor + (bytes >> 4)), "r"((unsigned)(descriptor >> 32)));
+      return moved;
+    }
+""")
+
+
+def pin(fragment: Buffer, context: Context, loc: Loc) -> Stmt:
+    registers = context.registers_of(fragment)
+    return run(library.PIN(pointer(registers[0,]), template=registers.size * fragment.dtype.bytes // 4), loc)
+
+
+def emit(gemm: Gemm, site: Site) -> Block:
+    assert gemm.plan is not None
+    context, loc = site.context, gemm.loc
+    atom, (m, n, k), warps_m = atom_of(gemm, context), gemm.mnk, gemm.plan.warps_m
+    columns = n // gemm.plan.warps_n
+    width = atom.wgmma_width(columns)
+    assert width is not None
+    acc, in_registers = context.registers_of(gemm.c.buffer), gemm.a.buffer.scope == "fragment"
+    first_row, first_column = site.warp % warps_m // (WARPGROUP // WARP) * WGMMA_M, site.warp // warps_m * columns
+
+    setup, b_at = _descriptor(gemm.b, gemm.transpose_b, first_column, context, loc)
+    if in_registers:
+        held, per_step = context.registers_of(gemm.a.buffer), 4 * atom.per_register
+        setup.append(pin(gemm.a.buffer, context, loc))
+    else:
+        a_setup, a_at = _descriptor(gemm.a, not gemm.transpose_a, first_row, context, loc)
+        setup = a_setup + setup
+    a_transposed = None if in_registers else gemm.transpose_a
+    instruction = _instruction(
+        atom, width, gemm.a.buffer.dtype, gemm.b.buffer.dtype, acc.dtype, a_transposed, not gemm.transpose_b
+    )
+
+    def multiply(step: Expr, i: Expr, j: Expr) -> Block:
+        a = (
+            pointer(held[(i * (k // atom.k) + step) * per_step,])
+            if in_registers
+            else a_at(i * atom.m * warps_m, step * atom.k)
+        )
+        result = pointer(acc[i * (columns // 2) + j * (width // 2),])
+        accumulates = op("or", negate(gemm.clear), lt(0, step))
+        return (run(instruction(result, a, b_at(j * width, step * atom.k), accumulates), loc),)
+
+    def one_step(step: Expr) -> Block:
+        def one_row(i: Expr) -> Block:
+            return unrolled("n", columns // width, lambda j: multiply(step, i, j), loc)
+
+        return unrolled("m", m // (atom.m * warps_m), one_row, loc)
+
+    return (
+        *setup,
+        pin(gemm.c.buffer, context, loc),
+        run(library.WGMMA_FENCE(), loc),
+        *unrolled("k", k // atom.k, one_step, loc),
+        run(library.WGMMA_COMMIT(), loc),
+    )
+
+
+def _descriptor(
+    region: Region, k_major: bool, first: Expr, context: Context, loc: Loc
+) -> tuple[list[Stmt], Callable[[Expr, Expr], Expr]]:
+    """Binds the descriptor of a warpgroup's share, and moves it by rows or columns, and along K."""
+    layout = context.tiles[region.buffer]
+    assert layout.panel is not None
+
+    def corner(across: Expr | int, k: Expr | int) -> tuple[Expr, ...]:
+        element = region.at((first + across, k) if k_major else (k, first + across))
+        return tuple(cast(index, t.int32) for index in element.args)
+
+    fields = (WGMMA_SWIZZLE_CODES[layout.panel], *descriptor_offsets(layout.shape[-2], layout.panel, k_major))
+    descriptor = Var(f"{region.buffer.name}_descriptor", t.uint64)
+    value = DESCRIPTOR(
+        engine_pointer(region.buffer[corner(0, 0)]), dtype=t.uint64, template=", ".join(map(str, fields))
+    )
+
+    def at(across: Expr, k: Expr) -> Expr:
+        distance = as_expr(
+            layout.offset(corner(across, k), swizzled=False) - layout.offset(corner(0, 0), swizzled=False)
+        )
+        return DESCRIPTOR_AT(descriptor, distance * layout.itemsize, dtype=t.uint64)
+
+    return [Let(descriptor, value, loc=loc)], at
+
+
+@functools.cache
+def _instruction(
+    atom: Atom, width: int, a: t.DType, b: t.DType, acc: t.DType, a_mn_major: bool | None, b_mn_major: bool
+) -> Helper:
+    """`a_mn_major` is None for an A in registers."""
+    shape, types = f"m{WGMMA_M}n{width}k{atom.k}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
+    count = width // 2 * acc.bytes // 4
+    word, letter = ("float", "+f") if acc.storage is t.float32 else ("unsigned", "+r")
+    majors = [b_mn_major] if a_mn_major is None else [a_mn_major, b_mn_major]
+    tail = ", 1, 1" * a.is_float + "".join(f", {major:d}" for major in majors if a.bits == 16)
+    if a_mn_major is None:
+        form, parameter, a_count = "rs", "const void* a", 4
+        a_operand, a_inputs = library.operand_list(count, 4), library.constraints("r", "((const unsigned*)a)", 4)
+    else:
+        form, parameter, a_count, a_operand, a_inputs = "ss", "unsigned long long a", 1, f"%{count}", '"l"(a)'
+    name = f"wgmma_{form}_{shape}_{'_'.join(types)}" + "_a_mn_major" * bool(a_mn_major) + "_b_mn_major" * b_mn_major
+    sums = "\n".join(f'    "{line} "' for line in textwrap.wrap(library.operand_list(0, count) + ",", 110))
+    outputs = "\n      ".join(textwrap.wrap(library.constraints(letter, "d", count), 110))
+    return helper(
+        f"DEVICE void {name}(void* accumulator, {parameter}, unsigned long long b, bool accumulates) {{\n"
+        f"  {word}* d = ({word}*)accumulator;\n"
+        f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + a_count + 1}, 0; "\n'
+        f'    "wgmma.mma_async.sync.aligned.{shape}.{".".join(types)} "\n{sums}\n'
+        f'    "{a_operand}, %{count + a_count}, p{tail}; }}"\n'
+        f"    : {outputs}\n"
+        f'    : {a_inputs}, "l"(b), "r"((int)accumulates));\n'
+        "}"
+    )

@@ -1,0 +1,166 @@
+"""The pipeline: from a program, a target, options and facts to CUDA source, a launch plan and remarks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilec.backends.calls import Helper
+from tilec.backends.cuda.names import identifier
+from tilec.backends.cuda.printer import Parameter, print_file, print_kernel, variables_of
+from tilec.backends.lowering import lower
+from tilec.errors import Remarks, ResourceError
+from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Target
+from tilec.inference.conversions import convert_clashes
+from tilec.inference.operands import fix_given_layouts
+from tilec.inference.propagation import propagate_layouts
+from tilec.inference.swizzles import choose_swizzles
+from tilec.inference.warp_reductions import split_warp_reductions
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.expr import Expr, Var
+from tilec.ir.launch import Compiled, Launch, SharedSpan
+from tilec.ir.program import Program
+from tilec.ir.stmt import Block, accesses, walk, written
+from tilec.layout.shared import SharedLayout
+from tilec.options import Facts, Options
+from tilec.passes.accumulators import zero_unset_accumulators
+from tilec.passes.loop_shapes import shape_loops
+from tilec.passes.masks import guard_masks
+from tilec.passes.reductions import normalise_reductions
+from tilec.passes.scans import expand_scans
+from tilec.passes.store_conflicts import check_parallel_stores
+from tilec.passes.thread_ranges import assign_thread_ranges
+from tilec.passes.views import resolve_views
+from tilec.schedule.plan import Schedule, schedule
+from tilec.selection.gemms import select_gemms
+
+Pass = Callable[[Block, Context], Block]
+
+# After each of these the program still means the same to the interpreter.
+TILE_PASSES: tuple[Pass, ...] = (
+    zero_unset_accumulators,
+    normalise_reductions,
+    expand_scans,
+    resolve_views,
+    shape_loops,
+    check_parallel_stores,
+    guard_masks,
+    assign_thread_ranges,
+    select_gemms,
+)
+INFERENCE: tuple[Pass, ...] = (
+    fix_given_layouts,
+    propagate_layouts,
+    convert_clashes,
+    split_warp_reductions,
+    choose_swizzles,
+)
+
+DEFAULT_OPTIONS, NO_FACTS = Options(), Facts()
+
+
+def compile_program(
+    program: Program, target: Target, options: Options = DEFAULT_OPTIONS, facts: Facts = NO_FACTS
+) -> Compiled:
+    remarks, hoped = Remarks(), hoped_divisors(program)
+    for name in options.ignored:
+        remarks.declined("option", program.loc, f"{name} has no effect in tilec")
+    helpers: dict[str, Helper] = {}
+    sources, launches, layouts, fallbacks = [], list[Launch](), list[tuple[str, str]](), []
+    for number, kernel in enumerate(program.kernels):
+        entry = identifier(kernel.name).removesuffix("_kernel") + "_kernel" + f"_{number}" * (number > 0)
+        plan, context = _schedule_that_fits(
+            lambda changed: context_for(program, number, target, changed, facts), options
+        )
+        lowered = lower(plan, context)
+        used = {
+            x for stmt in walk(lowered.body) for x in (*variables_of(stmt), *(e.buffer.root for e in stmt.elements()))
+        }
+        parameters: list[Parameter] = [x for x in (*program.params, *program.scratch, *program.sizes) if x in used]
+        parameters += lowered.tensor_maps
+        stored = frozenset(buffer for buffer in written(kernel.body) if buffer.scope == "global")
+        sources.append(print_kernel(entry, lowered, plan, parameters, stored, context, helpers))
+        spans = tuple(SharedSpan(tile.name, span.start, len(span)) for tile, span in plan.storage.spans.items())
+        launches.append(
+            Launch(
+                entry, kernel.loc, plan.grid, plan.threads, plan.storage.nbytes, tuple(parameters), stored, spans,
+                plan.registers.at_launch, plan.dependent_launch,
+            )
+        )  # fmt: skip
+        layouts += _layouts(context)
+        fallbacks.append(_step_back(plan, context))
+        remarks = Remarks([*remarks, *context.remarks])
+
+    flags = ("-std=c++17", *["--use_fast_math"] * options.fast_math, *options.compile_flags)
+    source = print_file(
+        sources, helpers, [text for kernel in program.kernels for text in kernel.prelude], target, flags
+    )
+    fallback = next(filter(None, fallbacks), None)
+    return Compiled(source, flags, tuple(launches), tuple(remarks), tuple(layouts), hoped, fallback)
+
+
+def context_for(program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS) -> Context:
+    kernel = program.kernels[number]
+    if kernel.threads > MAX_THREADS:
+        raise ResourceError(
+            f"the block has {kernel.threads} threads; a GPU allows {MAX_THREADS}", kernel.loc, "Use fewer threads."
+        )
+    alignments = {param: n for position, n in facts.alignments if isinstance(param := program.params[position], Buffer)}
+    refined: dict[Var, Expr] = {
+        var: Var(var.name, var.dtype, var.lo, var.hi, dict(facts.divisors).get(position, hoped))
+        for position, (var, hoped) in enumerate(hoped_divisors(program))
+    }
+    tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
+    return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles)
+
+
+def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
+    """The run-time sizes that set the length or the pitch of a row, and what would make those whole vectors."""
+    hoped: dict[Var, int] = {}
+    tensors = dict.fromkeys(
+        a.buffer for kernel in program.kernels for a in accesses(kernel.body) if a.buffer.scope == "global"
+    )
+    for var in (x for x in (*program.params, *program.sizes) if isinstance(x, Var) and x.dtype.is_integer):
+        for tensor in tensors:
+            if any(var in expr.variables for expr in (*tensor.shape[-1:], *(tensor.strides or ())[:-1])):
+                hoped[var] = max(hoped.get(var, 1), VECTOR_BYTES // tensor.dtype.bytes)
+    return tuple(hoped.items())
+
+
+def _schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Schedule, Context]:
+    """A producer keeps its rings to itself from the start, so a kernel that is too large with one may fit without."""
+
+    def attempt(options: Options) -> tuple[Schedule, Context]:
+        context = new_context(options)
+        body = context.kernel.body
+        for step in (*TILE_PASSES, *INFERENCE):
+            body = step(body, context)
+        return schedule(body, context), context
+
+    try:
+        return attempt(options)
+    except ResourceError as too_large:
+        try:
+            plan, context = attempt(replace(options, warp_specialize=False))
+        except ResourceError:
+            raise too_large from None
+        context.remarks.slow(
+            "producer", too_large.loc or context.kernel.loc, f"no producer warp, since with one {too_large.message}"
+        )
+        return plan, context
+
+
+def _step_back(plan: Schedule, context: Context) -> Options | None:
+    """The options without the decision that asks most of the registers."""
+    if plan.producer and plan.registers.blocks_per_sm != 1:
+        return replace(context.options, share_sm=False)
+    if any(remark.topic == "rotation" and remark.verdict == "applied" for remark in context.remarks):
+        return replace(context.options, rotate=False)
+    return None
+
+
+def _layouts(context: Context) -> list[tuple[str, str]]:
+    named = dict.fromkeys(access.buffer.root for access in accesses(context.kernel.body))
+    layouts = {**context.tiles, **context.fragments}
+    return [(tile.name, str(layouts[tile])) for tile in named if tile in layouts]

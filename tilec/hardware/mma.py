@@ -1,0 +1,100 @@
+"""The tensor-core instructions: their types and shapes, and the layouts of their operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilec import dtypes as t
+from tilec.dtypes import DType
+from tilec.hardware.targets import Feature
+from tilec.layout.fragment import FragmentLayout
+from tilec.layout.shared import CHUNK
+
+ROW, COLUMN = 0, 1
+MMA_N = 8
+WGMMA_M = 64
+WGMMA_K_BYTES = 32
+WGMMA_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
+
+PTX_TYPES: dict[DType, str] = {
+    t.float16: "f16", t.bfloat16: "bf16", t.float32: "f32", t.tfloat32: "f32", t.float64: "f64",
+    t.float8_e4m3fn: "e4m3", t.float8_e5m2: "e5m2",
+    **{dtype: f"{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}" for dtype in t.BY_NAME.values() if dtype.is_integer},
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Atom:
+    """One warp's m x 8 x k step. A and B may each have any of the `inputs`."""
+
+    inputs: tuple[DType, ...]
+    accumulators: tuple[DType, ...]  # the usual one first
+    k: int
+    m: int = 16
+    needs: Feature = Feature.NONE  # for mma.sync
+    wgmma_widths: tuple[int, ...] = tuple(range(8, 257, 8))
+
+    @property
+    def per_register(self) -> int:
+        return max(1, 4 // self.inputs[0].bytes)
+
+    def accumulator(self, rows: int, columns: int, warps_m: int, warps_n: int) -> FragmentLayout:
+        """Warps take turns down the rows, as the four of a wgmma do, and each has one band of columns.
+
+        >>> ATOMS[0].accumulator(16, 24, 1, 1).element(thread=5, register=10)
+        (9, 18)
+        """
+        steps_m, steps_n = self.steps(rows, columns, warps_m, warps_n)
+        thread = [(4, COLUMN, 2), (8, ROW, 1), (warps_m, ROW, self.m), (warps_n, COLUMN, steps_n * MMA_N)]
+        register = [(2, COLUMN, 1), (self.m // 8, ROW, 8), (steps_n, COLUMN, MMA_N), (steps_m, ROW, self.m * warps_m)]
+        return FragmentLayout.of((rows, columns), thread, register)
+
+    def operand_a(self, rows: int, k: int, warps_m: int, warps_n: int) -> FragmentLayout:
+        """Of an [M, K] tile."""
+        p, steps_m = self.per_register, self.steps(rows, 1, warps_m, 1)[0]
+        thread = [(4, COLUMN, p), (8, ROW, 1), (warps_m, ROW, self.m), (warps_n, 0, 0)]
+        register = [(p, COLUMN, 1), (self.m // 8, ROW, 8), self._along_k(k), (steps_m, ROW, self.m * warps_m)]
+        return FragmentLayout.of((rows, k), thread, register)
+
+    def operand_b(self, columns: int, k: int, warps_m: int, warps_n: int) -> FragmentLayout:
+        """Of an [N, K] tile."""
+        p, steps_n = self.per_register, self.steps(1, columns, 1, warps_n)[1]
+        thread = [(4, COLUMN, p), (8, ROW, 1), (warps_m, 0, 0), (warps_n, ROW, steps_n * MMA_N)]
+        return FragmentLayout.of((columns, k), thread, [(p, COLUMN, 1), self._along_k(k), (steps_n, ROW, MMA_N)])
+
+    def steps(self, rows: int, columns: int, warps_m: int, warps_n: int) -> tuple[int, int]:
+        """Atoms for each warp along M and along N."""
+        return -(-rows // (self.m * warps_m)), -(-columns // (MMA_N * warps_n))
+
+    def _along_k(self, k: int) -> tuple[int, int, int]:
+        span = 4 * self.per_register
+        return -(-k // self.k) * self.k // span, COLUMN, span
+
+    def wgmma_width(self, columns: int) -> int | None:
+        """The widest instruction that divides a warpgroup's columns."""
+        return max((n for n in self.wgmma_widths if columns % n == 0), default=None)
+
+
+ATOMS = (
+    Atom((t.float16,), (t.float32, t.float16), k=16),
+    Atom((t.bfloat16,), (t.float32,), k=16),
+    Atom((t.float32, t.tfloat32), (t.float32,), k=8),
+    Atom((t.float8_e4m3fn, t.float8_e5m2), (t.float32,), k=32, needs=Feature.MMA_FP8),
+    Atom((t.int8, t.uint8), (t.int32,), k=32, wgmma_widths=(8, 24, *range(16, 257, 16))),
+    Atom((t.float64,), (t.float64,), k=4, m=8, wgmma_widths=()),
+)
+
+
+def atom_for(a: DType, b: DType) -> Atom | None:
+    return next((atom for atom in ATOMS if a in atom.inputs and b in atom.inputs), None)
+
+
+def operand_type(dtype: DType) -> str:
+    return "tf32" if dtype.storage is t.float32 else PTX_TYPES[dtype]
+
+
+def descriptor_offsets(rows: int, panel: int, k_major: bool) -> tuple[int, int]:
+    """The leading and stride byte offsets of a matrix descriptor, for a tile of `rows` rows in panels."""
+    if k_major:
+        return (rows * panel if panel == CHUNK else CHUNK), 8 * panel
+    return (8 * panel, rows * panel) if panel == CHUNK else (rows * panel, 8 * panel)

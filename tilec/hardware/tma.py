@@ -1,0 +1,15 @@
+"""The limits and codes of tensor maps."""
+
+from __future__ import annotations
+
+MAX_RANK = 5
+MAX_BOX = 256
+MAX_EXTENT = 2**31 - 1  # coordinates are signed 32-bit numbers
+MAX_STRIDE = 2**40
+GLOBAL_ALIGNMENT = 16
+SHARED_ALIGNMENT = 128
+
+DTYPE_CODES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy moves bits, so the unsigned types serve for all
+SWIZZLE_CODES = {None: 0, 16: 0, 32: 1, 64: 2, 128: 3}
+L2_PROMOTION_128_BYTES = 2
+EVICTION_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}

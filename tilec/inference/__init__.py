@@ -1,0 +1,1 @@
+"""Gives every fragment, parallel loop and shared tile its layout."""

@@ -1,0 +1,105 @@
+"""Where a thread needs an element that another one holds, passes the fragment through shared memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilec.inference.shuffles import shuffled_copy
+from tilec.inference.uses import fragment_uses, registers_used
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context, Threads
+from tilec.ir.edits import Edits
+from tilec.ir.expr import Expr, Load
+from tilec.ir.stmt import (
+    LOOPS,
+    TILE_OPS,
+    Atomic,
+    Block,
+    Extern,
+    OnThreads,
+    Parallel,
+    Stmt,
+    Store,
+    parallel,
+    read,
+    store,
+    touched,
+    walk,
+    written,
+)
+
+
+def convert_clashes(body: Block, context: Context) -> Block:
+    statements = [entry for entry in context.walk(body) if not any(isinstance(p, Parallel) for p in entry[1])]
+    homes = {b: threads for stmt, _, threads in statements if isinstance(stmt, TILE_OPS) for b in touched([stmt])}
+    edits = Edits()
+    mirrors: dict[tuple[Buffer, Stmt], Buffer] = {}
+    for stmt, parents, threads in statements:
+        clashing = _clashing(stmt, parents, threads, context)
+        if isinstance(stmt, Parallel) and len(clashing) == 1 and (shuffled := shuffled_copy(stmt, threads, context)):
+            edits.replaced[stmt] = shuffled
+            continue
+        for fragment in clashing:
+            is_written = fragment in written([stmt]) and isinstance(stmt, Parallel)
+            # A mirror that is only read is made once, outside the loops that leave the fragment alone.
+            depth = next((n for n, parent in enumerate(parents) if fragment not in written([parent])), len(parents))
+            place = [*parents, stmt][depth]
+            if (fragment, place) not in mirrors:
+                mirror = mirrors[fragment, place] = replace(fragment, name=f"{fragment.name}_shared", scope="shared")
+                home, around = homes.get(fragment, threads), context.threads_of(parents[:depth])
+                if not (is_written and _overwrites(stmt, fragment)):
+                    edits.before[place].append(_transfer(fragment, mirror, home, around, stmt, context))
+                if is_written:
+                    edits.after[place].append(_transfer(mirror, fragment, home, around, stmt, context))
+                in_loop = any(isinstance(parent, LOOPS) for parent in parents[:depth])
+                (context.remarks.slow if in_loop else context.remarks.applied)(
+                    "conversion",
+                    stmt.loc,
+                    f"this line uses elements of `{fragment.name}` that other threads hold, so its "
+                    f"{fragment.size * fragment.dtype.bytes:,} bytes pass through shared memory"
+                    + (" on every trip of the loop" if in_loop else ""),
+                )
+            edits.rename(stmt, fragment, mirrors[fragment, place], inside=isinstance(stmt, Parallel))
+    return edits.apply(body)
+
+
+def _clashing(stmt: Stmt, parents: tuple[Stmt, ...], threads: Threads, context: Context) -> list[Buffer]:
+    if not isinstance(stmt, Parallel):
+        loads = (node for expr in stmt.expressions() for node in expr.walk() if isinstance(node, Load))
+        held = {load.buffer: context.fragments.get(load.buffer) for load in loads if load.buffer.scope == "fragment"}
+        return [b for b, layout in held.items() if layout and layout != layout.replicated(b.extents, layout.threads)]
+    assert stmt.layout is not None
+    uses = fragment_uses(stmt, parents)
+    clashing: dict[Buffer, None] = {}
+    for use in uses:
+        layout = context.fragment_layout(use.buffer, threads.size)
+        assert layout is not None
+        # Replicas that each ran such a loop would see each other's effects, so only one runs it.
+        needs_one_owner = use.is_write and stmt.layout.replicas > 1 and _sees_own_effects(stmt)
+        if needs_one_owner or registers_used(use, stmt, stmt.layout, layout) is None:
+            clashing[use.buffer] = None
+    updated = [use.buffer for use in uses if use.is_write]
+    if stmt.layout.replicas > 1 and any(buffer in clashing for buffer in updated) and clashing.keys() & read([stmt]):
+        clashing.update(dict.fromkeys(updated))
+    return list(clashing)
+
+
+def _sees_own_effects(loop: Parallel) -> bool:
+    in_memory = any(buffer.scope in ("global", "shared") for buffer in written([loop]) & read([loop]))
+    return in_memory or any(isinstance(stmt, Atomic | Extern) and stmt.result for stmt in walk(loop.body))
+
+
+def _overwrites(loop: Stmt, fragment: Buffer) -> bool:
+    if not isinstance(loop, Parallel) or fragment in read([loop]) or math.prod(loop.shape) != fragment.size:
+        return False
+    places: list[tuple[Expr, ...]] = [
+        s.place.args for s in loop.body if isinstance(s, Store) and s.place.buffer is fragment
+    ]
+    return loop.vars in places
+
+
+def _transfer(src: Buffer, dst: Buffer, home: Threads, around: Threads, cause: Stmt, context: Context) -> Stmt:
+    layout = context.fragment_layout(src if src.scope == "fragment" else dst, home.size)
+    loop = replace(parallel(src.shape, lambda at: [store(dst[at], src[at], cause.loc)], cause.loc), layout=layout)
+    return loop if home == around else OnThreads(*home, (loop,), loc=cause.loc)

@@ -1,0 +1,70 @@
+"""The layouts that are given, not inferred: by the user, by accesses outside parallel loops, and by GEMMs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.ir.buffer import Buffer, Region
+from tilec.ir.context import Context
+from tilec.ir.expr import TRUE
+from tilec.ir.stmt import TILE_OPS, Block, Gemm, Stmt, copy, replace_statements
+from tilec.layout.fragment import FragmentLayout
+from tilec.selection.gemms import atom_of
+
+# A fragment that single threads only read is replicated up to this size; a larger one is mirrored in shared memory.
+LARGEST_REPLICA = 32
+
+
+def fix_given_layouts(body: Block, context: Context) -> Block:
+    homes = {}
+    for stmt, parents, threads in context.walk(body):
+        in_tile_op = isinstance(stmt, TILE_OPS) or any(isinstance(parent, TILE_OPS) for parent in parents)
+        for access in (access for access in stmt.accesses() if access.buffer.scope == "fragment"):
+            fragment = access.buffer
+            if in_tile_op:
+                homes[fragment] = threads
+            elif access.mode != "read" or fragment.size <= LARGEST_REPLICA:
+                context.fragments[fragment] = FragmentLayout.replicated(fragment.extents, context.kernel.threads)
+
+    for fragment, (layout, loc) in context.kernel.layouts.items():
+        if isinstance(layout, FragmentLayout) and fragment in homes:
+            if fragment in context.fragments or layout.threads != homes[fragment].size or not layout.covers_shape:
+                context.remarks.slow(
+                    "layout", loc, f"the layout given for `{fragment.name}` does not fit the threads that use it"
+                )
+            else:
+                context.fragments[fragment] = layout
+
+    gemms = [(stmt, threads.size) for stmt, _, threads in context.walk(body) if isinstance(stmt, Gemm)]
+    return replace_statements(body, {gemm: _with_operand_layouts(gemm, threads, context) for gemm, threads in gemms})
+
+
+def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[Stmt]:
+    """An operand that is a slice, or has another layout already, is copied to one that fits."""
+    assert gemm.plan is not None
+    atom, (m, n, k), warps = atom_of(gemm, context), gemm.mnk, (gemm.plan.warps_m, gemm.plan.warps_n)
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+
+    def fitted(region: Region, layout: FragmentLayout, is_result: bool = False) -> Region:
+        fragment = region.buffer
+        if fragment.scope != "fragment":
+            return region
+        if region.is_whole and len(region.extents) == 2 and context.fragments.setdefault(fragment, layout) == layout:
+            return region
+        tile = Buffer.new(f"{fragment.name}_operand", layout.shape, fragment.dtype, "fragment", gemm.loc)
+        context.fragments[tile] = layout
+        if not (is_result and gemm.clear == TRUE):
+            before.append(copy(region, tile.whole(), gemm.loc))
+        if is_result:
+            after.append(copy(tile.whole(), region, gemm.loc))
+        return tile.whole()
+
+    a, b = atom.operand_a(m, k, *warps), atom.operand_b(n, k, *warps)
+    gemm = replace(
+        gemm,
+        c=fitted(gemm.c, atom.accumulator(m, n, *warps), is_result=True),
+        a=fitted(gemm.a, a.transposed() if gemm.transpose_a else a),
+        b=fitted(gemm.b, b if gemm.transpose_b else b.transposed()),
+    )
+    return [*before, gemm, *after]

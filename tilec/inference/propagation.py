@@ -1,0 +1,129 @@
+"""Spreads the given layouts through loops and reductions. What they do not reach gets a coalesced default."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+from tilec.inference.transfer import fragment_layout_from, loop_layout_from
+from tilec.inference.uses import Use, fragment_uses, registers_used
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.expr import Load
+from tilec.ir.stmt import Block, Parallel, Reduce, accesses, replace_statements, touched
+from tilec.layout.fragment import FragmentLayout, coalesced
+from tilec.selection.copies import move_of
+
+
+@dataclass(eq=False)
+class _Loop:
+    stmt: Parallel
+    threads: int
+    uses: list[Use]  # writes first, then larger fragments first
+    tried: set[Use] = field(default_factory=set)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.stmt.shape)
+
+
+def propagate_layouts(body: Block, context: Context) -> Block:
+    reductions = [(stmt, threads.size) for stmt, _, threads in context.walk(body) if isinstance(stmt, Reduce)]
+    derived = {reduce.dst.buffer for reduce, _ in reductions}
+    waiting = [
+        _Loop(stmt, threads.size, sorted(fragment_uses(stmt, parents), key=lambda u: (not u.is_write, -u.buffer.size)))
+        for stmt, parents, threads in context.walk(body)
+        if isinstance(stmt, Parallel)
+    ]
+    waiting.sort(key=lambda loop: -loop.size)
+    layouts: dict[Parallel, FragmentLayout] = {}
+
+    def derive_reductions() -> None:
+        for reduce, threads in reductions:
+            source = context.fragment_layout(reduce.src.buffer, threads)
+            if source is not None and reduce.dst.buffer not in context.fragments:
+                context.fragments[reduce.dst.buffer] = source.without(reduce.dim)
+
+    while waiting:
+        derive_reductions()
+        loop, layout = _next_determined(waiting, context) or _next_default(waiting, context)
+        waiting.remove(loop)
+        layouts[loop.stmt] = layout
+        for use in loop.uses:
+            if use.buffer not in context.fragments and use.buffer not in derived:
+                if held := fragment_layout_from(use, loop.stmt, layout):
+                    context.fragments[use.buffer] = held
+    for stmt, _, threads in context.walk(body):
+        for fragment in touched([stmt]) if isinstance(stmt, Parallel | Reduce) else ():
+            if fragment.scope == "fragment" and fragment not in context.fragments and fragment not in derived:
+                context.fragments[fragment] = coalesced(fragment.extents, threads.size)
+    derive_reductions()
+    return replace_statements(body, {stmt: [replace(stmt, layout=layout)] for stmt, layout in layouts.items()})
+
+
+def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout] | None:
+    for loop in waiting:
+        given = loop.stmt.layout
+        if given is not None and given.threads == loop.threads and given.covers_shape:
+            return loop, given
+    for loop in waiting:
+        # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.
+        larger = (
+            use for other in waiting if other.size > loop.size for use in other.uses if use.buffer.size < other.size
+        )
+        if any(use.buffer not in context.fragments for use in larger):
+            break
+        if layout := _layout_from_fragments(loop, context):
+            return loop, layout
+    return None
+
+
+def _layout_from_fragments(loop: _Loop, context: Context) -> FragmentLayout | None:
+    known = {use: held for use in loop.uses if (held := context.fragment_layout(use.buffer, loop.threads))}
+    best: tuple[int, FragmentLayout] | None = None
+    for use, held in known.items():
+        if use in loop.tried or (held.replicas == held.threads and not use.is_write):
+            continue
+        loop.tried.add(use)
+        if (layout := loop_layout_from(use, loop.stmt, held)) is not None:
+            clashes: set[Buffer] = {u.buffer for u in known if registers_used(u, loop.stmt, layout, known[u]) is None}
+            cost = sum(fragment.size for fragment in clashes)
+            if not clashes:
+                return layout
+            if use.buffer not in clashes and (best is None or cost < best[0]):
+                best = cost, layout
+    return best[1] if best else None
+
+
+def _next_default(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout]:
+    def urgency(loop: _Loop) -> tuple[int, bool, bool]:
+        scopes = {buffer.scope for buffer in touched([loop.stmt])}
+        return loop.size, "global" in scopes, "shared" in scopes
+
+    loop = max(waiting, key=urgency)
+    return loop, default_layout(loop.stmt, loop.threads, context)
+
+
+def default_layout(loop: Parallel, threads: int, context: Context) -> FragmentLayout:
+    """Neighbouring threads take neighbouring vectors of the first global access, or else of a shared one."""
+    memory = [
+        Load(a.buffer, a.indices) for a in accesses(loop.body) if a.indices and a.buffer.scope in ("global", "shared")
+    ]
+    votes = [
+        sum(
+            (1000 if element.buffer.scope == "global" else 1) for element in memory if var in element.args[-1].variables
+        )
+        * (extent > 1)
+        for var, extent in zip(loop.vars, loop.shape, strict=True)
+    ]
+    order = sorted(range(len(loop.vars)), key=lambda dim: (-votes[dim], -dim))
+    if not order:
+        return coalesced((), threads)
+    var, extent = loop.vars[order[0]], loop.shape[order[0]]
+    vector = max((context.run_length(element, var, extent) for element in memory), default=1)
+    if loop.max_vector:
+        vector = math.gcd(vector, loop.max_vector)
+    if move_of(loop.body) is None or any(buffer.scope == "fragment" for buffer in touched([loop])):
+        while vector > 1 and math.prod(loop.shape) < vector * threads:  # arithmetic is better spread over all threads
+            vector //= 2
+    return coalesced(loop.shape, threads, vector, order)

@@ -1,0 +1,130 @@
+"""How a parallel loop uses a fragment, and whether each thread finds what it needs in its own registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.ir.buffer import Access, Buffer
+from tilec.ir.evaluate import evaluate, evaluate_indices, is_enumerable
+from tilec.ir.expr import TRUE, ZERO, Expr, Var, all_of, as_expr, as_int, conjuncts, lt, negate, select
+from tilec.ir.stmt import Block, For, If, Parallel, Stmt
+from tilec.layout.fragment import FragmentLayout, Table, digit_values, fit_digits, flat_index
+
+LARGEST_TABLE = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    is_write: bool
+    # The serial loops that the indices depend on, or None if they depend on run-time values.
+    counters: dict[Var, int] | None
+    condition: Expr  # what is known to hold whenever the access happens
+    stmt: Stmt
+
+
+def static_counters(parents: Iterable[Stmt]) -> dict[Var, int]:
+    return {p.var: max(int(p.extent.hi), 1) for p in parents if isinstance(p, For) and p.extent.hi <= 1024}
+
+
+def guarded_accesses(
+    block: Block, parents: tuple[Stmt, ...] = (), condition: Expr = TRUE
+) -> Iterator[tuple[Access, Stmt, tuple[Stmt, ...], list[Expr]]]:
+    """Each access, with its statement, that statement's parents, and the conditions under which it runs."""
+    for stmt in block:
+        for access in stmt.accesses():
+            yield access, stmt, parents, conjuncts(condition)
+        tests = (stmt.condition, negate(stmt.condition)) if isinstance(stmt, If) else (TRUE,)
+        for inner, test in zip(stmt.blocks, tests, strict=False):
+            yield from guarded_accesses(inner, (*parents, stmt), all_of([condition, test]))
+
+
+def fragment_uses(loop: Parallel, parents: Sequence[Stmt]) -> list[Use]:
+    uses = []
+    for access, stmt, inner, conditions in guarded_accesses(loop.body):
+        if access.buffer.scope != "fragment":
+            continue
+        known = static_counters([*parents, *inner])
+        indices = access.indices or ()
+        used = {var: n for var, n in known.items() if any(var in index.variables for index in indices)}
+        variables = [*loop.vars, *used]
+        is_static = access.indices is not None and all(is_enumerable(index, variables) for index in indices)
+        fits = math.prod(loop.shape) * math.prod(used.values()) <= LARGEST_TABLE
+        condition = all_of(test for test in conditions if is_enumerable(test, variables))
+        uses.append(
+            Use(access.buffer, indices, access.mode != "read", used if is_static and fits else None, condition, stmt)
+        )
+    return uses
+
+
+def elements_used(use: Use, loop: Parallel, layout: FragmentLayout) -> tuple[Table, Table]:
+    """For [thread, trip], the indices, and their row-major number or -1 where there is no access.
+
+    A trip is a register of the loop's layout, and then the values of the serial counters.
+    """
+    assert use.counters is not None
+    trips = np.arange(layout.registers * math.prod(use.counters.values()))
+    registers, rest = trips % layout.registers, trips // layout.registers
+    values = {var: layout.elements[:, registers, dim] for dim, var in enumerate(loop.vars)}
+    for var, extent in use.counters.items():
+        values[var], rest = rest % extent, rest // extent
+    indices = evaluate_indices(use.indices, values, (layout.threads, len(trips)))
+    active = (layout.flat[:, registers] >= 0) & evaluate(use.condition, values)
+    return indices, np.where(active, flat_index(indices, use.buffer.extents), -1)
+
+
+def registers_used(use: Use, loop: Parallel, layout: FragmentLayout, held: FragmentLayout) -> Table | None:
+    """The fragment's register for each trip (-1: unused), if every thread finds its elements at the same ones."""
+    if use.counters is None or layout.threads * layout.registers * math.prod(use.counters.values()) > LARGEST_TABLE:
+        return None
+    if use.indices == loop.vars and layout == held:
+        return np.arange(layout.registers)
+    _, flat = elements_used(use, loop, layout)
+    active, threads = flat >= 0, np.arange(layout.threads)[:, None]
+    registers = held.register_of(flat)
+    common: Table = registers.max(axis=0)
+    if not (held.holds(threads, flat) & (registers == common) | ~active).all():
+        return None
+    if use.is_write and held.replicas > 1:  # every replica of an element must be written along with it
+        keys = np.arange(flat.shape[1]) // layout.registers * use.buffer.size + flat
+        if len(np.unique((keys * layout.threads + threads)[active])) != held.replicas * len(np.unique(keys[active])):
+            return None
+    return common
+
+
+def table_lookup(table: Table, position: Expr) -> Expr:
+    """`table[position]` as arithmetic, which nvcc folds once loops are unrolled. Entries of -1 are free."""
+    positions = np.flatnonzero(table >= 0)
+    if not len(positions):
+        return ZERO
+    first, last = int(positions[0]), int(positions[-1])
+    if len(positions) == len(table) and (digits := fit_digits(table[:, None])) is not None:
+        values = digit_values(position, digits)
+        return sum((value * digit.step for value, digit in zip(values, digits, strict=True)), as_expr(int(table[0])))
+    if len(np.unique(table[positions] - positions)) == 1:
+        return position + int(table[first] - first)
+    if len(np.unique(table[positions])) == 1:
+        return as_expr(int(table[first]))
+    middle = (first + last + 1) // 2
+    halves = (
+        table_lookup(table[first:middle], position - first),
+        table_lookup(table[middle : last + 1], position - middle),
+    )
+    return select(lt(position, middle), *halves)
+
+
+def linear_in(index: Expr, variables: Sequence[Var]) -> tuple[Var | None, int, int] | None:
+    """(variable, factor, constant) for an index of that form."""
+    moving = [var for var in variables if var in index.variables]
+    constant = as_int(index.substitute({var: var * 0 for var in moving}))
+    if constant is None or len(moving) > 1:
+        return None
+    if not moving:
+        return None, 0, constant
+    factor = (as_int(index.substitute({moving[0]: moving[0] * 0 + 1})) or 0) - constant
+    return (moving[0], factor, constant) if factor and as_int(index - moving[0] * factor) == constant else None

@@ -1,0 +1,73 @@
+"""Splits a reduction that spans warps: shuffles within each, and shared memory between them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilec.hardware.targets import WARP
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context, Threads
+from tilec.ir.expr import Var, as_expr
+from tilec.ir.stmt import Block, For, Reduce, Stmt, parallel, replace_statements, store
+from tilec.layout.fragment import Digit, FragmentLayout
+from tilec.passes.reductions import combine
+
+
+def shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> list[tuple[int, int]]:
+    """For each thread digit, its stride, and how many of its values a butterfly of shuffles joins along `dim`."""
+    result, stride = [], 1
+    for digit in layout.thread_digits:
+        in_lane_bits = digit.step and digit.dim == dim and WARP % stride == 0 and threads.are_whole()
+        result.append((stride, math.gcd(digit.extent, WARP // stride) if in_lane_bits else 1))
+        stride *= digit.extent
+    return result
+
+
+def split_warp_reductions(body: Block, context: Context) -> Block:
+    reductions = [(stmt, threads) for stmt, _, threads in context.walk(body) if isinstance(stmt, Reduce)]
+    return replace_statements(body, {stmt: _split(stmt, threads, context) for stmt, threads in reductions})
+
+
+def _split(reduce: Reduce, threads: Threads, context: Context) -> list[Stmt]:
+    source, result, loc = context.fragment_layout(reduce.src.buffer, threads.size), reduce.dst.buffer, reduce.loc
+    assert source is not None
+    joined = source.without(reduce.dim)
+    thread: list[Digit] = []
+    groups = 1
+    for digit, (_, lanes) in zip(source.thread_digits, shuffled_extents(source, reduce.dim, threads), strict=True):
+        if digit.step and digit.dim == reduce.dim:
+            thread += [Digit(lanes), Digit(digit.extent // lanes, 0, groups)]
+            groups *= digit.extent // lanes
+        else:
+            thread.append(digit._replace(dim=digit.dim + (digit.dim < reduce.dim)))
+    if groups == 1:
+        return [reduce]
+
+    # Each group of lanes leaves its own partial result, under one more leading index.
+    partial = Buffer.new(f"{result.name}_part", (groups, *result.extents), result.dtype, "fragment", loc)
+    scratch = replace(partial, name=f"{result.name}_parts", scope="shared")
+    registers = [digit._replace(dim=digit.dim + 1) for digit in joined.register_digits]
+    context.fragments[partial] = FragmentLayout.of(partial.extents, thread, registers, (0, *joined.origin))
+
+    def gather(at: tuple[Var, ...]) -> list[Stmt]:
+        group = Var.counter("group", groups - 1)
+        total = combine(reduce.kind, result[at], scratch[(group + 1, *at)], reduce.nan_propagate)
+        others = For(
+            group,
+            as_expr(groups - 1),
+            (store(result[at], total, loc),),
+            "unrolled" if groups <= WARP else "serial",
+            loc=loc,
+        )
+        return [store(result[at], scratch[(0, *at)], loc), others]
+
+    context.remarks.applied("reduction", loc, f"{groups} groups of lanes are joined through shared memory")
+    return [
+        replace(reduce, dst=partial.whole()),
+        replace(
+            parallel(partial.shape, lambda at: [store(scratch[at], partial[at], loc)], loc),
+            layout=context.fragments[partial],
+        ),
+        replace(parallel(result.shape, gather, loc), layout=joined),
+    ]

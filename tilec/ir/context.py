@@ -1,0 +1,118 @@
+"""What the passes share while one kernel is compiled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilec.errors import Remarks
+from tilec.hardware.targets import VECTOR_BYTES, WARP, Target
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, cast
+from tilec.ir.program import Kernel
+from tilec.ir.stmt import OnThreads, Stmt, walk_paths
+from tilec.layout.fragment import FragmentLayout
+from tilec.layout.shared import SharedLayout
+from tilec.options import Options
+
+
+class Threads(NamedTuple):
+    first: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.first + self.size
+
+    def contains(self, other: Threads) -> bool:
+        return self.first <= other.first and other.end <= self.end
+
+    def are_whole(self, unit: int = WARP) -> bool:
+        """Whether these threads are whole warps, or whole groups of `unit`."""
+        return self.first % unit == 0 and self.size % unit == 0
+
+    def __str__(self) -> str:
+        return f"threads {self.first} to {self.end - 1}"
+
+
+@dataclass
+class Context:
+    kernel: Kernel
+    target: Target
+    options: Options
+    remarks: Remarks
+    alignments: Mapping[Buffer, int]  # in bytes, of the parameters that fall short of 16
+    refined: Mapping[Var, Expr]  # each size whose divisor is known, as a variable that knows it
+    fragments: dict[Buffer, FragmentLayout] = field(default_factory=dict)
+    tiles: dict[Buffer, SharedLayout] = field(default_factory=dict)
+    panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
+    _registers: dict[Buffer, Buffer] = field(default_factory=dict)
+
+    @property
+    def block(self) -> Threads:
+        return Threads(0, self.kernel.threads)
+
+    def threads_of(self, parents: Iterable[Stmt]) -> Threads:
+        ranges = [Threads(parent.first, parent.count) for parent in parents if isinstance(parent, OnThreads)]
+        return ranges[-1] if ranges else self.block
+
+    def walk(self, block: Iterable[Stmt]) -> Iterator[tuple[Stmt, tuple[Stmt, ...], Threads]]:
+        return ((stmt, parents, self.threads_of(parents)) for stmt, parents in walk_paths(block))
+
+    def fragment_layout(self, fragment: Buffer, threads: int) -> FragmentLayout | None:
+        """A fragment that every thread holds whole serves any range of threads."""
+        layout = self.fragments.get(fragment)
+        if layout is not None and layout.threads != threads:
+            assert layout.replicas == layout.threads
+            return FragmentLayout.of(layout.shape, [(threads, 0, 0)], layout.register_digits, layout.origin)
+        return layout
+
+    def registers_of(self, fragment: Buffer) -> Buffer:
+        """The view of a fragment that one thread has: its registers, in order."""
+        if fragment not in self._registers:
+            count = as_expr(self.fragments[fragment].registers)
+            self._registers[fragment] = Buffer(fragment.name, (count,), fragment.dtype, "local", base=fragment)
+        return self._registers[fragment]
+
+    def memory(self, buffer: Buffer) -> Buffer | None:
+        """Equal for buffers that may overlap: None stands for all that raw pointers and aliases can reach."""
+        root = buffer.root
+        return None if root.address is not None or root in self.kernel.may_alias else root
+
+    def multiple(self, expr: Expr) -> int:
+        return expr.substitute(self.refined).multiple
+
+    def base_alignment(self, tensor: Buffer) -> int:
+        if tensor.root.address is not None:
+            return math.gcd(max(tensor.root.address.multiple, tensor.dtype.bytes), VECTOR_BYTES)
+        return self.alignments.get(tensor.root, VECTOR_BYTES)
+
+    def row_run(self, buffer: Buffer) -> int:
+        """The widest vector that every row of a buffer allows, in elements. Hardware swizzles keep 16 bytes whole."""
+        run = VECTOR_BYTES // buffer.dtype.bytes
+        if buffer.scope == "shared":
+            layout = self.tiles.get(buffer.root)
+            if layout is not None and not layout.is_row_major:
+                run = max(1, min(run, layout.run * layout.itemsize // buffer.dtype.bytes))
+            return math.gcd(run, buffer.extents[-1]) if len(buffer.shape) > 1 else run
+        if as_int(buffer.steps[-1]) != 1:
+            return 1
+        pitches = (step for step, extent in zip(buffer.steps[:-1], buffer.shape, strict=False) if as_int(extent) != 1)
+        return math.gcd(run, max(1, self.base_alignment(buffer) // buffer.dtype.bytes), *map(self.multiple, pitches))
+
+    def run_length(self, element: Load, var: Var, extent: int) -> int:
+        """How many trips of `var`, which counts to `extent`, can be one aligned access that is in or out as a whole."""
+        if not element.args or any(var in expr.variables for expr in element.buffer.geometry):
+            return 1
+        run, length = math.gcd(self.row_run(element.buffer), extent), element.buffer.shape[-1]
+        while run > 1:
+            vector, lane = Var.counter("vector", extent // run), Var.counter("lane", run)
+            *outer, last = (index.substitute({var: cast(vector * run + lane, var.dtype)}) for index in element.args)
+            start = last - lane
+            if all(lane not in index.variables for index in (*outer, start)) and self.multiple(start) % run == 0:
+                if element.buffer.scope != "global" or self.multiple(length) % run == 0 or (length - last).lo > 0:
+                    break
+            run //= 2
+        return run

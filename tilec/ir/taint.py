@@ -1,0 +1,80 @@
+"""Which values and which control flow depend on given sources."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Expr, Var
+from tilec.ir.stmt import (
+    LOOPS,
+    Block,
+    Collective,
+    For,
+    If,
+    Jump,
+    Let,
+    OnThreads,
+    Parallel,
+    Stmt,
+    Store,
+    reads_of,
+    walk_paths,
+)
+
+
+class Taint:
+    """Follows `variables`, loads from buffers that `is_source` accepts, and whatever a thread alone can know."""
+
+    def __init__(self, block: Block, variables: Iterable[Var], is_source: Callable[[Buffer], bool]) -> None:
+        self._marked: set[Var | Buffer | Stmt] = set(variables)
+        self._is_source = is_source
+        self._paths = dict(walk_paths(block))
+        size = -1
+        while size != len(self._marked):
+            size = len(self._marked)
+            for stmt in self._paths:
+                self._visit(stmt)
+
+    def in_value(self, expr: Expr) -> bool:
+        return not self._marked.isdisjoint(expr.variables) or any(
+            self._in_buffer(access.buffer) for access in reads_of(expr)
+        )
+
+    def _in_buffer(self, buffer: Buffer) -> bool:
+        return buffer.root in self._marked or self._is_source(buffer.root) or any(map(self.in_value, buffer.geometry))
+
+    def in_operands(self, stmt: Stmt) -> bool:
+        return any(map(self.in_value, stmt.expressions()))
+
+    def steers(self, stmt: Stmt) -> bool:
+        """Whether the path through this branch or loop is tainted."""
+        return stmt in self._marked
+
+    def controls(self, stmt: Stmt) -> bool:
+        """Whether it is tainted if, or how often, this statement runs."""
+        return not self._marked.isdisjoint(self._paths[stmt])
+
+    def _visit(self, stmt: Stmt) -> None:
+        parents = self._paths[stmt]
+        if isinstance(stmt, If | For):
+            if self.in_operands(stmt):
+                self._marked.add(stmt)
+        elif isinstance(stmt, Jump):
+            loops = [depth for depth, parent in enumerate(parents) if isinstance(parent, LOOPS)]
+            if stmt.kind != "return" and not self._marked.isdisjoint(parents[loops[-1] :]):
+                self._marked.add(parents[loops[-1]])
+        elif isinstance(stmt, Let):
+            if self.in_value(stmt.value):
+                self._marked.add(stmt.var)
+        elif not (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
+            self._marked.update(stmt.binds)
+            by_some_threads = self.controls(stmt) or any(isinstance(p, Parallel | OnThreads) for p in parents)
+            if by_some_threads or not isinstance(stmt, Store) or self.in_operands(stmt):
+                changed = (access.buffer.root for access in stmt.accesses() if access.mode != "read")
+                self._marked.update(buffer for buffer in changed if buffer.scope == "local")
+
+
+def divergence(block: Block, thread: Var) -> Taint:
+    """What may differ from thread to thread."""
+    return Taint(block, [thread], lambda buffer: False)

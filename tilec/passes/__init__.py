@@ -1,0 +1,1 @@
+"""Rewrites of the tile program that come before any choice of instruction or layout."""

@@ -1,0 +1,63 @@
+"""Skips a masking loop on the trips where its mask keeps every element."""
+
+from __future__ import annotations
+
+from tilec.ir.context import Context
+from tilec.ir.expr import FALSE, Expr, Op, is_op, linear, negate, op, terms_of
+from tilec.ir.stmt import Block, If, Parallel, Stmt, Store, guarded, transform, written
+
+
+def guard_masks(body: Block, context: Context) -> Block:
+    """Legal since the loop changes nothing when the bound holds, and the bound is the same in every thread."""
+
+    def rule(loop: Stmt) -> Block:
+        if not isinstance(loop, Parallel) or (keeps := _keeping_condition(loop)) is None:
+            return (loop,)
+        if not context.options.guard_masks:
+            context.remarks.declined("mask", loop.loc, "guard_masks is off")
+            return (loop,)
+        keeps_all = _holds_throughout(keeps, loop, context)
+        if keeps_all == FALSE:
+            context.remarks.declined("mask", loop.loc, "no bound on the loop's indices shows when it keeps everything")
+            return (loop,)
+        context.remarks.applied("mask", loop.loc, "skipped when its indices' bounds show that it keeps every element")
+        return guarded(negate(keeps_all), [loop], loop.loc)
+
+    return transform(body, rule)
+
+
+def _keeping_condition(loop: Parallel) -> Expr | None:
+    """When an iteration leaves its fragments as they are."""
+    if len(loop.body) != 1 or any(buffer.scope != "fragment" for buffer in written(loop.body)):
+        return None
+    stmt = loop.body[0]
+    if isinstance(stmt, If) and not stmt.otherwise:
+        return negate(stmt.condition)
+    if isinstance(stmt, Store) and is_op(stmt.value, "select") and stmt.place in stmt.value.args[1:]:
+        condition, if_true, _ = stmt.value.args
+        return condition if if_true == stmt.place else negate(condition)
+    return None
+
+
+def _holds_throughout(condition: Expr, loop: Parallel, context: Context) -> Expr:
+    """A condition without the loop's variables that implies `condition` in every iteration."""
+    if condition.reads_memory or context.kernel.thread in condition.variables:
+        return FALSE
+    if condition.variables.isdisjoint(loop.vars):
+        return condition
+    if not isinstance(condition, Op):
+        return FALSE
+    if condition.name in ("and", "or"):
+        return op(condition.name, *(_holds_throughout(part, loop, context) for part in condition.args))
+    if condition.name == "not" and isinstance(inner := condition.args[0], Op) and inner.name in ("and", "or"):
+        opposite = op("or" if inner.name == "and" else "and", *map(negate, inner.args))
+        return _holds_throughout(opposite, loop, context)
+    if condition.name not in ("lt", "le") or condition.args[0].dtype not in ("int32", "int64"):
+        return FALSE
+    gap = condition.args[0] - condition.args[1]
+    terms, offset = terms_of(gap)
+    fixed = {term: k for term, k in terms.items() if term.variables.isdisjoint(loop.vars)}
+    moving = linear(((term, k) for term, k in terms.items() if term not in fixed), offset, gap.dtype)
+    if moving.hi >= 2**31:
+        return FALSE
+    return op(condition.name, linear(fixed.items(), int(moving.hi), gap.dtype), 0)

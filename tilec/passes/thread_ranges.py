@@ -1,0 +1,140 @@
+"""Finds the range of threads that each tile operation belongs to, and gives each fragment one such range."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilec.errors import ProgramError
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context, Threads
+from tilec.ir.evaluate import evaluate, is_enumerable
+from tilec.ir.expr import TRUE, all_of, conjuncts, negate
+from tilec.ir.stmt import (
+    TILE_OPS,
+    Barrier,
+    Block,
+    If,
+    Jump,
+    OnThreads,
+    Stmt,
+    guarded,
+    read,
+    redirect,
+    replace_statements,
+    touched,
+    walk,
+    written,
+)
+from tilec.ir.taint import divergence
+
+
+def assign_thread_ranges(body: Block, context: Context) -> Block:
+    body = _with_ranges(body, context.block, context)
+    taint = divergence(body, context.kernel.thread)
+    for stmt, parents, _ in context.walk(body):
+        if isinstance(stmt, TILE_OPS) and (branch := next(filter(taint.steers, parents), None)):
+            raise ProgramError(
+                f"the threads that reach this tile operation depend on line {branch.loc.line}, where they may disagree",
+                stmt.loc,
+                "A tile operation is shared by the whole block, or by one range of it such as `if tx < 128:`.",
+                "Move the test inside a T.Parallel loop, or make its value the same in every thread.",
+            )
+    if any(isinstance(stmt, OnThreads) for stmt in walk(body)):
+        while moves := _moves_home(body, context):
+            body = replace_statements(body, moves)
+        body = _one_fragment_a_range(body, context)
+    return body
+
+
+def _is_collective(block: Block) -> bool:
+    return any(isinstance(s, TILE_OPS) or (isinstance(s, Barrier) and s.number is None) for s in walk(block))
+
+
+def _with_ranges(block: Block, threads: Threads, context: Context) -> Block:
+    result: list[Stmt] = []
+    for stmt in block:
+        ranged = _branch_by_range(stmt, threads, context) if isinstance(stmt, If) and _is_collective((stmt,)) else None
+        if ranged is None:
+            result.append(stmt.map_blocks(lambda inner: _with_ranges(inner, threads, context)))
+        else:
+            result.extend(ranged)
+    return tuple(result)
+
+
+def _branch_by_range(branch: If, threads: Threads, context: Context) -> list[Stmt] | None:
+    thread, parts = context.kernel.thread, conjuncts(branch.condition)
+    on_thread = all_of(part for part in parts if is_enumerable(part, [thread]))
+    rest = all_of(part for part in parts if not is_enumerable(part, [thread]))
+    if on_thread == TRUE or (rest != TRUE and branch.otherwise) or any(isinstance(s, Jump) for s in walk([branch])):
+        return None
+    numbers = np.arange(threads.first, threads.end)
+    result: list[Stmt] = []
+    for condition, body in ((on_thread, guarded(rest, branch.then, branch.loc)), (negate(on_thread), branch.otherwise)):
+        chosen = numbers[evaluate(condition, {thread: numbers})]
+        if not len(chosen) or not body:
+            continue
+        inner = Threads(int(chosen[0]), len(chosen))
+        if inner == threads:
+            result.extend(_with_ranges(body, threads, context))
+        elif chosen[-1] == inner.end - 1:
+            result.append(OnThreads(*inner, _with_ranges(body, inner, context), loc=branch.loc))
+        else:
+            result.append(If(condition, body, loc=branch.loc))
+    return result
+
+
+def _homes(body: Block, context: Context) -> dict[Buffer, list[Threads]]:
+    """For each fragment, the narrowest ranges that use it."""
+    ranges: dict[Buffer, set[Threads]] = {}
+    for stmt, _, threads in context.walk(body):
+        if isinstance(stmt, TILE_OPS):
+            for fragment in (buffer for buffer in touched([stmt]) if buffer.scope == "fragment"):
+                ranges.setdefault(fragment, set()).add(threads)
+    return {
+        fragment: sorted(one for one in used if not any(one != other and one.contains(other) for other in used))
+        for fragment, used in ranges.items()
+    }
+
+
+def _moves_home(body: Block, context: Context) -> dict[Stmt, list[Stmt]]:
+    """An operation on more threads than hold its fragment runs on the holders instead."""
+    homes, moves = _homes(body, context), {}
+    for stmt, _, threads in context.walk(body):
+        for fragment in touched([stmt]) if isinstance(stmt, TILE_OPS) else ():
+            inside = [home for home in homes.get(fragment, ()) if threads.contains(home) and home != threads]
+            if len(inside) > 1 and any(buffer.scope != "fragment" for buffer in written([stmt])):
+                raise ProgramError(
+                    f"{inside[0]} and {inside[1]} each have their own `{fragment.name}`, and this line names neither",
+                    stmt.loc,
+                    "Move the line under the range that it is meant for.",
+                )
+            if inside:
+                moves[stmt] = [OnThreads(*home, (replace(stmt),), loc=stmt.loc) for home in inside]
+    return dict(moves.items())  # type: ignore[arg-type]
+
+
+def _one_fragment_a_range(body: Block, context: Context) -> Block:
+    copies = {
+        fragment: {home: replace(fragment) for home in homes}
+        for fragment, homes in _homes(body, context).items()
+        if len(homes) > 1
+    }
+    renamed: dict[Stmt, Block] = {}
+    for stmt, parents, threads in context.walk(body):
+        if (isinstance(stmt, TILE_OPS) or not stmt.blocks) and not any(isinstance(p, TILE_OPS) for p in parents):
+            own = {old: new for old, news in copies.items() for home, new in news.items() if home.contains(threads)}
+            renamed[stmt] = redirect([stmt], own)
+    body = replace_statements(body, renamed)
+    unset = read(body) - written(body)
+    for stmt, _, threads in context.walk(body):
+        for access in stmt.accesses():
+            clones = (clone for news in copies.values() for clone in news.values())
+            if access.buffer in unset and (access.buffer in copies or access.buffer in clones):
+                raise ProgramError(
+                    f"{threads} read `{access.buffer.name}`, which only other threads have written",
+                    stmt.loc,
+                    "A fragment lives in the registers of one range of threads. Pass it on through a shared tile.",
+                )
+    return body

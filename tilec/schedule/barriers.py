@@ -1,0 +1,169 @@
+"""Places barriers and proxy fences, by carrying forward the accesses that no barrier has ordered yet."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.errors import ProgramError
+from tilec.ir.context import Context, Threads
+from tilec.ir.expr import Var
+from tilec.ir.scheduled import ChannelOp, Prefetch, ProxyFence, Wait
+from tilec.ir.stmt import (
+    LOOPS,
+    Barrier,
+    Block,
+    Collective,
+    If,
+    Jump,
+    Let,
+    OnThreads,
+    Parallel,
+    Stmt,
+    Store,
+    accesses,
+    replace_statements,
+    walk,
+    written,
+)
+from tilec.ir.taint import divergence
+from tilec.schedule.convergence import converged
+from tilec.schedule.hazards import Hazards, Touch, touches_of
+from tilec.schedule.storage import Storage
+
+# For each access that some thread may not have seen yet, the ranges of threads that have met since.
+Pending = dict[Touch, frozenset[Threads]]
+
+
+def insert_barriers(body: Block, storage: Storage, context: Context) -> Block:
+    while True:
+        placer = _Placer(body, storage, context)
+        placed, _ = placer.block(body, {}, ())
+        if not placer.rewrites:
+            return placed
+        body = replace_statements(body, placer.rewrites)
+
+
+class _Placer:
+    def __init__(self, body: Block, storage: Storage, context: Context) -> None:
+        self.context = context
+        self.taint = divergence(body, context.kernel.thread)
+        self.hazards = Hazards(body, self.taint, storage, context)
+        self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
+        self.written = written(body)
+        # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
+        self.rewrites: dict[Stmt, Block] = {}
+        self._touches: dict[tuple[Stmt, bool], list[Touch]] = {}
+        self._at_jumps: list[Pending] = []
+
+    def touches(self, stmt: Stmt, parents: tuple[Stmt, ...], whole: bool = True) -> list[Touch]:
+        if (stmt, whole) not in self._touches:
+            threads = self.context.threads_of(parents)
+            self._touches[stmt, whole] = touches_of(stmt, parents, threads, self.context, whole)
+        return self._touches[stmt, whole]
+
+    def block(self, block: Block, state: Pending, parents: tuple[Stmt, ...]) -> tuple[Block, Pending]:
+        threads = self.context.threads_of(parents)
+        result: list[Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, Prefetch):
+                result.append(stmt)
+                continue
+            if isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
+                whole = not isinstance(stmt, Barrier) or stmt.count is None
+                state = self._barrier(stmt, state, threads if whole else None, result)
+                continue
+            if isinstance(stmt, ChannelOp) and stmt.kind == "release" and self.written & set(stmt.channel.tiles):
+                result.append(ProxyFence(loc=stmt.loc))  # TMA is about to overwrite what these threads stored
+            is_leaf = not stmt.blocks or isinstance(stmt, Parallel) or self.taint.steers(stmt)
+            own = self.touches(stmt, parents, whole=is_leaf)
+            # A barrier before a loop is met once; before a range of threads, it is met by the others too.
+            ahead = own if isinstance(stmt, If) else self.touches(stmt, parents)
+            if not isinstance(stmt, Wait) and self._conflict(state, ahead):
+                state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
+            state = state | dict.fromkeys(own, frozenset())
+            if is_leaf:
+                self._check_inside(stmt, own, parents)
+                if any(isinstance(inner, Jump) for inner in walk([stmt])):
+                    self._at_jumps.append(state)
+            else:
+                stmt, state = self._compound(stmt, state, parents)
+            result.append(stmt)
+        return tuple(result), state
+
+    def _compound(self, stmt: Stmt, state: Pending, parents: tuple[Stmt, ...]) -> tuple[Stmt, Pending]:
+        inner = (*parents, stmt)
+        if isinstance(stmt, If):
+            (then, one), (otherwise, other) = (self.block(branch, state, inner) for branch in stmt.blocks)
+            return replace(stmt, then=then, otherwise=otherwise), _join(one, other)
+        if isinstance(stmt, OnThreads):
+            body, state = self.block(stmt.body, state, inner)
+            return replace(stmt, body=body), state
+        assert isinstance(stmt, LOOPS)
+        while True:
+            outer_jumps, self._at_jumps = self._at_jumps, []
+            body, out = self.block(stmt.body, state, inner)
+            joined = _join(state, out, *self._at_jumps)
+            self._at_jumps = outer_jumps
+            if joined == state:
+                return replace(stmt, body=body), state
+            state = joined
+
+    def _conflict(self, state: Pending, touches: list[Touch]) -> tuple[Touch, Touch] | None:
+        for old, met in state.items() if self.context.options.insert_barriers else ():
+            for new in touches:
+                is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in met)
+                if not is_ordered and self.hazards.between(old, new):
+                    return old, new
+        return None
+
+    def _barrier(self, barrier: Stmt, state: Pending, threads: Threads | None, result: list[Stmt]) -> Pending:
+        stores = (touch.access for touch in state if touch.access.mode != "read" and not touch.access.async_proxy)
+        if any(access.buffer.scope == "shared" and access.buffer.root in self.engine_tiles for access in stores):
+            result.append(ProxyFence(loc=barrier.loc))
+        result.append(barrier)
+        if threads is None:
+            return state
+        return {} if threads == self.context.block else {touch: met | {threads} for touch, met in state.items()}
+
+    def _check_inside(self, stmt: Stmt, touches: list[Touch], parents: tuple[Stmt, ...]) -> None:
+        """Finds the hazards within one store, or within a branch or loop on which the threads disagree."""
+        if isinstance(stmt, Store):
+            reads = {touch: frozenset[Threads]() for touch in touches if touch.access.mode == "read"}
+            if self._conflict(reads, [touch for touch in touches if touch.access.mode != "read"]):
+                value = Var("value", stmt.value.dtype)
+                self.rewrites[stmt] = (Let(value, stmt.value, loc=stmt.loc), replace(stmt, value=value))
+        elif isinstance(stmt, If) and len(stmt.then) == 1 and not stmt.otherwise and not stmt.then[0].blocks:
+            step = stmt.then[0]
+            self._check_inside(step, touches, parents)
+            if split := self.rewrites.pop(step, None):
+                self.rewrites[stmt] = converged(replace(stmt, then=split), self.taint) or (stmt,)
+        elif self.taint.steers(stmt) and (pair := self._inner_conflict(stmt, parents)):
+            if (uniform := converged(stmt, self.taint)) is not None:
+                self.rewrites[stmt] = uniform
+                return
+            lines = f"lines {pair[0].loc.line} and {pair[1].loc.line}"
+            cause = f"threads run this loop different numbers of times, so no barrier can order {lines}"
+            if all(map(self.hazards.is_exact, pair)):
+                raise ProgramError(cause, stmt.loc, "Give all threads the same trip count, and test inside the loop.")
+            self.context.remarks.declined("barrier", stmt.loc, cause)
+
+    def _inner_conflict(self, stmt: Stmt, parents: tuple[Stmt, ...]) -> tuple[Touch, Touch] | None:
+        """Accesses by different statements, or by one on different trips; the user's barriers there are trusted."""
+        if any(isinstance(inner, Barrier) for inner in walk([stmt])):
+            return None
+        touches = self.touches(stmt, parents)
+        repeats = any(isinstance(inner, LOOPS) for inner in walk([stmt]))
+        for position, new in enumerate(touches):
+            # Two trips of one scatter have no order between threads to keep.
+            earlier = [old for old in (touches if repeats else touches[:position]) if old is not new]
+            if pair := self._conflict(dict.fromkeys(earlier, frozenset()), [new]):
+                return pair
+        return None
+
+
+def _join(*states: Pending) -> Pending:
+    joined: Pending = {}
+    for state in states:
+        for touch, met in state.items():
+            joined[touch] = joined.get(touch, met) & met
+    return joined

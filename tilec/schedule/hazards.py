@@ -1,0 +1,151 @@
+"""Whether two accesses can touch the same memory, and whether different threads can be behind them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilec.errors import Loc
+from tilec.inference.uses import guarded_accesses, static_counters
+from tilec.ir.buffer import Access
+from tilec.ir.context import Context, Threads
+from tilec.ir.evaluate import evaluate, grid, is_enumerable
+from tilec.ir.expr import Expr, Var, eq, le, linear, lt, terms_of
+from tilec.ir.stmt import LOOPS, Block, Parallel, Stmt, walk_paths
+from tilec.ir.taint import Taint
+from tilec.schedule.storage import Storage
+
+LARGEST_FOOTPRINT = 1 << 17
+
+
+def may_clash(a: Access, b: Access, storage: Storage, context: Context) -> bool:
+    """Whether the order of two accesses can matter, going by their buffers alone."""
+    if a.mode == b.mode != "write" or a.buffer.root.scope != b.buffer.root.scope:
+        return False
+    if a.buffer.scope == "shared":
+        return storage.overlap(a.buffer, b.buffer)
+    return context.memory(a.buffer) is context.memory(b.buffer)
+
+
+@dataclass(frozen=True, eq=False)
+class Touch:
+    """An access to shared or global memory, in terms of the thread's number and of counters that it runs through."""
+
+    access: Access
+    threads: Threads
+    counters: dict[Var, int]
+    conditions: tuple[Expr, ...]
+    loc: Loc
+
+
+def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: Context, whole: bool) -> list[Touch]:
+    """The touches of a statement; unless `whole`, without those of the statements inside it."""
+    touches = []
+    for access, owner, inner, conditions in guarded_accesses((stmt if whole else stmt.map_blocks(lambda _: ()),)):
+        if access.buffer.scope not in ("shared", "global"):
+            continue
+        path, running = (*parents, *inner), context.threads_of([*parents, *inner]) if inner else threads
+        counters = dict(reversed(static_counters(path).items()))
+        loop = next((parent for parent in inner if isinstance(parent, Parallel)), None)
+        if loop is not None and loop.layout is not None and access.indices is not None:
+            register, thread = Var.counter("register", loop.layout.registers), context.kernel.thread - running.first
+            values = {
+                var: var * 0 + at for var, at in zip(loop.vars, loop.layout.element(thread, register), strict=True)
+            }
+            conditions = [condition.substitute(values) for condition in conditions]
+            conditions += [
+                test for at, n in zip(values.values(), loop.shape, strict=True) for test in (le(0, at), lt(at, n))
+            ]
+            if access.mode != "read":
+                conditions += [eq(digit, 0) for digit in loop.layout.replica_digits(thread)]
+            access = Access(access.buffer, access.mode, tuple(index.substitute(values) for index in access.indices))
+            counters = {register: loop.layout.registers, **counters}
+        touches.append(Touch(access, running, counters, tuple(conditions), owner.loc))
+    return touches
+
+
+class Hazards:
+    def __init__(self, body: Block, taint: Taint, storage: Storage, context: Context) -> None:
+        self._storage, self._context, self._taint = storage, context, taint
+        self._changing = {
+            var
+            for stmt, parents in walk_paths(body)
+            for var in stmt.binds
+            if stmt.blocks or any(isinstance(parent, (*LOOPS, Parallel)) for parent in parents)
+        }
+        self._known: dict[tuple[Touch, Touch], bool] = {}
+
+    def between(self, a: Touch, b: Touch) -> bool:
+        """Whether two different threads, or a thread and an engine, may meet at one place."""
+        if not may_clash(a.access, b.access, self._storage, self._context):
+            return False
+        if a.access.indices is None or b.access.indices is None or a.access.buffer is not b.access.buffer:
+            return True
+        if (a, b) not in self._known:
+            self._known[a, b] = self._threads_meet(a, b)
+        return self._known[a, b]
+
+    def is_exact(self, touch: Touch) -> bool:
+        """Whether enumeration sees all that decides where, and if, the access happens."""
+        variables = [self._context.kernel.thread, *self._enumerated(touch)]
+        indices = touch.access.indices
+        return indices is not None and all(is_enumerable(expr, variables) for expr in (*indices, *touch.conditions))
+
+    def _enumerated(self, touch: Touch) -> dict[Var, int]:
+        used: set[Var] = set().union(*(index.variables for index in touch.access.indices or ()))
+        chosen: dict[Var, int] = {}
+        for var, extent in touch.counters.items():
+            if var in used and touch.threads.size * math.prod(chosen.values()) * extent <= LARGEST_FOOTPRINT:
+                chosen[var] = extent
+        return chosen
+
+    def _is_fixed(self, term: Expr) -> bool:
+        return not (term.reads_memory or self._taint.in_value(term)) and self._changing.isdisjoint(term.variables)
+
+    def _threads_meet(self, a: Touch, b: Touch) -> bool:
+        """Each index is a part that is enumerated, and a rest of which only a divisor is known."""
+        assert a.access.indices is not None and b.access.indices is not None
+        thread = self._context.kernel.thread
+        spaces = [{thread: touch.threads.size, **self._enumerated(touch)} for touch in (a, b)]
+        values = [grid(list(space), list(space.values())) for space in spaces]
+        for touch, own in zip((a, b), values, strict=True):
+            own[thread] = own[thread] + touch.threads.first
+        keys: list[Any] = [0, 0]
+        for pair in zip(a.access.indices, b.access.indices, strict=True):
+            (left, left_offset), (right, right_offset) = map(terms_of, pair)
+            for term in [term for term, k in left.items() if right.get(term) == k and self._is_fixed(term)]:
+                del left[term], right[term]
+            one, other = (
+                linear(left.items(), left_offset, pair[0].dtype),
+                linear(right.items(), right_offset, pair[1].dtype),
+            )
+            if one.hi < other.lo or other.hi < one.lo:
+                return False
+            modulus, parts = 0, []
+            for terms, offset, own in zip((left, right), (left_offset, right_offset), values, strict=True):
+                known = {term: k for term, k in terms.items() if is_enumerable(term, own)}
+                modulus = math.gcd(modulus, *(k * term.multiple for term, k in terms.items() if term not in known))
+                parts.append(sum((evaluate(term, own) * k for term, k in known.items()), np.int64(offset)))
+            with np.errstate(over="ignore"):  # a hash: a collision only costs a barrier
+                keys = [
+                    key * np.int64(0x1F3D5B79A1) + (p % modulus if modulus else p)
+                    for key, p in zip(keys, parts, strict=True)
+                ]
+
+        sides = []
+        for touch, space, own, key in zip((a, b), spaces, values, keys, strict=True):
+            active = np.ones(tuple(space.values()), bool)
+            for condition in touch.conditions:
+                if is_enumerable(condition, own):
+                    active = active & evaluate(condition, own)
+            sides.append(
+                (np.broadcast_to(key, active.shape)[active], np.broadcast_to(own[thread], active.shape)[active])
+            )
+        common = np.intersect1d(sides[0][0], sides[1][0])
+        places, threads = (np.concatenate([side[n][np.isin(side[0], common)] for side in sides]) for n in (0, 1))
+        order = np.argsort(places, kind="stable")
+        return bool(((np.diff(places[order]) == 0) & (np.diff(threads[order]) != 0)).any())

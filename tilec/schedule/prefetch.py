@@ -1,0 +1,131 @@
+"""Starts a loop's tile loads some trips early, by cp.async, in the threads that will read them.
+
+A load may start early if its tile carries nothing between trips, and nothing that it reads, or that decides its address
+or whether it runs, changes in the loop.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.errors import Loc
+from tilec.ir.buffer import Access, Buffer
+from tilec.ir.context import Context
+from tilec.ir.edits import Edits
+from tilec.ir.expr import Expr, Var, as_expr, cast, lt
+from tilec.ir.scheduled import Commit, Prefetch, Wait
+from tilec.ir.slicing import backward_slice, escapes
+from tilec.ir.stmt import (
+    Barrier,
+    Block,
+    For,
+    If,
+    Let,
+    Parallel,
+    Stmt,
+    guarded,
+    substitute,
+    transform,
+    walk,
+    walk_paths,
+    written,
+)
+from tilec.ir.taint import Taint
+from tilec.schedule.sessions import Session, find_sessions
+from tilec.selection.copies import cp_async_obstacle, tile_load
+
+
+def prefetch_loads(body: Block, context: Context) -> Block:
+    done: set[Var] = set()
+    while loop := next((s for s in walk(body) if isinstance(s, For) and s.stages > 1 and s.var not in done), None):
+        done.add(loop.var)
+        if sessions := _early_sessions(loop, body, context):
+            edits = Edits()
+            edits.replaced[loop] = _pipelined(loop, sessions, context)
+            body = edits.apply(body)
+    return body
+
+
+def make_loads_asynchronous(body: Block, context: Context) -> Block:
+    """The remaining tile loads run until their first reader needs them."""
+
+    def rule(stmt: Stmt) -> Block:
+        if isinstance(stmt, Parallel) and context.options.insert_barriers and not cp_async_obstacle(stmt, context):
+            return (replace(stmt, asynchronous=True),)
+        return (stmt,)
+
+    return transform(body, rule)
+
+
+def _early_sessions(loop: For, body: Block, context: Context) -> list[Session]:
+    own = [stmt for stmt, parents in walk_paths(loop.body) if not any(isinstance(p, For) and p.stages for p in parents)]
+    loads = {stmt: move for stmt in own if (move := tile_load(stmt))}
+    changed = {context.memory(buffer) for buffer in written(loop.body)}
+    taint = Taint(loop.body, [], lambda buffer: context.memory(buffer) in changed)
+    early: list[Session] = []
+    for tile in dict.fromkeys(move.dst.buffer.root for move in loads.values()):
+        sessions = find_sessions(tile, body)
+        if isinstance(sessions, str):
+            where = next(stmt.loc for stmt, move in loads.items() if move.dst.buffer.root is tile)
+            context.remarks.declined("prefetch", where, sessions)
+            continue
+        for session in (session for session in sessions if session.loop is loop and session.fills[0] in loads):
+            if obstacle := _obstacle(session, loop, taint, context):
+                context.remarks.declined("prefetch", session.fills[0].loc, obstacle)
+            else:
+                early.append(session)
+                context.remarks.applied(
+                    "prefetch", session.fills[0].loc, f"starts {loop.stages - 1} trips early, by cp.async"
+                )
+    return early
+
+
+def _obstacle(session: Session, loop: For, taint: Taint, context: Context) -> str | None:
+    if not context.options.insert_barriers:
+        return "the compiler may not insert the barriers that this needs"
+    if escapes(loop.body):
+        return "the loop has a break, continue or return"
+    if not all(isinstance(parent, If) for parent in session.parents[session.parents.index(loop) + 1 :]):
+        return "it lies in an inner loop, or belongs to a part of the threads"
+    for fill in session.fills:
+        if obstacle := cp_async_obstacle(fill, context):
+            return obstacle
+        if taint.controls(fill) or any(taint.in_operands(stmt) for stmt in walk([fill])):
+            return "the loop changes what it reads, its address, or whether it runs"
+    return None
+
+
+def _pipelined(loop: For, sessions: list[Session], context: Context) -> list[Stmt]:
+    stages, loc = loop.stages, loop.loc
+    loads, rest = Edits(), Edits()
+    rings = []
+    for session in sessions:
+        tile = session.tile
+        rings.append(ring := Buffer.new(tile.name, (stages, *tile.extents), tile.dtype, "shared", tile.loc))
+        context.tiles[ring] = context.tiles[tile].staged(stages)
+        for fill in session.fills:
+            loads.replaced[fill], rest.replaced[fill] = [replace(fill, asynchronous=True)], []
+            loads.rename(fill, tile, ring, (loop.var % stages,))
+        for user in session.users:
+            rest.rename(user, tile, ring, (loop.var % stages,))
+    marked = loads.apply(loop.body)
+    early = backward_slice(
+        marked, lambda s: isinstance(s, Parallel) and s.asynchronous and not set(rings).isdisjoint(written([s]))
+    )
+
+    def start(trip: Expr) -> list[Stmt]:
+        ahead = Var.like(f"{loop.var.name}_ahead", loop.var)
+        copies = (Let(ahead, cast(trip, ahead.dtype), loc=loc), *substitute(early, {loop.var: ahead}))
+        return [Prefetch(guarded(lt(trip, loop.extent), copies, loc), loc=loc), Commit(loc=loc)]
+
+    warm_up = Var.counter("warm_up", stages - 1)
+    return [
+        *_landed(rings, stages, loc),  # nothing to wait for, but whoever used this storage before must be done
+        For(warm_up, as_expr(stages - 1), tuple(start(warm_up)), "unrolled", loc=loc),
+        replace(loop, body=(*_landed(rings, stages - 2, loc), *start(loop.var + stages - 1), *rest.apply(loop.body))),
+    ]
+
+
+def _landed(rings: list[Buffer], pending: int, loc: Loc) -> list[Stmt]:
+    """After this barrier one stage is full, and the stage that the last trip read is free."""
+    return [Wait("cp_async", pending, tuple(Access(ring, "write") for ring in rings), loc=loc), Barrier(loc=loc)]

@@ -1,0 +1,153 @@
+"""Lets a loop's tensor-core work run on into the next trip.
+
+Rotation moves the last GEMM, with all that touches its accumulator, beside the rest of the next trip. It is legal if
+those statements can be moved to the end of their own trip: the rotated loop then has the serial order, which is
+list-scheduled under its dependences. Where the loop holds only GEMMs, it is enough to free each stage a trip late.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.expr import Var, lt
+from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait
+from tilec.ir.slicing import escapes
+from tilec.ir.stmt import (
+    Barrier,
+    Block,
+    For,
+    Gemm,
+    Stmt,
+    guarded,
+    read,
+    substitute,
+    touched,
+    transform,
+    walk,
+    written,
+)
+from tilec.schedule.registers import ROTATION_MARGIN, consumer_registers, fragment_registers
+
+
+def rotate_loops(body: Block, context: Context) -> Block:
+    def rule(loop: Stmt) -> Block:
+        if not isinstance(loop, For) or escapes(loop.body) or not any(isinstance(s, ChannelOp) for s in loop.body):
+            return (loop,)
+        gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue]
+        operands = {buffer for gemm in gemms for buffer in touched([gemm]) if buffer.scope == "fragment"}
+        if not gemms:
+            return (loop,)
+        if all(stmt in gemms or operands.isdisjoint(touched([stmt])) for stmt in loop.body):
+            return _release_late(loop, context)
+        return _rotate(loop, gemms, context) if len(gemms) > 1 else (loop,)
+
+    return transform(body, rule)
+
+
+def _release_late(loop: For, context: Context) -> Block:
+    releases = [s for s in loop.body if isinstance(s, ChannelOp) and s.kind == "release"]
+    channels = [s.channel for s in walk(loop.body) if isinstance(s, ChannelOp) and s.kind == "release"]
+    late = {s.channel: s for s in releases if s.channel.stages > 1 and channels.count(s.channel) == 1}
+    if not late or not context.options.defer_release:
+        reason = "defer_release is off" if late else "that needs two stages or more"
+        context.remarks.declined("overlap", loop.loc, f"no K step stays in flight: {reason}")
+        return (loop,)
+    body: list[Stmt] = []
+    for stmt in (stmt for stmt in loop.body if stmt not in late.values()):
+        if isinstance(stmt, ChannelOp) and stmt.kind == "advance" and stmt.channel in late:
+            body += guarded(lt(0, loop.var), [late[stmt.channel]], stmt.loc)
+        body.append(stmt)
+    context.remarks.applied("overlap", loop.loc, "one K step stays in flight: each stage is freed a trip late")
+    return replace(loop, body=tuple(body)), *guarded(lt(0, loop.extent), map(replace, late.values()), loop.loc)
+
+
+def _rotate(loop: For, gemms: list[Gemm], context: Context) -> Block:
+    late = _late_statements(loop.body, gemms[-1].c.buffer)
+    early = [stmt for stmt in loop.body if stmt not in late]
+    if obstacle := _obstacle(loop, early, late, context):
+        context.remarks.declined("rotation", loop.loc, obstacle)
+        return (loop,)
+    context.remarks.applied("rotation", loop.loc, f"the GEMM of line {gemms[-1].loc.line} runs under the next trip")
+    trip, zero = Var.counter(loop.var.name, loop.extent - 1), loop.var * 0
+    steady = _list_scheduled([*substitute(late, {loop.var: trip}), *substitute(early, {loop.var: trip + 1})])
+    rotated = (
+        *substitute(early, {loop.var: zero}),
+        replace(loop, var=trip, extent=loop.extent - 1, body=steady),
+        *substitute(late, {loop.var: loop.extent - 1}),
+    )
+    return guarded(lt(0, loop.extent), rotated, loop.loc)
+
+
+def _channel_of(stmt: Stmt) -> Channel | None:
+    return stmt.channel if isinstance(stmt, ChannelOp | TensorCopy) else None
+
+
+def _late_statements(body: Block, accumulator: Buffer) -> list[Stmt]:
+    users = [stmt for stmt in body if accumulator in touched([stmt])]
+    tiles = touched(users)
+    return [s for s in body if s in users or ((channel := _channel_of(s)) and any(t in tiles for t in channel.tiles))]
+
+
+def _obstacle(loop: For, early: list[Stmt], late: list[Stmt], context: Context) -> str | None:
+    if not context.options.rotate:
+        return "rotate is off"
+    if not any(isinstance(stmt, Gemm) for stmt in early):
+        return "no other GEMM is left to run beside the last one"
+    if any(isinstance(stmt, Wait | Barrier) for stmt in walk(loop.body)):
+        return "the loop has barriers of its own"
+    position = loop.body.index
+    for one in late:
+        for other in early:
+            if position(one) < position(other) and _depends(one, other, context):
+                return f"line {other.loc.line} must follow line {one.loc.line} within a trip"
+            if not set(other.binds).isdisjoint(_variables(one)):
+                return f"line {one.loc.line} needs a value that line {other.loc.line} binds"
+    needed, budget = (
+        fragment_registers(loop.body, context) + ROTATION_MARGIN,
+        consumer_registers(context.kernel.threads),
+    )
+    return f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
+
+
+def _variables(stmt: Stmt) -> set[Var]:
+    geometry = (expr for inner in walk([stmt]) for access in inner.accesses() for expr in access.buffer.geometry)
+    operands = (expr for inner in walk([stmt]) for expr in inner.expressions())
+    return {var for expr in (*geometry, *operands) for var in expr.variables}
+
+
+def _depends(first: Stmt, second: Stmt, context: Context | None = None) -> bool:
+    def memories(buffers: Iterable[Buffer]) -> set[object]:
+        # Without the context, all global memory counts as one buffer.
+        return {(context.memory(b) if context else None) if b.scope == "global" else b for b in buffers}
+
+    return (
+        not memories(written([first])).isdisjoint(memories(touched([second])))
+        or not memories(read([first])).isdisjoint(memories(written([second])))
+        or not set(first.binds).isdisjoint(_variables(second))
+        or not (touched([first]) or first.binds)
+        or not (touched([second]) or second.binds)
+    )
+
+
+def _list_scheduled(statements: list[Stmt]) -> Block:
+    """GEMMs as early as their inputs allow, the readiest first. The rest follows in the order in which they finish."""
+    ancestors: dict[Stmt, set[Stmt]] = {}
+    for stmt in statements:
+        direct = [earlier for earlier in ancestors if _depends(earlier, stmt)]
+        ancestors[stmt] = set(direct).union(*(ancestors[earlier] for earlier in direct))
+
+    def work_before(gemm: Stmt) -> int:
+        return sum(_channel_of(stmt) is None for stmt in ancestors[gemm])
+
+    order: list[Stmt] = []
+    for gemm in sorted((stmt for stmt in statements if isinstance(stmt, Gemm)), key=work_before):
+        order += [stmt for stmt in statements if (stmt is gemm or stmt in ancestors[gemm]) and stmt not in order]
+    issued = [stmt for stmt in order if isinstance(stmt, Gemm)]
+
+    def last_awaited(stmt: Stmt) -> int:
+        return max((number for number, gemm in enumerate(issued) if gemm in ancestors[stmt]), default=-1)
+
+    return (*order, *sorted((stmt for stmt in statements if stmt not in order), key=last_awaited))

@@ -1,0 +1,132 @@
+"""Waits for asynchronous work as late as possible, and for no more of it than the next statement needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from tilec.errors import Loc
+from tilec.ir.buffer import Access
+from tilec.ir.context import Context
+from tilec.ir.scheduled import Channel, ChannelOp, Commit, Prefetch, Wait
+from tilec.ir.slicing import escapes
+from tilec.ir.stmt import LOOPS, Block, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk
+from tilec.schedule.hazards import may_clash
+from tilec.schedule.storage import Storage
+
+OLDEST = 7  # ages stop here, so that loops reach a fixed point
+
+
+@dataclass(frozen=True)
+class _Group:
+    stmt: Stmt
+    left_behind: frozenset[Channel] = frozenset()  # channels that have advanced past the stage that it reads
+
+    @property
+    def effects(self) -> list[Access]:
+        """Scalars, and the indices of a gather, are read when the work is issued."""
+        found = (access for access in accesses([self.stmt]) if access.buffer.root.scope != "local")
+        return [replace(access, indices=None) for access in found]
+
+
+# For each group that may be in flight, the least number of younger groups.
+InFlight = dict[_Group, int]
+
+
+def insert_waits(body: Block, storage: Storage, context: Context) -> Block:
+    for queue in get_args(Queue):
+        if any(stmt.queue == queue for stmt in walk(body)):
+            waits = _Waits(queue, storage, context)
+            body, left = waits.block(body, {})
+            body += tuple(replace(wait, reads_only=True) for wait in waits.drain(left, body[-1].loc))
+    return body
+
+
+@dataclass
+class _Waits:
+    queue: Queue
+    storage: Storage
+    context: Context
+
+    def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
+        result: list[Stmt] = []
+        for stmt in block:
+            descends = stmt.blocks and not isinstance(stmt, Parallel | Prefetch) and self._changes_queue(stmt)
+            own = stmt.map_blocks(lambda _: ()) if descends and not isinstance(stmt, OnThreads) else stmt
+            if ages := [age for group, age in state.items() if self._must_finish(group, own)]:
+                wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
+                result.append(wait)
+            if descends:
+                stmt, state = self._compound(stmt, state)
+            elif isinstance(stmt, Wait) and stmt.on == self.queue:
+                stmt, state = self._wait(stmt, state)
+            else:
+                state = self._after(stmt, state)
+            result.append(stmt)
+        return tuple(result), state
+
+    def drain(self, state: InFlight, loc: Loc) -> tuple[Wait, ...]:
+        return (self._wait(Wait(self.queue, 0, loc=loc), state)[0],) if state else ()
+
+    def _changes_queue(self, stmt: Stmt) -> bool:
+        return any(
+            inner.queue == self.queue or (isinstance(inner, ChannelOp) and inner.kind == "advance")
+            for inner in walk([stmt])
+        )
+
+    def _compound(self, stmt: Stmt, state: InFlight) -> tuple[Stmt, InFlight]:
+        if isinstance(stmt, LOOPS):
+            while True:
+                body, out = self.block(stmt.body, state)
+                if (joined := _join(state, out)) == state:
+                    return replace(stmt, body=body), state
+                state = joined
+        if isinstance(stmt, OnThreads):
+            body, out = self.block(stmt.body, {})
+            return replace(stmt, body=body + self.drain(out, stmt.loc)), state
+        assert isinstance(stmt, If)
+        (then, one), (otherwise, other) = (self.block(branch, state) for branch in stmt.blocks)
+        if self.queue == "gemm" and one != other:
+            then, otherwise = then + self.drain(one, stmt.loc), otherwise + self.drain(other, stmt.loc)
+            one = other = {}
+        return replace(stmt, then=then, otherwise=otherwise), _join(one, other)
+
+    def _after(self, stmt: Stmt, state: InFlight) -> InFlight:
+        if isinstance(stmt, ChannelOp) and stmt.kind == "advance":
+            marked: InFlight = {}
+            for group, age in state.items():
+                reads_it = any(access.buffer in stmt.channel.tiles for access in group.effects)
+                new = replace(group, left_behind=group.left_behind | {stmt.channel}) if reads_it else group
+                marked = _join(marked, {new: age})
+            return marked
+        if stmt.queue == self.queue or (isinstance(stmt, Commit) and self.queue == "cp_async"):
+            state = {group: min(age + 1, OLDEST) for group, age in state.items()}
+            return state | {_Group(stmt): 0} if stmt.queue else state
+        return state
+
+    def _wait(self, wait: Wait, state: InFlight) -> tuple[Wait, InFlight]:
+        done = [access for group, age in state.items() if age >= wait.pending for access in group.effects]
+        left = {group: age for group, age in state.items() if age < wait.pending}
+        busy = {access.buffer for group in left for access in group.effects if access.buffer.scope == "fragment"}
+        done = [access for access in done if access.buffer not in busy]
+        return replace(wait, completed=tuple(dict.fromkeys((*wait.completed, *done)))), left
+
+    def _must_finish(self, group: _Group, stmt: Stmt) -> bool:
+        if escapes((stmt,)):
+            return True
+        if any(
+            isinstance(s, ChannelOp) and s.kind == "release" and s.channel in group.left_behind for s in walk([stmt])
+        ):
+            return True
+        effects = group.effects
+        if (
+            isinstance(stmt, Gemm)
+            and isinstance(group.stmt, Gemm)
+            and (stmt.c, stmt.plan) == (group.stmt.c, group.stmt.plan)
+        ):
+            effects = [access for access in effects if access.buffer is not stmt.c.buffer]  # the hardware chains these
+        return any(may_clash(a, b, self.storage, self.context) for a in accesses([stmt]) for b in effects)
+
+
+def _join(a: InFlight, b: InFlight) -> InFlight:
+    return {group: min(a.get(group, OLDEST), b.get(group, OLDEST)) for group in (*a, *b)}

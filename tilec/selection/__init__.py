@@ -1,0 +1,1 @@
+"""Chooses the instruction of each GEMM, and finds the methods open to each copy."""

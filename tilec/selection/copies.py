@@ -1,0 +1,188 @@
+"""Recognises the parallel loops that only copy, and which of them TMA or cp.async can do."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilec.hardware import tma
+from tilec.hardware.targets import Feature
+from tilec.ir.buffer import Region
+from tilec.ir.context import Context
+from tilec.ir.expr import TRUE, Const, Expr, Load, Var, as_int, is_op, negate, select
+from tilec.ir.scheduled import TensorCopy
+from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store, written
+from tilec.layout.shared import SharedLayout
+
+SMALLEST_CP_ASYNC = 4  # bytes
+MOST_BOXES = 64  # instructions for one copy
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """What each iteration of a copy does: `dst` gets `src`, or zero bits where `condition` fails."""
+
+    dst: Load
+    src: Load
+    condition: Expr
+
+
+def only_store(body: Block) -> Store | None:
+    """A body as the one unconditional store that it amounts to."""
+    *bindings, last = body or (None,)
+    if not all(isinstance(stmt, Let) for stmt in bindings) or (bindings and read_back(body)):
+        return None
+    if isinstance(last, If) and (then := only_store(last.then)) and (otherwise := only_store(last.otherwise)):
+        if then.place == otherwise.place:
+            last = Store(then.place, select(last.condition, then.value, otherwise.value), loc=last.loc)
+    if not isinstance(last, Store):
+        return None
+    for binding in reversed(bindings):
+        assert isinstance(binding, Let)
+        values = {binding.var: binding.value}
+        last = last.map_operands(lambda expr, values=values: expr.substitute(values))  # type: ignore[misc]
+        if last.value.size > 1000:
+            return None
+    return last
+
+
+def read_back(body: Block) -> bool:
+    changed = written(body)
+    return any(a.buffer.root in changed and a.mode == "read" for stmt in body for a in stmt.accesses())
+
+
+def move_of(body: Block) -> Move | None:
+    stmt = only_store(body)
+    if stmt is None:
+        return None
+    value, condition = stmt.value, TRUE
+    if is_op(value, "select"):
+        test, if_true, if_false = value.args
+        value, zero, condition = (if_true, if_false, test) if _is_zero(if_false) else (if_false, if_true, negate(test))  # type: ignore[assignment]
+        if not _is_zero(zero):
+            return None
+    return Move(stmt.place, value, condition) if isinstance(value, Load) else None
+
+
+def _is_zero(value: Expr | None) -> bool:
+    return isinstance(value, Const) and value.value == 0 and math.copysign(1, value.value) > 0
+
+
+def tile_load(stmt: Stmt) -> Move | None:
+    """The move of a loop that copies from global to shared memory."""
+    move = move_of(stmt.body) if isinstance(stmt, Parallel) else None
+    return move if move and (move.src.buffer.scope, move.dst.buffer.scope) == ("global", "shared") else None
+
+
+def has_plain_edges(tensor: Load, context: Context) -> bool:
+    """Whether what lies outside the tensor reads as zero, as the copy engines make it."""
+    safe = context.kernel.safe_values.get(tensor.buffer)
+    return safe is None or _is_zero(safe)
+
+
+def cp_async_obstacle(loop: Parallel, context: Context) -> str | None:
+    move = tile_load(loop)
+    if move is None:
+        return "it does more than copy, or converts the type"
+    if not has_plain_edges(move.src, context):
+        return f"`{move.src.buffer.name}` has a safe value other than zero"
+    sides = zip(loop.vars, loop.shape, strict=True)
+    run = max((min(context.run_length(side, var, n) for side in (move.src, move.dst)) for var, n in sides), default=1)
+    if run * move.dst.dtype.bytes < SMALLEST_CP_ASYNC:
+        return f"its rows are not made of aligned pieces of {SMALLEST_CP_ASYNC} bytes or more"
+    return None
+
+
+def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context) -> TensorCopy | str:
+    """The loop as a TMA copy to or from a tile of this layout, or else why it cannot be one."""
+    if not context.target.has(Feature.TMA):
+        return f"{context.target} has no TMA"
+    if not (context.options.tma and loop.allow_tma):
+        return "TMA is switched off"
+    move = move_of(loop.body)
+    if move is None or move.condition != TRUE or {move.src.buffer.scope, move.dst.buffer.scope} != {"global", "shared"}:
+        return "it does more than copy, or converts the type"
+    is_load = move.src.buffer.scope == "global"
+    outer, inner = (move.src, move.dst) if is_load else (move.dst, move.src)
+    tensor, tile = _box(outer, loop), _box(inner, loop)
+    if tensor is None or tile is None or list(tensor[1]) != list(tile[1]):
+        return "it gathers or transposes, and TMA moves boxes"
+    pairs = tuple(zip(tensor[1].values(), tile[1].values(), strict=True))
+    if not pairs or pairs[-1] != (len(outer.args) - 1, len(inner.args) - 1):
+        return "it does not run along the last dimension of both sides"
+    if inner.buffer.base is not None or layout.formula is not None:
+        return f"`{inner.buffer.name}` has no layout that TMA can write"
+    if is_load and not has_plain_edges(outer, context):
+        return f"`{outer.buffer.name}` has a safe value other than zero"
+    if obstacle := _tensor_obstacle(tensor[0], is_load, context):
+        return obstacle
+    box = _instruction_box(tile[0], [dim for _, dim in pairs], layout)
+    if box is None:
+        return f"this part of `{inner.buffer.name}` does not divide into aligned boxes"
+    return TensorCopy(tensor[0], tile[0], pairs, box, loop.eviction, loc=loop.loc)
+
+
+def _box(element: Load, loop: Parallel) -> tuple[Region, dict[Var, int]] | None:
+    """The box that the loop runs through, and the dimension of each of its variables, outermost first."""
+    extents = {var: n for var, n in zip(loop.vars, loop.shape, strict=True) if n > 1}
+    start, dims = [], {}
+    for dim, index in enumerate(element.args):
+        index = index.substitute({var: var * 0 for var in loop.vars if var not in extents})
+        moving = [var for var in extents if var in index.variables]
+        start.append(index - moving[0] if moving else index)
+        if not start[-1].variables.isdisjoint(extents) or (moving and moving[0] in dims):
+            return None
+        dims.update(dict.fromkeys(moving, dim))
+    if len(dims) < len(extents):
+        return None
+    sizes = {dim: extents[var] for var, dim in dims.items()}
+    return Region(element.buffer, tuple(start), tuple(sizes.get(dim, 1) for dim in range(len(start)))), dims
+
+
+def _tensor_obstacle(region: Region, is_load: bool, context: Context) -> str | None:
+    tensor, name = region.buffer, region.buffer.name
+    unit = tma.GLOBAL_ALIGNMENT // tensor.dtype.bytes
+    if tensor.root.address is not None:
+        return f"`{name}` is made from a pointer, and has no tensor map"
+    if len(tensor.shape) > tma.MAX_RANK:
+        return f"`{name}` has more than {tma.MAX_RANK} dimensions"
+    if any(as_int(n) == 0 or (n.hi > tma.MAX_EXTENT and n.dtype.bits > 32) for n in tensor.shape):
+        return f"an extent of `{name}` is 0, or may pass 2^31"
+    if context.base_alignment(tensor) % tma.GLOBAL_ALIGNMENT:
+        return f"the address of `{name}` is no multiple of {tma.GLOBAL_ALIGNMENT} bytes"
+    if as_int(tensor.steps[-1]) != 1:
+        return f"the last dimension of `{name}` is not contiguous"
+    if any(
+        context.multiple(s) % unit or s.lo < 0 or s.lo * tensor.dtype.bytes >= tma.MAX_STRIDE for s in tensor.steps[:-1]
+    ):
+        return f"the pitch of `{name}` is no multiple of {tma.GLOBAL_ALIGNMENT} bytes"
+    if context.multiple(region.start[-1]) % unit:
+        return f"its first column in `{name}` is not known to be a multiple of {tma.GLOBAL_ALIGNMENT} bytes"
+    # A store clips its rows only to 16 bytes, and a negative coordinate makes it fault.
+    if not is_load and context.multiple(tensor.shape[-1]) % unit:
+        return f"the rows of `{name}` do not end at a multiple of {tma.GLOBAL_ALIGNMENT} bytes"
+    if not is_load and any(at.lo < 0 for at in region.start):
+        return f"its corner in `{name}` may be negative"
+    return None
+
+
+def _instruction_box(region: Region, dims: list[int], layout: SharedLayout) -> tuple[int, ...] | None:
+    """The largest piece of `region` that is dense in the layout and within TMA's limits."""
+    shape, rank, size = region.buffer.extents, len(region.extents), layout.itemsize
+    box, dense = [1] * rank, True
+    for dim in reversed(range(rank)):
+        extent = region.extents[dim]
+        if layout.panel and dim == rank - 1:
+            box[dim] = layout.panel // size
+            if extent % box[dim] or region.start[dim].multiple % box[dim]:
+                return None
+        elif dense:
+            box[dim] = max(n for n in range(1, tma.MAX_BOX + 1) if extent % n == 0)
+            one_panel = not layout.panel or layout.panel == shape[-1] * size
+            dense = box[dim] == shape[dim] and one_panel
+    counts = [extent // piece for extent, piece in zip(region.extents, box, strict=True)]
+    pieces = [Var.counter("piece", n) * piece if n > 1 else 0 for n, piece in zip(counts, box, strict=True)]
+    corner = layout.offset(region.at(pieces).args, swizzled=False)
+    if box[-1] * size % tma.GLOBAL_ALIGNMENT or corner.multiple * size % tma.SHARED_ALIGNMENT:
+        return None
+    return tuple(box[dim] for dim in dims) if math.prod(counts) <= MOST_BOXES else None

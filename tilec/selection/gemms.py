@@ -1,0 +1,216 @@
+"""Gives each GEMM the best instruction that its operands allow, and divides its accumulator among the warps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilec.dtypes import float16, float32, uint32
+from tilec.errors import ProgramError
+from tilec.hardware.mma import MMA_N, WGMMA_K_BYTES, WGMMA_M, Atom, atom_for
+from tilec.hardware.targets import WARP, WARPGROUP, Feature
+from tilec.ir.buffer import Buffer, Region
+from tilec.ir.context import Context, Threads
+from tilec.ir.expr import TRUE, Expr, Var, as_expr, cast, op, reinterpret
+from tilec.ir.stmt import (
+    Block,
+    For,
+    Gemm,
+    GemmPlan,
+    Parallel,
+    Stmt,
+    WarpPolicy,
+    copy,
+    guarded,
+    parallel,
+    read,
+    replace_statements,
+    store,
+    walk,
+    written,
+)
+from tilec.layout.shared import CHUNK, SharedLayout
+
+TF32_BITS = 0xFFFFE000
+
+
+def select_gemms(body: Block, context: Context) -> Block:
+    chained = _chained(body)
+    partitions: dict[Buffer, tuple[int, int]] = {}
+    selected: dict[Stmt, list[Stmt]] = {}
+    for gemm, _, threads in context.walk(body):
+        if isinstance(gemm, Gemm):
+            policy = WarpPolicy.FullRow if gemm in chained else gemm.policy
+            selected[gemm] = _select(replace(gemm, policy=policy), threads, partitions, context)
+    return replace_statements(body, selected)
+
+
+def atom_of(gemm: Gemm, context: Context) -> Atom:
+    """Without fp8 instructions, operands are widened to float16 as they are loaded, which is exact."""
+    atom = atom_for(gemm.a.buffer.dtype, gemm.b.buffer.dtype)
+    if atom is not None and not context.target.has(atom.needs):
+        atom = atom_for(float16, float16)
+    if atom is None:
+        raise ProgramError(
+            f"no tensor-core instruction multiplies {gemm.a.buffer.dtype} by {gemm.b.buffer.dtype}",
+            gemm.loc,
+            "Copy both operands to one of float16, bfloat16, float32, float64, the fp8 types or the 8-bit integers.",
+        )
+    return atom
+
+
+def _chained(body: Block) -> set[Gemm]:
+    """GEMMs where one's result reaches the other's left operand. Whole rows in a warp keep that in registers."""
+    gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm)]
+    flows = [
+        ({b for b in read([stmt]) if b.scope == "fragment"}, {b for b in written([stmt]) if b.scope == "fragment"})
+        for stmt in walk(body)
+        if isinstance(stmt, Parallel)
+    ]
+    chained = set()
+    for first in gemms:
+        reached = {first.c.buffer}
+        while more := {out for ins, outs in flows if ins & reached for out in outs} - reached:
+            reached |= more
+        for second in gemms:
+            if second.a.buffer in reached and not second.transpose_a and second.mnk[0] == first.mnk[0]:
+                chained |= {first, second}
+    return chained
+
+
+def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, int]], context: Context) -> list[Stmt]:
+    atom, acc, loc = atom_of(gemm, context), gemm.c.buffer, gemm.loc
+    if not threads.are_whole():
+        context.remarks.slow("gemm", loc, f"{threads} are not whole warps, so this GEMM runs without tensor cores")
+        return _scalar_gemm(gemm)
+    if acc.dtype not in atom.accumulators:
+        wide = Buffer.new(f"{acc.name}_wide", gemm.c.extents[-2:], atom.accumulators[0], "fragment", loc).whole()
+        before = [] if gemm.clear == TRUE else [copy(gemm.c, wide, loc)]
+        return [*before, *_select(replace(gemm, c=wide), threads, partitions, context), copy(wide, gemm.c, loc)]
+
+    def best(options: list[tuple[int, int]]) -> tuple[int, int]:
+        choice = partitions.get(acc)
+        return choice if choice is not None and choice in options else min(options, key=_preference(gemm, atom))
+
+    warps = threads.size // WARP
+    splits = [(warps_m, warps // warps_m) for warps_m in range(1, warps + 1) if warps % warps_m == 0]
+    obstacle = _wgmma_obstacle(gemm, atom, threads, context)
+    fitting = [] if obstacle else [split for split in splits if _wgmma_divides(gemm, atom, *split)]
+    addressable = [split for split in fitting if all(_panels(gemm, atom, split[1], context).values())]
+    if addressable:
+        if gemm.policy == WarpPolicy.Square:  # each wgmma reads its own operands, so the widest reads least
+            gemm = replace(gemm, policy=WarpPolicy.FullRow)
+        plan = GemmPlan("wgmma", *best(addressable))
+        context.panels.update(_panels(gemm, atom, plan.warps_n, context))
+        name = f"wgmma m{WGMMA_M}n{atom.wgmma_width(gemm.mnk[1] // plan.warps_n)}k{atom.k}"
+    else:
+        plan = GemmPlan("mma", *best(splits))
+        name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k}"
+        if fitting:
+            tiles = " or ".join(
+                f"`{tile.name}`" for tile, ok in _panels(gemm, atom, fitting[0][1], context).items() if not ok
+            )
+            context.remarks.slow(
+                "wgmma", loc, f"no matrix descriptor can address {tiles} in its layout, so mma.sync runs"
+            )
+        elif context.target.has(Feature.WGMMA):
+            m, n, _ = gemm.mnk
+            reason = (
+                obstacle or f"{threads.size // WARPGROUP} warpgroups cannot divide {m} x {n} into 64-row instructions"
+            )
+            is_avoidable = context.options.wgmma and m >= WGMMA_M and bool(atom.wgmma_widths)
+            (context.remarks.slow if is_avoidable else context.remarks.declined)(
+                "wgmma", loc, f"{reason}, so mma.sync runs"
+            )
+    partitions.setdefault(acc, (plan.warps_m, plan.warps_n))
+    context.remarks.applied("gemm", loc, f"{name}, with {plan.warps_m} x {plan.warps_n} warps")
+    return [replace(gemm, plan=plan)]
+
+
+def _preference(gemm: Gemm, atom: Atom) -> Callable[[tuple[int, int]], tuple[int, ...]]:
+    """The least padding, and then the program's policy."""
+
+    def key(split: tuple[int, int]) -> tuple[int, ...]:
+        steps_m, steps_n = atom.steps(*gemm.mnk[:2], *split)
+        wishes = {
+            WarpPolicy.FullRow: split[1],
+            WarpPolicy.FullCol: split[0],
+            WarpPolicy.Square: steps_m * atom.m + steps_n * MMA_N,
+        }
+        return steps_m * steps_n, wishes[gemm.policy], split[1]
+
+    return key
+
+
+def _wgmma_obstacle(gemm: Gemm, atom: Atom, threads: Threads, context: Context) -> str | None:
+    if not context.target.has(Feature.WGMMA):
+        return f"{context.target} has no wgmma"
+    if not context.options.wgmma:
+        return "wgmma is switched off"
+    if not atom.wgmma_widths:
+        return f"wgmma does not take {gemm.a.buffer.dtype}"
+    if not threads.are_whole(WARPGROUP):
+        return f"{threads} are not whole warpgroups of {WARPGROUP}"
+    if gemm.b.buffer.scope != "shared":
+        return f"`{gemm.b.buffer.name}` is a fragment, and wgmma reads B from shared memory"
+    if gemm.mnk[2] % atom.k:
+        return f"K = {gemm.mnk[2]} is no multiple of {atom.k}"
+    for region, k_major in shared_operands(gemm):
+        if not k_major and region.buffer.dtype.bits != 16:
+            return f"K is not the last dimension of `{region.buffer.name}`, and wgmma transposes only 16-bit types"
+    return None
+
+
+def shared_operands(gemm: Gemm) -> list[tuple[Region, bool]]:
+    """The operands in shared memory, and whether K is the last dimension of each."""
+    operands = [(gemm.a, not gemm.transpose_a), (gemm.b, gemm.transpose_b)]
+    return [(region, k_major) for region, k_major in operands if region.buffer.scope == "shared"]
+
+
+def _wgmma_divides(gemm: Gemm, atom: Atom, warps_m: int, warps_n: int) -> bool:
+    m, n, _ = gemm.mnk
+    whole = warps_m % (WARPGROUP // WARP) == 0 and m % (atom.m * warps_m) == 0 and n % warps_n == 0
+    return whole and atom.wgmma_width(n // warps_n) is not None
+
+
+def _panels(gemm: Gemm, atom: Atom, warps_n: int, context: Context) -> dict[Buffer, set[int]]:
+    """The swizzles of each shared operand that suit this GEMM, the earlier ones and the user."""
+    allowed: dict[Buffer, set[int]] = {}
+    for region, k_major in shared_operands(gemm):
+        tile, size = region.buffer, region.buffer.dtype.bytes
+        layouts = [context.tiles[tile]] if tile in context.tiles else SharedLayout.candidates(tile.extents, size)
+        panels = {layout.panel for layout in layouts if layout.panel}
+        corner = context.multiple(region.start[-1]) * size
+        if k_major:
+            panels = {panel for panel in panels if corner % min(panel, WGMMA_K_BYTES) == 0}
+        else:
+            # An instruction starts at the edge of a panel, or stays within one.
+            width = size * (WGMMA_M if region is gemm.a else atom.wgmma_width(gemm.mnk[1] // warps_n) or 0)
+            alone = width == region.extents[-1] * size
+            panels = {
+                panel
+                for panel in panels
+                if (corner % panel == 0 and (alone or width % panel == 0))
+                or (panel % width == 0 and corner % width == 0 and width >= CHUNK)
+            }
+        allowed[tile] = panels & allowed.get(tile, context.panels.get(tile, panels))
+    return allowed
+
+
+def _scalar_gemm(gemm: Gemm) -> list[Stmt]:
+    (m, n, k), loc = gemm.mnk, gemm.loc
+    dtype = gemm.c.buffer.dtype if gemm.c.buffer.dtype.bits >= 32 else float32
+
+    def operand(region: Region, indices: tuple[Expr, Expr], transposed: bool) -> Expr:
+        value: Expr = region.at(indices[::-1] if transposed else indices)
+        if value.dtype.storage is float32:
+            value = reinterpret(op("and", reinterpret(value, uint32), TF32_BITS), float32)
+        return cast(value, dtype)
+
+    def element(at: tuple[Var, ...]) -> list[Stmt]:
+        step, place = Var.counter("k", k), gemm.c.at(at)
+        product = operand(gemm.a, (at[0], step), gemm.transpose_a) * operand(gemm.b, (step, at[1]), gemm.transpose_b)
+        update = store(place, cast(place, dtype) + product, loc)
+        return [*guarded(gemm.clear, [store(place, 0, loc)], loc), For(step, as_expr(k), (update,), loc=loc)]
+
+    return [parallel((m, n), element, loc)]
