@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class Gemm:
     name: str
     arch: str
     files: list[str]
-    run: object
+    run: Callable
 
 
 GEMMS = [

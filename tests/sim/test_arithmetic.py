@@ -208,6 +208,35 @@ def test_arithmetic_rounds_once(name, mode, kind):
     assert_same(result, [rounded(value, element, mode) for value in exact])
 
 
+@pytest.mark.parametrize("kind", ["f32", "f64"])
+def test_directed_roots_enclose_the_true_one(kind):
+    values = np.abs(floats(0, kind, special=False))
+    below, above = (execute(f"sqrt.{mode}.{kind} d, a", [values], FLOATS[kind]) for mode in ("rz", "rp"))
+    assert (np.nextafter(below, np.inf) >= above).all()
+    for low, value, high in zip(below.tolist(), values.tolist(), above.tolist(), strict=True):
+        assert Fraction(low) ** 2 <= value <= Fraction(high) ** 2
+
+
+def test_pairs_are_compared_half_by_half():
+    a, b = floats(0, "f16"), floats(1, "f16")
+    text = "setp.lt.f16x2 p|q, a, b; selp.b32 d, 1, 0, p; @q or.b32 d, d, 65536"
+    assert_same(execute(text, [a.view("u4"), b.view("u4")], np.uint32).view(np.uint16), a < b)
+
+
+def test_conversion_to_and_from_four_bits():
+    both = np.random.default_rng(0).integers(-32, 32, (COUNT, 2)).astype(np.float32) / 4
+    text = "{.reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, a, b; cvt.rn.f16x2.e2m1x2 d, t;}"
+    result = execute(text, [both[:, 1].copy(), both[:, 0].copy()], np.uint32).view(np.float16)
+    assert_same(result, both.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).ravel())
+
+
+def test_a_warp_transposes_and_reduces_floats():
+    matrix, values = np.arange(64, dtype=np.uint16).reshape(8, 8), floats(0, "f32")[:32]
+    moved = execute("movmatrix.sync.aligned.m8n8.trans.b16 d, a", [matrix.ravel().view("u4")], np.uint32)
+    np.testing.assert_array_equal(moved.view(np.uint16).reshape(8, 8), matrix.T)
+    assert_same(execute("redux.sync.min.abs.f32 d, a, -1", [values], np.float32), [np.nanmin(np.abs(values))] * 32)
+
+
 def test_fma_is_not_a_float64_sum_rounded_again():
     a, b, c = (np.full(32, x, np.float32) for x in (1 + 2**-12, 1 + 2**-12, 2**-80))
     assert execute("fma.rn.f32 d, a, b, c", [a, b, c], np.float32)[0] == 1 + 2**-11 + 2**-23

@@ -172,6 +172,19 @@ def test_multicast_and_copies_between_blocks(launch, order):
     np.testing.assert_array_equal(out, np.roll(source, 16))
 
 
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_token_waits_for_the_copies_that_a_barrier_follows(launch, order):
+    out = np.full(32, 99, np.int32)
+    launch("tokens", LANE.astype(np.int32), out, shared_bytes=136, order=order)
+    np.testing.assert_array_equal(out[::-1], LANE * (LANE % 2))
+
+
+def test_the_two_sides_of_a_branch_meet_at_different_warp_barriers(launch):
+    out = np.full(32, 99, np.int32)
+    launch("two_warp_barriers", out, shared_bytes=128)
+    assert out.tolist() == [*range(-16, -32, -1), *range(16)]
+
+
 def test_lanes_of_one_warp_can_wait_for_each_other(launch):
     out = np.zeros(32, np.int32)
     launch("handover", out, shared_bytes=16)

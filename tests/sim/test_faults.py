@@ -105,6 +105,24 @@ def test_fault(entry, fault, error, words, order):
         launch(entry, fault, order=order)
 
 
+@pytest.mark.parametrize(
+    ("dims", "x", "y", "offset", "words"),
+    [
+        ((16, 8), 2, 0, 0, "begins 8 bytes into a row"),
+        ((16, 8), 0, -1, 0, "negative coordinates"),
+        ((16, 8), 0, 0, 64, "off 128 bytes"),
+        ((16, 8), 0, 0, 1024, "out of bounds: the copy touches 128 bytes at shared address 2048"),
+        ((16, 9), 0, 7, 0, "of `matrix`, which has 512 bytes"),
+        ((128,), 0, 0, 0, "tensor map of rank 1"),
+    ],
+)
+def test_a_tensor_copy_that_the_hardware_would_not_survive(dims, x, y, offset, words):
+    rank = len(dims)
+    tensor_map = sim.TensorMap(np.zeros((8, 16), np.float32), 7, dims, [64][: rank - 1], [16, 2][:rank])
+    with pytest.raises(sim.AccessError, match=words):
+        run(SOURCE, "boxed", tensor_map, x, y, offset, shared_bytes=1024, names=["matrix"])
+
+
 def test_a_race_names_both_python_lines_the_buffer_and_the_warps():
     with pytest.raises(sim.RaceError) as caught:
         launch("exchange", 2, shared_buffers=[sim.SharedBuffer("tile", 0, 256)])

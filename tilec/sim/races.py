@@ -292,7 +292,7 @@ class Shadow:
             None,
             *mention("The earlier access is", earlier),
             advice,
-        ).at(now.loc, f"The later access is {now}.")
+        ).at(now.loc, f"In {actor.warp.block}, the later access is {now}.")
 
 
 def mention(lead: str, instruction: Instruction) -> list[str]:

@@ -160,6 +160,20 @@ KERNEL owned(int fault, float* out) {
   if (fault == 3) multiply<3>(trips, out);
 }
 
+// Loads a box of 128 bytes and stores it again.
+KERNEL boxed(MAP map, int x, int y, u32 offset) {
+  const u32 bar = shared(896);
+  if (TID != 0) return;
+  bar_init(bar, 1);
+  bar_expect(bar, 128);
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(shared(offset)), "l"(&map), "r"(x), "r"(y), "r"(bar) : "memory");
+  bar_wait(bar, 0);
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+               :: "l"(&map), "r"(x), "r"(y), "r"(shared(offset)) : "memory");
+}
+
 KERNEL strided(int stride, int* out) {
 #line 30 "user.py"
   view<int>()[TID * stride] = TID;

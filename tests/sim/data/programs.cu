@@ -207,6 +207,30 @@ KERNEL relay(const float* source, float* out) {
   cluster_sync();
 }
 
+// Odd lanes copy a word and even ones a zero. Each lane arrives once by itself, and waits with the token.
+KERNEL tokens(const int* source, int* out) {
+  const u32 bar = shared(128);
+  if (TID == 0) bar_init(bar, 32);
+  __syncwarp();
+  asm volatile("{.reg .pred p; .reg .b64 token; setp.eq.u32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], 4, p;"
+               "cp.async.mbarrier.arrive.shared.b64 [%2]; mbarrier.arrive.shared.b64 token, [%2];"
+               "AGAIN: mbarrier.test_wait.shared.b64 p, [%2], token; @!p bra AGAIN;}"
+               :: "r"(shared(4 * TID)), "l"(source + TID), "r"(bar), "r"(TID % 2) : "memory");
+  out[TID] = view<int>()[31 - TID];
+}
+
+KERNEL two_warp_barriers(int* out) {
+  if (TID < 16) {
+    view<int>()[TID] = TID;
+    PTX("bar.warp.sync -1; // one");
+    out[TID] = view<int>()[TID + 16];
+  } else {
+    view<int>()[TID] = -TID;
+    PTX("bar.warp.sync -1; // the other");
+    out[TID] = view<int>()[TID - 16];
+  }
+}
+
 KERNEL handover(int* out) {
   if (TID == 0) bar_init(shared(0), 1);
   __syncwarp();
