@@ -19,12 +19,13 @@ from tilec.ir.stmt import (
     Stmt,
     Store,
     reads_of,
+    walk,
     walk_paths,
 )
 
 
 class Taint:
-    """Follows `variables`, loads from buffers that `is_source` accepts, and whatever a thread alone can know."""
+    """Follows `variables`, loads from buffers that `is_source` accepts, and the results of atomics and calls."""
 
     def __init__(self, block: Block, variables: Iterable[Var], is_source: Callable[[Buffer], bool]) -> None:
         self._marked: set[Var | Buffer | Stmt] = set(variables)
@@ -67,7 +68,7 @@ class Taint:
         elif isinstance(stmt, Let):
             if self.in_value(stmt.value):
                 self._marked.add(stmt.var)
-        elif not (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
+        elif not (isinstance(stmt, Parallel) or (isinstance(stmt, Collective) and stmt.name.startswith("block_"))):
             self._marked.update(stmt.binds)
             by_some_threads = self.controls(stmt) or any(isinstance(p, Parallel | OnThreads) for p in parents)
             if by_some_threads or not isinstance(stmt, Store) or self.in_operands(stmt):
@@ -77,4 +78,5 @@ class Taint:
 
 def divergence(block: Block, thread: Var) -> Taint:
     """What may differ from thread to thread."""
-    return Taint(block, [thread], lambda buffer: False)
+    iterations = (var for stmt in walk(block) if isinstance(stmt, Parallel) for var in stmt.vars)
+    return Taint(block, [thread, *iterations], lambda buffer: False)
