@@ -1,6 +1,6 @@
 """A stand-in for libcuda under the real cuda-python: two Hopper cards whose launches run in the simulator.
 
-It follows the driver's rules on contexts, and records each launch. It changes the process for good.
+It follows the driver's rules on contexts, and records each launch. `install` changes the process for good.
 """
 
 import ctypes
@@ -84,6 +84,8 @@ class FakeDriver:
         self.capability, self.shared_bytes = (9, 0), 227 << 10
         self.contexts, self._modules, self._functions, self._binaries = Contexts(), [], [], []
         self._simulating = threading.Lock()
+
+    def install(self):
         self.table = {
             name: ctypes.CFUNCTYPE(c_int, *method.argtypes)(functools.partial(self._call, method))
             for name in dir(self)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 import tilec
 from tests.runtime.fake_driver import CONTEXTS, FakeDriver
@@ -15,6 +14,7 @@ from tilec.cli import main
 from tilec.runtime import driver, gpu
 from tilec.runtime.kernel import JITKernel
 
+torch = pytest.importorskip("torch")
 fake = FakeDriver()
 streams = {0: 0, 1: 0}
 X, Y = integers(8, 64), integers(8, 64, seed=1)
@@ -42,8 +42,12 @@ def empty_strided(shape, strides, dtype, device):
     return cuda(np.full(shape, np.nan, str(dtype).removeprefix("torch.")), device.index)
 
 
-torch._C._cuda_getCurrentRawStream = streams.get
-torch.empty_strided = empty_strided
+@pytest.fixture(scope="module", autouse=True)
+def fake_gpu():
+    """Not on import, which every run's search for doctests does."""
+    fake.install()
+    torch._C._cuda_getCurrentRawStream = streams.get
+    torch.empty_strided = empty_strided
 
 
 @pytest.fixture(autouse=True)

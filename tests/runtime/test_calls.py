@@ -144,8 +144,9 @@ def test_a_grid_beyond_the_limits_and_a_scalar_beyond_its_type_are_refused():
 
 def test_a_simulation_keeps_its_report():
     kernel = axpy_kernel()
-    kernel.simulate(integers(8, 64), integers(8, 64), 1.0)
-    assert kernel.last_report.total.sectors == 3 * 8 * 64 * 4 // 32
+    x = kernel.simulate(integers(8, 64), integers(8, 64), 1.0)  # an output starts on a sector
+    kernel.simulate(x, x, 1.0)
+    assert kernel.last_report.total.sectors == 3 * x.nbytes // 32
 
 
 def test_the_interpreter_needs_no_nvcc(monkeypatch, tmp_path):

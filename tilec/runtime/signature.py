@@ -82,8 +82,9 @@ class Signature:
                 values[param] = self._scalar(param, arg)
         measures = [measure for buffer, array in arrays.items() for measure in _measures(buffer, array)]
         sources = self._solve(measures, values)
-        for buffer, array in arrays.items():
-            self._check_geometry(buffer, array, values, sources)
+        # A size that has no whole value spoils others: blame the tensor with the fewest sizes, where it came from.
+        for buffer in sorted(arrays, key=lambda buffer: sum(len(extent.variables) for extent in buffer.shape)):
+            self._check_geometry(buffer, arrays[buffer], values, sources)
         self._check_values(values, sources)
         return Call(values, arrays, pointees)
 
