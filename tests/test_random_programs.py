@@ -1,13 +1,18 @@
 """Random tile programs must give the same bits in the interpreter and as built code."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-import tilec
 import tilec.language as T
 from tests.checking import Draw, Out, check
+from tilec.compiler import TILE_PASSES, context_for
+from tilec.interpreter import interpret
+from tilec.ir.verify import verify
+from tilec.options import Options
+from tilec.runtime.targets import parse_target
 
 SLOTS = 6
 SOURCES = [
@@ -106,9 +111,8 @@ class Writer:
         T.gemm(a, b, self.acc, *map(self.rng.choice, flags))
 
 
-@pytest.mark.filterwarnings("ignore::tilec.TilecWarning")
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.sweep] * (n >= 8)) for n in range(300)])
-def test_a_random_program_means_the_same_when_built(run, target, seed):
+def random_case(seed):
+    """A program, its inputs, and what the interpreter makes of them."""
     rng, draw = random.Random(seed), Draw(seed)
     n, threads = rng.choice([(16, 32), (24, 96), (32, 64), (32, 128), (64, 128), (64, 128), (64, 256)])
 
@@ -119,6 +123,29 @@ def test_a_random_program_means_the_same_when_built(run, target, seed):
 
     args = draw.integers(8, n + 8, n + 8), draw.integers(8, dtype="int32", low=0)
     expected = np.zeros((SLOTS, n, n), "float32")
-    tilec.compile(main, target=target).interpret(*args, expected)
+    interpret(main.program, [*args, expected])
     assert np.isfinite(expected).all() and expected.any()
+    return main, args, expected
+
+
+SEEDS = pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.sweep] * (n >= 8)) for n in range(300)])
+
+
+@SEEDS
+def test_each_tile_pass_keeps_the_meaning(target, seed):
+    main, args, expected = random_case(seed)
+    context = context_for(main.program, 0, parse_target(target), Options())
+    body = context.kernel.body
+    for step in TILE_PASSES:
+        body = step(body, context)
+        changed = replace(main.program, kernels=(replace(context.kernel, body=body),))
+        verify(changed)
+        interpret(changed, [*args, result := np.zeros_like(expected)])
+        np.testing.assert_array_equal(result, expected, err_msg=step.__name__)
+
+
+@pytest.mark.filterwarnings("ignore::tilec.TilecWarning")
+@SEEDS
+def test_built_code_keeps_the_meaning(run, target, seed):
+    main, args, expected = random_case(seed)
     check(run, target, main, *args, Out(expected, initial=0))
