@@ -63,7 +63,7 @@ class Taint:
                 self._marked.add(stmt)
         elif isinstance(stmt, Jump):
             loops = [depth for depth, parent in enumerate(parents) if isinstance(parent, LOOPS)]
-            if stmt.kind != "return" and not self._marked.isdisjoint(parents[loops[-1] :]):
+            if loops and stmt.kind != "return" and not self._marked.isdisjoint(parents[loops[-1] :]):
                 self._marked.add(parents[loops[-1]])
         elif isinstance(stmt, Let):
             if self.in_value(stmt.value):

@@ -57,8 +57,9 @@ def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, conte
     needed = max(fragment_registers((stmt,), context) for stmt in consumer) + (MMA_MARGIN if uses_mma else WGMMA_MARGIN)
     two_fit = 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes and kernel.threads <= 3 * WARPGROUP
     shares = context.options.share_sm and two_fit and needed <= consumer_registers(kernel.threads, 2)
-    plan = _with_producer(kernel.threads, 2 if shares else 1)
+    blocks = (kernel.min_blocks_per_sm if context.options.share_sm else None) or (2 if shares else 1)
+    plan = _with_producer(kernel.threads, blocks)
     if plan.consumer:
         split = f"the producer keeps {plan.producer} registers and the other threads get {plan.consumer}"
-        context.remarks.applied("registers", kernel.loc, split + (", with two blocks on each SM" if shares else ""))
+        context.remarks.applied("registers", kernel.loc, split + f", with {blocks} blocks on each SM" * (blocks > 1))
     return plan
