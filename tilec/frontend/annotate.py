@@ -22,7 +22,8 @@ from tilec.layout.mapping import as_list, row_major
 __all__ = [
     "Fragment", "Layout", "annotate_compile_flags", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio",
     "annotate_layout", "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc",
-    "annotate_restrict_buffers", "annotate_safe_value", "disable_warp_group_reg_alloc", "no_set_max_nreg", "use_swizzle",
+    "annotate_restrict_buffers", "annotate_safe_value", "disable_warp_group_reg_alloc", "no_set_max_nreg",
+    "use_swizzle",
 ]  # fmt: skip
 
 
@@ -154,7 +155,7 @@ def annotate_pass_configs(configs: Mapping[Any, object]) -> None:
     """Options for this program. Those given to `compile` win."""
     if not isinstance(configs, Mapping):
         raise error(f"T.annotate_pass_configs takes a dictionary, not {configs!r}")
-    current().pass_configs.update({getattr(key, "value", key): value for key, value in configs.items()})
+    current().pass_configs.update({str(getattr(key, "value", key)): value for key, value in configs.items()})
 
 
 @operation

@@ -17,7 +17,8 @@ from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, const
 from tilec.ir.stmt import Atomic, Stmt, Store
 
 __all__ = [
-    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store",
+    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_or",
+    "atomic_store",
 ]  # fmt: skip
 
 _Kind = Literal["add", "max", "min", "or", "load", "store"]

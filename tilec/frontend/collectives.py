@@ -16,7 +16,8 @@ from tilec.ir.stmt import Barrier, Collective, ReduceKind
 __all__ = [
     "activemask", "all_sync", "any_sync", "ballot", "ballot_sync", "match_all_sync", "match_any_sync", "shfl_down",
     "shfl_sync", "shfl_up", "shfl_xor", "sync_threads", "sync_warp", "syncthreads_and", "syncthreads_count",
-    "syncthreads_or", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+    "syncthreads_or", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min",
+    "warp_reduce_sum",
 ]  # fmt: skip
 
 _FULL = 0xFFFFFFFF

@@ -273,6 +273,8 @@ def assume(condition: Any) -> None:
     if promised == FALSE:
         raise error("this assumption never holds")
     if builder.is_known_at_launch(promised):
+        for extent in builder.draft.grid if builder.draft else ():
+            promised = op("or", promised, op("le", extent, 0))  # a kernel that does not run promises nothing
         builder.requirements.append((promised, here().text or repr(promised), here()))
 
 

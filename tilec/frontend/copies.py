@@ -34,6 +34,10 @@ def over(
         return
     variables = [Var.counter("ijklmn"[dim % 6], extent) for dim, extent in enumerate(extents)]
     block = tuple(body(variables))
+    # `clipped` keeps a box from passing a tile's end; this keeps it from starting before the tile does.
+    indices = (at for use in stmt.accesses(block) if use.buffer.scope != "global" for at in use.indices or ())
+    inside = all_of(dict.fromkeys(le(0, at) for at in indices if not at.variables.isdisjoint(variables)))
+    block = stmt.guarded(inside, block, loc)
     if per_thread or builder.in_parallel or any(buffer.scope == "local" for buffer in buffers):
         builder.emit(*nest(variables, extents, block, loc, "vectorized"))
         return

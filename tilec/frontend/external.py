@@ -32,9 +32,9 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
     draft = builder.kernel("T.print")
     if isinstance(obj, str):
         obj, msg = None, f"{obj} {msg}".rstrip()
-    heading = [f"{msg} " * bool(msg) + "block (", *_listed(draft.block), ")"]
+    heading: list[str | Expr] = [f"{msg} " * bool(msg) + "block (", *_listed(draft.block), ")"]
     if obj is None or is_scalar(obj):
-        value = [] if obj is None else [": ", to_expr(obj)]
+        value: list[str | Expr] = [] if obj is None else [": ", to_expr(obj)]
         builder.emit(Print((*heading, " thread ", draft.thread, *value), loc=loc))
         return
     box = as_slice(obj, "what T.print shows")
@@ -74,8 +74,14 @@ def _argument(value: Any) -> Expr:
 
 
 @operation
-def call_extern(dtype: Any, func_name: str, *args: Any) -> Scalar | None:
-    """Calls a device function. It may touch only the memory that its pointer arguments say it does."""
+def call_extern(*args: Any, dtype: Any = None) -> Scalar | None:
+    """`call_extern(dtype, name, *args)` calls a device function. The result's type may be a keyword instead.
+
+    The function may touch only the memory that its pointer arguments say it does.
+    """
+    if dtype is None and args:
+        dtype, args = args[0], args[1:]
+    func_name, args = (args or (None,))[0], args[1:]
     if not isinstance(func_name, str) or not _FUNCTION_NAME.fullmatch(func_name):
         raise error(f"{func_name!r} is not the name of a function", "The result's type comes first, then the name.")
     if func_name.startswith(("tl::", "cute::", "cutlass::")):

@@ -30,7 +30,8 @@ _UPDATES: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _is_in(item: Any, container: Any) -> Any:
-    if not isinstance(container, tuple | list | set | frozenset | range) or all(map(is_static, (item, *container))):
+    is_listed = isinstance(container, tuple | list | set | frozenset)
+    if is_static(item) and (not is_listed or all(map(is_static, container))):
         return item in container
     return functools.reduce(operator.or_, (item == option for option in container), False)
 
@@ -87,7 +88,10 @@ class Frame:
     # Names and assignment.
 
     def read(self, name: str) -> Any:
-        value = self._names.read(name)
+        return self.loaded(self._names.read(name))
+
+    def loaded(self, value: Any) -> Any:
+        """A variable is read where a name, an attribute or an item mentions it."""
         return Element(value.place) if isinstance(value, Variable) else value
 
     def bind(self, name: str, value: Any) -> Any:

@@ -158,6 +158,7 @@ class Trace:
     def run(self) -> PrimFunc:
         body, frame = rewritten(self._definition), Frame(self.builder, self._declare)
         arguments = []
+        value: Any
         with self.builder.tracing():
             for name, arg in self._args.items():
                 if name in self._types:

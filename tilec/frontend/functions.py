@@ -104,7 +104,7 @@ def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
 
 @operation
 def abs(x: Any) -> Any:
-    return builtins.abs(x if is_scalar(x) else operand(x))
+    return builtins.abs(x if isinstance(x, numbers.Real) else Scalar(to_expr(x)))
 
 
 @operation

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilec.errors import Loc, ProgramError
 from tilec.frontend.buffers import Variable
-from tilec.frontend.builder import Builder, Scope
+from tilec.frontend.builder import Builder, Scope, active
 from tilec.frontend.diagnostics import error, here
 from tilec.frontend.scalar import Scalar, is_scalar
 
@@ -58,6 +58,8 @@ class Names:
         binding = self._visible(name)
         if binding is None:
             raise error(f"`{name}` is read before it is given a value")
+        if active() is not self._builder:  # a layout's lambda, which the compiler calls after the trace
+            return binding.value
         if ended := binding.ended_with():
             raise error(
                 f"`{name}` is read after the {_KINDS[ended.kind]} in which it was assigned (line {binding.loc.line})",

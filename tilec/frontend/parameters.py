@@ -12,7 +12,7 @@ from tilec.frontend.builder import current
 from tilec.frontend.diagnostics import choice, error, here, named, operation
 from tilec.frontend.element_types import PointerType, as_dtype
 from tilec.frontend.memory import as_shape, as_strides, make_tensor
-from tilec.frontend.scalar import Scalar, wrap
+from tilec.frontend.scalar import Scalar, is_scalar, wrap
 from tilec.ir.buffer import Buffer as IrBuffer
 from tilec.ir.expr import Expr, Var
 
@@ -48,7 +48,7 @@ class _Annotation(type):
         return cls.of(*args, **kwargs)  # type: ignore[attr-defined]
 
     def __getitem__(cls, key: Any) -> Any:
-        if isinstance(key, tuple) and not any(isinstance(part, tuple | list | str | PointerType) for part in key):
+        if isinstance(key, tuple) and all(map(is_scalar, key)):
             key = (key,)  # T.Tensor[M, N]
         return cls(*key) if isinstance(key, tuple) else cls(key)
 
@@ -140,7 +140,7 @@ def empty(*shape: Any, dtype: Any = None) -> Tile:
     builder = current()
     if builder.draft is not None:
         raise error("T.empty declares an output, and so must stand before `with T.Kernel(...)`")
-    if dtype is None and len(shape) > 1 and not isinstance(shape[-1], int | Scalar):
+    if dtype is None and len(shape) > 1 and not is_scalar(shape[-1]):
         shape, dtype = shape[:-1], shape[-1]
     extents = as_shape(shape[0] if len(shape) == 1 else shape)
     output = IrBuffer("output", extents, as_dtype("float32" if dtype is None else dtype), "global", here())

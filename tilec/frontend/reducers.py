@@ -211,13 +211,15 @@ class _Expansion:
                 continue
             loop = next((parent for parent in parents if isinstance(parent, Parallel)), None)
             value = _contribution(kind, update.value, update.place)
-            if value is None:
+            is_own = loop is not None and all(var in update.place.args or var.hi == 0 for var in loop.vars)
+            if value is None and loop is not None and not is_own and update.place in _loads(loop):
+                problem = f"this store to `{update.place.buffer}` is not a {kind} of the element and a contribution"
+                raise ProgramError(problem, update.loc, "Write T.reducer_update(element, contribution).")
+            if value is None or is_own:
                 continue
-            if loop is None:
-                if not any(_varies(expr, varying) for part in (*parents, update) for expr in part.expressions()):
-                    continue  # every thread makes the same contribution, which counts once
-            elif all(var in update.place.args or var.hi == 0 for var in loop.vars):
-                continue  # each iteration has an element to itself
+            inputs = (expr for part in (*parents, update) for expr in part.expressions())
+            if loop is None and not any(_varies(expr, varying) for expr in inputs):
+                continue  # every thread makes the same contribution, which counts once
             partials = self._choose(update.place, kind, loop)
             replacements[update] = partials.update(loop, update.place, value, update.loc)
         return stmt.replace_statements(block, replacements)
@@ -267,6 +269,11 @@ class _Expansion:
                 body = self.settle(statement.blocks[0], pending)[0]
                 result.append(statement.map_blocks(lambda _, body=body: body))  # type: ignore[misc]
         return tuple(result), pending
+
+
+def _loads(loop: Parallel) -> set[Load]:
+    reads = (access for access in stmt.accesses(loop.body) if access.mode == "read")
+    return {Load(access.buffer, access.indices) for access in reads if access.indices is not None}
 
 
 def _varies(expr: Expr, varying: set[Var]) -> bool:

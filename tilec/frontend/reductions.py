@@ -32,6 +32,8 @@ def _axis(box: Slice, dim: Any, what: str) -> int:
     """The buffer's dimension that `dim` means. It counts the dimensions that the slice keeps."""
     dims = [axis for axis, cut in enumerate(box.is_sliced) if cut]
     number = static_int(dim, "`dim`")
+    if len(dims) <= number < len(box.start):  # it can only be counting the buffer's dimensions
+        return number
     if not -len(dims) <= number < len(dims):
         raise error(f"{what} cannot run along dim={number} of `{box!r}`, which has the shape {list(box.shape)}")
     return dims[number]

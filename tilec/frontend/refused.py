@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 from tilec.errors import ProgramError
 from tilec.frontend.diagnostics import error, here
 from tilec.frontend.element_types import UNSUPPORTED, as_dtype
+from tilec.frontend.scalar import Scalar
+from tilec.ir.expr import Var
 
 _LATER = "is not supported in this version"
 _REASONS = [
@@ -35,10 +37,10 @@ _REASONS = [
         "The compiler places barriers; see also T.sync_threads.",
     ),
     (r"sync_grid|sync_global", _LATER, "Use two kernels in one function; they run in order."),
-    (r"(ld|st)[gs]\d*|(add|sub|mul|fma|max|min|abs)2", _LATER, "Plain accesses and arithmetic are vectorised."),
+    (r"(__)?(ld|st)[gs]\d*|(add|sub|mul|fma|max|min|abs)2", _LATER, "Plain accesses and arithmetic are vectorised."),
     (
         r"wait_wgmma|warpgroup_\w+|(set|inc|dec)_max_nreg|pdl_\w+|ClusterKernel|\w*cluster\w*|\w*tmem|tcgen05_\w+"
-        r"|alloc_\w*desc\w*|clc_\w+|annotate_ws_schedule|rng_\w+",
+        r"|alloc_\w*desc\w*|clc_\w+|annotate_ws_schedule|WS\w+|ws_op|rng_\w+|extract_lane",
         _LATER,
         "",
     ),
@@ -59,6 +61,10 @@ class Refused:
         raise error(self._message, *self._notes)
 
     __getitem__ = __call__
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        """Factories tell a dynamic size from a number by `isinstance(n, T.Var)`."""
+        return isinstance(instance, Scalar) and isinstance(instance.expr, Var) if self._name == "Var" else self()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -87,7 +93,7 @@ def missing(name: str, known: Collection[str]) -> Any:
     if UNSUPPORTED.fullmatch(name):
         return RefusedType(name)
     for pattern, reason, way_out in _REASONS:
-        if not name.startswith("_") and re.fullmatch(pattern, name):
+        if re.fullmatch(pattern, name):
             return Refused(name, reason, way_out)
     guesses = [f"Did you mean T.{guess}?" for guess in difflib.get_close_matches(name, known, n=1)]
     raise UnknownName(f"the language has no T.{name}", here(), *guesses)

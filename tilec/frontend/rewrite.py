@@ -53,7 +53,7 @@ def own_nodes(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
 @functools.lru_cache(maxsize=256)
 def _compile(node: ast.FunctionDef, class_name: str | None, file: str, free: tuple[str, ...]) -> CodeType:
     names = [arg.arg for arg in parameters(node)]
-    body = _Rewriter(node, file).block(copy.deepcopy(node.body))
+    body = _Rewriter(node, class_name, file).block(copy.deepcopy(node.body))
     inner: ast.stmt = _function(_BODY, [*names, _FRAME], body)
     if class_name is not None:
         inner = ast.ClassDef(name=class_name, bases=[], keywords=[], body=[inner], decorator_list=[])
@@ -116,8 +116,8 @@ def _bound_names(body: Iterable[ast.AST]) -> set[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, function: ast.FunctionDef, file: str) -> None:
-        self._file = file
+    def __init__(self, function: ast.FunctionDef, class_name: str | None, file: str) -> None:
+        self._class_name, self._file = class_name, file
         self._parameters = {arg.arg for arg in parameters(function)}
         self._locals = self._parameters | _bound_names(function.body)
         helpers = (node for node in own_nodes(function.body) if isinstance(node, ast.FunctionDef))
@@ -150,6 +150,12 @@ class _Rewriter(ast.NodeTransformer):
         tracked = isinstance(node.ctx, ast.Load) and node.id in self._locals
         return _call(_FRAME, "read", node.id) if tracked else node
 
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        return _call(_FRAME, "loaded", node) if isinstance(node.ctx, ast.Load) else node
+
+    visit_Attribute = visit_Subscript
+
     def _key(self, target: ast.Subscript) -> ast.expr:
         return ast.Subscript(ast.Attribute(_load(_FRAME), "key", ast.Load()), self.visit(target.slice), ast.Load())
 
@@ -159,7 +165,10 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(target, ast.Subscript):
             return [ast.Expr(_call(_FRAME, "set_item", value, self.visit(target.value), self._key(target)))]
         if isinstance(target, ast.Attribute):
-            return [ast.Expr(_call(_FRAME, "set_attribute", value, self.visit(target.value), target.attr))]
+            name = target.attr
+            if self._class_name and name.startswith("__") and not name.endswith("__"):
+                name = f"_{self._class_name.lstrip('_')}{name}"
+            return [ast.Expr(_call(_FRAME, "set_attribute", value, self.visit(target.value), name))]
         assert isinstance(target, ast.Tuple | ast.List)
         slots: list[ast.expr] = []
         assignments: list[ast.stmt] = []
@@ -190,6 +199,7 @@ class _Rewriter(ast.NodeTransformer):
                 target.slice = _located(_load(key), node)
             old = copy.copy(target)
             old.ctx = ast.Load()
+            old = _call(_FRAME, "loaded", old)
         value = _call(_FRAME, "update", type(node.op).__name__, old, self.visit(node.value))
         return [*prologue, *self._assign(target, value)]
 
@@ -310,7 +320,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_select = last_name(node.func) == "if_then_else" and len(node.args) == 3 and not node.keywords
+        callee, node.func = node.func, ast.Constant(None)
         self.generic_visit(node)
+        if isinstance(callee, ast.Attribute):  # left as it is, so that the call keeps the method's line
+            callee.value = self.visit(callee.value)
+        node.func = callee if isinstance(callee, ast.Attribute) else self.visit(callee)
         if is_select and not any(isinstance(arg, ast.Starred) for arg in node.args):
             return _call(_FRAME, "call_lazily", node.func, node.args[0], *map(_later, node.args[1:]))
         return node

@@ -110,7 +110,7 @@ class Scalar:
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
 
     def __divmod__(self, other: Any) -> tuple[Scalar, Scalar]:
         return self // other, self % other

@@ -66,7 +66,8 @@ def _definitions(text: str) -> dict[tuple[str, int], tuple[ast.FunctionDef, str 
     def search(node: ast.AST, class_name: str | None) -> None:
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.FunctionDef):
-                found[child.name, min(part.lineno for part in (child, *child.decorator_list))] = child, class_name
+                first_line = child.decorator_list[0].lineno if child.decorator_list else child.lineno
+                found[child.name, first_line] = child, class_name
             if not isinstance(child, ast.expr):
                 search(child, child.name if isinstance(child, ast.ClassDef) else class_name)
 

@@ -45,7 +45,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> object:
     """A cache key that tells apart what Python finds equal, such as 1, 1.0 and True, or 0.0 and -0.0."""
     kind = type(value)
     if kind is int or value is None or isinstance(value, str):
@@ -153,7 +153,7 @@ class JITFunction:
 
     @property
     def _loc(self) -> Loc | None:
-        return self._definition and self._definition.loc
+        return None if self._definition is None else self._definition.loc
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         instance, runtime = self._find(args, kwargs)
@@ -209,7 +209,7 @@ class JITFunction:
         )
         for instance, kernel in zip(wanted, kernels, strict=True):
             instance.kernel = kernel and self._keep_sources(kernel)
-        return [instance and instance.kernel for instance in instances]
+        return [None if instance is None else instance.kernel for instance in instances]
 
     def with_options(self, **options: Any) -> JITFunction:
         """The same function with some of `jit`'s keywords changed. New `pass_configs` are added to the old."""
@@ -285,7 +285,7 @@ class JITFunction:
             *args, **{k: v for k, v in kwargs.items() if self._takes_any or k not in extra}
         )
         bound.apply_defaults()
-        values = {}
+        values: dict[str, Any] = {}
         for name in parameters:
             value = bound.arguments.get(name, _ABSENT)
             if name in self._eager.runtime_parameters:

@@ -1,0 +1,134 @@
+"""Where a program's source may live, and how it may be spelt."""
+
+import linecache
+import runpy
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as T
+from tests.frontend.tracing import run
+
+SOURCE = '''\
+import tilec.language as T
+
+def make(größe):
+    @T.prim_func
+    def füllen(數據: T.Tensor((größe,), "int32")):
+        """A docstring
+that starts a line in column 0, with a \x0c form feed."""
+        with T.Kernel(1):
+            for í in T.Parallel(größe):
+                數據[í] = í
+    return füllen
+'''
+
+
+def check(program):
+    out = np.zeros(4, "int32")
+    run(program, out)
+    assert out.tolist() == [0, 1, 2, 3]
+    assert program.program.kernels[0].body[0].body[0].loc.text == "數據[í] = í"
+
+
+@pytest.mark.parametrize(("encoding", "newline", "indent"), [("utf-8", "\n", "    "), ("utf-8-sig", "\r\n", "\t")])
+def test_files(tmp_path, encoding, newline, indent):
+    path = tmp_path / "ядро с пробелом.py"
+    path.write_text(SOURCE.replace("    ", indent), encoding=encoding, newline=newline)
+    check(runpy.run_path(str(path))["make"](4))
+
+
+def test_a_file_that_is_edited_and_run_again(tmp_path):
+    path = tmp_path / "edited.py"
+    for text in (SOURCE.replace("] = í", "] = 7 * í"), SOURCE):
+        path.write_text(text, encoding="utf-8")
+        program = runpy.run_path(str(path))["make"](4)
+    check(program)
+
+
+def test_a_notebook_cell(monkeypatch):
+    name, namespace = "/nowhere/ipykernel_1/123.py", {}
+    lines = [line + "\n" for line in SOURCE.split("\n")]
+    monkeypatch.setitem(linecache.cache, name, (len(SOURCE), None, lines, name))  # as IPython registers a cell
+    exec(compile(SOURCE, name, "exec"), namespace)
+    check(namespace["make"](4))
+
+
+def test_a_function_without_source_is_refused():
+    namespace = {}
+    exec(SOURCE, namespace)
+    with pytest.raises(tilec.ProgramError, match="file or a notebook cell"):
+        namespace["make"](4)
+
+
+POSTPONED = """\
+from __future__ import annotations
+import tilec, tilec.language as T
+
+def outer(rows, dtype):
+    def inner(columns):
+        @T.prim_func
+        def program(A: T.Tensor((rows, columns), dtype), B):
+            B: T.Tensor((columns, rows), dtype)
+        return program
+
+    @tilec.jit
+    def eager(A, hint: OnlyForTypeCheckers = 1):
+        A: T.Tensor((rows,), dtype)
+    return inner(5), eager
+"""
+
+
+def test_postponed_annotations_see_the_factorys_variables(tmp_path):
+    (tmp_path / "postponed.py").write_text(POSTPONED)
+    program, eager = runpy.run_path(str(tmp_path / "postponed.py"))["outer"](3, "int8")
+    params = [*program.params, *eager.get_tir().params]
+    assert [(param.shape, param.dtype) for param in params] == [((3, 5), "int8"), ((5, 3), "int8"), ((3,), "int8")]
+
+
+class Scaler:
+    def __init__(self):
+        self.__factor = 3
+
+    def plain(self, x):
+        return T.__exp2(x)
+
+    @T.macro
+    def scaled(self, x):
+        self.__last = T.__exp2(x)
+        return self.__last * self.__factor * (Scaler is type(self))
+
+
+def test_private_names_inside_a_class():
+    scaler = Scaler()
+
+    @T.prim_func
+    def program(A: T.Tensor((2,))):
+        with T.Kernel(1, threads=1):
+            A[0], A[1] = scaler.plain(A[0]), scaler.scaled(A[1])
+
+    a = np.array([3, 4], "float32")
+    run(program, a)
+    assert a.tolist() == [8, 48]
+
+
+def test_one_type_object_gives_each_parameter_its_own_tensor():
+    vector = T.Tensor[4, "int32"]
+
+    @T.prim_func
+    def program(A: vector, B: vector):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    a, b = np.arange(4, dtype="int32"), np.zeros(4, "int32")
+    run(program, a, b)
+    assert b.tolist() == [0, 1, 2, 3]
+
+
+def test_the_users_own_exception_passes():
+    with pytest.raises(ValueError, match=r"^mine$"):
+
+        @T.prim_func
+        def program():
+            raise ValueError("mine")
