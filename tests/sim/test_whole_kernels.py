@@ -28,6 +28,19 @@ def test_mma_sync_gemm_is_exact_on_a_ragged_shape(arch, order):
     assert report.total.wavefronts == report.total.ideal_wavefronts > 0
 
 
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("wait_group 1", "wait_group 2"), ("__syncthreads();", ""), ("ahead % STAGES", "ahead % 2")],
+    ids=["lax wait", "no barrier", "stage in use"],
+)
+def test_a_fault_put_into_the_mma_sync_gemm_is_a_race(old, new, order):
+    a, b, c = operands(128, 128, 160)
+    kernel = module(PRELUDE + (DATA / "gemm_mma.cu").read_text().replace(old, new), "sm_80")
+    with pytest.raises(sim.RaceError):
+        sim.run_ptx(kernel, [a, b, c, 128, 128, 160], grid=1, block=128, shared_bytes=3 * 16384, order=order)
+
+
 def run_wgmma_gemm(source, box_a, box_b, shared_bytes, **launch):
     m, n, k = 300, 264, 456
     a, b, expected = operands(m, n, k)

@@ -61,6 +61,7 @@ class Meeting:
         self.name, self.warps, self.threads, self.clock = name, warps, threads, clock
         self.arrived: dict[Warp, int] = {}
         self.votes = self.voters = 0  # for bar.red
+        self.sleepers: set[Warp] = set()  # the warps that wait here, until the first of them leaves
         self._over = False
 
     def arrive(self, warp: Warp, mask: int) -> None:

@@ -104,6 +104,10 @@ class Cluster:
             self._shadows[memory] = Shadow(memory, self.timeline) if watched else None
         return self._shadows[memory]
 
+    def pass_barrier(self) -> None:
+        for shadow in filter(None, self._shadows.values()):
+            shadow.pass_barrier()
+
     def issue(self, work: Work) -> Work:
         launch = self.launch
         self.in_flight[work] = None

@@ -27,7 +27,7 @@ OFFSET_MASK = (1 << RANK_SHIFT) - 1
 WINDOW_SHIFT = 60
 WINDOWS = {"shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
 _SPACE_OF_WINDOW = {1: "shared::cluster", 2: "local"}
-_PAGES = 256  # with a mask of the pages that it touches, an access skips most race checks at once
+_PAGES = 1024  # with a mask of the pages that it touches, an access skips most race checks at once
 # For each size, a type that numpy moves quickly and bit for bit.
 PIECES: dict[int, np.dtype[Any]] = {
     size: np.dtype(code) for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16", 32: "V32"}.items()
@@ -172,15 +172,28 @@ def _lane_pattern(steps: bytes, first: int, mask: int, size: int) -> Pattern:
     return Pattern(relative.astype(np.int64) + first, size, lanes)
 
 
+def _shape(base: Array, offset: int, mask: int, size: int) -> tuple[int, Pattern]:
+    """The first active lane's address, and the pattern of all."""
+    lane = first_lane(mask)
+    lead = base.item(lane) + offset
+    return lead, _lane_pattern((base - base[lane, ...]).tobytes(), lead % LINE, mask, size)
+
+
+@lru_cache(maxsize=16384)
+def _recurring_shape(base: bytes, offset: int, mask: int, size: int) -> tuple[int, Pattern]:
+    """Every block uses the same shared addresses."""
+    return _shape(np.frombuffer(base, f"u{len(base) // WARP}"), offset, mask, size)
+
+
 def locate(warp: Warp, space: str, base: Value, offset: int, size: int, mask: int) -> list[Access]:
     """The bytes that the lanes of `mask` address: one access, unless they lie in several memories."""
     if base.__class__ is int:
-        lead, steps = base, b""
+        lead = base + offset
+        pattern = _lane_pattern(b"", lead % LINE, mask, size)
+    elif space == "shared":
+        lead, pattern = _recurring_shape(base.tobytes(), offset, mask, size)
     else:
-        lane = first_lane(mask)
-        lead, steps = base.item(lane), (base - base[lane, ...]).tobytes()
-    lead += offset
-    pattern = _lane_pattern(steps, lead % LINE, mask, size)
+        lead, pattern = _shape(base, offset, mask, size)
     within = space
     if space == "generic":
         within = _SPACE_OF_WINDOW.get(lead >> WINDOW_SHIFT, "global")

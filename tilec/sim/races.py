@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -85,7 +87,9 @@ class _Level:
         self.grain = grain
         self.serials = _table(nbytes // grain, np.int32)
         self.writers = _table(nbytes // grain, np.uint16)
-        self.pages = 0
+        self.pages = 0  # ever written
+        self.open_pages = 0  # with writes that a thread might not be ordered after
+        self.asynchronous_pages = 0
         self.rows: dict[tuple[Kind, int], _Row] = {}
         self.rivals: dict[Kind, list[_Row]] = {kind: [] for kind in _CONFLICTS}  # the rows that each kind must check
 
@@ -108,14 +112,21 @@ class _Clash:
     agents: Array
 
 
+@dataclass(slots=True)
+class _Reads:
+    waiting: list[tuple[Access, Actor, bool]] = field(default_factory=list)
+    pages: int = 0
+
+
 class Shadow:
     """What one cluster has done to one memory."""
 
     def __init__(self, memory: Memory, timeline: Timeline) -> None:
         self.memory, self.timeline = memory, timeline
         self._levels: dict[int, _Level] = {}
-        # Most global arrays are only read, so reads are entered only once something is written.
-        self._early_reads: list[tuple[Access, Actor]] | None = [] if memory.space == "global" else None
+        self._in_flight: set[Access] = set()
+        # Most reads are over before anything writes near them, so they are entered only when something does.
+        self._lane_reads, self._agent_reads = _Reads(), _Reads()
 
     def _level(self, grain: int) -> _Level:
         level = self._levels.get(grain)
@@ -123,22 +134,35 @@ class Shadow:
             level = self._levels[grain] = _Level(grain, len(self.memory.bytes))
         return level
 
-    def _enter_early_reads(self) -> None:
-        reads, self._early_reads = self._early_reads or [], None
-        for access, actor in reads:
-            self.enter(access, actor, Kind.READ)
+    def pass_barrier(self) -> None:
+        """Every thread of the cluster has met, so no thread can race with what threads have done so far."""
+        self._lane_reads = _Reads()
+        in_flight = reduce(or_, (access.pages for access in self._in_flight), 0)
+        for level in self._levels.values():
+            level.open_pages = level.asynchronous_pages | in_flight
+
+    def enter_read(self, access: Access, actor: Actor, whole_warp: bool = False) -> None:
+        reads = self._lane_reads if actor.agent is None else self._agent_reads
+        reads.waiting.append((access, actor, whole_warp))
+        reads.pages |= access.pages
+
+    def _catch_up(self, access: Access) -> None:
+        for reads in (self._lane_reads, self._agent_reads):
+            if reads.pages & access.pages:
+                for read, actor, whole_warp in reads.waiting:
+                    self.enter(read, actor, Kind.READ, whole_warp)
+                reads.waiting, reads.pages = [], 0
 
     def touch(self, access: Access, actor: Actor, kind: Kind = Kind.READ) -> None:
         """Checks and enters anything but a plain write."""
-        if self._early_reads is not None:
-            if kind is Kind.READ:
-                self._early_reads.append(
-                    (access, Actor(actor.warp, actor.serial, actor.warp.clock.vector, actor.agent))
-                )
-                return
-            self._enter_early_reads()
-        self.check(access, actor, kind)
-        self.enter(access, actor, kind)
+        if kind is Kind.ATOMIC:
+            self._catch_up(access)
+        if self._levels:
+            self.check(access, actor, kind)
+        if kind is Kind.READ:
+            self.enter_read(access, actor if actor.agent is None else replace(actor, clock=actor.warp.clock.vector))
+        else:
+            self.enter(access, actor, kind)
 
     def check(self, access: Access, actor: Actor, kind: Kind) -> None:
         for clash in self.clashes(access, actor, kind):
@@ -148,12 +172,13 @@ class Shadow:
 
     def write(self, access: Access, actor: Actor, changes: Callable[[], Array] | None, in_flight: bool = False) -> bool:
         """Checks and enters a write, and says if it was an echo. `changes()` tells which pieces bring new values."""
-        if self._early_reads is not None:
-            self._enter_early_reads()
+        self._catch_up(access)
+        if in_flight:
+            self._in_flight.add(access)
         pattern = access.pattern
         clashes = self.clashes(access, actor, Kind.WRITE)
         if not clashes:
-            self.enter_write(access, actor, IN_FLIGHT * in_flight)
+            self._enter_write(access, actor, IN_FLIGHT * in_flight)
             if actor.agent is None and pattern.overlaps and not in_flight:
                 self.enter(access, actor, Kind.ECHO)
             return False
@@ -162,18 +187,28 @@ class Shadow:
             harmful = np.flatnonzero(changed[clash.where // max(1, pattern.size // clash.grain)])
             if len(harmful):
                 raise self._race(access, actor, Kind.WRITE, clash, int(harmful[0]))
-        self.enter_write(access, actor, IN_FLIGHT * in_flight, changed)
+        self._enter_write(access, actor, IN_FLIGHT * in_flight, changed)
         if not in_flight:
             self.enter(access, actor, Kind.ECHO)
         return True
 
-    def enter_write(self, access: Access, actor: Actor, flags: int = 0, chosen: Array | slice = slice(None)) -> None:
+    def _enter_write(self, access: Access, actor: Actor, flags: int = 0, chosen: Array | slice = slice(None)) -> None:
         pattern = access.pattern
         level, first, units = self._level(pattern.size), access.origin // pattern.size, pattern.units[chosen]
         level.serials[first:][units] = actor.serial + flags
         writers = pattern.lanes[chosen] + actor.warp.clock.base if actor.agent is None else actor.agent
         level.writers[first:][units] = writers
         level.pages |= access.pages
+        level.open_pages |= access.pages
+        if actor.agent is not None:
+            level.asynchronous_pages |= access.pages
+
+    def settle(self, access: Access, actor: Actor, is_echo: bool) -> None:
+        """Enters a write that was in flight as one that `actor` makes now."""
+        self._in_flight.discard(access)
+        if is_echo or access.pattern.overlaps:
+            self.enter(access, actor, Kind.ECHO)
+        self._enter_write(access, actor)
 
     def enter(self, access: Access, actor: Actor, kind: Kind, whole_warp: bool = False) -> None:
         pattern, agent = access.pattern, actor.agent
@@ -197,7 +232,7 @@ class Shadow:
         found = []
         for grain, level in self._levels.items():
             first = access.origin // grain
-            if level.pages & pages:
+            if pages & (level.open_pages if actor.agent is None else level.pages):
                 cells, lanes = access.pattern.cells(grain)
                 serials, writers = level.serials[first:].take(cells), level.writers[first:].take(cells)
                 late = serials > (known if actor.agent is None else actor.clock[1]).take(writers)

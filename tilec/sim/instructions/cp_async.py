@@ -96,9 +96,7 @@ def _settle(warp: Warp, copy: _Copy, agent: int | None) -> int:
     del warp.unawaited[copy]
     actor = Actor(warp, warp.clock.timeline.stamp(copy.work.instruction, warp), warp.clock.vector, agent)
     if shadow := warp.block.cluster.shadow(copy.access.memory):
-        if copy.is_echo or copy.access.pattern.overlaps:
-            shadow.enter(copy.access, actor, Kind.ECHO)
-        shadow.enter_write(copy.access, actor)
+        shadow.settle(copy.access, actor, copy.is_echo)
     return actor.serial
 
 

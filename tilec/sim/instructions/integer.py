@@ -169,8 +169,10 @@ def _multiply(op: Op) -> Step:
     if part == "lo" and not adds:
         return _wrapping(op, operator.mul, kind)
 
+    wide = dtype_of(_wide(kind) if bits < 64 else kind)
+
     def vector(a: Array, b: Array, c: Array | None = None) -> Array:
-        product: Array = a * b if part == "lo" else np.multiply(a, b, dtype=dtype_of(_wide(kind)))
+        product: Array = a * b if part == "lo" else a.astype(wide) * b.astype(wide)
         if shift:
             product = (product >> shift).astype(a.dtype)
         return product if c is None else product + c

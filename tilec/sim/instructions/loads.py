@@ -214,7 +214,7 @@ def _load_matrices(op: Op) -> Step:
             actor = by_lanes(warp, instruction)
             if shadow.clashes(rows, actor, Kind.READ, own_lanes=False):  # unless each lane reads its own writes
                 shadow.check(Access(rows.memory, rows.origin, _by_holder(rows.pattern, transposed)), actor, Kind.READ)
-            shadow.enter(rows, actor, Kind.READ, whole_warp=True)
+            shadow.enter_read(rows, actor, whole_warp=True)
             warp.clock.converge()
             warp.warn_if_unwritten(instruction, rows, pieces)
         words = (pieces.view(np.uint16).take(halves) if transposed else pieces).view(np.uint32).reshape(count, WARP)

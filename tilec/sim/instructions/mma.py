@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import numpy as np
+
 from tilec.sim.decode import Op, translates
 from tilec.sim.instructions.tensor_core import codes_of, decode, encode, fragment, register_order, round_sums
 from tilec.sim.lanes import WARP, Array, Value, stack
@@ -29,6 +33,21 @@ def join_operands(batch: list[Instruction]) -> tuple[Operand, ...]:
     return tuple(tuple(name for operand in column for name in _names(operand)) for column in columns)
 
 
+def _matrix_reader(
+    op: Op, operand: Operand, name: str, rows: int, columns: int, kind: str
+) -> Callable[[list[Value]], Array]:
+    """Reads one operand of every instruction in a batch. They share registers, and each is decoded once."""
+    bits, places = max(32, TYPE_BITS[kind]), fragment(name, rows, columns, kind)
+    distinct, uses = np.unique(op.sources(operand, "f64" if bits == 64 else "b32"), return_inverse=True)
+    slots, per_register = distinct.tolist(), WARP * bits // TYPE_BITS[kind]
+    indices = (
+        uses.reshape(-1, places.size // per_register)[:, places // per_register] * per_register + places % per_register
+    )
+    return lambda registers: decode(codes_of(stack([registers[slot] for slot in slots], bits), kind), kind).take(
+        indices
+    )
+
+
 @translates("mma", blocking=True)
 def _multiply(op: Op) -> Step:
     shape, saturate = op.take_matching(r"m(\d+)n(\d+)k(\d+)"), bool(op.take("satfinite"))
@@ -39,25 +58,17 @@ def _multiply(op: Op) -> Step:
     m, n, k = map(int, shape.groups())
     if m * k * TYPE_BITS[a_kind] < 32 * WARP:
         raise op.unsupported()
-    targets, bits = op.targets(op.operands[0]), max(32, TYPE_BITS[d_kind])
-    operands = [
-        (op.sources(operand, "f64" if bits == 64 else "b32"), kind, fragment(name, rows, columns, kind))
-        for operand, (name, rows, columns, kind) in zip(
-            op.operands[1:], [("A", m, k, a_kind), ("B", k, n, b_kind), ("D", m, n, c_kind)], strict=True
-        )
-    ]
+    targets = op.targets(op.operands[0])
+    shapes = [("A", m, k, a_kind), ("B", k, n, b_kind), ("D", m, n, c_kind)]
+    readers = [_matrix_reader(op, operand, *shape) for operand, shape in zip(op.operands[1:], shapes, strict=True)]
     order = register_order(m, n, d_kind)
-
-    def matrices(registers: list[Value], slots: list[int], kind: str, places: Array) -> Array:
-        codes = codes_of(stack([registers[slot] for slot in slots], bits), kind)
-        return decode(codes.reshape(-1, places.size).take(places, axis=1), kind)
 
     def step(strand: Strand) -> Wait | None:
         if wait := strand.gather():
             return wait
         strand.require_whole_warp()
         registers = strand.registers
-        a, b, c = [matrices(registers, *operand) for operand in operands]
+        a, b, c = [read(registers) for read in readers]
         sums = round_sums(a @ b + c, d_kind, saturate).reshape(-1, m * n).take(order, axis=1)
         for slot, row in zip(targets, encode(sums, d_kind).reshape(-1, WARP), strict=True):
             registers[slot] = row

@@ -82,12 +82,16 @@ def _named_barrier(op: Op) -> Step:
         meeting.arrive(warp, strand.mask)
         if action == "arrive":
             return None
+        meeting.sleepers.add(warp)
         if action == "red":
             meeting.votes += ((strand.registers[p] ^ flip) & strand.mask).bit_count()
             meeting.voters += strand.mask.bit_count()
 
         def finish() -> None:
             warp.clock.acquire(meeting.clock)
+            if len(meeting.sleepers) == len(block.cluster.warps):
+                block.cluster.pass_barrier()
+            meeting.sleepers.clear()
             if action == "red":
                 holds = meeting.votes == meeting.voters if reduction == "and" else meeting.votes > 0
                 strand.registers[d] = meeting.votes if reduction == "popc" else ALL_LANES * holds
