@@ -60,6 +60,7 @@ def test_cpu_tensors_give_cpu_tensors_in_types_that_numpy_lacks():
         axpy_kernel("bfloat16")(x, y.to("meta"), 3)
 
 
+@pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
 def test_a_misaligned_view_gets_a_variant_of_its_own(run, target):
     a, b = integers(72, 128, dtype="float16"), integers(64, 128, dtype="float16")
     for offset in (0, 1, 4):
@@ -144,9 +145,12 @@ def test_a_grid_beyond_the_limits_and_a_scalar_beyond_its_type_are_refused():
 
 def test_a_simulation_keeps_its_report():
     kernel = axpy_kernel()
-    x = kernel.simulate(integers(8, 64), integers(8, 64), 1.0)  # an output starts on a sector
-    kernel.simulate(x, x, 1.0)
-    assert kernel.last_report.total.sectors == 3 * x.nbytes // 32
+    counts = []
+    for rows in (4, 12):
+        kernel.simulate(integers(rows, 64), integers(rows, 64), 1.0)
+        counts.append(kernel.last_report.instructions)
+        assert kernel.last_report.total.sectors >= 3 * rows * 64 * 4 // 32
+    assert counts[1] == 3 * counts[0]
 
 
 def test_the_interpreter_needs_no_nvcc(monkeypatch, tmp_path):

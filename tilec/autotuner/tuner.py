@@ -73,7 +73,8 @@ class AutoTuner:
                     raise ProgramError("a config has pass_configs, but the function returns a compiled kernel")
                 return made
             pass_configs = {**(options.get("pass_configs") or {}), **(config.get("pass_configs") or {})}
-            return compile(made, **dict(options, pass_configs=pass_configs))
+            merged: dict[str, Any] = {**options, "pass_configs": pass_configs}
+            return compile(made, **merged)
 
         choice, kernel = search(self._configs, build, settings)
         return AutotuneResult(choice.label(kernel), choice.config, choice.latency, choice.ref_latency)
