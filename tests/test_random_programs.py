@@ -128,7 +128,10 @@ def random_case(seed):
     return main, args, expected
 
 
-SEEDS = pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.sweep] * (n >= 8)) for n in range(300)])
+USUAL = (*range(6), 43, 57, 68)  # the last three convert layouts by shuffles
+SEEDS = pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=() if n in USUAL else pytest.mark.sweep) for n in range(300)]
+)
 
 
 @SEEDS
