@@ -61,6 +61,7 @@ def test_sizes_and_compile_time_arguments_key_the_cache():
     assert len({program, *others}) == 4
     assert [param.name for param in program.params] == ["A", "factor", "Rows", "Out"]
     assert scaled.runtime_args(a, factor=2.0, Bias=a[0], block=4)[1] == 2.0
+    assert len(scaled.runtime_args(a, 2.0)) == 2
 
 
 def test_sizes_may_be_keywords_or_come_from_types():

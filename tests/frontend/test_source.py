@@ -34,7 +34,7 @@ def check(program):
 
 @pytest.mark.parametrize(("encoding", "newline", "indent"), [("utf-8", "\n", "    "), ("utf-8-sig", "\r\n", "\t")])
 def test_files(tmp_path, encoding, newline, indent):
-    path = tmp_path / "ядро с пробелом.py"
+    path = tmp_path / "núcleo con espacios.py"
     path.write_text(SOURCE.replace("    ", indent), encoding=encoding, newline=newline)
     check(runpy.run_path(str(path))["make"](4))
 

@@ -276,6 +276,9 @@ def fragment(*shape, dtype="float32"):
         (lambda A, B: shared(8)[8], "extent 8"),  # here
         (lambda A, B: B[3], "2 dimensions"),  # here
         (lambda A, B: B[0, B[0, 0]], "must be an integer"),  # here
+        (lambda A, B: shared(1) == 0, "as if it were one value"),  # here
+        (lambda A, B: T.Not(B[0, :]), "T.any_of"),  # here
+        (lambda A, B: B * 2, "T.Parallel"),  # here
         (lambda A, B: T.exp(B), "T.Parallel"),  # here
         (lambda A, B: shared(T.get_thread_binding()), "known at compile time"),  # here
         (lambda A, B: T.reshape(B, (16, 9)), "4608 bits"),  # here

@@ -62,13 +62,14 @@ def _placement(tensor: Buffer, layout: Layout) -> Callable[[tuple[Expr, ...]], E
     physical = layout.get_output_shape()
     if math.prod(physical) > tensor.size:
         raise error(f"the layout takes {math.prod(physical)} elements, but `{tensor}` has only {tensor.size}")
-    flat = Buffer(tensor.name, (index(tensor.size),), tensor.dtype, "global", tensor.loc, base=tensor.root)
+    # An element outside the tensor's shape goes to a second row, which does not exist.
+    flat = Buffer(tensor.name, (index(1), index(tensor.size)), tensor.dtype, "global", tensor.loc, base=tensor.root)
 
     def place(at: tuple[Expr, ...]) -> Expr:
         parts = _symbolic(lambda *indices: layout.map_forward_index(indices), at)
         offset = row_major([cast(part, int64) if tensor.size >= 2**31 else part for part in parts], physical)
         inside = all_of(test for i, extent in zip(at, shape, strict=True) for test in (le(0, i), lt(i, extent)))
-        return Load(flat, [select(inside, offset, -1)])
+        return Load(flat, [select(inside, 0, 1), offset])
 
     place(tuple(Var.counter("i", extent) for extent in shape))  # fails here, at the user's line, if it is going to
     return place

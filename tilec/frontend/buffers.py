@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from tilec.dtypes import DType
 from tilec.frontend.builder import current
@@ -74,8 +74,25 @@ class Address:
         return address_of(self.place, self.use)
 
 
+class _Elements:
+    """Refuses to be taken for one value, as Python would otherwise let any object be in `if A` and `A == 0`."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise error(
+            f"`{self!r}` is a buffer or a slice, and is used here as if it were one value",
+            "Index one element; whole tiles are computed in a T.Parallel loop. See also T.any_of and `is None`.",
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if is_scalar(other) else self is other
+
+    __hash__ = object.__hash__
+    __bool__ = __iter__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Slice:
+class Slice(_Elements):
     """`A[b, r:r + 64, :]`: a corner, and an extent in each dimension. None of them reads memory."""
 
     source: Buffer
@@ -142,11 +159,8 @@ class Slice:
     def __setitem__(self, key: Any, value: Any) -> None:
         _assign(self[key], value)
 
-    def __iter__(self) -> Iterator[Any]:
-        raise error(f"`{self!r}` cannot be iterated over", "Loop over its indices with T.Parallel or T.serial.")
 
-
-class Tile:
+class Tile(_Elements):
     """A buffer in any scope: a global tensor, a shared tile, a fragment or a local array."""
 
     # The module of copies supplies this, for `A[0:4] = B[4:8]`.
@@ -159,7 +173,7 @@ class Tile:
         return self.source.name
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tile) and self.source is other.source
+        return self.source is other.source if isinstance(other, Tile) else super().__eq__(other)
 
     def __hash__(self) -> int:
         return hash(self.source)
@@ -208,9 +222,6 @@ class Tile:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         _assign(self[key], value)
-
-    def __iter__(self) -> Iterator[Any]:
-        raise error(f"`{self!r}` cannot be iterated over", "Loop over its indices with T.Parallel or T.serial.")
 
 
 def _assign(target: Element | Slice, value: Any) -> None:

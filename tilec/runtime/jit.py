@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec.dtypes import DType
 from tilec.errors import ArgumentError, Loc, ProgramError, TilecError
 from tilec.frontend import PrimFunc
 from tilec.frontend.builder import NotTracing
@@ -90,9 +92,9 @@ def _make_splitter(
     if not plain or plain[-1].kind is not inspect.Parameter.VAR_KEYWORD:
         plain.append(inspect.Parameter("_tilec_sizes", inspect.Parameter.VAR_KEYWORD))
     *named, extra = (parameter.name for parameter in plain)
-    key = [f"{x} if {x}.__class__ is _tilec_int else _tilec_frozen({x})" for x in named if x not in runtime]
+    key = [f"{x} if {x}.__class__ in _tilec_plain else _tilec_frozen({x})" for x in named if x not in runtime]
     key += [*(f"{x} is None" for x in optional), f"_tilec_frozen({extra}) if {extra} else None"]
-    namespace: dict[str, Any] = {"_tilec_int": int, "_tilec_frozen": _frozen}
+    namespace: dict[str, Any] = {"_tilec_plain": {int, str, DType, type(None)}, "_tilec_frozen": _frozen}
     tensors = "".join(f"{x}, " for x in runtime)
     exec(f"def split{inspect.Signature(plain)}: return ({tensors}), ({', '.join(key)},)", namespace)
     split = namespace["split"]
@@ -119,6 +121,14 @@ class _Family:
 
     sources: list[tuple[int, SizeSource]] = field(default_factory=list)
     instances: dict[tuple[int, ...], _Instance] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        reads = (
+            f"stride(args[{at}], {source.dim}), " if source.is_stride else f"args[{at}].shape[{source.dim}], "
+            for at, source in self.sources
+        )
+        # Runs on every call, so it is one expression.
+        self.sizes: Callable[..., tuple[int, ...]] = eval(f"lambda args: ({''.join(reads)})", {"stride": _stride})
 
 
 class JITFunction:
@@ -184,6 +194,10 @@ class JITFunction:
         if self._eager is None:
             return ()
         runtime = self._arguments(args, kwargs)[0]
+        if any(value is None for value in runtime):  # the body may not have declared that one
+            with contextlib.suppress(TilecError):
+                taken = self._find(args, kwargs)[0].taken
+                runtime = runtime if taken is None else tuple(runtime[position] for position in taken)
         return tuple(value for value in runtime if value is not _ABSENT)
 
     def par_compile(
@@ -244,20 +258,17 @@ class JITFunction:
         try:
             runtime, key = self._split(*args, **kwargs)
             family = self._families[key]
-            sizes = [
-                _stride(runtime[at], source.dim) if source.is_stride else runtime[at].shape[source.dim]
-                for at, source in family.sources
-            ]
-            return family.instances[tuple(sizes)], runtime
+            return family.instances[family.sizes(runtime)], runtime
         except (LookupError, TypeError, AttributeError):
             pass  # a first call or a wrong one
         if self._eager is None:
             try:
                 return self._trace_factory(args, kwargs), ()
             except NotTracing:
-                if self._definition is None or self._families:
+                if self._families:
                     raise
-                self._become_eager(self._definition)  # its kernel is in a macro
+                # Its kernel is in a macro; or it has no source, and this says so.
+                self._become_eager(self._definition or Definition(self.func))
         return self._trace_eager(args, kwargs)
 
     def _trace_factory(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Instance:
