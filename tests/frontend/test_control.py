@@ -139,6 +139,20 @@ def test_chained_comparisons_and_membership():
     ]
 
 
+def test_pythons_min_and_max():
+    @T.prim_func
+    def program(A: Ints, X: T.Tensor((8,))):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                A[i] = max(min(A[i], i, 4), min([-2, 5]))
+                X[i] = max(X[i], 0.5)
+
+    a, x = integers(8, "int32"), np.array([np.nan, *range(-3, 4)], "float32")
+    expected = np.maximum(np.minimum(a, np.minimum(np.arange(8), 4)), -2), [max(value, 0.5) for value in x]
+    run(program, a, x)
+    assert_array_equal((a, x), expected)
+
+
 def test_branches_in_both_spellings_and_thread_return():
     @T.prim_func
     def program(A: Ints):

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilec.dtypes import DType
-from tilec.frontend import control, loops
+from tilec.frontend import control, functions, loops
 from tilec.frontend.buffers import Element, Slice, Tile, Variable, write
 from tilec.frontend.builder import Builder, Scope
 from tilec.frontend.control import DeviceBranch, Formula, StaticBranch
 from tilec.frontend.diagnostics import error
 from tilec.frontend.kernel import ThreadIndex
 from tilec.frontend.names import Names
-from tilec.frontend.scalar import Scalar, is_scalar, is_static
+from tilec.frontend.scalar import Scalar, is_scalar, is_static, to_expr
 from tilec.ir.expr import Const, Var
 
 _LARGEST_SUBSTITUTED = 64  # nodes
@@ -245,6 +245,18 @@ class Frame:
         right = evaluate()
         result = _COMPARISONS[name](left, right)
         return control.both(result, lambda: self.compare(right, *rest)) if rest else result
+
+    def call_extreme(self, function: Any, *values: Any) -> Any:
+        """Python's own `min` or `max`, which would branch on a comparison."""
+        if function not in (min, max) or len(values) < 2 or all(map(is_static, values)):
+            return function(*values)
+
+        def pick(a: Any, b: Any) -> Any:
+            if any(to_expr(value).dtype.is_float for value in (a, b)):  # T.min and T.max treat NaN otherwise
+                return control.Select(b < a if function is min else b > a, b, a)
+            return (functions.min if function is min else functions.max)(a, b)
+
+        return functools.reduce(pick, values)
 
     def call_lazily(self, function: Any, test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         if function is control.if_then_else:

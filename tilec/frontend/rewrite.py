@@ -325,6 +325,8 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(callee, ast.Attribute):  # left as it is, so that the call keeps the method's line
             callee.value = self.visit(callee.value)
         node.func = callee if isinstance(callee, ast.Attribute) else self.visit(callee)
+        if isinstance(callee, ast.Name) and callee.id in ("min", "max") and not node.keywords:
+            return _call(_FRAME, "call_extreme", node.func, *node.args)
         if is_select and not any(isinstance(arg, ast.Starred) for arg in node.args):
             return _call(_FRAME, "call_lazily", node.func, node.args[0], *map(_later, node.args[1:]))
         return node

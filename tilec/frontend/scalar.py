@@ -82,7 +82,7 @@ class Scalar:
             return is_op(expr, "ne")  # to a factory, a dynamic size is an object that equals only itself
         raise error(
             f"`{self!r}` is known only at run time, so plain Python cannot branch on it",
-            "Decorate a helper with T.macro; in place of min, max, any and all use T.min, T.max, `or` and `and`.",
+            "Decorate a helper with T.macro; or use T.min, T.max, T.if_then_else, `&` and `|`.",
         )
 
     def __int__(self) -> int:
