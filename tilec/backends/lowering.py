@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from tilec.backends import library, mma, sync, wgmma
+from tilec.backends import explicit, library, map_updates, mma, sync, wgmma
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
 from tilec.backends.loops import lower_parallel
 from tilec.backends.reductions import lower_reduce
-from tilec.backends.state import Emitter, Site
+from tilec.backends.state import Emitter, Site, lower_instruction
 from tilec.backends.tma import lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
 from tilec.dtypes import bool_
@@ -20,7 +20,7 @@ from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Expr, Load, Op, Var, all_of, as_expr, as_int, le, lt
 from tilec.ir.launch import TensorMapSpec
-from tilec.ir.scheduled import ChannelOp, Commit, Prefetch, ProxyFence, TensorCopy, Wait
+from tilec.ir.scheduled import ChannelOp, Commit, Instruction, Prefetch, ProxyFence, TensorCopy, Wait
 from tilec.ir.stmt import (
     Atomic,
     Barrier,
@@ -67,6 +67,10 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
         Let(warp, library.UNIFORM(thread // WARP) if feeds_descriptors else thread // WARP, loc=loc),
         Let(lane, thread % WARP, loc=loc),
         *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.launched)),
+    ]
+    head += [
+        *explicit.prologue(schedule.consumer, site),
+        *map_updates.prologue(schedule.producer + schedule.consumer, site),
     ]
     if producer:
         # Built without simplifying: `warp` claims to be a consumer's.
@@ -144,6 +148,8 @@ class _Lowering:
                 return (run(library.PROXY_FENCE(), loc),)
             case Barrier():
                 return (self.barriers.lower(stmt, site.threads),)
+            case Instruction():
+                return lower_instruction(_on_registers(stmt, site.context), site, self.block)
             case Prefetch():
                 return self.block(stmt.body, site.inside(stmt))
             case OnThreads():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
@@ -11,6 +12,7 @@ from tilec.hardware.targets import WARP
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import ZERO, Expr, Var, as_expr
 from tilec.ir.launch import TensorMapSpec
+from tilec.ir.scheduled import Instruction
 from tilec.ir.stmt import Block, For, Gemm, Stmt
 
 
@@ -42,6 +44,12 @@ class Emitter(Protocol):
     """Lowers a GEMM whose plan names it. Its operands have the layouts that `hardware.mma` prescribes."""
 
     def __call__(self, gemm: Gemm, site: Site) -> Block: ...
+
+
+@functools.singledispatch
+def lower_instruction(stmt: Instruction, site: Site, lower_block: Callable[[Block, Site], Block]) -> Block:
+    """Each kind of `Instruction` registers its own lowering."""
+    raise AssertionError(f"nothing lowers {type(stmt).__name__}")
 
 
 def unrolled(

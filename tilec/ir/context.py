@@ -48,6 +48,7 @@ class Context:
     fragments: dict[Buffer, FragmentLayout] = field(default_factory=dict)
     tiles: dict[Buffer, SharedLayout] = field(default_factory=dict)
     panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
+    scratch: list[Buffer] = field(default_factory=list)  # global buffers that the launch must allocate
     _registers: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @property

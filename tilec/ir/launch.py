@@ -9,6 +9,13 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
 from tilec.options import Options
 
+# The runtime supplies these two, in a launch's grid or arguments.
+# How many of the launch's blocks the card holds at once: whole clusters, and at least one.
+RESIDENT_BLOCKS = Var("resident_blocks", lo=1, hi=1 << 16)
+# A tile counter that no launch which may run at the same time uses, or -1 if none is left.
+TILE_COUNTERS = 4096
+COUNTER_SLOT = Var("counter_slot", lo=-1, hi=TILE_COUNTERS - 1)
+
 
 @dataclass(frozen=True, slots=True)
 class TensorMapSpec:
@@ -45,6 +52,9 @@ class Launch:
     registers: int | None = None
     # The kernel may start while its predecessor ends (programmatic dependent launch).
     dependent_launch: bool = False
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    cooperative: bool = False  # all blocks must be resident together
+    scratch: tuple[Buffer, ...] = ()  # global buffers of the compiler's own, which each call allocates
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,7 @@ class Kernel:
     block_order: BlockOrder | None = None
     min_blocks_per_sm: int | None = None
     may_alias: frozenset[Buffer] = frozenset()
+    cluster: tuple[int, int, int] = (1, 1, 1)
     prelude: tuple[str, ...] = ()
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilec.ir.buffer import Access, Buffer, Region
+from tilec.ir.expr import Expr
 from tilec.ir.stmt import Block, Queue, Stmt
 
 
@@ -59,6 +60,8 @@ class TensorCopy(Stmt):
     box: tuple[int, ...]
     eviction: str
     channel: Channel | None = None
+    multicast: Expr | None = None  # a mask of the cluster's blocks that receive a load
+    map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
 
     @property
     def queue(self) -> Queue | None:
@@ -68,6 +71,11 @@ class TensorCopy(Stmt):
         yield from super().accesses()
         yield Access(self.tensor.buffer, "read" if self.channel else "write", async_proxy=True)
         yield Access(self.tile.buffer, "write" if self.channel else "read", async_proxy=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction(Stmt):
+    """A statement whose lowering is registered with `backends.state.lower_instruction`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,7 +48,7 @@ def backward_slice(block: Block, is_root: Callable[[Stmt], bool]) -> Block:
 
 def without_dead_code(block: Block) -> Block:
     def has_effect(stmt: Stmt) -> bool:
-        is_private = isinstance(stmt, Let) or (isinstance(stmt, Store) and stmt.place.buffer.scope == "local")
+        is_private = isinstance(stmt, Let) or (isinstance(stmt, Store) and stmt.place.buffer.root.scope == "local")
         return not (is_private or stmt.blocks) and not (isinstance(stmt, Jump) and stmt.kind != "return")
 
     addressed = {

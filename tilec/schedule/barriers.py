@@ -22,6 +22,7 @@ from tilec.ir.stmt import (
     Store,
     accesses,
     replace_statements,
+    touched,
     walk,
     written,
 )
@@ -49,6 +50,8 @@ class _Placer:
         self.taint = divergence(body, context.kernel.thread)
         self.hazards = Hazards(body, self.taint, storage, context)
         self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
+        # Even a program that synchronises by hand cannot order the compiler's own scratch tiles.
+        self.left_to_user = {} if context.options.insert_barriers else touched(context.kernel.body)
         self.written = written(body)
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
         self.rewrites: dict[Stmt, Block] = {}
@@ -109,8 +112,8 @@ class _Placer:
             state = joined
 
     def _conflict(self, state: Pending, touches: list[Touch]) -> tuple[Touch, Touch] | None:
-        for old, met in state.items() if self.context.options.insert_barriers else ():
-            for new in touches:
+        for old, met in state.items():
+            for new in touches if old.access.buffer.root not in self.left_to_user else ():
                 is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in met)
                 if not is_ordered and self.hazards.between(old, new):
                     return old, new

@@ -10,6 +10,8 @@ from tilec.ir.stmt import Block
 from tilec.schedule.barriers import insert_barriers
 from tilec.schedule.block_order import bind_block_indices
 from tilec.schedule.channels import form_channels
+from tilec.schedule.explicit import resolve_explicit
+from tilec.schedule.map_updates import update_tensor_maps
 from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
 from tilec.schedule.registers import RegisterPlan, plan_registers
 from tilec.schedule.roles import split_roles
@@ -35,7 +37,10 @@ def schedule(body: Block, context: Context) -> Schedule:
     kernel = context.kernel
     x, y, z = (Var.like(f"block_{axis}", var) for axis, var in zip("xyz", kernel.block, strict=True))
     body = bind_block_indices(body, (x, y, z), context)
-    for decide in (form_channels, prefetch_loads, make_loads_asynchronous, store_by_tma, rotate_loops):
+    for decide in (
+        resolve_explicit, form_channels, prefetch_loads, make_loads_asynchronous, store_by_tma, rotate_loops,
+        update_tensor_maps,
+    ):  # fmt: skip
         body = decide(body, context)
     producer, consumer = split_roles(body)
     storage = plan_storage(consumer, context)
