@@ -5,6 +5,7 @@ It follows the driver's rules on contexts, and records each launch. `install` ch
 
 import ctypes
 import functools
+import math
 import re
 import subprocess
 import tempfile
@@ -23,6 +24,8 @@ from tilec.sim.tensormap import MapFields
 INVALID_VALUE, INVALID_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, LAUNCH_FAILED = 1, 101, 201, 400, 719
 CONTEXTS = (0x1000, 0x2000)
 DEFAULT_SHARED_LIMIT = 48 << 10
+SMS, BLOCKS_PER_SM = 3, 2
+COOPERATIVE, CLUSTER, DEPENDENT = 2, 4, 6  # launch attributes
 
 # cuda-python finds every function through cuGetProcAddress.
 SHIM = """
@@ -81,6 +84,7 @@ class Contexts(threading.local):
 class FakeDriver:
     def __init__(self):
         self.launches, self.encoded_maps, self.memory = [], 0, []
+        self.capturing, self.queries = set(), []
         self.capability, self.shared_bytes = (9, 0), 227 << 10
         self.contexts, self._modules, self._functions, self._binaries = Contexts(), [], [], []
         self._simulating = threading.Lock()
@@ -139,7 +143,7 @@ class FakeDriver:
 
     @exported(POINTER(c_int), c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = {16: 132, 75: self.capability[0], 76: self.capability[1], 97: self.shared_bytes}[attribute]
+        value[0] = {16: SMS, 75: self.capability[0], 76: self.capability[1], 97: self.shared_bytes}[attribute]
 
     @exported(POINTER(c_uint64), c_int)
     def cuDevicePrimaryCtxRetain(self, context, device):
@@ -207,6 +211,27 @@ class FakeDriver:
             return INVALID_VALUE
         self._functions[function - 1].shared_limit = value
 
+    @exported(c_uint64, POINTER(c_int))
+    def cuStreamIsCapturing(self, stream, status):
+        self.queries.append("capture")
+        status[0] = stream in self.capturing
+        return not self.context and INVALID_CONTEXT
+
+    @exported(POINTER(c_int), c_uint64, c_int, c_size_t)
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks, function, threads, shared_bytes):
+        self.queries.append("blocks")
+        blocks[0] = BLOCKS_PER_SM
+        return self.context != self._functions[function - 1].context and INVALID_HANDLE
+
+    @exported(POINTER(c_int), c_uint64, POINTER(Config))
+    def cuOccupancyMaxActiveClusters(self, clusters, function, config):
+        self.queries.append("clusters")
+        cluster = _cluster(config[0])
+        if cluster == (1, 1, 1) or any(np.array(config[0].grid) % cluster):
+            return INVALID_VALUE
+        clusters[0] = SMS * BLOCKS_PER_SM // math.prod(cluster)
+        return self.context != self._functions[function - 1].context and INVALID_HANDLE
+
     @exported(c_void_p, c_int, c_uint32, c_uint64, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int] * 4)
     def cuTensorMapEncodeTiled(self, out, dtype, rank, address, dims, strides, box, steps, *modes):
         if not self.context:
@@ -234,8 +259,14 @@ class FakeDriver:
         with self._simulating:
             sim.run_ptx(
                 _parse(function.ptx), args, grid=grid, block=tuple(config.block), entry=function.entry,
-                shared_bytes=config.shared_bytes, memory=list(self.memory),
+                shared_bytes=config.shared_bytes, memory=list(self.memory), cluster=_cluster(config),
+                cooperative=COOPERATIVE in attributes,
             )  # fmt: skip
+
+
+def _cluster(config):
+    attributes = config.attributes[: config.attribute_count]
+    return next((tuple(attribute.value[:3]) for attribute in attributes if attribute.id == CLUSTER), (1, 1, 1))
 
 
 _parse = functools.cache(sim.parse)

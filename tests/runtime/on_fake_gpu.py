@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import tilec
-from tests.runtime.fake_driver import CONTEXTS, FakeDriver
+from tests.runtime.fake_driver import BLOCKS_PER_SM, CLUSTER, CONTEXTS, COOPERATIVE, DEPENDENT, SMS, FakeDriver
+from tests.runtime.launches import launch_probe
 from tests.runtime.programs import axpy, axpy_kernel, gemm_kernel, integers
 from tilec.cli import main
-from tilec.runtime import driver, gpu
+from tilec.runtime import driver, functions, gpu
 from tilec.runtime.kernel import JITKernel
 
 torch = pytest.importorskip("torch")
@@ -125,7 +126,58 @@ def test_a_kernel_may_overlap_its_predecessor_only_if_it_waits_for_it():
     for target in ("sm_80", "sm_90a"):
         gemm_kernel(target)(*(cuda(np.zeros(shape, "float16")) for shape in ((72, 128), (64, 128), (72, 64))))
         launch = fake.launches[-1]
-        assert launch.attributes == ({6: 1} if "griddepcontrol.wait" in launch.ptx else {})
+        assert launch.attributes.get(DEPENDENT) == (1 if "griddepcontrol.wait" in launch.ptx else None)
+
+
+@pytest.mark.parametrize(("cluster", "resident"), [(1, SMS * BLOCKS_PER_SM), (4, 4)])
+def test_the_grid_follows_the_cards_room_which_is_asked_for_once(cluster, resident):
+    kernel = launch_probe(cluster=cluster)
+    fake.queries.clear()
+    for _ in range(3):
+        kernel(seen := cuda(np.zeros((8, 4), "int32")))
+        assert seen[:, [0, 2]].tolist() == [[resident, block] for block in range(resident)] + [[0, 0]] * (8 - resident)
+    assert fake.queries == ["clusters" if cluster > 1 else "blocks"]
+    assert fake.launches[-1].attributes == ({CLUSTER: cluster} if cluster > 1 else {})
+
+
+def test_a_cooperative_grid_must_fit():
+    seen = cuda(np.zeros((8, 4), "int32"))
+    launch_probe(blocks=6, cooperative=True)(seen)
+    assert fake.launches[-1].attributes == {COOPERATIVE: 1}
+    with pytest.raises(tilec.ResourceError, match=r"grid's 7 blocks .* only 6 at once"):
+        launch_probe(blocks=7, cooperative=True)(seen)
+
+
+def test_launches_that_may_overlap_never_share_a_counter(monkeypatch):
+    monkeypatch.setattr(gpu, "load_function", functools.cache(functions.Function))
+    monkeypatch.setattr(functions, "TILE_COUNTERS", 5)
+    monkeypatch.setattr(fake, "capturing", {30})
+    kernels, seen = [launch_probe(), launch_probe()], cuda(np.zeros((8, 4), "int32"))
+
+    def slot(stream):
+        streams[0] = stream
+        kernels.reverse()  # both run one loaded module
+        kernels[0](seen)
+        return int(seen[0, 1])
+
+    assert [slot(stream) for stream in (0, 10, 0, 30, 30, 10, 2, 20, 30, 40, 10)] == [
+        0,
+        1,
+        0,
+        2,
+        3,
+        1,
+        -1,
+        4,
+        -1,
+        -1,
+        1,
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(slot, 10).result() == 1
+    fake.queries.clear()
+    axpy_kernel()(cuda(X), cuda(Y), 1.0)
+    assert not fake.queries
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_120a"])

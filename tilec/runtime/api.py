@@ -37,6 +37,7 @@ def compile(
     compile_flags: Flags = None,
     *,
     strict: bool = False,
+    max_sms: int | None = None,
 ) -> JITKernel:
     """Compiles a `T.prim_func`.
 
@@ -48,6 +49,7 @@ def compile(
         pass_configs: Maps a `PassConfigKey`, or "tilec." and a speed option, to its value.
         compile_flags: For nvcc.
         strict: Raises `PerformanceError` where a slow path would only warn.
+        max_sms: The most SMs that a persistent kernel fills, which leaves the rest to other work.
     """
     program = getattr(func, "program", None)
     if not isinstance(program, Program):
@@ -57,7 +59,7 @@ def compile(
         message = f"the execution backend {execution_backend!r} is not supported"
         raise ProgramError(message, program.loc, "Leave execution_backend out: tilec has one launcher.")
     signature = Signature(program, out_idx)
-    options = make_options(program, pass_configs, compile_flags)
+    options = make_options(program, pass_configs, compile_flags, max_sms)
     kernel = JITKernel(func, signature, Variants(program, parse_target(target), options, strict))
     if verbose:
         print(kernel, *kernel.remarks, sep="\n  ")
@@ -77,6 +79,7 @@ def par_compile(
     ignore_error: bool = False,
     *,
     strict: bool = False,
+    max_sms: int | None = None,
 ) -> list[Any]:
     """`compile` for several programs at once. With `ignore_error`, one that fails is logged and gives None."""
     target = parse_target(target)  # the workers do not share this thread's current device
@@ -84,7 +87,7 @@ def par_compile(
     def compile_one(func: PrimFunc) -> JITKernel | None:
         try:
             options = (out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags)
-            return compile(func, *options, strict=strict)
+            return compile(func, *options, strict=strict, max_sms=max_sms)
         except TilecError as error:
             if not ignore_error:
                 raise

@@ -23,11 +23,11 @@ class PassConfigKey(enum.StrEnum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
-    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
 
     # The rest steer passes that tilec does not have. They are accepted, and a remark says that they did nothing.
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
@@ -76,16 +76,17 @@ _SWITCHES: dict[str, tuple[str, bool]] = {
     PassConfigKey.TL_DISABLE_TMA_LOWER: ("tma", False),
     PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", False),
     PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: ("insert_barriers", False),
-    PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: ("bounds_checks", False),
 }
-_NOT_SPEED = ("fast_math", "bounds_checks", "insert_barriers", "compile_flags", "ignored")
+_NOT_SPEED = ("fast_math", "insert_barriers", "compile_flags", "ignored")
 _SPEED = {f"tilec.{field.name}": field for field in dataclasses.fields(Options) if field.name not in _NOT_SPEED}
 _TILELANG_KEYS = frozenset(map(str, PassConfigKey))
 
 Flags = str | Sequence[str] | None
 
 
-def make_options(program: Program, pass_configs: Mapping[str, object] | None, compile_flags: Flags) -> Options:
+def make_options(
+    program: Program, pass_configs: Mapping[str, object] | None, compile_flags: Flags, max_sms: int | None = None
+) -> Options:
     """The caller's configs win over the program's own, and the caller's flags come last."""
     loc = program.loc
     if not isinstance(pass_configs, Mapping | None):
@@ -99,7 +100,7 @@ def make_options(program: Program, pass_configs: Mapping[str, object] | None, co
             name, when_true = _SWITCHES[key]
             fields[name] = _truth(key, value, loc) == when_true
         elif key in _SPEED:
-            fields[_SPEED[key].name] = _like(_SPEED[key].default, key, value, loc)
+            fields[_SPEED[key].name] = _setting(_SPEED[key], key, value, loc)
         elif key == PassConfigKey.TL_DEVICE_COMPILE_FLAGS:
             flags[key] = _words(value, loc)
         elif key == PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL:
@@ -112,6 +113,8 @@ def make_options(program: Program, pass_configs: Mapping[str, object] | None, co
             close = difflib.get_close_matches(key, [*_TILELANG_KEYS, *_SPEED], n=1)
             advice = f"Did you mean {close[0]!r}?" if close else f"Use a tilec.PassConfigKey, or {', '.join(_SPEED)}."
             raise ProgramError(f"unknown pass config {key!r}", loc, advice)
+    if max_sms is not None:
+        fields["max_sms"] = _setting(_SPEED["tilec.max_sms"], "max_sms", max_sms, loc)
     words = [_words(program.compile_flags, loc), *(flags[key] for key in sorted(flags)), _words(compile_flags, loc)]
     return Options(**fields, compile_flags=tuple(word for part in words for word in part), ignored=tuple(ignored))
 
@@ -122,11 +125,15 @@ def _truth(key: str, value: object, loc: Loc) -> bool:
     return bool(value)
 
 
-def _like(default: object, key: str, value: object, loc: Loc) -> object:
-    if isinstance(default, bool):
+def _setting(field: dataclasses.Field[object], key: str, value: object, loc: Loc) -> object:
+    kinds = str(field.type).split(" | ")
+    if value is None and "None" in kinds:  # the compiler's own rule
+        return None
+    if "bool" in kinds:
         return _truth(key, value, loc)
-    if default is not None and type(value) is not type(default):
-        raise ProgramError(f"the pass config {key!r} takes a value like {default!r}, not {value!r}", loc)
+    least = int(field.name == "max_sms")
+    if type(value) is not int or value < least:
+        raise ProgramError(f"{key!r} takes a whole number from {least} up, not {value!r}", loc)
     return value
 
 

@@ -121,22 +121,6 @@ def current_device() -> Device:
     return device(0 if status else int(handle))
 
 
-@functools.cache
-def load_function(card: Device, cubin: bytes, entry: str, shared_bytes: int) -> Any:
-    """The kernel's handle. It is never unloaded, since a CUDA graph may hold it."""
-    cuda = bindings()
-    with card.current():
-        # Loading allocates, which a graph capture in progress would otherwise take as a breach.
-        mode = call("cuThreadExchangeStreamCaptureMode", cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            function = call("cuModuleGetFunction", call("cuModuleLoadData", cubin), entry.encode())
-            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, limit, shared_bytes)
-        finally:
-            call("cuThreadExchangeStreamCaptureMode", mode)
-    return function
-
-
 @dataclass(frozen=True, slots=True)
 class TensorMapFields:
     """All that cuTensorMapEncodeTiled takes but the address, innermost dimension first."""

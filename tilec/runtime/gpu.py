@@ -3,19 +3,38 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Var
+from tilec.ir.launch import COUNTER_SLOT, Launch
 from tilec.runtime import driver
 from tilec.runtime.frameworks import Framework
-from tilec.runtime.plan import MapArgument, Plan, Step
+from tilec.runtime.functions import Function, launch_config, load_function
+from tilec.runtime.plan import Geometry, MapArgument, Plan, Step, scalar_bytes
 from tilec.runtime.variants import Variant, Variants
 
 _MOST_PREPARED = 1024
 
 # The first three arguments of cuLaunchKernelEx, then the objects that own the memory behind them.
 Prepared = tuple[Any, Any, int, object]
+Key = tuple[int, ...]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class _Bound:
+    """A step with its stream and its tensors, which lacks only a counter and scratch memory."""
+
+    step: Step
+    function: Function
+    stream: int
+    addresses: Mapping[Buffer, int]
+    takes_counter: bool
+    allocators: Sequence[Callable[[], Any]]
+    prepared: dict[Key, Prepared] = field(default_factory=dict)  # by counter slot and scratch addresses
 
 
 class GpuPlan:
@@ -25,63 +44,85 @@ class GpuPlan:
     """
 
     def __init__(self, plan: Plan, variants: Variants, framework: Framework, device: int) -> None:
-        self._plan, self._variants, self._card = plan, variants, driver.device(device)
+        self._plan, self._variants, self._framework, self._card = plan, variants, framework, driver.device(device)
         signature = plan.signature
         self._buffers = [*(param for param in signature.inputs if isinstance(param, Buffer)), *signature.allocated]
         self.device = device
-        self.allocators = tuple(
-            framework.allocator(shape, strides, buffer.dtype, device)
-            for buffer, (shape, strides) in plan.geometries.items()
-        )
-        self.prepared: dict[tuple[int, ...], tuple[Prepared, ...]] = {}
+        self.allocators = self._allocators(plan.geometries)
+        self.prepared: dict[Key, tuple[Prepared, ...]] = {}
+        self._unfinished: dict[Key, list[_Bound]] = {}
 
-    def run(self, key: tuple[int, ...]) -> None:
+    def run(self, key: Key) -> None:
         """`key` is the stream, then the addresses of the tensors passed and of those allocated."""
         with self._card.current():
             for launch in self.prepared.get(key) or self.prepare(key):
                 driver.call("cuLaunchKernelEx", *launch[:3], 0)
 
-    def prepare(self, key: tuple[int, ...]) -> tuple[Prepared, ...]:
+    def prepare(self, key: Key) -> Iterable[Prepared]:
+        """Launches that take a counter or scratch memory never enter `prepared`, and so come here on every call."""
+        if bound := self._unfinished.get(key):
+            return self._finish(bound)
         addresses = dict(zip(self._buffers, key[1:], strict=True))
-        variant, steps = self._plan.steps(addresses)
-        launches = tuple(self._prepare_step(variant, step, addresses, key[0]) for step in steps)
-        if len(self.prepared) >= _MOST_PREPARED:
-            self.prepared.clear()
-        self.prepared[key] = launches
-        return launches
+        variant, steps = self._plan.steps(addresses, self._resident_blocks)
+        bound = [
+            _Bound(
+                step, self._function(variant, step.launch), key[0], addresses,
+                any(arg is COUNTER_SLOT for arg in step.args), self._allocators(step.scratch),
+            )
+            for step in steps
+        ]  # fmt: skip
+        if any(each.takes_counter or each.allocators for each in bound):
+            return self._finish(_keep(self._unfinished, key, bound))
+        return _keep(self.prepared, key, tuple(self._finish(bound)))
 
     def retry(self, config: Any, function: Any, parameters: int) -> None:
         """The driver refuses a launch if the thread has no context, or another device's. Asking first costs more."""
         with self._card.current():
             driver.call("cuLaunchKernelEx", config, function, parameters, 0)
 
-    def _prepare_step(self, variant: Variant, step: Step, addresses: Mapping[Buffer, int], stream: int) -> Prepared:
-        cubin = self._variants.cubin_for(variant, self._card)
-        function = driver.load_function(self._card, cubin, step.launch.entry, step.launch.shared_bytes)
+    def _finish(self, steps: Sequence[_Bound]) -> Iterator[Prepared]:
+        """A generator, so that scratch memory lives until its launch is on the stream."""
+        for bound in steps:
+            key: Key = (bound.function.counter_slot(bound.stream) if bound.takes_counter else 0,)
+            if bound.allocators:
+                scratch = [allocate() for allocate in bound.allocators]
+                key += tuple(map(self._framework.address, scratch))
+            yield bound.prepared.get(key) or _keep(bound.prepared, key, self._arguments(bound, key[0], key[1:]))
+
+    def _arguments(self, bound: _Bound, slot: int, scratch: Sequence[int]) -> Prepared:
+        step = bound.step
+        addresses = {**bound.addresses, **dict(zip(step.scratch, scratch, strict=True))}
         values = []
         for arg in step.args:
             if isinstance(arg, MapArgument):
-                values.append(driver.encode_tensor_map(self._card, addresses[arg.buffer], arg.fields))
+                values.append(driver.encode_tensor_map(self._card, arg.address(addresses), arg.fields))
+            elif isinstance(arg, Var):
+                values.append(scalar_bytes(slot, arg.dtype))
             else:
                 values.append(arg if isinstance(arg, bytes) else addresses[arg].to_bytes(8, "little"))
         pointers = _pointers_to(values)
-        return _config(step, stream), function, ctypes.addressof(pointers), pointers
+        config = launch_config(step.launch, step.grid, bound.stream)
+        return config, bound.function.handle, ctypes.addressof(pointers), pointers
+
+    def _allocators(self, geometries: Mapping[Buffer, Geometry]) -> tuple[Callable[[], Any], ...]:
+        allocator = self._framework.allocator
+        return tuple(allocator(*geometry, buffer.dtype, self.device) for buffer, geometry in geometries.items())
+
+    def _function(self, variant: Variant, launch: Launch) -> Function:
+        cubin = self._variants.cubin_for(variant, self._card)
+        return load_function(self._card, cubin, launch.entry, launch.shared_bytes)
+
+    def _resident_blocks(self, variant: Variant, launch: Launch) -> int:
+        return self._function(variant, launch).resident_blocks(launch)
+
+
+def _keep(cache: dict[Key, Value], key: Key, value: Value) -> Value:
+    if len(cache) >= _MOST_PREPARED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _pointers_to(values: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
     """The array holds on to the values. The driver copies each at launch, by the size of its parameter."""
     return (ctypes.c_char_p * (len(values) + 1))(*values)
-
-
-def _config(step: Step, stream: int) -> Any:
-    cuda = driver.bindings()
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = step.launch.threads, 1, 1
-    config.sharedMemBytes, config.hStream = step.launch.shared_bytes, cuda.CUstream(stream)
-    if step.launch.dependent_launch:
-        attribute = cuda.CUlaunchAttribute()
-        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
-    return config

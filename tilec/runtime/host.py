@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,11 @@ from tilec.dtypes import DType
 from tilec.errors import ArgumentError
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
-from tilec.ir.launch import TensorMapSpec
+from tilec.ir.launch import Launch, TensorMapSpec
 from tilec.runtime.arrays import HOST, Array, as_torch, describe, device_of, is_tensor, is_torch, reach
 from tilec.runtime.plan import MapArgument, Plan, Step
 from tilec.runtime.signature import Signature
-from tilec.runtime.variants import Variants
+from tilec.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
     from tilec.sim import Module, Report
@@ -44,11 +45,18 @@ class HostCall:
         arrays = [(self._arrays[buffer], buffer.dtype) for buffer in self._signature.outputs]
         return self._signature.result([as_torch(*pair) if self._from_torch else pair[0] for pair in arrays])
 
-    def simulate(self, variants: Variants, options: Mapping[str, Any]) -> Report:
+    def simulate(self, variants: Variants, resident_blocks: int | None, options: Mapping[str, Any]) -> Report:
         from tilec import sim
 
+        if resident_blocks is not None and not (isinstance(resident_blocks, int) and resident_blocks > 0):
+            raise ArgumentError(f"resident_blocks must be a positive integer, not {resident_blocks!r}")
+
+        def in_whole_clusters(_: Variant, launch: Launch) -> int | None:
+            size = math.prod(launch.cluster)
+            return resident_blocks and max(size, resident_blocks // size * size)
+
         addresses = {buffer: array.__array_interface__["data"][0] for buffer, array in self._arrays.items()}
-        variant, steps = Plan(self._signature, variants, self._call).steps(addresses)
+        variant, steps = Plan(self._signature, variants, self._call).steps(addresses, in_whole_clusters)
         total = sim.Report()
         for step in steps:
             report = self._simulate_step(_parse(variant.binary.ptx), step, options)
@@ -61,23 +69,26 @@ class HostCall:
     def _simulate_step(self, module: Module, step: Step, options: Mapping[str, Any]) -> Report:
         from tilec import sim
 
+        arrays = self._arrays | {buffer: poisoned(*geometry, buffer.dtype) for buffer, geometry in step.scratch.items()}
         args: list[sim.Argument] = []
         for arg in step.args:
             if isinstance(arg, MapArgument):
                 fields = arg.fields
                 tensor_map = sim.TensorMap(
-                    self._arrays[arg.buffer], dtype=fields.dtype_code, dims=fields.dims, strides=fields.strides,
+                    arrays[arg.buffer], dtype=fields.dtype_code, dims=fields.dims, strides=fields.strides,
                     box=fields.box, swizzle=fields.swizzle_code, l2=fields.l2_code,
                 )  # fmt: skip
                 args.append(tensor_map)
+            elif isinstance(arg, Var):
+                args.append(0)  # simulated launches never overlap, so one counter serves
             else:
-                args.append(arg if isinstance(arg, bytes) else self._arrays.get(arg))
+                args.append(arg if isinstance(arg, bytes) else arrays.get(arg))
         launch = step.launch
         return sim.run_ptx(
             module, args, grid=step.grid, block=launch.threads, entry=launch.entry, shared_bytes=launch.shared_bytes,
             names=[arg.tensor.name if isinstance(arg, TensorMapSpec) else arg.name for arg in launch.args],
             shared_buffers=[sim.SharedBuffer(span.name, span.offset, span.nbytes) for span in launch.shared_spans],
-            memory=self._memory, **options,
+            cluster=launch.cluster, cooperative=launch.cooperative, memory=self._memory, **options,
         )  # fmt: skip
 
     def interpret(self, options: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

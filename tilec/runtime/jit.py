@@ -355,6 +355,7 @@ def jit(
     compile_flags: Flags = None,
     debug_root_path: str | os.PathLike[str] | None = None,
     strict: bool = False,
+    max_sms: int | None = None,
     **unknown: Any,
 ) -> Any:
     """Decorates a factory, which returns a `T.prim_func`, or an eager function, whose body is the kernel.
@@ -365,7 +366,7 @@ def jit(
     options = {
         "out_idx": out_idx, "execution_backend": execution_backend, "target": target, "target_host": target_host,
         "verbose": verbose, "pass_configs": pass_configs, "compile_flags": compile_flags,
-        "debug_root_path": debug_root_path, "strict": strict,
+        "debug_root_path": debug_root_path, "strict": strict, "max_sms": max_sms,
     }  # fmt: skip
 
     def decorate(function: Callable[..., Any]) -> JITFunction:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from tilec.sim import Order, Report
 
 _MOST_PLANS = 256
+_LINE_DIRECTIVE = re.compile(r"^#line .*\n", re.MULTILINE)
 _log = logging.getLogger("tilec")
 FilePath = str | os.PathLike[str]
 
@@ -126,15 +128,17 @@ class JITKernel:
         memory: Sequence[Any] = (),
         checks: bool = True,
         progress: bool | None = None,
+        resident_blocks: int | None = None,
     ) -> Any:
         """Runs the kernel's PTX on the CPU, looking for races, deadlocks and bad accesses. See `last_report` after.
 
         `order` says when asynchronous work completes: "late", "early", or "random" by `seed`. `memory` lists the
-        arrays that the kernel reaches only through a table of addresses.
+        arrays that the kernel reaches only through a table of addresses. `resident_blocks` is how many blocks the
+        simulated card holds at once; by default a persistent kernel gets two clusters.
         """
         call = HostCall(self._signature, args, memory)
         options = {"order": order, "seed": seed, "checks": checks, "progress": progress}
-        self.last_report = call.simulate(self._variants, options)
+        self.last_report = call.simulate(self._variants, resident_blocks, options)
         return call.result()
 
     def interpret(
@@ -201,7 +205,7 @@ class JITKernel:
 
     @property
     def kernel_source(self) -> str:
-        return self._variants.hopeful.source
+        return _LINE_DIRECTIVE.sub("", self._variants.hopeful.source)
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         """Self-contained CUDA. Unless `kernel_only`, the launcher follows as a comment."""

@@ -4,35 +4,48 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilec.dtypes import DType
-from tilec.errors import ArgumentError
+from tilec.errors import ArgumentError, ResourceError
 from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
-from tilec.ir.launch import Launch, TensorMapSpec
+from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS, Launch, TensorMapSpec
 from tilec.options import Facts
 from tilec.runtime.driver import TensorMapFields
 from tilec.runtime.formulas import Number, evaluate, evaluate_all
 from tilec.runtime.signature import Call, Signature
 from tilec.runtime.variants import Variant, Variants
 
+_SIMULATED_CLUSTERS = 2  # few, so that the blocks of a small test loop over several tiles
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+# How many of a launch's blocks run at once; None in a simulation that names no limit.
+Residency = Callable[[Variant, Launch], int | None]
+
 
 class MapArgument(NamedTuple):
     buffer: Buffer
     fields: TensorMapFields
 
+    def address(self, addresses: Mapping[Buffer, int]) -> int:
+        return addresses[self.buffer]
+
+
+Argument = Buffer | MapArgument | Var | bytes
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A launch with everything worked out but the addresses. A scalar is its bytes."""
+    """A launch with everything worked out but the addresses and `COUNTER_SLOT`. Any other scalar is its bytes."""
 
     launch: Launch
     grid: tuple[int, ...]
-    args: tuple[Buffer | MapArgument | bytes, ...]
+    args: tuple[Argument, ...]
+    scratch: Mapping[Buffer, Geometry]
 
 
 class Plan:
@@ -55,11 +68,11 @@ class Plan:
         )
         self._steps: dict[tuple[tuple[int, int], ...], tuple[Variant, Sequence[Step]]] = {}
 
-    def steps(self, addresses: Mapping[Buffer, int]) -> tuple[Variant, Sequence[Step]]:
+    def steps(self, addresses: Mapping[Buffer, int], resident_blocks: Residency) -> tuple[Variant, Sequence[Step]]:
         alignments = tuple(self._short_alignments(addresses))
         if alignments not in self._steps:
             variant = self._variants.get(Facts(alignments, self._divisors))
-            steps = (_step(launch, self._values) for launch in variant.compiled.launches)
+            steps = (self._step(variant, launch, resident_blocks) for launch in variant.compiled.launches)
             self._steps[alignments] = variant, [step for step in steps if step]
         return self._steps[alignments]
 
@@ -70,20 +83,39 @@ class Plan:
             if alignment < VECTOR_BYTES:
                 yield position, alignment
 
+    def _step(self, variant: Variant, launch: Launch, resident_blocks: Residency) -> Step | None:
+        values, room = dict(self._values), None
+        extents = [extent for buffer in launch.scratch for extent in buffer.shape]
+        formulas = [*launch.grid, *extents, *(arg for arg in launch.args if isinstance(arg, Var))]
+        if launch.cooperative or any(RESIDENT_BLOCKS in formula.variables for formula in formulas):
+            room = resident_blocks(variant, launch)
+            values[RESIDENT_BLOCKS] = room or _SIMULATED_CLUSTERS * math.prod(launch.cluster)
+        grid = evaluate_all(launch.grid, values)
+        if min(grid) <= 0:
+            return None
+        _check_grid(launch, grid, room)
+        scratch = {buffer: self.signature.geometry(buffer, values) for buffer in launch.scratch}
+        return Step(launch, grid, tuple(_argument(arg, values) for arg in launch.args), scratch)
 
-def _step(launch: Launch, values: Mapping[Var, Number]) -> Step | None:
-    grid = evaluate_all(launch.grid, values)
-    if min(grid) <= 0:
-        return None
-    for axis, extent, most in zip("xyz", grid, MAX_GRID, strict=True):
+
+def _check_grid(launch: Launch, grid: tuple[int, ...], room: int | None) -> None:
+    for axis, extent, most, together in zip("xyz", grid, MAX_GRID, launch.cluster, strict=True):
         if extent > most:
             advice = "Give each block more work, or put the largest extent first."
             message = f"the grid would be {grid}, but a GPU allows at most {most:,} blocks along {axis}"
             raise ArgumentError(message, launch.loc, advice)
-    return Step(launch, grid, tuple(_argument(arg, values) for arg in launch.args))
+        if extent % together:
+            message = f"the grid would be {grid}, which clusters of {launch.cluster} do not divide along {axis}"
+            raise ArgumentError(message, launch.loc, "Round the grid up to whole clusters.")
+    if launch.cooperative and room and math.prod(grid) > room:
+        message = f"the grid's {math.prod(grid):,} blocks wait for each other, but the GPU holds only {room:,} at once"
+        each = f"Each has {launch.threads} threads and {launch.shared_bytes:,} bytes of shared memory."
+        raise ResourceError(message, launch.loc, each, "Launch fewer blocks, and let each loop over its work.")
 
 
-def _argument(arg: Buffer | Var | TensorMapSpec, values: Mapping[Var, Number]) -> Buffer | MapArgument | bytes:
+def _argument(arg: Buffer | Var | TensorMapSpec, values: Mapping[Var, Number]) -> Argument:
+    if arg is COUNTER_SLOT:
+        return COUNTER_SLOT
     if isinstance(arg, Buffer):
         return arg.root
     if isinstance(arg, Var):

@@ -224,7 +224,7 @@ def _output_positions(program: Program, out_idx: Any) -> tuple[int, ...]:
     positions = tuple(index % count for index in given)
     if len(set(positions)) < len(positions):
         raise ProgramError(f"out_idx names a parameter twice: {out_idx}", program.loc)
-    if program.outputs and positions != program.outputs:
+    if program.outputs:
         message = f"out_idx={out_idx} conflicts with the outputs that {program.name} declares with T.empty"
         raise ProgramError(message, program.loc, "Leave out_idx out.")
     return positions

@@ -44,6 +44,7 @@ def run_ptx(
     entry: str | None = None,
     shared_bytes: int = 0,
     cluster: int | Sequence[int] = (1, 1, 1),
+    cooperative: bool = False,
     order: Order = "late",
     seed: int = 0,
     memory: Sequence[Array] = (),
@@ -60,6 +61,7 @@ def run_ptx(
         args: For each parameter an array (passed as its address), a `TensorMap`, a number, bytes, or None for null.
         entry: The kernel's name, if the PTX has several.
         shared_bytes: The size of dynamic shared memory.
+        cooperative: Whether all blocks start together, as they must if they wait for each other.
         order: When asynchronous work completes: as late as is legal, at once, or at random by `seed`.
         memory: Further arrays, which the kernel reaches only through their addresses.
         names: What reports call each of `args`.
@@ -90,7 +92,7 @@ def run_ptx(
                 raise SimulationError(f"`{kernel.name}` has not ended after {max_instructions:,} warp instructions")
             show(blocks_done)
 
-        scheduler.run(launch, tick)
+        scheduler.run(launch, tick, cooperative)
     report = _report(launch)
     if report.warnings:
         more = f" (and {len(report.warnings) - 1} more in the report)" if report.warnings[1:] else ""

@@ -22,11 +22,11 @@ _STALLS_BEFORE_DEADLOCK = 2_000
 _MOST_RESIDENT = 2_048  # blocks
 
 
-def run(launch: Launch, tick: Callable[[int], None]) -> None:
-    """Runs one cluster after another, and several at once only if they poll memory. `tick` gets the blocks done."""
+def run(launch: Launch, tick: Callable[[int], None], together: bool) -> None:
+    """Runs one cluster after another, unless they poll memory or start `together`. `tick` gets the blocks done."""
     x, y, z = (blocks // each for blocks, each in zip(launch.grid, launch.cluster, strict=True))
     waiting = (Cluster(launch, unflatten(index, (x, y, z))) for index in range(x * y * z))
-    resident: list[Cluster] = []
+    resident = list(waiting) if together else []
     size, done, stalls, signals = prod(launch.cluster), 0, 0, 0
     while True:
         moved = False
