@@ -31,6 +31,7 @@ __all__ = [
     "Fragment",
     "JITKernel",
     "Layout",
+    "MatrixDescriptor",
     "PassConfigKey",
     "PerformanceError",
     "PerformanceWarning",
@@ -39,6 +40,7 @@ __all__ = [
     "Remark",
     "ResourceError",
     "SimulationError",
+    "TensorMap",
     "TensorSupplyType",
     "TilecError",
     "TilecWarning",
@@ -62,8 +64,10 @@ _HOMES = {
     "Fragment": "layout",
     "JITKernel": "runtime.kernel",
     "Layout": "layout",
+    "MatrixDescriptor": "hardware.matrix_descriptors",
     "PassConfigKey": "runtime.configs",
     "Profiler": "profiler",
+    "TensorMap": "runtime.tensor_map",
     "TensorSupplyType": "profiler",
     "autotune": "autotuner",
     "compile": "runtime.api",
@@ -76,11 +80,13 @@ _HOMES = {
 
 if _typing.TYPE_CHECKING:
     from tilec.autotuner import autotune
+    from tilec.hardware.matrix_descriptors import MatrixDescriptor
     from tilec.language import dtype as DataType
     from tilec.layout import Fragment, Layout
     from tilec.profiler import Profiler, TensorSupplyType
     from tilec.runtime.api import JITKernel, PassConfigKey, compile, par_compile
     from tilec.runtime.jit import jit
+    from tilec.runtime.tensor_map import TensorMap
     from tilec.toolchain.cache import disable_cache, enable_cache, is_cache_enabled
 else:
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.sim.support import attention, small_integers
+from tests.sim.support import aligned, attention, small_integers
 from tilec import sim
 
 triton = pytest.importorskip("triton")
@@ -99,3 +99,18 @@ def test_attention(capability, order):
     o = np.full_like(q, np.nan)
     simulate(compiled(causal_attention, ["*bf16"] * 4 + ["i32"], capability), [q, k, v, o, 176], 3, order)
     np.testing.assert_allclose(o.astype(np.float64), attention(q, k, v, causal=True), atol=0.016)
+
+
+@triton.jit
+def double_with_maps_made_on_the_device(x, y, rows):
+    source = tl.make_tensor_descriptor(x, [rows, 64], [64, 1], [16, 64])
+    target = tl.make_tensor_descriptor(y, [rows, 64], [64, 1], [16, 64])
+    target.store([16 * tl.program_id(0), 0], 2 * source.load([16 * tl.program_id(0), 0]))
+
+
+def test_maps_made_on_the_device():
+    x, y = small_integers(0, (40, 64), bfloat16), np.full((40, 64), np.nan, bfloat16)
+    kernel = compiled(double_with_maps_made_on_the_device, ["*bf16", "*bf16", "i32"], 90)
+    args = [x, y, 40, aligned(3 * kernel.metadata.global_scratch_size), None]
+    sim.run_ptx(kernel.asm["ptx"], args, grid=3, block=128, shared_bytes=kernel.metadata.shared)
+    np.testing.assert_array_equal(y.astype("f4"), 2 * x.astype("f4"))

@@ -60,8 +60,15 @@ class AutoTuner:
         return self
 
     def run(
-        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None
+        self,
+        warmup: float | None = None,
+        rep: float | None = None,
+        timeout: float | None = None,
+        *,
+        enable_grouped_compile: bool = False,
+        group_compile_size: int = 2,
     ) -> AutotuneResult:
+        """The keywords on grouping are accepted for TileLang's sake: configs are always built side by side."""
         budgets: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
         settings = dataclasses.replace(self._settings, **{k: v for k, v in budgets.items() if v is not None})
         options: dict[str, Any] = {**self._compile_args, "target": parse_target(self._compile_args.get("target"))}

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec.errors import DeviceError
+from tilec.hardware.tensor_maps import MAP_BYTES, MapArguments
 
 _LIBRARY = "libcuda.so.1"
 _ON_THE_HOST = "Without a GPU, pass numpy arrays or CPU tensors: the kernel then runs in the simulator."
@@ -121,35 +122,23 @@ def current_device() -> Device:
     return device(0 if status else int(handle))
 
 
-@dataclass(frozen=True, slots=True)
-class TensorMapFields:
-    """All that cuTensorMapEncodeTiled takes but the address, innermost dimension first."""
-
-    dtype_code: int
-    dims: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    swizzle_code: int
-    l2_code: int
-
-
 @functools.lru_cache(maxsize=4096)
-def encode_tensor_map(card: Device, address: int, fields: TensorMapFields) -> bytes:
+def encode_tensor_map(card: Device, given: MapArguments) -> bytes:
     cuda = bindings()
     with card.current():
         status, encoded = cuda.cuTensorMapEncodeTiled(
-            cuda.CUtensorMapDataType(fields.dtype_code),
-            len(fields.dims),
-            address,
-            [cuda.cuuint64_t(n) for n in fields.dims],
-            [cuda.cuuint64_t(n) for n in fields.strides or (0,)],  # an empty list would arrive as a null pointer
-            [cuda.cuuint32_t(n) for n in fields.box],
-            [cuda.cuuint32_t(1) for _ in fields.box],
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle(fields.swizzle_code),
-            cuda.CUtensorMapL2promotion(fields.l2_code),
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            cuda.CUtensorMapDataType(given.dtype),
+            given.rank,
+            given.address,
+            [cuda.cuuint64_t(n) for n in given.dims],
+            [cuda.cuuint64_t(n) for n in given.strides or (0,)],  # an empty list would arrive as a null pointer
+            [cuda.cuuint32_t(n) for n in given.box],
+            [cuda.cuuint32_t(n) for n in given.element_strides],
+            cuda.CUtensorMapInterleave(given.interleave),
+            cuda.CUtensorMapSwizzle(given.swizzle),
+            cuda.CUtensorMapL2promotion(given.l2),
+            cuda.CUtensorMapFloatOOBfill(given.oob_fill),
         )
     if status:
-        raise failure(f"cuTensorMapEncodeTiled at {address:#x} with {fields}", status)
-    return ctypes.string_at(encoded.getPtr(), 128)
+        raise failure(f"cuTensorMapEncodeTiled with {given}", status)
+    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)

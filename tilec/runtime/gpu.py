@@ -95,7 +95,7 @@ class GpuPlan:
         values = []
         for arg in step.args:
             if isinstance(arg, MapArgument):
-                values.append(driver.encode_tensor_map(self._card, arg.address(addresses), arg.fields))
+                values.append(driver.encode_tensor_map(self._card, arg.at(addresses[arg.buffer])))
             elif isinstance(arg, Var):
                 values.append(scalar_bytes(slot, arg.dtype))
             else:

@@ -75,8 +75,8 @@ class HostCall:
             if isinstance(arg, MapArgument):
                 fields = arg.fields
                 tensor_map = sim.TensorMap(
-                    arrays[arg.buffer], dtype=fields.dtype_code, dims=fields.dims, strides=fields.strides,
-                    box=fields.box, swizzle=fields.swizzle_code, l2=fields.l2_code,
+                    arrays[arg.buffer], dtype=fields.dtype, dims=fields.dims, strides=fields.strides,
+                    box=fields.box, swizzle=fields.swizzle, l2=fields.l2,
                 )  # fmt: skip
                 args.append(tensor_map)
             elif isinstance(arg, Var):
@@ -88,7 +88,8 @@ class HostCall:
             module, args, grid=step.grid, block=launch.threads, entry=launch.entry, shared_bytes=launch.shared_bytes,
             names=[arg.tensor.name if isinstance(arg, TensorMapSpec) else arg.name for arg in launch.args],
             shared_buffers=[sim.SharedBuffer(span.name, span.offset, span.nbytes) for span in launch.shared_spans],
-            cluster=launch.cluster, cooperative=launch.cooperative, memory=self._memory, **options,
+            cluster=launch.cluster, cooperative=launch.cooperative, dependent_launch=launch.dependent_launch,
+            memory=self._memory, **options,
         )  # fmt: skip
 
     def interpret(self, options: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

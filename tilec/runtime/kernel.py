@@ -6,8 +6,9 @@ import functools
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ from tilec.runtime.frameworks import CUPY, TORCH, framework_for
 from tilec.runtime.gpu import GpuPlan
 from tilec.runtime.host import HostCall
 from tilec.runtime.launcher import Launcher, launcher_source, make_launcher
-from tilec.runtime.plan import Plan
+from tilec.runtime.plan import MapArgument, Plan
 from tilec.runtime.signature import Signature
 from tilec.runtime.supply import TensorSupplyType
+from tilec.runtime.tensor_map import TensorMap
 from tilec.runtime.variants import HOPEFUL, Variants
 from tilec.toolchain.nvcc import disassemble
 from tilec.toolchain.report import Usage
@@ -155,6 +157,19 @@ class JITKernel:
         call = HostCall(self._signature, args, memory)
         tiles = call.interpret({"block": block, "trap_nan": trap_nan})
         return call.result() if block is None else tiles
+
+    def tensor_maps(self, *args: Any) -> list[TensorMap]:
+        """The tensor maps that a call with these arguments passes. Those of what it would allocate have address 0."""
+        signature = self._signature
+        device = signature.device(args)
+        call = signature.bind(args, lambda value, name: describe(value, name, HOST if device is None else device, 0))
+        addresses = defaultdict(int, {buffer: array.address for buffer, array in call.arrays.items()})
+        _, steps = Plan(signature, self._variants, call).steps(addresses, lambda *_: None)
+        maps = []
+        for arg in (arg for step in steps for arg in step.args if isinstance(arg, MapArgument)):
+            maps.append(TensorMap.from_arguments(**asdict(arg.at(addresses[arg.buffer]))))
+            maps[-1].name = arg.buffer.name
+        return maps
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         from tilec.runtime.profiler import Profiler

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError, ResourceError
 from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
+from tilec.hardware.tensor_maps import MapArguments
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS, Launch, TensorMapSpec
+from tilec.ir.map_updates import LAUNCHED_BLOCKS
 from tilec.options import Facts
-from tilec.runtime.driver import TensorMapFields
 from tilec.runtime.formulas import Number, evaluate, evaluate_all
 from tilec.runtime.signature import Call, Signature
 from tilec.runtime.variants import Variant, Variants
@@ -29,10 +30,10 @@ Residency = Callable[[Variant, Launch], int | None]
 
 class MapArgument(NamedTuple):
     buffer: Buffer
-    fields: TensorMapFields
+    fields: MapArguments  # but for the address
 
-    def address(self, addresses: Mapping[Buffer, int]) -> int:
-        return addresses[self.buffer]
+    def at(self, address: int) -> MapArguments:
+        return replace(self.fields, address=address)
 
 
 Argument = Buffer | MapArgument | Var | bytes
@@ -94,6 +95,7 @@ class Plan:
         if min(grid) <= 0:
             return None
         _check_grid(launch, grid, room)
+        values[LAUNCHED_BLOCKS] = math.prod(grid)
         scratch = {buffer: self.signature.geometry(buffer, values) for buffer in launch.scratch}
         return Step(launch, grid, tuple(_argument(arg, values) for arg in launch.args), scratch)
 
@@ -121,7 +123,9 @@ def _argument(arg: Buffer | Var | TensorMapSpec, values: Mapping[Var, Number]) -
     if isinstance(arg, Var):
         return scalar_bytes(evaluate(arg, values), arg.dtype)
     dims, strides = evaluate_all(arg.dims, values), evaluate_all(arg.strides, values)
-    fields = TensorMapFields(arg.dtype_code, dims, strides, arg.box, arg.swizzle_code, arg.l2_code)
+    fields = MapArguments(
+        arg.dtype_code, len(dims), 0, dims, strides, arg.box, (1,) * len(dims), 0, arg.swizzle_code, arg.l2_code
+    )
     return MapArgument(arg.tensor.root, fields)
 
 

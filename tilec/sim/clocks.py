@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilec.sim.machine import Warp
 
 BARRIER_AGENTS_PER_BLOCK = 96  # further barriers share agents, which can hide a race but never invents one
+PREVIOUS_KERNEL = -1  # the last agent, whose only serial is 1
 
 
 class Unit(IntEnum):
@@ -47,7 +48,7 @@ class Timeline:
         self._warps: list[Warp] = []
 
     def new_clock(self) -> Array:
-        return np.zeros((2, self.warp_agents + self._barrier_agents), np.int32)
+        return np.zeros((2, self.warp_agents + self._barrier_agents + 1), np.int32)
 
     def new_barrier_agent(self) -> int:
         self._barriers += 1
@@ -63,14 +64,35 @@ class Timeline:
         return self._instructions[serial - 1], self._warps[serial - 1]
 
 
+class Lag:
+    """Which lanes know less than their warp. For each agent, its `ignorant` lanes know only its `floor`."""
+
+    def __init__(self, known: Array) -> None:
+        self.known, self.floor, self.ignorant = known, known.copy(), np.zeros(len(known), np.uint32)
+
+    def tell(self, news: Array, mask: int) -> None:
+        """Call it before the warp's clock takes in `news`, which only the lanes of `mask` have."""
+        if mask == ALL_LANES:
+            np.maximum(self.floor, news, out=self.floor)
+            self.ignorant[news >= self.known] = 0
+            return
+        fresh = (news > self.known) & (self.ignorant == 0)
+        self.floor[fresh], self.ignorant[fresh] = self.known[fresh], ALL_LANES
+        self.ignorant[news > self.floor] &= ALL_LANES ^ mask
+
+    def known_by(self, lanes: Array, agents: Array | int) -> Array:
+        return np.where(self.ignorant[agents] >> lanes & 1, self.floor[agents], self.known[agents])
+
+
 class WarpClock:
-    """What a warp knows. What one lane acquires counts for all, but a lane releases only its own accesses."""
+    """What a warp knows. A lane releases only its own accesses, and keeps what it acquires until the lanes meet."""
 
     def __init__(self, timeline: Timeline, index: int) -> None:
         self.timeline = timeline
         self.base = index * AGENTS_PER_WARP
         self.vector = timeline.new_clock()
         self.known: Array = self.vector[0]
+        self.lag: Lag | None = None
         self._proxy_fences = np.zeros(WARP, np.int32)  # the serial of each lane's last one
 
     def _publish(self, clock: Array, mask: int) -> None:
@@ -90,20 +112,39 @@ class WarpClock:
 
     def converge(self) -> None:
         self.known[self.base + WARP] = self.timeline.serial
+        self.lag = None
 
     def sync(self, mask: int) -> None:
-        self._publish(self.vector, mask)
+        if mask == ALL_LANES:
+            self._publish(self.vector, mask)
+            self.lag = None
+        else:
+            self.acquire(self.seen_by(mask), mask)
+
+    def _known_to_any(self, mask: int) -> Array:
+        if self.lag is None:
+            return self.vector
+        return np.where(~self.lag.ignorant & mask, self.vector, np.minimum(self.vector, self.lag.floor))
 
     def release(self, clock: Array, mask: int) -> None:
-        np.maximum(clock, self.vector, out=clock)
+        np.maximum(clock, self._known_to_any(mask), out=clock)
         self._publish(clock, mask)
 
-    def acquire(self, clock: Array) -> None:
+    def acquire(self, clock: Array, mask: int) -> None:
+        if self.lag or mask != ALL_LANES:
+            self.lag = self.lag or Lag(self.known)
+            self.lag.tell(clock[0], mask)
         np.maximum(self.vector, clock, out=self.vector)
+
+    def see_end(self, unit: Unit, serial: int, mask: int, asynchronous_proxy: bool = True) -> None:
+        """These lanes have waited for the work of one of the warp's units, up to `serial`."""
+        news = self.timeline.new_clock()
+        learn(news, self.base + unit, serial, asynchronous_proxy)
+        self.acquire(news, mask)
 
     def seen_by(self, mask: int) -> Array:
         """The clock of an asynchronous operation that these lanes issue."""
-        clock = self.vector.copy()
+        clock = self._known_to_any(mask).copy()
         self._publish(clock, mask)
         return clock
 

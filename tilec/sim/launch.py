@@ -32,6 +32,7 @@ Argument = Array | TensorMap | np.generic | int | float | bytes | None
 _MOST_THREADS = 1024
 _MOST_BLOCKS_IN_CLUSTER = 16
 _MOST_SHARED_BYTES = 227 * 1024
+_WORKSPACE_BYTES = 8
 _SECONDS_BEFORE_PROGRESS = 2.0
 
 
@@ -45,6 +46,7 @@ def run_ptx(
     shared_bytes: int = 0,
     cluster: int | Sequence[int] = (1, 1, 1),
     cooperative: bool = False,
+    dependent_launch: bool = False,
     order: Order = "late",
     seed: int = 0,
     memory: Sequence[Array] = (),
@@ -62,6 +64,7 @@ def run_ptx(
         entry: The kernel's name, if the PTX has several.
         shared_bytes: The size of dynamic shared memory.
         cooperative: Whether all blocks start together, as they must if they wait for each other.
+        dependent_launch: Whether the previous kernel may still run until `griddepcontrol.wait`.
         order: When asynchronous work completes: as late as is legal, at once, or at random by `seed`.
         memory: Further arrays, which the kernel reaches only through their addresses.
         names: What reports call each of `args`.
@@ -77,14 +80,18 @@ def run_ptx(
     spans = _shared_spans(kernel, shared_bytes, shared_buffers)
     names = [*names, *(f"argument {index}" for index in range(len(names), len(args)))]
     parameters = _parameters(kernel, args, names)
+    workspace = aligned_zeros(_WORKSPACE_BYTES * cooperative)
     arrays = [
         *((name, arg.array if isinstance(arg, TensorMap) else arg) for name, arg in zip(names, args, strict=False)),
         *((f"memory[{index}]", array) for index, array in enumerate(memory)),
         *((variable.name, array) for variable, array in kernel.data.arrays.items()),
         ("the kernel's parameters", parameters),
+        ("the grid's barrier", workspace),
     ]
     reachable = GlobalMemory((name, array) for name, array in arrays if isinstance(array, np.ndarray))
-    launch = Launch(kernel, *shapes, shared_bytes, spans, parameters, reachable, order, random.Random(seed), checks)
+    draws, starts_early = random.Random(seed), checks and dependent_launch
+    launch = Launch(kernel, *shapes, shared_bytes, spans, parameters, reachable, order, draws, checks, starts_early)
+    launch.workspace = address_of(workspace) if cooperative else 0
     with np.errstate(all="ignore"), _blas().limit(limits=1), _progress_bar(launch, progress) as show:
 
         def tick(blocks_done: int) -> None:

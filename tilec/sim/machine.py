@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from tilec.sim.barriers import MBarrier, Meeting
-from tilec.sim.clocks import Timeline, WarpClock
+from tilec.sim.clocks import PREVIOUS_KERNEL, Timeline, WarpClock
 from tilec.sim.faults import ExitError, ProtocolError
 from tilec.sim.lanes import ALL_LANES, LANES, WARP, Array, Value, collapse, name_lanes
 from tilec.sim.memory import POISON, RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span, round_up
@@ -65,6 +65,8 @@ class Launch:
     order: Order
     random: random.Random
     checks: bool
+    starts_early: bool  # while the previous kernel is still running
+    workspace: int = 0  # the address of what the driver lends a cooperative grid for its barrier, or else 0
     instructions: int = 0
     signals: int = 0  # counts the changes that a polling thread may be waiting for
     traffic: defaultdict[Instruction, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
@@ -223,6 +225,13 @@ class Warp(_HasUnits):
             for lane in set(access.pattern.lanes.tolist()):
                 access.memory.block.must_outlive(self.clock.base + lane, serial)
 
+    def warn_if_too_early(self, instruction: Instruction, access: Access) -> None:
+        """For an access to global memory. It is only a warning, since the previous kernel may not use that memory."""
+        if self.launch.starts_early and not self.clock.known.item(PREVIOUS_KERNEL):
+            place = access.memory.describe(access.origin + access.pattern.start)
+            lead = f"{self} touches {place} before griddepcontrol.wait, so while the previous kernel may use it, in"
+            self.launch.warnings.setdefault(instruction, " ".join(mention(lead, instruction)))
+
     def warn_if_unwritten(self, instruction: Instruction, access: Access, pieces: Array) -> None:
         raw, poison = pieces.tobytes(), _POISONED[: access.pattern.size]
         if POISON not in raw or poison not in raw or instruction in self.launch.warnings:
@@ -314,5 +323,7 @@ SPECIAL_REGISTERS: dict[str, Callable[[Warp], Value]] = {
     "%lanemask_gt": lambda warp: (-2 << LANES).astype(np.uint32),
     "%lanemask_ge": lambda warp: (-1 << LANES).astype(np.uint32),
     "%dynamic_smem_size": lambda warp: warp.launch.shared_bytes,
+    "%envreg1": lambda warp: warp.launch.workspace >> 32,
+    "%envreg2": lambda warp: warp.launch.workspace & 0xFFFFFFFF,
     "WARP_SZ": lambda warp: WARP,
 }

@@ -10,7 +10,7 @@ import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
@@ -34,14 +34,16 @@ class Kind(StrEnum):
     ECHO = "stores to"  # a store of the value that is already there: only a different value can race with it
     ATOMIC = "atomically updates"
     POLL = "polls"  # volatile loads, and compare-and-swap, whose loops begin with a plain load
+    MAP = "copies through"  # a tensor map; `instructions.map_updates` checks it against earlier writes
 
 
 # Every kind conflicts with an earlier WRITE, and with these.
 _CONFLICTS = {
     Kind.READ: (Kind.ATOMIC,),
-    Kind.WRITE: (Kind.READ, Kind.ECHO, Kind.ATOMIC, Kind.POLL),
+    Kind.WRITE: (Kind.READ, Kind.ECHO, Kind.ATOMIC, Kind.POLL, Kind.MAP),
     Kind.ATOMIC: (Kind.READ, Kind.ECHO),
     Kind.POLL: (),
+    Kind.MAP: (),
 }
 
 
@@ -229,39 +231,44 @@ class Shadow:
         """The conflicting accesses that are not ordered before this one. A lane's own are, if `own_lanes`."""
         pages, known = access.pages, actor.clock[0]
         base = actor.warp.clock.base if actor.agent is None and own_lanes else None
+        lag = actor.warp.clock.lag if actor.agent is None else None
         found = []
         for grain, level in self._levels.items():
             first = access.origin // grain
             if pages & (level.open_pages if actor.agent is None else level.pages):
                 cells, lanes = access.pattern.cells(grain)
                 serials, writers = level.serials[first:].take(cells), level.writers[first:].take(cells)
-                late = serials > (known if actor.agent is None else actor.clock[1]).take(writers)
+                over = lag.known_by(lanes, writers) if lag else actor.clock[int(actor.agent is not None)].take(writers)
+                late = serials > over
                 if any_true(late):
                     if base is not None:
                         late &= (writers != lanes + base) | (serials >= IN_FLIGHT)
                     if any_true(late):
                         found.append(_Clash(Kind.WRITE, grain, np.flatnonzero(late), serials[late], writers[late]))
             for row in level.rivals[kind]:
-                if row.pages & pages and row.latest > (over := known.item(row.agent)):
+                if row.pages & pages and (lag or row.latest > known.item(row.agent)):
                     cells, lanes = access.pattern.cells(grain)
                     serials = row.serials[first:].take(cells)
-                    late = serials > over
+                    late = serials > (lag.known_by(lanes, row.agent) if lag else known.item(row.agent))
                     if any_true(late):
                         where = np.flatnonzero(late)
                         own = lanes[where] if base == row.first_thread else None
-                        clash = self._row_clash(row, grain, where, first + cells[where], own, known)
+                        seen = partial(lag.known_by, lanes[where, None]) if lag else known.take
+                        clash = self._row_clash(row, grain, where, first + cells[where], own, seen)
                         found += [clash] if clash else []
         return found
 
     @staticmethod
-    def _row_clash(row: _Row, grain: int, where: Array, cells: Array, own: Array | None, known: Array) -> _Clash | None:
+    def _row_clash(
+        row: _Row, grain: int, where: Array, cells: Array, own: Array | None, seen: Callable[[Array], Array]
+    ) -> _Clash | None:
         serials = row.serials[cells]
         if row.lanes is None:
             return _Clash(row.kind, grain, where, serials, np.full(len(where), row.agent))
         masks = row.lanes[cells] if own is None else row.lanes[cells] & ~(1 << own)
         if not np.count_nonzero(masks):
             return None
-        threads = known[row.first_thread : row.first_thread + WARP]
+        threads = seen(row.first_thread + LANES)
         unordered = (masks[:, None] >> LANES & 1).astype(bool) & (serials[:, None] > threads)
         late = unordered.any(axis=1)
         agents = row.first_thread + unordered.argmax(axis=1)
@@ -292,6 +299,14 @@ class Shadow:
         piece, part = divmod(int(clash.where[index]), max(1, pattern.size // clash.grain))
         return access.origin + int(pattern.offsets[piece]) + part * clash.grain, int(pattern.lanes[piece])
 
+    def last_writes(self, access: Access) -> set[tuple[int, int]]:
+        """The serial and the agent of each write whose value these bytes may hold."""
+        writes: set[tuple[int, int]] = set()
+        for grain, level in self._levels.items():
+            cells = access.origin // grain + access.pattern.cells(grain)[0]
+            writes.update(zip((level.serials[cells] % IN_FLIGHT).tolist(), level.writers[cells].tolist(), strict=True))
+        return {write for write in writes if write[0]}
+
     def unwritten(self, access: Access) -> int | None:
         """The first byte of this access that nothing has written."""
         offsets = access.origin + access.pattern.cells(1)[0]
@@ -319,7 +334,12 @@ class Shadow:
             advice = "They are lanes of one warp, with no warp barrier between them."
         else:
             advice = "No barrier orders the two."
-        if serial <= actor.clock[0, agent]:
+        if clash.kind is Kind.MAP:
+            cause = "tensor map rewritten while in use, a race"
+            advice = "First wait for the copies that use it: a load's mbarrier, or a store's wait_group."
+        elif serial <= actor.clock[0, agent] and actor.agent is None:
+            advice = "Other lanes of the warp are ordered after the earlier access, but no barrier tells this one."
+        elif serial <= actor.clock[0, agent]:
             cause = "missing proxy fence"
             advice = "The writer must run fence.proxy.async after its write, and before the barrier."
         return RaceError(

@@ -127,6 +127,31 @@ def decode_map(raw: bytes) -> MapFields:
     return fields
 
 
+# The fields of tensormap.replace: the first bit, the width, and what is taken off the value. Axes follow each other.
+FIELDS = {
+    "global_address": (0, 64, 0), "rank": (68, 3, 0), "elemtype": (71, 4, 0), "interleave_layout": (75, 2, 0),
+    "swizzle_mode": (77, 2, 0), "fill_mode": (79, 1, 0), "global_stride": (96, 32, 0), "global_dim": (256, 32, 1),
+    "element_stride": (416, 3, 1), "box_dim": (440, 8, 1),
+}  # fmt: skip
+
+
+def replaced_bits(name: str, axis: int, value: int) -> list[tuple[int, int, int]]:
+    """What tensormap.replace changes: for each 32-bit word its number, a mask, and the new bits."""
+    first, width, less = FIELDS[name]
+    parts = [(first + axis * width, width, value - less)]
+    if name in ("global_address", "global_stride") and value % CHUNK:
+        raise AccessError(f"misaligned: a tensor map's {name} is set to {value:#x}, which is off 16 bytes")
+    if name == "global_stride":
+        parts = [(first + axis * width, width, value >> 4 & 0xFFFFFFFF), (224 + 4 * axis, 4, value >> 36)]
+    elif name == "elemtype":
+        parts = [(first, width, {11: 7, 12: 8}.get(value, value)), (80, 1, value in (11, 12))]  # 11 and 12 are tf32
+    if not all(0 <= bits < 1 << count for _, count, bits in parts):
+        raise AccessError(f"a tensor map's {name} cannot be set to {value}")
+    mask, new = sum((1 << count) - 1 << at for at, count, _ in parts), sum(bits << at for at, _, bits in parts)
+    words = ((word, mask >> 32 * word & 0xFFFFFFFF, new >> 32 * word & 0xFFFFFFFF) for word in range(MAP_BYTES // 4))
+    return [changed for changed in words if changed[1]]
+
+
 class TensorMap:
     """A kernel argument like the result of cuTensorMapEncodeTiled, over `array` from `offset` bytes in.
 

@@ -82,7 +82,7 @@ def _atomic(op: Op) -> Step:
             pattern, memory = part.pattern, part.memory
             part.require_writable()
             before = part.read()
-            acquire_from(warp, part)
+            acquire_from(strand, part)
             if memory.block is not None and operation != "exch":
                 warp.warn_if_unwritten(instruction, part, before)
             observe(warp, instruction, part, Kind.POLL if operation == "cas" else Kind.ATOMIC)

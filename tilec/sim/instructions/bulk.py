@@ -14,6 +14,7 @@ from tilec.sim.decode import Op, translates
 from tilec.sim.faults import AccessError, ProtocolError, UnsupportedError
 from tilec.sim.formats import F32, TF32
 from tilec.sim.instructions.atomics import OPERATIONS, reduction
+from tilec.sim.instructions.map_updates import use_map
 from tilec.sim.instructions.mbarrier import barrier_at
 from tilec.sim.lanes import Array, in_lane, lanes_of, signed
 from tilec.sim.machine import Step, Strand, Warp
@@ -64,6 +65,9 @@ class _Issuer:
     def as_agent(self, agent: int) -> Actor:
         return by_agent(self.warp, self.instruction, 1 << self.lane, agent)
 
+    def use_map(self, address: int, agent: int) -> None:
+        use_map(address, self.lane, self.as_agent(agent))
+
     def shared(self, address: int, align: int, pattern: Pattern, shift: int, space: str = "shared") -> Access:
         """`pattern`, moved by `shift` bytes, in the shared memory to which `address` belongs."""
         memory = shared_memory_at(self.warp.block, space, address)
@@ -78,6 +82,7 @@ class _Issuer:
         memory = self.warp.launch.memory.require(origin + pattern.start, origin + pattern.end - unused, "the copy")
         access = Access(memory, origin - memory.address, pattern)
         self.warp.launch.count(self.instruction, access)
+        self.warp.warn_if_too_early(self.instruction, access)
         return access
 
     def load(self, source: Access | None, pieces: Array, target: Access, barrier: MBarrier) -> None:
@@ -218,12 +223,13 @@ def _read_box(issuer: _Issuer, fields: MapFields, placed: _Placed) -> tuple[Acce
     return source, pieces
 
 
-def _tensor(op: Op, operand: Operand) -> Callable[[Strand, int], tuple[MapFields, list[int]]]:
+def _tensor(op: Op, operand: Operand) -> Callable[[Strand, int], tuple[int, MapFields, list[int]]]:
     if not isinstance(operand, Address) or op.take_matching(r"[1-5]d") is None:
         raise op.unsupported("in this form")
     address, coordinates = _value(op, operand), op.sources(operand.coordinates)
     return lambda strand, lane: (
-        decode_map(read_bytes(strand.warp, address(strand, lane), MAP_BYTES)),
+        at := address(strand, lane),
+        decode_map(read_bytes(strand.warp, at, MAP_BYTES)),
         [signed(in_lane(strand.registers[slot], lane), 32) for slot in coordinates],
     )
 
@@ -238,11 +244,14 @@ def _tensor_copy(op: Op) -> Step:
 
     def issue(strand: Strand, issuer: _Issuer) -> None:
         lane = issuer.lane
-        fields, coordinates = tensor(strand, lane)
+        map_address, fields, coordinates = tensor(strand, lane)
         placed = _place_box(fields, coordinates, target(strand, lane))
         source, pieces = _read_box(issuer, fields, placed)
         ranks = mask(strand, lane) if mask else None
-        for address, signalled in issuer.receivers(target(strand, lane), barrier(strand, lane), ranks):
+        receivers = issuer.receivers(target(strand, lane), barrier(strand, lane), ranks)
+        # A load has read its map once any block has its data.
+        issuer.use_map(map_address, min(receivers, key=lambda to: to[1].block is not strand.warp.block)[1].agent)
+        for address, signalled in receivers:
             access = issuer.shared(address, LINE, placed.box.shared, placed.shared_shift, "shared::cluster")
             issuer.load(source, pieces, access, signalled)
 
@@ -254,7 +263,7 @@ def _tensor_store(op: Op) -> Step:
     operation = op.take(*OPERATIONS) if "reduce" in op.name else ""
 
     def issue(strand: Strand, issuer: _Issuer) -> None:
-        (fields, coordinates), address = tensor(strand, issuer.lane), source(strand, issuer.lane)
+        (map_address, fields, coordinates), address = tensor(strand, issuer.lane), source(strand, issuer.lane)
         kind = fields.element.type
         if min(coordinates) < 0:
             raise AccessError(f"a tensor store cannot begin at the negative coordinates {tuple(coordinates)}")
@@ -264,6 +273,7 @@ def _tensor_store(op: Op) -> Step:
         box = placed.box
         issuer.shared(address, LINE, box.shared, placed.shared_shift)
         if box.tensor and box.shared_inside:  # a row's last chunk is stored whole, even where the row ends within it
+            issuer.use_map(map_address, strand.warp.clock.base + Unit.BULK_READ)
             issuer.store(
                 issuer.shared(address, LINE, box.shared_inside, placed.shared_shift),
                 issuer.in_global(box.tensor, placed.tensor_shift),
@@ -339,8 +349,8 @@ def _wait(op: Op) -> Step:
         for store in stores.reads.wait(strand.mask, newest):
             store.work.land()
             warp.unawaited.pop(store, None)
-            learn(warp.clock.vector, warp.clock.base + Unit.BULK_READ, store.serial)
+            warp.clock.see_end(Unit.BULK_READ, store.serial, warp.with_exited(strand.mask))
         for store in () if only_reads else stores.writes.wait(strand.mask, newest):
-            learn(warp.clock.vector, warp.clock.base + Unit.BULK_WRITE, store.serial)
+            warp.clock.see_end(Unit.BULK_WRITE, store.serial, warp.with_exited(strand.mask))
 
     return step

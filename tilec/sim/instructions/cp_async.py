@@ -116,7 +116,7 @@ def _wait(op: Op) -> Step:
         for copy in groups.wait(strand.mask, newest):
             copy.work.land()
             if copy.tracked:
-                learn(warp.clock.vector, warp.clock.base + Unit.CP_ASYNC, copy.tracked, asynchronous_proxy=False)
+                warp.clock.see_end(Unit.CP_ASYNC, copy.tracked, warp.with_exited(strand.mask), asynchronous_proxy=False)
             elif copy in warp.unawaited:
                 _settle(warp, copy, None)
 

@@ -40,6 +40,8 @@ def observe(warp: Warp, instruction: Instruction, access: Access, kind: Kind, pi
     """Counts and checks an access by the warp's lanes. A write comes with its `pieces`, and before it is made."""
     memory = access.memory
     warp.launch.count(instruction, access)
+    if memory.address:
+        warp.warn_if_too_early(instruction, access)
     shadow = warp.block.cluster.shadow(memory)
     if shadow is not None:
         actor = by_lanes(warp, instruction)
@@ -61,11 +63,12 @@ def release_to(strand: Strand, access: Access) -> None:
         strand.warp.clock.release(cluster.released[key], strand.warp.with_exited(strand.mask))
 
 
-def acquire_from(warp: Warp, access: Access) -> None:
+def acquire_from(strand: Strand, access: Access) -> None:
+    warp = strand.warp
     if released := warp.block.cluster.released:
         for offset in set(access.pattern.offsets.tolist()):
             if (clock := released.get((access.memory, access.origin + offset))) is not None:
-                warp.clock.acquire(clock)
+                warp.clock.acquire(clock, warp.with_exited(strand.mask))
 
 
 def poll(strand: Strand, instruction: Instruction, access: Access, seen: Array) -> Wait | None:
@@ -118,7 +121,7 @@ def _load(op: Op) -> Step:
         if watched:
             for part, read in zip(parts, pieces, strict=True):
                 if strong:
-                    acquire_from(warp, part)
+                    acquire_from(strand, part)
                 if part.memory.block is not None:
                     warp.warn_if_unwritten(instruction, part, read)
                 observe(warp, instruction, part, touch)

@@ -152,7 +152,7 @@ def _wait(op: Op) -> Step:
                 raise ProtocolError(f"{warp} waits for {barrier}, and only a block's own barriers can be waited for")
             parity = in_lane(registers[phase], first_lane(mask)) & 1
             if barrier.passes(parity):
-                warp.clock.acquire(barrier.completed)
+                warp.clock.acquire(barrier.completed, warp.with_exited(mask))
                 passed |= mask
             elif blocks:
                 return _until(barrier, parity)

@@ -8,6 +8,7 @@ from functools import reduce
 from math import prod
 
 from tilec.sim.barriers import Meeting
+from tilec.sim.clocks import PREVIOUS_KERNEL, learn
 from tilec.sim.decode import SCOPES, Op, translates
 from tilec.sim.faults import ProtocolError, TrapError
 from tilec.sim.instructions.collectives import teams
@@ -88,7 +89,8 @@ def _named_barrier(op: Op) -> Step:
             meeting.voters += strand.mask.bit_count()
 
         def finish() -> None:
-            warp.clock.acquire(meeting.clock)
+            warp.clock.acquire(meeting.clock, ALL_LANES)
+            warp.clock.lag = None  # every lane has arrived
             if len(meeting.sleepers) == len(block.cluster.warps):
                 block.cluster.pass_barrier()
             meeting.sleepers.clear()
@@ -131,7 +133,7 @@ def _cluster_wait(op: Op) -> Step:
         return Wait(
             meeting.is_over,
             lambda: f"{meeting.name}: {meeting.state()}",
-            lambda: strand.warp.clock.acquire(meeting.clock),
+            lambda: strand.warp.clock.acquire(meeting.clock, ALL_LANES),
         )
 
     return step
@@ -150,6 +152,17 @@ def _memory_fence(op: Op) -> Step:
 
     def step(strand: Strand) -> None:
         strand.warp.has_fenced = True
+
+    return step
+
+
+@translates("griddepcontrol.wait")
+def _await_previous_kernel(op: Op) -> Step:
+    def step(strand: Strand) -> None:
+        warp = strand.warp
+        news = warp.clock.timeline.new_clock()
+        learn(news, PREVIOUS_KERNEL, 1)
+        warp.clock.acquire(news, warp.with_exited(strand.mask))
 
     return step
 

@@ -91,6 +91,7 @@ class _Queue:
     groups: dict[int, list[_Issued]] = field(default_factory=dict)  # by number, until this warp has waited for them
     serials: list[int] = field(default_factory=list)  # of each commit
     landed: int = 0  # groups, through the wait of any warp of the four
+    fenced: list[Value] = field(default_factory=list)  # the registers at the last fence, and later wgmmas' results
 
 
 def _register_race(what: str, owner: Instruction) -> RaceError:
@@ -141,6 +142,20 @@ class _Tiles(dict[tuple[int, str, range, bool], _Tile]):
         if key not in self:
             self[key] = _Tile(warp, *key)
         return self[key]
+
+
+def _warn_if_unfenced(strand: Strand, instruction: Instruction, slots: list[int]) -> None:
+    """Values are immutable and moves keep them, so one that the last fence did not see has been computed since."""
+    warp, registers = strand.warp, strand.registers
+    fenced = warp.unit(_Queue).fenced
+    if fenced:
+        arrays = (slot for slot in slots if registers[slot].__class__ is np.ndarray)
+        changed = {id(registers[slot]) for slot in arrays if registers[slot] is not fenced[slot]}
+        if not changed or not changed.difference(map(id, fenced)):
+            return
+    if warp.launch.checks:
+        lead = "a wgmma.fence is missing, which ptxas will add at a cost in speed, before"
+        warp.launch.warnings.setdefault(instruction, " ".join(mention(lead, instruction)))
 
 
 def _start_chain(
@@ -208,6 +223,8 @@ def _multiply(op: Op) -> Step:
                 product += sums
             return round_sums(product, d_kind, saturate)
 
+        continues = registers[targets[0]].__class__ is Owned
+        _warn_if_unfenced(strand, instruction, a_slots * a_in_registers + ([] if continues else targets))
         chain = chain_for(registers, keep)
         chain.products.append(add_product)
         chain.issued = count = chain.issued + 1
@@ -221,9 +238,13 @@ def _multiply(op: Op) -> Step:
 
 @translates("wgmma.fence", blocking=True)
 def _fence(op: Op) -> Step:
-    """ptxas adds a fence that is missing, so leaving one out costs only speed."""
     op.ignore("sync", "aligned")
-    return Strand.gather
+
+    def step(strand: Strand) -> Wait | None:
+        strand.warp.unit(_Queue).fenced = strand.registers.copy()
+        return strand.gather()
+
+    return step
 
 
 @translates("wgmma.commit_group", blocking=True)
@@ -289,3 +310,5 @@ def _retire(strand: Strand, issued: _Issued) -> None:
     chain.retired += 1
     if chain.retired == chain.issued:
         chain.hand_back(registers)
+        if fenced := strand.warp.unit(_Queue).fenced:
+            fenced += [registers[slot] for slot in chain.slots]
