@@ -14,7 +14,8 @@ PACKAGE = Path(tilec.__file__).parent
 # A room may import only from the rooms before it.
 ROOMS = [
     "errors", "math", "options", "dtypes", "layout", "hardware", "ir", "interpreter", "frontend", "language",
-    "passes", "selection", "inference", "schedule", "backends", "compiler", "toolchain", "sim", "runtime",
+    "passes", "selection", "inference", "schedule", "backends", "intrinsics",
+    "compiler", "toolchain", "sim", "runtime",
     "profiler", "autotuner", "compat", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip
 HEAVY = ("torch", "sympy", "cuda", "ml_dtypes", "tqdm", "pytest", "tilec.sim")

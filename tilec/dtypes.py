@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from tilec.errors import ProgramError
+
 Kind = Literal["bool", "int", "uint", "float"]
 
 
@@ -30,7 +32,11 @@ class DType(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return lookup, (str(self),)
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Any = None) -> Any:
+        if value is None:
+            raise ProgramError(
+                f"T.{self}() needs a value to convert", None, f'For a variable, use T.alloc_var("{self}").'
+            )
         return DType.converter(value, self)
 
     @property

@@ -7,7 +7,9 @@ from tilec import dtypes as _dtypes
 from tilec.frontend import persistent as _persistent
 from tilec.frontend import refused as _refused
 from tilec.frontend.annotate import *
+from tilec.frontend.asynchronous import *
 from tilec.frontend.atomics import *
+from tilec.frontend.barriers import *
 from tilec.frontend.collectives import *
 from tilec.frontend.control import *
 from tilec.frontend.copies import *
@@ -24,6 +26,7 @@ from tilec.frontend.persistent import *
 from tilec.frontend.reducers import *
 from tilec.frontend.reductions import *
 from tilec.frontend.scalar import Scalar as _Scalar
+from tilec.frontend.tensor_maps import *
 
 PrimExpr = _Scalar
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.dtypes import int32, int64
-from tilec.ir.buffer import flatten, unflatten
+from tilec.ir.buffer import Buffer, flatten, unflatten
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, all_of, as_expr, as_int, cast, const, is_op, le, linear, lt, select
 from tilec.ir.stmt import Block, Stmt, Store, guarded, transform
@@ -16,6 +16,13 @@ def is_inside(element: Load) -> Expr:
         return TRUE
     sides = zip(element.args, element.buffer.shape, strict=True)
     return all_of(test for index, extent in sides for test in (le(0, index), lt(index, extent)))
+
+
+def registers_of(array: Buffer, context: Context) -> Buffer:
+    """What one thread has of a fragment or a local array, in order."""
+    if array.scope == "fragment":
+        return context.registers_of(array)
+    return Buffer(array.name, (as_expr(array.size),), array.dtype, "local", base=array.root)
 
 
 def guard_global_accesses(body: Block, context: Context) -> Block:

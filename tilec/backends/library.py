@@ -32,6 +32,21 @@ SHARED_ADDRESS = helper("""
 COPY_VECTOR = helper("""
     template <class Vector> DEVICE void copy_vector(void* to, const void* from) { *(Vector*)to = *(const Vector*)from; }
 """)
+# nvcc splits some plain stores of a vector that it has put together from scalars.
+STORE_GLOBAL = {
+    8: helper("""
+        DEVICE void store_global_8_bytes(void* to, const void* from) {
+          const uint2 v = *(const uint2*)from;
+          asm volatile("st.global.v2.b32 [%0], {%1, %2};" :: "l"(to), "r"(v.x), "r"(v.y) : "memory");
+        }
+    """),
+    16: helper("""
+        DEVICE void store_global_16_bytes(void* to, const void* from) {
+          const uint4 v = *(const uint4*)from;
+          asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" :: "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+        }
+    """),
+}
 LOAD_VECTOR = helper("""
     template <class Vector> DEVICE void load_vector_or_zero(void* to, const void* from, bool is_inside) {
       Vector value = {};
@@ -101,6 +116,22 @@ MBARRIER_ARRIVE = helper(
     """,
     SHARED_ADDRESS,
 )
+MBARRIER_ADD_BYTES = helper(
+    """
+    DEVICE void mbarrier_expect(void* barrier, int bytes) {
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+    }
+    """,
+    SHARED_ADDRESS,
+)
+MBARRIER_ARRIVE_AFTER_COPIES = helper(
+    """
+    DEVICE void mbarrier_arrive_after_copies(void* barrier) {
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
+    }
+    """,
+    SHARED_ADDRESS,
+)
 
 SHRINK_REGISTERS = helper("""
     template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
@@ -121,7 +152,7 @@ PREFETCH_MAP = helper(
     'DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }',
     TENSOR_MAP,
 )
-TMA_COMMIT = helper('DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }')
+TMA_COMMIT = helper('DEVICE void tma_store_arrive() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }')
 TMA_WAIT = helper("""
     template <int PENDING> DEVICE void tma_store_wait() {
       asm volatile("cp.async.bulk.wait_group %0;" :: "n"(PENDING) : "memory");

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilec.backends.matrices import lower_as_matrices
-from tilec.backends.state import Site, unrolled
+from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.vectors import WIDEST, vectorise
 from tilec.inference.uses import fragment_uses, registers_used, table_lookup
+from tilec.ir.explicit import CpAsync
 from tilec.ir.expr import TRUE, Expr, Load, Var, all_of, cast, eq, le, lt
 from tilec.ir.stmt import (
     Atomic,
@@ -42,7 +43,8 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
 
     def vector(trip: Expr) -> Block:
         lane = Var.counter("v", width)
-        return vectorise(body_at(site.thread, trip * width + lane), lane, width, site, loc, loop.asynchronous)
+        block = vectorise(body_at(site.thread, trip * width + lane), lane, width, site, loc, loop.asynchronous)
+        return transform(block, lambda s: lower_instruction(s, site, None) if isinstance(s, CpAsync) else [s])
 
     if trips <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop])):
         return unrolled("r", trips, vector, loc)
@@ -90,7 +92,7 @@ def _thread_body(loop: Parallel, site: Site) -> Callable[[Expr, Expr], Block]:
 
 def _by_owner(stmt: Stmt, is_owner: Expr) -> Block:
     """Every replica keeps its registers up to date, but only the first changes anything else."""
-    is_shared_effect = isinstance(stmt, Atomic | Print | Extern) or (
+    is_shared_effect = isinstance(stmt, Atomic | Print | Extern | CpAsync) or (
         isinstance(stmt, Store) and stmt.place.buffer.scope != "local"
     )
     return guarded(is_owner, [stmt], stmt.loc) if is_shared_effect and not stmt.binds else (stmt,)

@@ -13,7 +13,7 @@ from tilec.backends.vectors import vectorise
 from tilec.hardware.targets import WARP, Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var, is_op
-from tilec.ir.stmt import Block, Parallel, Store
+from tilec.ir.stmt import Block, Parallel, Store, reads_of
 from tilec.layout.shared import CHUNK
 
 WORD = 4  # bytes
@@ -46,8 +46,10 @@ def lower_as_matrices(loop: Parallel, body_at: Callable[[Expr, Expr], Block], si
 
     def runs_along(position: Expr) -> bool:
         *outer, start = *element.args[:-1], element.args[-1] - position
+        # A ring's stage is a scalar of each thread. Anything else that is loaded may differ from lane to lane.
         is_still = all(
-            index.variables.isdisjoint(position.variables) and not index.reads_memory for index in (*outer, start)
+            index.variables.isdisjoint(position.variables) and not any(read.buffer.shape for read in reads_of(index))
+            for index in (*outer, start)
         )
         return is_still and site.context.multiple(start) * tile.dtype.bytes % CHUNK == 0
 

@@ -239,6 +239,8 @@ class _Vector:
             dst, src = self.element_at(place, number * count), pointer(array[number * count,])
             if isinstance(stmt, Atomic):
                 call = add(pointer(dst), src)
+            elif place.buffer.scope == "global" and count * place.dtype.bytes in library.STORE_GLOBAL:
+                call = library.STORE_GLOBAL[count * place.dtype.bytes](pointer(dst), src)
             else:
                 call = library.COPY_VECTOR(pointer(dst), src, template=library.VECTOR_TYPES[count * place.dtype.bytes])
             return guarded(is_inside(dst), [run(call, stmt.loc)], stmt.loc)

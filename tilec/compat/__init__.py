@@ -10,21 +10,26 @@ from types import ModuleType
 from tilec.compat.refusals import Refused, RefusedAttributeError, refusal
 
 _PACKAGE = "tilec"
-_INTRINSICS = ("intrinsics", "cuda.intrinsics", "cuda.language.intrinsics")
 _SWIZZLES = dict.fromkeys(("get_swizzle_layout", "make_mma_swizzle_layout"), "layout")
-_EMITTERS = (
-    *_INTRINSICS,
-    "intrinsics.mma_macro_generator",
-    *(f"cuda.intrinsics.macro.{kind}_macro_generator" for kind in ("mma", "wgmma", "tcgen05")),
-)
+_MMA = {
+    **_SWIZZLES,
+    **dict.fromkeys(("TensorCoreIntrinEmitter", "get_mma_micro_size", "mma_store_index_map"), "intrinsics"),
+}
+_EMITTERS = {kind: f"{kind.upper() * (kind != 'mma')}TensorCoreIntrinEmitter" for kind in ("mma", "wgmma", "tcgen05")}
 
-# For each module, its names and the module in which each lives.
+# For each module, its names and the module in which each lives, with its name there if that differs.
 _OFFERED: dict[str, dict[str, str]] = {
     "carver.arch.driver": dict.fromkeys(("get_num_sms", "get_device_name"), "compat.queries"),
     "contrib.nvcc": dict.fromkeys(
         ("get_target_compute_version", "parse_compute_version", "get_cuda_version"), "compat.queries"
     ),
-    **dict.fromkeys(_INTRINSICS, _SWIZZLES),
+    "cuda.intrinsics": _MMA,
+    "cuda.language.intrinsics": {**_MMA, **dict.fromkeys(_EMITTERS.values(), "intrinsics")},
+    **{
+        f"{package}.{kind}_macro_generator": {"TensorCoreIntrinEmitter": f"intrinsics:{emitter}"}
+        for package in ("intrinsics", "cuda.intrinsics.macro")
+        for kind, emitter in _EMITTERS.items()
+    },
     "cuda.intrinsics.layout.mma_layout": _SWIZZLES,
     "engine.callback": {"register_cuda_postproc_callback": "compat.hooks"},
     "engine.param": {"KernelParam": "runtime.kernel"},
@@ -35,6 +40,7 @@ _OFFERED: dict[str, dict[str, str]] = {
     "transform": {"PassConfigKey": "runtime.configs", "simplify_prim_func": "compat.hooks"},
     "transform.pass_config": {"PassConfigKey": "runtime.configs"},
     "utils": {"TensorSupplyType": "profiler", "torch_assert_close": "runtime.compare"},
+    "utils.language": {"to_buffer_region": "intrinsics.operands"},
     "utils.tensor": {
         **dict.fromkeys(("TensorSupplyType", "get_tensor_supply"), "runtime.supply"),
         "torch_assert_close": "runtime.compare",
@@ -46,19 +52,28 @@ _INTERNALS = "tilec has no TVM inside. To see what it decides, use kernel.remark
 _REFUSED = {
     **dict.fromkeys(("rocm", "metal", "cpu", "webgpu"), _OTHER_HARDWARE),
     **dict.fromkeys(("engine", "transform", "instrumentation", "jit.adapter", "_ffi_api", "layout.cute"), _INTERNALS),
-    **dict.fromkeys((*_EMITTERS, "utils.language"), "tilec has no atom-level emitters. Use T.gemm."),
+    **dict.fromkeys(
+        (
+            "cuda.intrinsics",
+            "cuda.intrinsics.macro.mma_macro_generator",
+            "intrinsics.mma_macro_generator",
+            "utils.language",
+        ),
+        "tilec.intrinsics has the emitters for mma.sync and wgmma.",
+    ),
     "cache": "Use tilec.disable_cache() and TILEC_CACHE_DIR.",
     **dict.fromkeys(("carver", "carver.arch", "carver.template", "carver.roller"), "Give tilec.autotune a list."),
     **dict.fromkeys(("tools", "quantize"), "tilec has none of TileLang's tools."),
 }
-_REAL = ("language", "layout")
+_REAL = ("intrinsics", "language", "layout")
 
 
 class _Module(ModuleType):
     def __getattr__(self, name: str) -> object:
         path = self.__name__.removeprefix(f"{_PACKAGE}.")
         if home := _OFFERED.get(path, {}).get(name):
-            return getattr(importlib.import_module(f"{_PACKAGE}.{home}"), name)
+            module, _, alias = home.partition(":")
+            return getattr(importlib.import_module(f"{_PACKAGE}.{module}"), alias or name)
         if child := sys.modules.get(f"{self.__name__}.{name}"):
             return child
         if path == "tvm" and not name.startswith("_"):
@@ -83,6 +98,8 @@ def top_level(name: str) -> object:
     """The attribute `name` of the package."""
     if name == "lower":
         return Refused(f"{_PACKAGE}.lower", _INTERNALS)
+    if name in _REAL:
+        return importlib.import_module(f"{_PACKAGE}.{name}")
     if isinstance(module := sys.modules.get(f"{_PACKAGE}.{name}"), _Module):
         return module
     raise AttributeError(f"module {_PACKAGE!r} has no attribute {name!r}")

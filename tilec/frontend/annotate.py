@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilec.dtypes import int64
-from tilec.frontend.buffers import as_buffer
+from tilec.frontend.buffers import Tile, as_buffer
 from tilec.frontend.builder import KernelDraft, current
 from tilec.frontend.diagnostics import choice, error, here, operation, run_program, warn
 from tilec.frontend.scalar import Scalar, convert, index, static_bool, static_int
@@ -27,7 +27,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _symbolic(function: Callable[..., Any], indices: Sequence[Any]) -> list[Expr]:
+def symbolic(function: Callable[..., Any], indices: Sequence[Any]) -> list[Expr]:
     return run_program(lambda: [index(result) for result in as_list(function(*(Scalar(index(at)) for at in indices)))])
 
 
@@ -37,20 +37,23 @@ def _by_buffer(mapping: Any, what: str) -> list[tuple[Buffer, Any]]:
     return [(as_buffer(key, f"a key of {what}"), value) for key, value in mapping.items()]
 
 
-def fragment_layout(layout: Any, extents: Sequence[Expr], owner: str) -> FragmentLayout | None:
-    """The compiler's form of a user's layout. Where there is none, inference chooses, which changes only speed."""
+def _shaped(layout: Any, extents: Sequence[Expr], owner: str) -> Fragment:
+    """A user's layout for this shape, from which its own may differ by extents of 1."""
     if not isinstance(layout, Fragment):
         raise error(f"the layout of {owner} must be a T.Fragment, not {layout!r}")
-    shape, given = [as_int(extent) for extent in extents], layout.get_input_shape()
-    if shape != given:
-        if [n for n in shape if n != 1] != [n for n in given if n != 1]:
-            raise error(f"the layout has the shape {given}, but {owner} has {list(extents)}")
-        warn(f"the layout of {owner} is not used, since its shape is {given} and not {shape}")
-        return None
-    threads = current().kernel().threads
-    found = layout.as_fragment(threads)
+    shape, given = [as_int(extent) or 0 for extent in extents], layout.get_input_shape()
+    if [n for n in shape if n != 1] != [n for n in given if n != 1]:
+        raise error(f"the layout has the shape {given}, but {owner} has {list(extents)}")
+    if (used := layout.get_thread_size()) > (threads := current().kernel().threads):
+        raise error(f"the fragment layout needs {used} threads, but there are only {threads}")
+    return layout if shape == given else layout.reshape(shape)
+
+
+def fragment_layout(layout: Any, extents: Sequence[Expr], owner: str) -> FragmentLayout | None:
+    """The compiler's form of a loop's layout. Where there is none, inference chooses, which changes only speed."""
+    found = _shaped(layout, extents, owner).regular()
     if found is None:
-        warn(f"the layout of {owner} is not used: it is not a regular pattern over all {threads} threads")
+        warn(f"the layout of {owner} is not used: it is not a regular pattern")
     return found
 
 
@@ -66,7 +69,7 @@ def _placement(tensor: Buffer, layout: Layout) -> Callable[[tuple[Expr, ...]], E
     flat = Buffer(tensor.name, (index(1), index(tensor.size)), tensor.dtype, "global", tensor.loc, base=tensor.root)
 
     def place(at: tuple[Expr, ...]) -> Expr:
-        parts = _symbolic(lambda *indices: layout.map_forward_index(indices), at)
+        parts = symbolic(lambda *indices: layout.map_forward_index(indices), at)
         offset = row_major([cast(part, int64) if tensor.size >= 2**31 else part for part in parts], physical)
         inside = all_of(test for i, extent in zip(at, shape, strict=True) for test in (le(0, i), lt(i, extent)))
         return Load(flat, [select(inside, 0, 1), offset])
@@ -98,7 +101,7 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             raise error(f"`{buffer}` is private to each thread, and has no layout")
         if buffer.scope != "fragment":
             if callable(layout) and not isinstance(layout, Layout):
-                layout = Layout([Scalar(extent) for extent in buffer.shape], layout)  # type: ignore[misc]
+                layout = Layout(Tile(buffer).shape, layout)
             if isinstance(layout, Fragment) or not isinstance(layout, Layout):
                 raise error(f"the layout of `{buffer}` must be a T.Layout or a function, not {layout!r}")
         if buffer.scope == "global":
@@ -106,12 +109,12 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
         elif buffer.base is not None:
             warn(f"the layout of `{buffer}` is not used, since it is a view", f"Annotate `{buffer.base}` instead.")
         elif buffer.scope == "shared":
-            shared = layout.as_shared(buffer.extents, buffer.dtype.bytes, _symbolic)
+            shared = layout.as_shared(buffer.extents, buffer.dtype.bytes, symbolic)
             if shared.formula is not None:
                 shared.formula([Var.counter("i", extent) for extent in buffer.extents])  # as in `_placement`
             draft.layouts[buffer] = shared, here()
-        elif found := fragment_layout(layout, buffer.shape, f"`{buffer}`"):
-            draft.layouts[buffer] = found, here()
+        else:
+            draft.fragments[buffer] = _shaped(layout, buffer.shape, f"`{buffer}`"), here()
 
 
 @operation

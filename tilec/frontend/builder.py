@@ -13,8 +13,9 @@ from tilec.errors import Loc, ProgramError
 from tilec.frontend.diagnostics import error, here
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
-from tilec.ir.program import BlockOrder, Kernel
+from tilec.ir.program import BlockOrder, Kernel, Mbarriers
 from tilec.ir.stmt import Block, Jump, Let, ReduceKind, Stmt, walk
+from tilec.layout import Fragment
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 
@@ -59,6 +60,9 @@ class KernelDraft:
     buffers: set[Buffer] = field(default_factory=set)
     reducers: dict[Buffer, ReduceKind] = field(default_factory=dict)
     layouts: dict[Buffer, tuple[SharedLayout | FragmentLayout, Loc]] = field(default_factory=dict)
+    fragments: dict[Buffer, tuple[Fragment, Loc]] = field(default_factory=dict)  # as given; settled in the end
+    mbarriers: dict[Buffer, Mbarriers] = field(default_factory=dict)
+    cluster: tuple[int, int, int] = (1, 1, 1)
     # For a global tensor with a layout: where the element with given indices really lies.
     placements: dict[Buffer, Callable[[tuple[Expr, ...]], Expr]] = field(default_factory=dict)
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)

@@ -21,7 +21,7 @@ from tilec.ir.stmt import Stmt, Store
 __all__ = ["c2d_im2col", "clear", "copy", "fill", "im2col", "transpose"]
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
-_EVICTION = (None, "evict_normal", "evict_first", "evict_last")
+EVICTION = (None, "evict_normal", "evict_first", "evict_last")
 Body = Callable[[Sequence[Expr]], Iterable[Stmt]]
 
 
@@ -192,7 +192,7 @@ def copy(
         source.at, source.source, target, extents, _may_overlap(source, target, extents),
         max_vector=optional_count(given.get("coalesced_width", coalesced_width), "coalesced_width"),
         allow_tma=not given.get("disable_tma", disable_tma) and instruction in (None, "tma"),
-        eviction=choice("eviction_policy", given.get("eviction_policy", eviction_policy), _EVICTION) or "evict_normal",
+        eviction=choice("eviction_policy", given.get("eviction_policy", eviction_policy), EVICTION) or "evict_normal",
         layout=loop_layout,
     )  # fmt: skip
 
@@ -289,7 +289,7 @@ def im2col(
         exists = all_of([le(ZERO, column), lt(column, channels * (kernel * kernel))])
         return Load(image.source, [select(exists, row // (out_h * out_w), -1), y, x, column % channels])
 
-    eviction = choice("eviction_policy", eviction_policy, _EVICTION) or "evict_normal"
+    eviction = choice("eviction_policy", eviction_policy, EVICTION) or "evict_normal"
     _move(read, image.source, target, box_extents(target), overlaps=False, eviction=eviction)
 
 

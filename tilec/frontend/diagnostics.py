@@ -21,7 +21,10 @@ _R = TypeVar("_R")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Not the whole package: a room that is built on the public API writes kernels as any user does.
 _MACHINERY = (
-    *(os.path.join(_PACKAGE, part) for part in ("frontend", "ir", "layout", "runtime", "autotuner", "compat")),
+    *(
+        os.path.join(_PACKAGE, part)
+        for part in ("frontend", "intrinsics", "ir", "layout", "runtime", "autotuner", "compat")
+    ),
     *(os.path.join(_PACKAGE, part) for part in ("language.py", "dtypes.py")),
     inspect.getfile(functools),
     os.path.join(os.path.dirname(inspect.getfile(functools)), "contextlib.py"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from tilec.frontend.builder import current
 from tilec.frontend.diagnostics import error, here, hints, operation
 from tilec.frontend.scalar import condition, static_bool, static_int
 from tilec.ir.buffer import Region
+from tilec.ir.explicit import WaitGroups
 from tilec.ir.stmt import Gemm, WarpPolicy
 
 __all__ = ["GemmWarpPolicy", "gemm", "gemm_v1", "gemm_v2"]
@@ -86,6 +88,22 @@ def _check_shapes(gemm: Gemm) -> None:
     raise error(f"the shapes of T.gemm do not agree: {shapes}", way_out)
 
 
+def checked_gemm(A: Any, B: Any, C: Any, transpose_A: Any, transpose_B: Any, policy: Any, clear_accum: Any) -> Gemm:
+    refuse_in_parallel("T.gemm")
+    if static_int(policy, "`policy`") not in list(WarpPolicy):
+        raise error(f"{policy!r} is not a T.GemmWarpPolicy", "Use its Square, FullRow or FullCol.")
+    a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
+    c = _matrix(C, "C", ("fragment",))
+    if c.buffer.root in (a.buffer.root, b.buffer.root):
+        raise error(f"`{c.buffer}` is both an operand and the accumulator of T.gemm", "Copy the operand first.")
+    transposes = static_bool(transpose_A, "transpose_A"), static_bool(transpose_B, "transpose_B")
+    clear = current().snapshot(condition(clear_accum), "clear")
+    statement = Gemm(a, b, c, *transposes, clear, WarpPolicy(int(policy)), loc=here())
+    _check_shapes(statement)
+    _check_types(a, b, c)
+    return statement
+
+
 @operation
 def gemm(
     A: Any,
@@ -102,21 +120,13 @@ def gemm(
 ) -> None:
     """C += op(A) @ op(B), or C = op(A) @ op(B) where `clear_accum` holds."""
     hints("gemm", annotations)
-    refuse_in_parallel("T.gemm")
-    if mbar is not None or (wg_wait is not None and static_int(wg_wait, "wg_wait") != 0):
-        raise error("an asynchronous T.gemm (`mbar`, `wg_wait`) is not supported in this version", "Leave them out.")
-    if static_int(policy, "`policy`") not in list(WarpPolicy):
-        raise error(f"{policy!r} is not a T.GemmWarpPolicy", "Use its Square, FullRow or FullCol.")
-    a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
-    c = _matrix(C, "C", ("fragment",))
-    if c.buffer.root in (a.buffer.root, b.buffer.root):
-        raise error(f"`{c.buffer}` is both an operand and the accumulator of T.gemm", "Copy the operand first.")
-    transposes = static_bool(transpose_A, "transpose_A"), static_bool(transpose_B, "transpose_B")
-    clear = current().snapshot(condition(clear_accum), "clear")
-    statement = Gemm(a, b, c, *transposes, clear, WarpPolicy(int(policy)), loc=here())
-    _check_shapes(statement)
-    _check_types(a, b, c)
-    current().emit(statement)
+    if mbar is not None:
+        raise error("`mbar` is for tcgen05, which is not supported in this version", "Leave it out.")
+    pending = 0 if wg_wait is None else static_int(wg_wait, "wg_wait", least=-1)
+    statement = checked_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+    current().emit(dataclasses.replace(statement, by_hand=pending != 0))
+    if pending > 0:
+        current().emit(WaitGroups("gemm", pending, loc=here()))
 
 
 gemm_v1 = gemm_v2 = gemm

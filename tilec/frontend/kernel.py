@@ -8,28 +8,33 @@ from typing import Any
 
 from tilec.dtypes import int32
 from tilec.frontend.annotate import apply_placements
+from tilec.frontend.barriers import split_at_grid_barriers
 from tilec.frontend.builder import KernelDraft, current
 from tilec.frontend.control import Context, Guard
-from tilec.frontend.diagnostics import choice, error, here, operation
+from tilec.frontend.diagnostics import choice, error, here, operation, warn
+from tilec.frontend.ownership import settle_fragments
 from tilec.frontend.reducers import expand_reducers
 from tilec.frontend.scalar import Scalar, index, static_int, wrap
 from tilec.ir import program
-from tilec.ir.expr import FALSE, Var, as_expr, eq, le, lt, op
+from tilec.ir.expr import FALSE, TRUE, Expr, Var, as_expr, eq, le, lt, op
 
 __all__ = [
-    "Kernel", "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx",
+    "ClusterKernel", "Kernel", "get_block_binding",
+    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx",
     "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx",
     "get_warp_idx", "get_warp_idx_sync", "thread_binding", "ws",
 ]  # fmt: skip
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
+_LARGEST_CLUSTER = 16
 _WARP = 32
 _WARPGROUP = 128
 
 
 class _Launch(Context):
-    def __init__(self, grid: Sequence[Any], threads: Any, prelude: str | None, name: str | None) -> None:
+    def __init__(self, grid: Sequence[Any], threads: Any, cluster: Any, prelude: str | None, name: str | None) -> None:
+        self._cluster = cluster if isinstance(cluster, tuple | list) else [1 if cluster is None else cluster]
         self._grid, self._threads, self._prelude, self._name = grid, threads, prelude, name
 
     def __enter__(self) -> Any:
@@ -54,6 +59,7 @@ class _Launch(Context):
         if tx * ty * tz > _MOST_THREADS:
             raise error(f"a block may have {_MOST_THREADS} threads, not {tx * ty * tz}")
         builder.draft = draft = KernelDraft((x, y, z), (bx, by, bz), (tx, ty, tz), Var.counter("thread", tx * ty * tz))
+        draft.cluster = _cluster_of(self._cluster, draft.grid)
         draft.prelude += [*builder.prelude, *([self._prelude] if self._prelude else [])]
         builder.open("kernel", [*draft.block, draft.thread])
         builder.unnamed.update(draft.block)
@@ -63,6 +69,10 @@ class _Launch(Context):
         builder = current()
         draft = builder.kernel()
         body = apply_placements(expand_reducers((*draft.entry, *builder.close()), draft), draft)
+        body = settle_fragments(split_at_grid_barriers(body), draft)
+        if draft.block_order and math.prod(draft.cluster) > 1:
+            warn("T.use_swizzle is not used, since a cluster's blocks must keep their places in the grid")
+            draft.block_order = None
         builder.draft = None
         name = self._name or builder.name
         if any(kernel.name == name for kernel in builder.kernels):
@@ -74,9 +84,24 @@ class _Launch(Context):
             block_order=draft.block_order,
             min_blocks_per_sm=draft.min_blocks_per_sm,
             may_alias=frozenset(draft.may_alias | builder.may_alias),
+            cluster=draft.cluster,
+            mbarriers=draft.mbarriers,
             prelude=tuple(dict.fromkeys(draft.prelude)),
         )  # fmt: skip
         builder.kernels.append(kernel)
+
+
+def _cluster_of(extents: Sequence[Any], grid: Sequence[Expr]) -> tuple[int, int, int]:
+    x, y, z = (static_int(extent, "`cluster_dims`", least=1) for extent in _three(extents, "`cluster_dims`"))
+    if x * y * z > _LARGEST_CLUSTER:
+        raise error(f"a cluster may have {_LARGEST_CLUSTER} blocks, not {x * y * z}")
+    for axis, blocks, extent in zip("xyz", grid, (x, y, z), strict=True):
+        problem = f"the grid's {blocks!r} blocks along {axis} must be whole clusters of {extent}"
+        if (divides := eq(blocks % extent, 0)) == FALSE:
+            raise error(problem, "Round the grid up with T.align_up.")
+        if divides != TRUE:
+            current().requirements.append((divides, problem, here()))
+    return x, y, z
 
 
 def _three(values: Sequence[Any], what: str) -> tuple[Any, ...]:
@@ -90,12 +115,15 @@ def Kernel(
     *grid: Any, threads: Any = 128, cluster_dims: Any = None, prelude: str | None = None, name: str | None = None
 ) -> _Launch:
     """Runs the `with` block once for each block of the grid, and gives that block's coordinates."""
-    if (
-        cluster_dims is not None
-        and math.prod(cluster_dims if isinstance(cluster_dims, Sequence) else [cluster_dims]) > 1
-    ):
-        raise error("`cluster_dims` is not supported in this version", "Leave it out.")
-    return _Launch(grid, 128 if threads is None else threads, prelude, name)
+    return _Launch(grid, 128 if threads is None else threads, cluster_dims, prelude, name)
+
+
+@operation
+def ClusterKernel(
+    *grid: Any, cluster_dims: Any, threads: Any = 128, prelude: str | None = None, name: str | None = None
+) -> _Launch:
+    """A kernel whose blocks run in clusters, and can reach each other's shared memory. The grid counts blocks."""
+    return Kernel(*grid, threads=threads, cluster_dims=cluster_dims, prelude=prelude, name=name)
 
 
 def _draft() -> KernelDraft:

@@ -171,14 +171,16 @@ def _scan_ragged(kind: Literal["sum", "max"], source: Slice, target: Slice, axis
 
 
 @operation
-def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
+def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """Inclusive running sums along `dim`, in place unless `dst` is given."""
+    hints("cumsum", annotations)
     _scan("sum", src, dst, dim, reverse)
 
 
 @operation
-def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
+def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """Inclusive running maxima along `dim`, in place unless `dst` is given."""
+    hints("cummax", annotations)
     _scan("max", src, dst, dim, reverse)
 
 

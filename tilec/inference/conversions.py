@@ -10,6 +10,7 @@ from tilec.inference.uses import fragment_uses, registers_used
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
+from tilec.ir.explicit import ATOMS, WaitGroups
 from tilec.ir.expr import Expr, Load
 from tilec.ir.stmt import (
     LOOPS,
@@ -32,7 +33,8 @@ from tilec.ir.stmt import (
 
 def convert_clashes(body: Block, context: Context) -> Block:
     statements = [entry for entry in context.walk(body) if not any(isinstance(p, Parallel) for p in entry[1])]
-    homes = {b: threads for stmt, _, threads in statements if isinstance(stmt, TILE_OPS) for b in touched([stmt])}
+    holders = [(stmt, threads) for stmt, _, threads in statements if isinstance(stmt, (*TILE_OPS, *ATOMS))]
+    homes = {buffer: threads for stmt, threads in holders for buffer in touched([stmt])}
     edits = Edits()
     mirrors: dict[tuple[Buffer, Stmt], Buffer] = {}
     for stmt, parents, threads in statements:
@@ -43,7 +45,7 @@ def convert_clashes(body: Block, context: Context) -> Block:
         for fragment in clashing:
             is_written = fragment in written([stmt]) and isinstance(stmt, Parallel)
             # A mirror that is only read is made once, outside the loops that leave the fragment alone.
-            depth = next((n for n, parent in enumerate(parents) if fragment not in written([parent])), len(parents))
+            depth = next((n for n, parent in enumerate(parents) if _leaves_alone(parent, fragment)), len(parents))
             place = [*parents, stmt][depth]
             if (fragment, place) not in mirrors:
                 mirror = mirrors[fragment, place] = replace(fragment, name=f"{fragment.name}_shared", scope="shared")
@@ -62,6 +64,11 @@ def convert_clashes(body: Block, context: Context) -> Block:
                 )
             edits.rename(stmt, fragment, mirrors[fragment, place], inside=isinstance(stmt, Parallel))
     return edits.apply(body)
+
+
+def _leaves_alone(stmt: Stmt, fragment: Buffer) -> bool:
+    """A wgmma that the program issued earlier may end at any of its waits."""
+    return fragment not in written([stmt]) and not any(isinstance(inner, WaitGroups) for inner in walk([stmt]))
 
 
 def _clashing(stmt: Stmt, parents: tuple[Stmt, ...], threads: Threads, context: Context) -> list[Buffer]:

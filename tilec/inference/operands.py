@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.errors import ProgramError
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
+from tilec.ir.explicit import ATOMS, atom_fragments
 from tilec.ir.expr import TRUE
 from tilec.ir.stmt import TILE_OPS, Block, Gemm, Stmt, copy, replace_statements
 from tilec.layout.fragment import FragmentLayout
@@ -16,24 +18,29 @@ LARGEST_REPLICA = 32
 
 
 def fix_given_layouts(body: Block, context: Context) -> Block:
-    homes = {}
+    homes, exposed = {}, atom_fragments(body)
     for stmt, parents, threads in context.walk(body):
-        in_tile_op = isinstance(stmt, TILE_OPS) or any(isinstance(parent, TILE_OPS) for parent in parents)
+        in_tile_op = isinstance(stmt, (*TILE_OPS, *ATOMS)) or any(isinstance(parent, TILE_OPS) for parent in parents)
         for access in (access for access in stmt.accesses() if access.buffer.scope == "fragment"):
             fragment = access.buffer
             if in_tile_op:
                 homes[fragment] = threads
-            elif access.mode != "read" or fragment.size <= LARGEST_REPLICA:
+            elif fragment in exposed and access.mode != "read":
+                raise ProgramError(
+                    f"an atom uses `{fragment.name}`, so only tile operations may write it", stmt.loc, "Use T.Parallel."
+                )
+            elif access.mode != "read" or (fragment.size <= LARGEST_REPLICA and fragment not in exposed):
                 context.fragments[fragment] = FragmentLayout.replicated(fragment.extents, context.kernel.threads)
 
     for fragment, (layout, loc) in context.kernel.layouts.items():
         if isinstance(layout, FragmentLayout) and fragment in homes:
-            if fragment in context.fragments or layout.threads != homes[fragment].size or not layout.covers_shape:
-                context.remarks.slow(
-                    "layout", loc, f"the layout given for `{fragment.name}` does not fit the threads that use it"
-                )
+            problem = f"the layout of `{fragment.name}`, for {layout.threads} threads, does not fit {homes[fragment]}"
+            if (fitted := layout.over(homes[fragment].size)) and fragment not in context.fragments:
+                context.fragments[fragment] = fitted
+            elif fragment in exposed:
+                raise ProgramError(problem, loc, "Give the emitter as many warps as run its atoms.")
             else:
-                context.fragments[fragment] = layout
+                context.remarks.slow("layout", loc, problem)
 
     gemms = [(stmt, threads.size) for stmt, _, threads in context.walk(body) if isinstance(stmt, Gemm)]
     return replace_statements(body, {gemm: _with_operand_layouts(gemm, threads, context) for gemm, threads in gemms})
@@ -52,6 +59,12 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
             return region
         if region.is_whole and len(region.extents) == 2 and context.fragments.setdefault(fragment, layout) == layout:
             return region
+        if gemm.by_hand:
+            raise ProgramError(
+                f"T.wgmma_gemm needs all of `{fragment.name}` in the instruction's layout, since it waits for no copy",
+                gemm.loc,
+                "Give it a fragment of its own, with no annotation; or use T.gemm.",
+            )
         tile = Buffer.new(f"{fragment.name}_operand", layout.shape, fragment.dtype, "fragment", gemm.loc)
         context.fragments[tile] = layout
         if not (is_result and gemm.clear == TRUE):

@@ -63,8 +63,8 @@ def propagate_layouts(body: Block, context: Context) -> Block:
 
 def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout] | None:
     for loop in waiting:
-        given = loop.stmt.layout
-        if given is not None and given.threads == loop.threads and given.covers_shape:
+        given = loop.stmt.layout and loop.stmt.layout.over(loop.threads)
+        if given is not None and given.covers_shape:
             return loop, given
     for loop in waiting:
         # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.

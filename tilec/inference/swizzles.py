@@ -14,13 +14,16 @@ from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate_indices, is_enumerable
+from tilec.ir.explicit import MoveAtoms, SetDescriptor, TmaCopy
 from tilec.ir.expr import Load, Var
-from tilec.ir.stmt import LOOPS, Block, Gemm, Parallel, Stmt, accesses, touched
+from tilec.ir.scheduled import Instruction
+from tilec.ir.stmt import LOOPS, Block, Gemm, Parallel, Stmt, accesses, touched, walk
 from tilec.layout.banks import wavefronts
 from tilec.layout.fragment import Table, flat_index
 from tilec.layout.shared import CHUNK, SharedLayout
 from tilec.selection.copies import tensor_copy
 from tilec.selection.gemms import shared_operands
+from tilec.selection.tma_copies import plan_tma_copy
 
 SAMPLES = 4  # of a loop's registers
 LOOP_WEIGHT = 8  # trips assumed of each enclosing loop
@@ -44,6 +47,7 @@ class _Pattern:
 def choose_swizzles(body: Block, context: Context) -> Block:
     patterns: defaultdict[Buffer, list[_Pattern]] = defaultdict(list)
     copies: defaultdict[Buffer, list[Parallel]] = defaultdict(list)
+    issued: defaultdict[Buffer, list[TmaCopy]] = defaultdict(list)
     pinned = set()  # tiles whose address escapes: code that we cannot see expects them row-major
     for stmt, parents, _ in context.walk(body):
         if any(isinstance(parent, Parallel) for parent in parents):
@@ -51,23 +55,31 @@ def choose_swizzles(body: Block, context: Context) -> Block:
         weight = LOOP_WEIGHT ** sum(isinstance(parent, LOOPS) for parent in parents)
         for tile, pattern in _patterns(stmt, weight, context):
             patterns[tile].append(pattern)
-        if not isinstance(stmt, Gemm):
-            own = accesses([stmt]) if isinstance(stmt, Parallel) else stmt.accesses()
-            pinned |= {access.buffer.root for access in own if access.indices is None}
-        for tile in touched([stmt]) if isinstance(stmt, Parallel) else ():
-            copies[tile].append(stmt)  # type: ignore[arg-type]
+        for inner in walk([stmt]) if isinstance(stmt, Parallel) else [stmt]:
+            if not isinstance(inner, Gemm | Instruction):
+                pinned |= {access.buffer.root for access in inner.accesses() if access.indices is None}
+        if isinstance(stmt, SetDescriptor):
+            pinned.add(stmt.tile.buffer.root)
+        elif isinstance(stmt, TmaCopy):
+            issued[stmt.tile.buffer].append(stmt)
+        elif isinstance(stmt, Parallel):
+            for tile in touched([stmt]):
+                copies[tile].append(stmt)
 
     def cost(tile: Buffer, layout: SharedLayout) -> tuple[float, ...]:
         lost_copies = sum(isinstance(tensor_copy(loop, layout, context), str) for loop in copies[tile])
         conflicts = sum(pattern.weight * pattern.wavefronts(layout)[0] for pattern in patterns[tile])
         # TMA moves narrow panels slowly. Among equals, row-major has the cheapest addresses.
         return (
-            lost_copies * (layout.panel != CHUNK) + len(copies[tile]) * (layout.panel == CHUNK),
+            sum(isinstance(plan_tma_copy(copy, layout, context), str) for copy in issued[tile]),
+            lost_copies * (layout.panel != CHUNK) + len([*copies[tile], *issued[tile]]) * (layout.panel == CHUNK),
             conflicts,
             not layout.is_row_major,
         )
 
-    for tile in (buffer for buffer in touched(body) if buffer.scope == "shared"):
+    for tile in (
+        buffer for buffer in touched(body) if buffer.scope == "shared" and buffer not in context.kernel.mbarriers
+    ):
         if tile not in context.tiles:
             options = SharedLayout.candidates(tile.extents, tile.dtype.bytes)
             if tile in context.panels:
@@ -95,8 +107,12 @@ def _report(tile: Buffer, patterns: list[_Pattern], context: Context) -> None:
 
 
 def _patterns(stmt: Stmt, weight: int, context: Context) -> Iterator[tuple[Buffer, _Pattern]]:
-    if isinstance(stmt, Gemm):
-        for region, _ in shared_operands(stmt) if stmt.queue is None else ():
+    if isinstance(stmt, Gemm | MoveAtoms):
+        if isinstance(stmt, MoveAtoms):
+            regions = [stmt.matrix] * (stmt.matrix.buffer.scope == "shared" and stmt.matrix.buffer.base is None)
+        else:
+            regions = [region for region, _ in shared_operands(stmt) if stmt.queue is None]
+        for region in regions:
             rows = np.zeros((8, len(region.extents)), np.int64)  # one matrix of an ldmatrix
             rows[:, -2] = np.arange(8)
             yield region.buffer, _Pattern(rows, CHUNK, weight * math.prod(region.extents) / 8, stmt.loc)

@@ -11,7 +11,7 @@ import numpy as np
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.evaluate import evaluate, evaluate_indices, is_enumerable
 from tilec.ir.expr import TRUE, ZERO, Expr, Var, all_of, as_expr, as_int, conjuncts, lt, negate, select
-from tilec.ir.stmt import Block, For, If, Parallel, Stmt
+from tilec.ir.stmt import Block, For, If, Jump, Parallel, Stmt, walk
 from tilec.layout.fragment import FragmentLayout, Table, digit_values, fit_digits, flat_index
 
 LARGEST_TABLE = 1 << 22
@@ -26,6 +26,7 @@ class Use:
     counters: dict[Var, int] | None
     condition: Expr  # what is known to hold whenever the access happens
     stmt: Stmt
+    is_certain: bool  # it happens whenever `condition` holds
 
 
 def static_counters(parents: Iterable[Stmt]) -> dict[Var, int]:
@@ -45,7 +46,7 @@ def guarded_accesses(
 
 
 def fragment_uses(loop: Parallel, parents: Sequence[Stmt]) -> list[Use]:
-    uses = []
+    uses, has_jumps = [], any(isinstance(stmt, Jump) for stmt in walk(loop.body))
     for access, stmt, inner, conditions in guarded_accesses(loop.body):
         if access.buffer.scope != "fragment":
             continue
@@ -56,9 +57,10 @@ def fragment_uses(loop: Parallel, parents: Sequence[Stmt]) -> list[Use]:
         is_static = access.indices is not None and all(is_enumerable(index, variables) for index in indices)
         fits = math.prod(loop.shape) * math.prod(used.values()) <= LARGEST_TABLE
         condition = all_of(test for test in conditions if is_enumerable(test, variables))
-        uses.append(
-            Use(access.buffer, indices, access.mode != "read", used if is_static and fits else None, condition, stmt)
-        )
+        may_be_skipped = has_jumps or any(isinstance(p, For) and p.extent.lo < p.extent.hi for p in inner)
+        is_certain = not may_be_skipped and all(is_enumerable(test, variables) for test in conditions)
+        counters = used if is_static and fits else None
+        uses.append(Use(access.buffer, indices, access.mode != "read", counters, condition, stmt, is_certain))
     return uses
 
 
@@ -91,7 +93,10 @@ def registers_used(use: Use, loop: Parallel, layout: FragmentLayout, held: Fragm
     if not (held.holds(threads, flat) & (registers == common) | ~active).all():
         return None
     if use.is_write and held.replicas > 1:  # every replica of an element must be written along with it
-        keys = np.arange(flat.shape[1]) // layout.registers * use.buffer.size + flat
+        passes, register = np.divmod(np.arange(flat.shape[1]), layout.registers)
+        keys = passes * use.buffer.size + flat
+        if not use.is_certain:  # and by the same iteration, since another may decide otherwise
+            keys = passes * math.prod(loop.shape) + layout.flat[:, register]
         if len(np.unique((keys * layout.threads + threads)[active])) != held.replicas * len(np.unique(keys[active])):
             return None
     return common

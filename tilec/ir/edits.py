@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr
@@ -29,8 +30,7 @@ class Edits:
                 if inside:
                     new = redirect(new, {old: buffer}, prefix)
                 else:
-                    blocks = iter(new[0].blocks)
                     (head,) = redirect([new[0].map_blocks(lambda _: ())], {old: buffer}, prefix)
-                    new = [head.map_blocks(lambda _, blocks=blocks: next(blocks))]  # type: ignore[misc]
+                    new = [replace(head, **{name: getattr(new[0], name) for name in head.block_fields})]
             result += [*self.before.get(stmt, ()), *new, *self.after.get(stmt, ())]
         return tuple(result)

@@ -23,6 +23,14 @@ class BlockOrder:
     loc: Loc
 
 
+@dataclass(frozen=True, slots=True)
+class Mbarriers:
+    """The arrivals that end a phase, for each of an array of mbarriers."""
+
+    counts: tuple[int, ...]
+    loc: Loc
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One launch. Threads are numbered flat by `thread`; a block of several dimensions derives its own from that.
@@ -44,6 +52,7 @@ class Kernel:
     min_blocks_per_sm: int | None = None
     may_alias: frozenset[Buffer] = frozenset()
     cluster: tuple[int, int, int] = (1, 1, 1)
+    mbarriers: Mapping[Buffer, Mbarriers] = field(default_factory=dict)
     prelude: tuple[str, ...] = ()
 
 

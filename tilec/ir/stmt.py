@@ -45,6 +45,11 @@ class Stmt:
         """Where the statement is still in flight when it returns."""
         return None
 
+    @property
+    def by_hand(self) -> bool:
+        """Whether it is asynchronous work for which the program waits itself."""
+        return False
+
     def expressions(self) -> Iterator[Expr]:
         """What this statement evaluates, without the statements inside it."""
         for name in _operand_fields(type(self)):
@@ -205,7 +210,8 @@ class Parallel(Stmt):
     allow_tma: bool = True
     eviction: Literal["evict_normal", "evict_first", "evict_last"] = "evict_normal"
     max_vector: int | None = None  # elements
-    asynchronous: bool = False  # set by the compiler: a copy by cp.async
+    asynchronous: bool = False  # a copy by cp.async
+    by_hand: bool = False
     block_fields = ("body",)
     binding_fields = ("vars",)
 
@@ -254,6 +260,7 @@ class Gemm(Stmt):
     clear: Expr = FALSE
     policy: WarpPolicy = WarpPolicy.Square
     plan: GemmPlan | None = None
+    by_hand: bool = False
 
     @property
     def mnk(self) -> tuple[int, int, int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
@@ -31,6 +32,7 @@ class Taint:
         self._marked: set[Var | Buffer | Stmt] = set(variables)
         self._is_source = is_source
         self._paths = dict(walk_paths(block))
+        self._uneven = _unevenly_stored(self._paths)
         size = -1
         while size != len(self._marked):
             size = len(self._marked)
@@ -70,10 +72,29 @@ class Taint:
                 self._marked.add(stmt.var)
         elif not (isinstance(stmt, Parallel) or (isinstance(stmt, Collective) and stmt.name.startswith("block_"))):
             self._marked.update(stmt.binds)
-            by_some_threads = self.controls(stmt) or any(isinstance(p, Parallel | OnThreads) for p in parents)
-            if by_some_threads or not isinstance(stmt, Store) or self.in_operands(stmt):
+            by_some_threads = self.controls(stmt) or any(isinstance(p, Parallel) for p in parents)
+            if by_some_threads or not isinstance(stmt, Store) or stmt in self._uneven or self.in_operands(stmt):
                 changed = (access.buffer.root for access in stmt.accesses() if access.mode != "read")
                 self._marked.update(buffer for buffer in changed if buffer.scope == "local")
+
+
+def _unevenly_stored(paths: Mapping[Stmt, tuple[Stmt, ...]]) -> set[Stmt]:
+    """The stores to a local array, by one range of threads, that only some threads of one of its readers make."""
+    ranges = {stmt: [p for p in parents if isinstance(p, OnThreads)][-1:] for stmt, parents in paths.items()}
+    stores = [stmt for stmt in paths if isinstance(stmt, Store) and stmt.place.buffer.scope == "local" and ranges[stmt]]
+    readers: defaultdict[Buffer, set[OnThreads | None]] = defaultdict(set)
+    for stmt in paths if stores else ():
+        for access in stmt.accesses():
+            if access.mode == "read":
+                readers[access.buffer.root].add(ranges[stmt][0] if ranges[stmt] else None)
+
+    def is_even(writer: OnThreads, reader: OnThreads | None) -> bool:
+        if reader is None:
+            return False
+        common = min(writer.first + writer.count, reader.first + reader.count) - max(writer.first, reader.first)
+        return common <= 0 or common == reader.count
+
+    return {s for s in stores if not all(is_even(ranges[s][0], reader) for reader in readers[s.place.buffer.root])}
 
 
 def divergence(block: Block, thread: Var) -> Taint:

@@ -183,6 +183,12 @@ class FragmentLayout:
     def holds(self, threads: Table, flat: Table) -> NDArray[np.bool_]:
         return np.asarray((flat >= 0) & (self.flat[threads, self.register_of(flat)] == flat))
 
+    def over(self, threads: int) -> FragmentLayout | None:
+        """The same layout for a multiple of its threads, of which the further ones hold replicas."""
+        copies, rest = divmod(threads, self.threads)
+        digits = [*self.thread_digits, Digit(copies)]
+        return None if rest else FragmentLayout.of(self.shape, digits, self.register_digits, self.origin)
+
     def without(self, dim: int) -> FragmentLayout:
         """The layout of a reduction along `dim`: the threads that differed only there now hold replicas."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilec.errors import ProgramError
-from tilec.layout.fragment import FragmentLayout, Table
+from tilec.layout.fragment import Digit, FragmentLayout, Table
 from tilec.layout.mapping import (
     IndexFunction,
     Layout,
@@ -67,6 +67,32 @@ class Fragment(Layout):
 
         self._thread_function: IndexFunction = lambda *at: results(*at)[0]  # the replica comes last
         super().__init__(shape, taking(len(shape), forward_index_fn or register, "forward_index_fn"))
+
+    @staticmethod
+    def from_digits(layout: FragmentLayout) -> Fragment:
+        """For a layout that covers its shape exactly."""
+        rank = len(layout.shape)
+
+        def number(digits: Sequence[Digit], at: Sequence[Any], replica: Any = 0) -> Any:
+            total, stride = 0, 1
+            for extent, dim, step in digits:
+                value, replica = (at[dim] // step, replica) if step else (replica, replica // extent)
+                total, stride = total + value % extent * stride, stride * extent
+            return total
+
+        def thread(*at: Any) -> Any:
+            return number(layout.thread_digits, at[:rank], *at[rank:])
+
+        return Fragment(layout.shape, None, thread, layout.replicas, lambda *at: number(layout.register_digits, at))
+
+    @property
+    def replicate_size(self) -> int:
+        return self._replicas
+
+    def place_of(self, replica: int) -> IndexFunction:
+        """The function that gives (thread, register) for one replica of each element."""
+        extents = self.get_output_shape()
+        return lambda *at: (self._thread_function(*at, replica), row_major(self.map_forward_index(at), extents))
 
     def __repr__(self) -> str:
         return f"Fragment({self.get_input_shape()} -> {self.get_thread_size()} threads x {self.get_output_shape()})"
@@ -153,6 +179,15 @@ class Fragment(Layout):
         elements[places] = np.moveaxis(np.indices(self._shape), 0, -1)[..., None, :]
         table = np.tile(elements.reshape(used, registers, len(self._shape)), (threads // used, 1, 1))
         return FragmentLayout.from_elements(self._shape, table)
+
+    def regular(self) -> FragmentLayout | None:
+        """The compiler's form for just the threads that it names, which may be those of a later role."""
+        first, end = int(self._threads.min()), self.get_thread_size()
+        if first == 0 or first % (end - first):
+            return self.as_fragment(end)
+        thread = self._thread_function
+        own = Fragment(self._shape, None, lambda *at: thread(*at, 0) - first, self._replicas, self._function)
+        return own.as_fragment(end - first)
 
     @cached_property
     def _threads(self) -> Table:

@@ -40,6 +40,7 @@ class SharedLayout:
     formula: Callable[[Sequence[Any]], Any] | None = None  # on the compiler's expressions
     values: Table | None = field(default=None, compare=False, repr=False)  # the formula's, for every element
     stages: int | None = None  # a ring of so many tiles, whose number is one more leading index
+    aligned_to: int = field(default=LINE, compare=False)  # bytes, at least
 
     @staticmethod
     def candidates(shape: tuple[int, ...], itemsize: int) -> list[SharedLayout]:
@@ -69,7 +70,7 @@ class SharedLayout:
     @property
     def alignment(self) -> int:
         """A swizzle acts on absolute addresses, so a tile starts where its pattern does."""
-        return max(8 * (self.panel or 0), LINE)
+        return max(8 * (self.panel or 0), self.aligned_to)
 
     @property
     def tile_bytes(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from tilec.errors import ProgramError
 from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate, evaluate_indices, grid, is_enumerable
-from tilec.ir.expr import TRUE, Expr, Var, linear, negate, op, terms_of
+from tilec.ir.expr import TRUE, Expr, Var, le, linear, lt, negate, op, terms_of
 from tilec.ir.stmt import Block, For, If, Let, Parallel, Store, walk
 
 
@@ -48,6 +48,10 @@ def _check(loop: Parallel, stmt: Store, condition: Expr, bound: dict[Var, Expr])
         return
     values = grid(loop.vars, loop.shape)
     runs = np.broadcast_to(evaluate(condition, values), loop.shape)
+    for index, extent in zip(stmt.place.args, stmt.place.buffer.shape, strict=True):
+        for test in (le(0, index), lt(index, extent)):  # a store outside a tensor is dropped
+            if is_enumerable(test, loop.vars):
+                runs = runs & evaluate(test, values)
     value = stmt.value.substitute(bound)
     # An update of the place itself differs from iteration to iteration, whatever it adds.
     inputs = list(loop.vars) if stmt.place in set(value.walk()) else list(_inputs(value, loop.vars))

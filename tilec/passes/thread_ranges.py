@@ -10,14 +10,17 @@ from tilec.errors import ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.evaluate import evaluate, is_enumerable
+from tilec.ir.explicit import ATOMS, RemoteCopy, TmaCopy, atom_fragments
 from tilec.ir.expr import TRUE, all_of, conjuncts, negate
+from tilec.ir.scheduled import Instruction
+from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
     TILE_OPS,
     Barrier,
     Block,
     If,
-    Jump,
     OnThreads,
+    Parallel,
     Stmt,
     guarded,
     read,
@@ -28,35 +31,51 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.ir.taint import divergence
+from tilec.layout.fragment import FragmentLayout
+
+_HOLDERS = (*TILE_OPS, *ATOMS)  # the statements in which each thread has its own part of a fragment
 
 
 def assign_thread_ranges(body: Block, context: Context) -> Block:
     body = _with_ranges(body, context.block, context)
     taint = divergence(body, context.kernel.thread)
     for stmt, parents, _ in context.walk(body):
-        if isinstance(stmt, TILE_OPS) and (branch := next(filter(taint.steers, parents), None)):
+        if _is_shared_work(stmt) and (branch := next(filter(taint.steers, parents), None)):
             raise ProgramError(
                 f"the threads that reach this tile operation depend on line {branch.loc.line}, where they may disagree",
                 stmt.loc,
                 "A tile operation is shared by the whole block, or by one range of it such as `if tx < 128:`.",
-                "Move the test inside a T.Parallel loop, or make its value the same in every thread.",
+                "Say which threads issue a copy each with leader_scope_threads, or make the test the same in all."
+                if isinstance(stmt, TmaCopy)
+                else "Move the test inside a T.Parallel loop, or make its value the same in every thread.",
             )
-    if any(isinstance(stmt, OnThreads) for stmt in walk(body)):
+    if any(isinstance(stmt, (OnThreads, *ATOMS)) for stmt in walk(body)):
         while moves := _moves_home(body, context):
             body = replace_statements(body, moves)
         body = _one_fragment_a_range(body, context)
     return body
 
 
+def _is_shared_work(stmt: Stmt) -> bool:
+    return isinstance(stmt, (*TILE_OPS, RemoteCopy)) or (isinstance(stmt, TmaCopy) and stmt.scope is None)
+
+
 def _is_collective(block: Block) -> bool:
-    return any(isinstance(s, TILE_OPS) or (isinstance(s, Barrier) and s.number is None) for s in walk(block))
+    """Whether it matters to a statement in here which threads run it together."""
+    return any(
+        isinstance(stmt, (*TILE_OPS, Instruction))
+        or (isinstance(stmt, Barrier) and (stmt.number is None or stmt.count is not None))
+        for stmt in walk(block)
+    )
 
 
 def _with_ranges(block: Block, threads: Threads, context: Context) -> Block:
     result: list[Stmt] = []
     for stmt in block:
         ranged = _branch_by_range(stmt, threads, context) if isinstance(stmt, If) and _is_collective((stmt,)) else None
-        if ranged is None:
+        if isinstance(stmt, Parallel):
+            result.append(stmt)
+        elif ranged is None:
             result.append(stmt.map_blocks(lambda inner: _with_ranges(inner, threads, context)))
         else:
             result.extend(ranged)
@@ -67,7 +86,7 @@ def _branch_by_range(branch: If, threads: Threads, context: Context) -> list[Stm
     thread, parts = context.kernel.thread, conjuncts(branch.condition)
     on_thread = all_of(part for part in parts if is_enumerable(part, [thread]))
     rest = all_of(part for part in parts if not is_enumerable(part, [thread]))
-    if on_thread == TRUE or (rest != TRUE and branch.otherwise) or any(isinstance(s, Jump) for s in walk([branch])):
+    if on_thread == TRUE or (rest != TRUE and branch.otherwise) or escapes((branch,)):
         return None
     numbers = np.arange(threads.first, threads.end)
     result: list[Stmt] = []
@@ -88,10 +107,18 @@ def _branch_by_range(branch: If, threads: Threads, context: Context) -> list[Stm
 def _homes(body: Block, context: Context) -> dict[Buffer, list[Threads]]:
     """For each fragment, the narrowest ranges that use it."""
     ranges: dict[Buffer, set[Threads]] = {}
+    exposed = atom_fragments(body)
     for stmt, _, threads in context.walk(body):
-        if isinstance(stmt, TILE_OPS):
+        if isinstance(stmt, _HOLDERS):
             for fragment in (buffer for buffer in touched([stmt]) if buffer.scope == "fragment"):
                 ranges.setdefault(fragment, set()).add(threads)
+                layout = context.kernel.layouts[fragment][0] if fragment in exposed else None
+                if (
+                    isinstance(layout, FragmentLayout)
+                    and threads.size > layout.threads
+                    and threads.size % layout.threads
+                ):
+                    ranges[fragment].add(Threads(threads.first, layout.threads))
     return {
         fragment: sorted(one for one in used if not any(one != other and one.contains(other) for other in used))
         for fragment, used in ranges.items()
@@ -100,9 +127,9 @@ def _homes(body: Block, context: Context) -> dict[Buffer, list[Threads]]:
 
 def _moves_home(body: Block, context: Context) -> dict[Stmt, list[Stmt]]:
     """An operation on more threads than hold its fragment runs on the holders instead."""
-    homes, moves = _homes(body, context), {}
+    homes, moves = _homes(body, context), dict[Stmt, list[Stmt]]()
     for stmt, _, threads in context.walk(body):
-        for fragment in touched([stmt]) if isinstance(stmt, TILE_OPS) else ():
+        for fragment in touched([stmt]) if isinstance(stmt, _HOLDERS) else ():
             inside = [home for home in homes.get(fragment, ()) if threads.contains(home) and home != threads]
             if len(inside) > 1 and any(buffer.scope != "fragment" for buffer in written([stmt])):
                 raise ProgramError(
@@ -112,7 +139,7 @@ def _moves_home(body: Block, context: Context) -> dict[Stmt, list[Stmt]]:
                 )
             if inside:
                 moves[stmt] = [OnThreads(*home, (replace(stmt),), loc=stmt.loc) for home in inside]
-    return dict(moves.items())  # type: ignore[arg-type]
+    return moves
 
 
 def _one_fragment_a_range(body: Block, context: Context) -> Block:
@@ -121,6 +148,9 @@ def _one_fragment_a_range(body: Block, context: Context) -> Block:
         for fragment, homes in _homes(body, context).items()
         if len(homes) > 1
     }
+    given = context.kernel.layouts
+    inherited = {new: given[old] for old, news in copies.items() if old in given for new in news.values()}
+    context.kernel = replace(context.kernel, layouts={**given, **inherited})
     renamed: dict[Stmt, Block] = {}
     for stmt, parents, threads in context.walk(body):
         if (isinstance(stmt, TILE_OPS) or not stmt.blocks) and not any(isinstance(p, TILE_OPS) for p in parents):

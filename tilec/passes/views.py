@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.errors import ProgramError
 from tilec.ir.buffer import Buffer, Region, flatten, unflatten
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, reinterpret
@@ -38,6 +39,10 @@ def _with_plain_operands(gemm: Gemm) -> list[Stmt]:
         tile = Buffer.new(f"{view.name}_tile", region.extents[-2:], view.dtype, view.scope, gemm.loc).whole()
         if not (is_result and gemm.clear == TRUE):
             before.append(copy(region, tile, gemm.loc))
+        if gemm.by_hand:
+            raise ProgramError(
+                f"T.wgmma_gemm cannot take the view `{view.name}`", gemm.loc, "Use T.gemm, which copies it."
+            )
         if is_result:
             after.append(copy(tile, region, gemm.loc))
         return tile

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tilec.errors import ProgramError
+from tilec.errors import Loc, ProgramError
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
+from tilec.ir.explicit import ClusterBarrier, GridBarrier, MbarrierOp, RemoteCopy, WaitGroups, is_signal, orders_roles
 from tilec.ir.expr import Var
 from tilec.ir.scheduled import ChannelOp, Prefetch, ProxyFence, Wait
 from tilec.ir.stmt import (
@@ -23,16 +26,19 @@ from tilec.ir.stmt import (
     accesses,
     replace_statements,
     touched,
+    transform,
     walk,
     written,
 )
 from tilec.ir.taint import divergence
 from tilec.schedule.convergence import converged
 from tilec.schedule.hazards import Hazards, Touch, touches_of
+from tilec.schedule.own_waits import overlap
 from tilec.schedule.storage import Storage
 
 # For each access that some thread may not have seen yet, the ranges of threads that have met since.
 Pending = dict[Touch, frozenset[Threads]]
+FENCED = Threads(0, 0)  # stands among those ranges once the access has passed a proxy fence
 
 
 def insert_barriers(body: Block, storage: Storage, context: Context) -> Block:
@@ -53,6 +59,11 @@ class _Placer:
         # Even a program that synchronises by hand cannot order the compiler's own scratch tiles.
         self.left_to_user = {} if context.options.insert_barriers else touched(context.kernel.body)
         self.written = written(body)
+        # Ranges that share no thread are roles. A program that orders them itself gets no barrier between them.
+        self.between_roles = touched(context.kernel.body) if orders_roles(body) else {}
+        if not getattr(context.options, "insert_fences", True):
+            self.engine_tiles -= touched(context.kernel.body).keys()
+        self.fenced_waits = _fenced_waits(body, self.engine_tiles)
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
         self.rewrites: dict[Stmt, Block] = {}
         self._touches: dict[tuple[Stmt, bool], list[Touch]] = {}
@@ -75,21 +86,29 @@ class _Placer:
                 whole = not isinstance(stmt, Barrier) or stmt.count is None
                 state = self._barrier(stmt, state, threads if whole else None, result)
                 continue
+            if isinstance(stmt, GridBarrier) or (isinstance(stmt, ClusterBarrier) and stmt.kind == "sync"):
+                state = self._barrier(stmt, state, threads, result)
+                result += [ProxyFence(loc=stmt.loc)] * (stmt in self.fenced_waits)
+                continue
             if isinstance(stmt, ChannelOp) and stmt.kind == "release" and self.written & set(stmt.channel.tiles):
                 result.append(ProxyFence(loc=stmt.loc))  # TMA is about to overwrite what these threads stored
             is_leaf = not stmt.blocks or isinstance(stmt, Parallel) or self.taint.steers(stmt)
             own = self.touches(stmt, parents, whole=is_leaf)
             # A barrier before a loop is met once; before a range of threads, it is met by the others too.
             ahead = own if isinstance(stmt, If) else self.touches(stmt, parents)
-            if not isinstance(stmt, Wait) and self._conflict(state, ahead):
+            inside = [] if is_leaf else _ranges_in(stmt)
+            if not isinstance(stmt, Wait | WaitGroups) and self._conflict(state, ahead, inside):
                 state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
+            if is_leaf and self.between_roles and any(map(_hands_over, walk([stmt]))):
+                state = self._fence(state, threads, stmt.loc, result)
             state = state | dict.fromkeys(own, frozenset())
             if is_leaf:
                 self._check_inside(stmt, own, parents)
                 if any(isinstance(inner, Jump) for inner in walk([stmt])):
                     self._at_jumps.append(state)
-            else:
-                stmt, state = self._compound(stmt, state, parents)
+                result += self._with_own_fences(stmt, own)
+                continue
+            stmt, state = self._compound(stmt, state, parents)
             result.append(stmt)
         return tuple(result), state
 
@@ -111,22 +130,52 @@ class _Placer:
                 return replace(stmt, body=body), state
             state = joined
 
-    def _conflict(self, state: Pending, touches: list[Touch]) -> tuple[Touch, Touch] | None:
+    def _conflict(
+        self, state: Pending, touches: list[Touch], inside: Sequence[Threads] = ()
+    ) -> tuple[Touch, Touch] | None:
+        """A conflict that lies within one of the ranges `inside` is settled there, without the other threads."""
         for old, met in state.items():
-            for new in touches if old.access.buffer.root not in self.left_to_user else ():
-                is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in met)
+            buffer = old.access.buffer.root
+            for new in () if old.by_hand or buffer in self.left_to_user else touches:
+                is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in (*met, *inside))
+                is_ordered |= buffer in self.between_roles and not overlap(old.threads, new.threads)
                 if not is_ordered and self.hazards.between(old, new):
                     return old, new
         return None
 
     def _barrier(self, barrier: Stmt, state: Pending, threads: Threads | None, result: list[Stmt]) -> Pending:
-        stores = (touch.access for touch in state if touch.access.mode != "read" and not touch.access.async_proxy)
-        if any(access.buffer.scope == "shared" and access.buffer.root in self.engine_tiles for access in stores):
-            result.append(ProxyFence(loc=barrier.loc))
+        state = self._fence(state, threads, barrier.loc, result)
         result.append(barrier)
         if threads is None:
             return state
         return {} if threads == self.context.block else {touch: met | {threads} for touch, met in state.items()}
+
+    def _needs_fence(self, touch: Touch) -> bool:
+        access = touch.access
+        is_threads_store = access.mode != "read" and not access.async_proxy and not touch.by_hand
+        return is_threads_store and access.buffer.scope == "shared" and access.buffer.root in self.engine_tiles
+
+    def _fence(self, state: Pending, threads: Threads | None, loc: Loc, result: list[Stmt]) -> Pending:
+        """With no `threads`, it is not known which of them run the fence."""
+        stores = [touch for touch, met in state.items() if FENCED not in met and self._needs_fence(touch)]
+        if not any(threads is None or overlap(threads, touch.threads) for touch in stores):
+            return state
+        result.append(ProxyFence(loc=loc))
+        return state | {
+            touch: state[touch] | {FENCED} for touch in stores if threads and threads.contains(touch.threads)
+        }
+
+    def _with_own_fences(self, leaf: Stmt, touches: list[Touch]) -> Block:
+        """The fences inside a statement that the dataflow does not enter, and those that a reader must run."""
+        stores = bool(self.between_roles) and any(map(self._needs_fence, touches))
+        if not stores and self.fenced_waits.isdisjoint(walk([leaf])):
+            return (leaf,)
+
+        def rule(stmt: Stmt) -> Block:
+            fence = (ProxyFence(loc=stmt.loc),)
+            return fence * (stores and _hands_over(stmt)) + (stmt,) + fence * (stmt in self.fenced_waits)
+
+        return transform([leaf], rule)
 
     def _check_inside(self, stmt: Stmt, touches: list[Touch], parents: tuple[Stmt, ...]) -> None:
         """Finds the hazards within one store, or within a branch or loop on which the threads disagree."""
@@ -162,6 +211,28 @@ class _Placer:
             if pair := self._conflict(dict.fromkeys(earlier, frozenset()), [new]):
                 return pair
         return None
+
+
+def _ranges_in(stmt: Stmt) -> list[Threads]:
+    ranges = (Threads(inner.first, inner.count) for inner in walk([stmt]) if isinstance(inner, OnThreads))
+    return [threads for threads in ranges if threads.are_whole()]
+
+
+def _hands_over(stmt: Stmt) -> bool:
+    """After a warp has met, one lane may signal for all."""
+    return is_signal(stmt) or (isinstance(stmt, Collective) and stmt.name == "sync_warp")
+
+
+def _fenced_waits(body: Block, engine_tiles: set[Buffer]) -> set[Stmt]:
+    """The waits for stores that their own thread cannot fence: those of cp.async, and those from another block."""
+    statements = list(walk(body))
+    if any(isinstance(stmt, RemoteCopy) and stmt.dst.buffer.root in engine_tiles for stmt in statements):
+        return {s for s in statements if isinstance(s, MbarrierOp | ClusterBarrier) and s.kind in ("wait", "sync")}
+    if engine_tiles.isdisjoint(written(stmt for stmt in statements if stmt.by_hand and stmt.queue == "cp_async")):
+        return set()
+    on_barriers = [stmt for stmt in statements if isinstance(stmt, MbarrierOp)]
+    followers = {stmt.barrier.buffer for stmt in on_barriers if stmt.kind == "arrive_after_copies"}
+    return {stmt for stmt in on_barriers if stmt.kind == "wait" and stmt.barrier.buffer in followers}
 
 
 def _join(*states: Pending) -> Pending:

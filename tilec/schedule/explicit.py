@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from tilec.ir.context import Context
-from tilec.ir.stmt import Barrier, Block, Collective, Extern, Jump, walk
-from tilec.schedule.registers import RegisterPlan
+from tilec.errors import ProgramError
+from tilec.hardware.registers import RegisterPlan
+from tilec.hardware.targets import TARGETS, WARPGROUP, Feature
+from tilec.ir import explicit as ir
+from tilec.ir.buffer import Buffer, Region
+from tilec.ir.context import Context, Threads
+from tilec.ir.expr import Load
+from tilec.ir.scheduled import ProxyFence
+from tilec.ir.stmt import Barrier, Block, Collective, Extern, For, Jump, Parallel, Stmt, transform, walk
+from tilec.schedule.budgets import check_budgets, registers_at_launch
+from tilec.schedule.own_waits import complete_own_waits
+from tilec.selection.copies import cp_async_obstacle
+from tilec.selection.tma_copies import tensor_copy_of
+
+_SYNCHRONISING = (
+    ir.MbarrierOp, ir.NamedArrive, ir.ClusterBarrier, ir.GridBarrier, ir.DependentLaunch, ir.RegisterBudget,
+    ir.RemoteCopy, ir.CommitGroup, ir.WaitGroups, ir.SetDescriptor,
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,17 +35,36 @@ class Demands:
 
 
 def resolve_explicit(body: Block, context: Context) -> Block:
+    if _has_cluster(context) and not context.target.has(Feature.TMA):
+        raise _lacking("clusters", Feature.TMA, None, context)
+    for stmt, _, threads in context.walk(body):
+        if (needs := _feature_of(stmt)) and not context.target.has(needs[1]):
+            raise _lacking(*needs, stmt, context)
+        _check(stmt, threads, context)
+    if not any(map(_is_own_schedule, walk(body))):
+        return body
+    for step in (_with_traced_descriptors, _without_prefetch, _across_blocks, check_budgets, complete_own_waits):
+        body = step(body, context)
     return body
 
 
 def demands_of(body: Block, context: Context) -> Demands:
-    return Demands()
+    statements = list(walk(body))
+    has_budgets = any(isinstance(stmt, ir.RegisterBudget) for stmt in statements)
+    blocks = context.kernel.min_blocks_per_sm or 1
+    return Demands(
+        RegisterPlan(blocks_per_sm=blocks, at_launch=registers_at_launch(context)) if has_budgets else None,
+        any(isinstance(stmt, ir.DependentLaunch) and stmt.kind == "wait" for stmt in statements),
+        any(isinstance(stmt, ir.GridBarrier) for stmt in statements),
+    )
 
 
 def synchronises_by_hand(body: Block, context: Context) -> str | None:
     """Why the compiler may add no roles, persistence or clusters to this kernel, and overlay none of its tiles."""
     if not context.options.insert_barriers:
         return "the program places its own barriers"
+    if _has_cluster(context):
+        return "the program forms its own clusters"
     for stmt in walk(body):
         counts_threads = (
             (isinstance(stmt, Barrier) and stmt.number is not None)
@@ -38,4 +73,124 @@ def synchronises_by_hand(body: Block, context: Context) -> str | None:
         )
         if counts_threads or (isinstance(stmt, Jump) and stmt.kind == "return"):
             return f"line {stmt.loc.line} synchronises or ends the block's threads by hand"
+        if _is_own_schedule(stmt):
+            return f"line {stmt.loc.line} schedules by hand"
     return None
+
+
+def _is_own_schedule(stmt: Stmt) -> bool:
+    return stmt.by_hand or isinstance(stmt, _SYNCHRONISING)
+
+
+def _has_cluster(context: Context) -> bool:
+    return math.prod(context.kernel.cluster) > 1
+
+
+def _feature_of(stmt: Stmt) -> tuple[str, Feature] | None:
+    match stmt:
+        case (
+            ir.WgmmaAtom() | ir.WgmmaFence() | ir.SetDescriptor() | ir.CommitGroup(on="gemm") | ir.WaitGroups(on="gemm")
+        ):
+            return "wgmma", Feature.WGMMA
+        case ir.TmaCopy() | ir.WaitGroups(on="tma_store") | ProxyFence():
+            return "TMA", Feature.TMA
+        case ir.MbarrierOp(kind="expect" | "arrive_expect"):
+            return "mbarriers that count bytes", Feature.TMA
+        case ir.ClusterBarrier() | ir.RemoteCopy():
+            return "clusters", Feature.TMA
+        case ir.MbarrierOp() if stmt.rank is not None:
+            return "clusters", Feature.TMA
+        case ir.DependentLaunch():
+            return "dependent launch", Feature.TMA
+        case ir.RegisterBudget():
+            return "register budgets", Feature.TMA
+        case ir.MmaAtom():
+            return f"mma.sync on {stmt.a.buffer.dtype}", stmt.atom.needs
+    return None
+
+
+def _lacking(what: str, feature: Feature, stmt: Stmt | None, context: Context) -> ProgramError:
+    others = ", ".join(name for name, target in TARGETS.items() if target.has(feature))
+    return ProgramError(
+        f"{context.target} has no {what}",
+        (stmt or context.kernel).loc,
+        f"Build for {others}; or use T.copy and T.gemm, which suit every target.",
+    )
+
+
+def _check(stmt: Stmt, threads: Threads, context: Context) -> None:
+    match stmt:
+        case ir.TmaCopy():
+            tensor_copy_of(stmt, context)
+        case Parallel(by_hand=True) if obstacle := cp_async_obstacle(stmt, context):
+            context.remarks.slow("cp.async", stmt.loc, f"this copy is not asynchronous: {obstacle}")
+        case ir.CpAsync():
+            layout = context.tiles[stmt.dst.buffer.root]
+            if layout.formula is not None and layout.run * layout.itemsize < stmt.nbytes:
+                raise ProgramError(
+                    f"the layout of `{stmt.dst.buffer.name}` does not keep {stmt.nbytes} bytes together", stmt.loc
+                )
+        case ir.SetDescriptor(is_raw=False) if context.tiles[stmt.tile.buffer].panel != stmt.panel:
+            tile = stmt.tile.buffer
+            raise ProgramError(
+                f"this descriptor is for {stmt.panel}-byte panels, but `{tile.name}` has {context.tiles[tile]}",
+                stmt.loc,
+                "Give the emitter and T.annotate_layout the same layout.",
+            )
+        case ir.WgmmaAtom() | ir.WgmmaFence() if not threads.are_whole(WARPGROUP):
+            raise ProgramError(f"wgmma needs whole warpgroups of {WARPGROUP}, but {threads} run this line", stmt.loc)
+        case ir.MmaAtom() | ir.MoveAtoms() if not threads.are_whole():
+            raise ProgramError(f"an atom needs whole warps, but {threads} run this line", stmt.loc)
+        case ir.GridBarrier() if threads != context.block:
+            raise ProgramError(f"every thread must reach T.sync_grid, but only {threads} run this line", stmt.loc)
+
+
+def _with_traced_descriptors(body: Block, context: Context) -> Block:
+    """An atom reads whatever its descriptors are ever pointed at."""
+    tiles: dict[Buffer, dict[Region, None]] = {}
+    for stmt in walk(body):
+        if isinstance(stmt, ir.SetDescriptor):
+            tile = stmt.tile.buffer.root
+            tiles.setdefault(stmt.place.buffer, {})[tile.whole()] = None
+            layout = context.tiles[tile]
+            context.tiles[tile] = replace(layout, aligned_to=max(layout.aligned_to, 8 * stmt.panel))
+
+    def rule(stmt: Stmt) -> Block:
+        if not isinstance(stmt, ir.WgmmaAtom):
+            return (stmt,)
+        descriptors = [operand.buffer for operand in (stmt.a, stmt.b) if isinstance(operand, Load)]
+        if unset := [descriptor.name for descriptor in descriptors if descriptor not in tiles]:
+            raise ProgramError(f"the descriptor `{unset[0]}` is never set", stmt.loc, "See init_wgmma_a_desc.")
+        return (replace(stmt, tiles=tuple(tile for descriptor in descriptors for tile in tiles[descriptor])),)
+
+    return transform(body, rule)
+
+
+def _without_prefetch(body: Block, context: Context) -> Block:
+    """No copy may move across the program's own synchronisation, or share the count of its cp.async groups."""
+    counts_groups = any(stmt.by_hand and stmt.queue == "cp_async" for stmt in walk(body))
+
+    def rule(loop: Stmt) -> Block:
+        if not isinstance(loop, For) or not loop.stages:
+            return (loop,)
+        if not counts_groups and not any(map(_is_own_schedule, walk(loop.body))):
+            return (loop,)
+        context.remarks.declined("prefetch", loop.loc, "the program schedules this loop by hand")
+        return (replace(loop, stages=0),)
+
+    return transform(body, rule)
+
+
+def _across_blocks(body: Block, context: Context) -> Block:
+    """A block's shared memory must outlive the others' use of it."""
+    stores = any(isinstance(stmt, ir.RemoteCopy) for stmt in walk(body))
+    if stores:
+        body = transform(body, lambda s: [replace(s, cluster_scope=True) if isinstance(s, ir.MbarrierOp) else s])
+    reaches_out = stores or any(
+        (isinstance(stmt, ir.MbarrierOp) and stmt.rank is not None)
+        or (isinstance(stmt, ir.TmaCopy) and stmt.multicast is not None)
+        for stmt in walk(body)
+    )
+    if not reaches_out or (isinstance(body[-1], ir.ClusterBarrier) and body[-1].kind == "sync"):
+        return body
+    return *body, ir.ClusterBarrier("sync", loc=context.kernel.loc)

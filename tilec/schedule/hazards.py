@@ -40,13 +40,14 @@ class Touch:
     counters: dict[Var, int]
     conditions: tuple[Expr, ...]
     loc: Loc
+    by_hand: bool = False  # it ends at the program's own wait, and until then no barrier orders it
 
 
 def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: Context, whole: bool) -> list[Touch]:
     """The touches of a statement; unless `whole`, without those of the statements inside it."""
     touches = []
     for access, owner, inner, conditions in guarded_accesses((stmt if whole else stmt.map_blocks(lambda _: ()),)):
-        if access.buffer.scope not in ("shared", "global"):
+        if access.buffer.scope not in ("shared", "global") or access.buffer in context.kernel.mbarriers:
             continue
         path, running = (*parents, *inner), context.threads_of([*parents, *inner]) if inner else threads
         counters = dict(reversed(static_counters(path).items()))
@@ -64,7 +65,8 @@ def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: C
                 conditions += [eq(digit, 0) for digit in loop.layout.replica_digits(thread)]
             access = Access(access.buffer, access.mode, tuple(index.substitute(values) for index in access.indices))
             counters = {register: loop.layout.registers, **counters}
-        touches.append(Touch(access, running, counters, tuple(conditions), owner.loc))
+        by_hand = owner.by_hand or any(parent.by_hand for parent in inner)
+        touches.append(Touch(access, running, counters, tuple(conditions), owner.loc, by_hand))
     return touches
 
 

@@ -8,6 +8,7 @@ from typing import get_args
 from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
+from tilec.ir.explicit import is_signal
 from tilec.ir.scheduled import Channel, ChannelOp, Commit, Prefetch, Wait
 from tilec.ir.slicing import escapes
 from tilec.ir.stmt import LOOPS, Block, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk
@@ -35,8 +36,10 @@ InFlight = dict[_Group, int]
 
 def insert_waits(body: Block, storage: Storage, context: Context) -> Block:
     for queue in get_args(Queue):
-        if any(stmt.queue == queue for stmt in walk(body)):
-            waits = _Waits(queue, storage, context)
+        by_hand = {stmt.by_hand for stmt in walk(body) if stmt.queue == queue}
+        if False in by_hand:
+            # Among the program's own wgmmas, T.gemm must be over when it returns, and so must all before it.
+            waits = _Waits(queue, storage, context, at_once=queue == "gemm" and True in by_hand)
             body, left = waits.block(body, {})
             body += tuple(replace(wait, reads_only=True) for wait in waits.drain(left, body[-1].loc))
     return body
@@ -47,6 +50,7 @@ class _Waits:
     queue: Queue
     storage: Storage
     context: Context
+    at_once: bool
 
     def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
         result: list[Stmt] = []
@@ -63,15 +67,21 @@ class _Waits:
             else:
                 state = self._after(stmt, state)
             result.append(stmt)
+            if self.at_once and state:
+                result += self.drain(state, stmt.loc)
+                state = {}
         return tuple(result), state
 
     def drain(self, state: InFlight, loc: Loc) -> tuple[Wait, ...]:
         return (self._wait(Wait(self.queue, 0, loc=loc), state)[0],) if state else ()
 
+    def _issues(self, stmt: Stmt) -> bool:
+        """Work issued by hand is not counted, which can only make a wait stricter."""
+        return stmt.queue == self.queue and not stmt.by_hand
+
     def _changes_queue(self, stmt: Stmt) -> bool:
         return any(
-            inner.queue == self.queue or (isinstance(inner, ChannelOp) and inner.kind == "advance")
-            for inner in walk([stmt])
+            self._issues(inner) or (isinstance(inner, ChannelOp) and inner.kind == "advance") for inner in walk([stmt])
         )
 
     def _compound(self, stmt: Stmt, state: InFlight) -> tuple[Stmt, InFlight]:
@@ -99,7 +109,7 @@ class _Waits:
                 new = replace(group, left_behind=group.left_behind | {stmt.channel}) if reads_it else group
                 marked = _join(marked, {new: age})
             return marked
-        if stmt.queue == self.queue or (isinstance(stmt, Commit) and self.queue == "cp_async"):
+        if self._issues(stmt) or (isinstance(stmt, Commit) and self.queue == "cp_async"):
             state = {group: min(age + 1, OLDEST) for group, age in state.items()}
             return state | {_Group(stmt): 0} if stmt.queue else state
         return state
@@ -112,7 +122,7 @@ class _Waits:
         return replace(wait, completed=tuple(dict.fromkeys((*wait.completed, *done)))), left
 
     def _must_finish(self, group: _Group, stmt: Stmt) -> bool:
-        if escapes((stmt,)):
+        if escapes((stmt,)) or any(map(is_signal, walk([stmt]))):
             return True
         if any(
             isinstance(s, ChannelOp) and s.kind == "release" and s.channel in group.left_behind for s in walk([stmt])

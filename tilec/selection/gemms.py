@@ -80,6 +80,8 @@ def _chained(body: Block) -> set[Gemm]:
 
 def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, int]], context: Context) -> list[Stmt]:
     atom, acc, loc = atom_of(gemm, context), gemm.c.buffer, gemm.loc
+    if gemm.by_hand and (reason := _wgmma_obstacle(gemm, atom, threads, context)):
+        raise _no_wgmma(reason, gemm)
     if not threads.are_whole():
         context.remarks.slow("gemm", loc, f"{threads} are not whole warps, so this GEMM runs without tensor cores")
         return _scalar_gemm(gemm)
@@ -103,6 +105,11 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, in
         plan = GemmPlan("wgmma", *best(addressable))
         context.panels.update(_panels(gemm, atom, plan.warps_n, context))
         name = f"wgmma m{WGMMA_M}n{atom.wgmma_width(gemm.mnk[1] // plan.warps_n)}k{atom.k}"
+    elif gemm.by_hand:
+        undivided = (
+            f"{threads.size // WARPGROUP} warpgroups cannot divide {gemm.mnk[0]} x {gemm.mnk[1]} into 64 rows each"
+        )
+        raise _no_wgmma("no matrix descriptor can address its tiles in their layouts" if fitting else undivided, gemm)
     else:
         plan = GemmPlan("mma", *best(splits))
         name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k}"
@@ -127,6 +134,10 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, in
     return [replace(gemm, plan=plan)]
 
 
+def _no_wgmma(reason: str, gemm: Gemm) -> ProgramError:
+    return ProgramError(f"this GEMM cannot run as wgmma: {reason}", gemm.loc, "T.gemm falls back to mma.sync.")
+
+
 def _preference(gemm: Gemm, atom: Atom) -> Callable[[tuple[int, int]], tuple[int, ...]]:
     """The least padding, and then the program's policy."""
 
@@ -145,7 +156,7 @@ def _preference(gemm: Gemm, atom: Atom) -> Callable[[tuple[int, int]], tuple[int
 def _wgmma_obstacle(gemm: Gemm, atom: Atom, threads: Threads, context: Context) -> str | None:
     if not context.target.has(Feature.WGMMA):
         return f"{context.target} has no wgmma"
-    if not context.options.wgmma:
+    if not (context.options.wgmma or gemm.by_hand):
         return "wgmma is switched off"
     if not atom.wgmma_widths:
         return f"wgmma does not take {gemm.a.buffer.dtype}"

@@ -33,11 +33,11 @@ def emit(gemm: Gemm, site: Site) -> Block:
     b_layout = atom.operand_b(steps_n * MMA_N * warps[1], atom.k, *warps)
     load_a, a_atom = _operand(gemm.a, not gemm.transpose_a, a_layout, steps_m, atom, loop, site)
     load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, atom, loop, site)
-    instruction = _instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype)
+    product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype)
 
     def multiply(i: Expr, j: Expr) -> Block:
         result = acc[(i * steps_n + j) * (atom.m * MMA_N // WARP),]
-        return (run(instruction(pointer(result), pointer(a_atom(i)), pointer(b_atom(j))), loc),)
+        return (run(product(pointer(result), pointer(a_atom(i)), pointer(b_atom(j))), loc),)
 
     products = unrolled("n", steps_n, lambda j: unrolled("m", steps_m, lambda i: multiply(i, j), loc), loc)
     clear = guarded(gemm.clear, unrolled("r", acc.size, lambda r: [store(acc[r,], 0, loc)], loc), loc)
@@ -70,7 +70,7 @@ def _operand(
 
 
 @functools.cache
-def _instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType) -> Helper:
+def instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType) -> Helper:
     shape, types = f"m{atom.m}n{MMA_N}k{atom.k}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
     word, letter = ("double", "d") if a is t.float64 else ("unsigned", "r")
     sum_word, sum_letter = ("float", "f") if acc.storage is t.float32 else (word, letter)

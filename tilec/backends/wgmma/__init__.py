@@ -8,13 +8,15 @@ from collections.abc import Callable
 
 from tilec import dtypes as t
 from tilec.backends import library
+from tilec.backends.addresses import registers_of
 from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
 from tilec.backends.state import Site, unrolled
 from tilec.errors import Loc
-from tilec.hardware.mma import PTX_TYPES, WGMMA_M, WGMMA_SWIZZLE_CODES, Atom, descriptor_offsets, operand_type
+from tilec.hardware.mma import PTX_TYPES, WGMMA_M, WGMMA_SWIZZLE_CODES, descriptor_offsets, operand_type
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
+from tilec.ir.explicit import WgmmaForm
 from tilec.ir.expr import Expr, Var, as_expr, cast, lt, negate, op
 from tilec.ir.stmt import Block, Gemm, Let, Stmt
 from tilec.selection.gemms import atom_of
@@ -39,8 +41,16 @@ DESCRIPTOR_AT = helper("""
 """)
 
 
+def descriptor(corner: Expr, panel: int, leading: int, stride: int) -> Expr:
+    return DESCRIPTOR(corner, dtype=t.uint64, template=f"{WGMMA_SWIZZLE_CODES[panel]}, {leading}, {stride}")
+
+
+def moved(descriptor: Expr, nbytes: Expr) -> Expr:
+    return DESCRIPTOR_AT(descriptor, nbytes, dtype=t.uint64)
+
+
 def pin(fragment: Buffer, context: Context, loc: Loc) -> Stmt:
-    registers = context.registers_of(fragment)
+    registers = registers_of(fragment, context)
     return run(library.PIN(pointer(registers[0,]), template=registers.size * fragment.dtype.bytes // 4), loc)
 
 
@@ -62,9 +72,8 @@ def emit(gemm: Gemm, site: Site) -> Block:
         a_setup, a_at = _descriptor(gemm.a, not gemm.transpose_a, first_row, context, loc)
         setup = a_setup + setup
     a_transposed = None if in_registers else gemm.transpose_a
-    instruction = _instruction(
-        atom, width, gemm.a.buffer.dtype, gemm.b.buffer.dtype, acc.dtype, a_transposed, not gemm.transpose_b
-    )
+    types = gemm.a.buffer.dtype, gemm.b.buffer.dtype, acc.dtype
+    product = instruction(WgmmaForm(atom, width, *types, a_transposed, not gemm.transpose_b))
 
     def multiply(step: Expr, i: Expr, j: Expr) -> Block:
         a = (
@@ -74,7 +83,7 @@ def emit(gemm: Gemm, site: Site) -> Block:
         )
         result = pointer(acc[i * (columns // 2) + j * (width // 2),])
         accumulates = op("or", negate(gemm.clear), lt(0, step))
-        return (run(instruction(result, a, b_at(j * width, step * atom.k), accumulates), loc),)
+        return (run(product(result, a, b_at(j * width, step * atom.k), accumulates), loc),)
 
     def one_step(step: Expr) -> Block:
         def one_row(i: Expr) -> Block:
@@ -102,37 +111,36 @@ def _descriptor(
         element = region.at((first + across, k) if k_major else (k, first + across))
         return tuple(cast(index, t.int32) for index in element.args)
 
-    fields = (WGMMA_SWIZZLE_CODES[layout.panel], *descriptor_offsets(layout.shape[-2], layout.panel, k_major))
-    descriptor = Var(f"{region.buffer.name}_descriptor", t.uint64)
-    value = DESCRIPTOR(
-        engine_pointer(region.buffer[corner(0, 0)]), dtype=t.uint64, template=", ".join(map(str, fields))
-    )
+    offsets = descriptor_offsets(layout.shape[-2], layout.panel, k_major)
+    bound = Var(f"{region.buffer.name}_descriptor", t.uint64)
+    value = descriptor(engine_pointer(region.buffer[corner(0, 0)]), layout.panel, *offsets)
 
     def at(across: Expr, k: Expr) -> Expr:
         distance = as_expr(
             layout.offset(corner(across, k), swizzled=False) - layout.offset(corner(0, 0), swizzled=False)
         )
-        return DESCRIPTOR_AT(descriptor, distance * layout.itemsize, dtype=t.uint64)
+        return moved(bound, distance * layout.itemsize)
 
-    return [Let(descriptor, value, loc=loc)], at
+    return [Let(bound, value, loc=loc)], at
 
 
 @functools.cache
-def _instruction(
-    atom: Atom, width: int, a: t.DType, b: t.DType, acc: t.DType, a_mn_major: bool | None, b_mn_major: bool
-) -> Helper:
-    """`a_mn_major` is None for an A in registers."""
-    shape, types = f"m{WGMMA_M}n{width}k{atom.k}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
-    count = width // 2 * acc.bytes // 4
+def instruction(form: WgmmaForm) -> Helper:
+    a, acc, a_mn_major, b_mn_major = form.a, form.accumulator, form.a_mn_major, form.b_mn_major
+    shape, types = f"m{WGMMA_M}n{form.columns}k{form.atom.k}", (PTX_TYPES[acc], operand_type(a), operand_type(form.b))
+    count = form.columns // 2 * acc.bytes // 4
     word, letter = ("float", "+f") if acc.storage is t.float32 else ("unsigned", "+r")
     majors = [b_mn_major] if a_mn_major is None else [a_mn_major, b_mn_major]
-    tail = ", 1, 1" * a.is_float + "".join(f", {major:d}" for major in majors if a.bits == 16)
+    tail = f", {form.scale_a}, {form.scale_b}" * a.is_float + "".join(
+        f", {major:d}" for major in majors if a.bits == 16
+    )
     if a_mn_major is None:
-        form, parameter, a_count = "rs", "const void* a", 4
+        sides, parameter, a_count = "rs", "const void* a", 4
         a_operand, a_inputs = library.operand_list(count, 4), library.constraints("r", "((const unsigned*)a)", 4)
     else:
-        form, parameter, a_count, a_operand, a_inputs = "ss", "unsigned long long a", 1, f"%{count}", '"l"(a)'
-    name = f"wgmma_{form}_{shape}_{'_'.join(types)}" + "_a_mn_major" * bool(a_mn_major) + "_b_mn_major" * b_mn_major
+        sides, parameter, a_count, a_operand, a_inputs = "ss", "unsigned long long a", 1, f"%{count}", '"l"(a)'
+    name = f"wgmma_{sides}_{shape}_{'_'.join(types)}" + "_a_mn_major" * bool(a_mn_major) + "_b_mn_major" * b_mn_major
+    name += "_minus_a" * (form.scale_a < 0) + "_minus_b" * (form.scale_b < 0)
     sums = "\n".join(f'    "{line} "' for line in textwrap.wrap(library.operand_list(0, count) + ",", 110))
     outputs = "\n      ".join(textwrap.wrap(library.constraints(letter, "d", count), 110))
     return helper(
