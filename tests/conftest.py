@@ -45,7 +45,7 @@ def run():
 
 def _run(kernel, *args, exact=False, **options):
     # Tables of host addresses mean nothing to a GPU.
-    if "memory" in options or not _card_runs(kernel.target):
+    if "memory" in options or not card_runs(kernel.target):
         return kernel.simulate(*args, **options)
     copies = _relocate(args, _copy_on_host) if os.environ.get("TILEC_TEST_BOTH") == "1" else None
     result = _run_on_card(kernel, args)
@@ -58,7 +58,7 @@ def _run(kernel, *args, exact=False, **options):
     return result
 
 
-def _card_runs(target):
+def card_runs(target):
     if not driver.is_available():
         return False
     card = driver.current_device()

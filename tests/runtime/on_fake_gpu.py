@@ -11,6 +11,7 @@ import tilec
 from tests.runtime.fake_driver import BLOCKS_PER_SM, CLUSTER, CONTEXTS, COOPERATIVE, DEPENDENT, SMS, FakeDriver
 from tests.runtime.launches import launch_probe
 from tests.runtime.programs import axpy, axpy_kernel, gemm_kernel, integers
+from tests.test_tensor_map_updates import RAGGED, automatic, check_groups
 from tilec.cli import main
 from tilec.runtime import driver, functions, gpu
 from tilec.runtime.kernel import JITKernel
@@ -229,6 +230,12 @@ def test_the_run_fixture_uses_the_card(run, monkeypatch):
     np.testing.assert_array_equal(banded[1:-1], 2 * X + Y)
     assert np.isnan(banded[[0, -1]]).all()
     assert len(fake.launches) == count + 2
+
+
+def test_scratch_memory_holds_the_maps_of_a_grouped_gemm():
+    count = len(fake.launches)
+    check_groups(automatic(), RAGGED[:2])
+    assert len(fake.launches) == count + 1
 
 
 def test_the_demo_uses_the_card(capsys):

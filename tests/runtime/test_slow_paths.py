@@ -37,6 +37,8 @@ def script(monkeypatch):
             )
 
         def scripted_build(source, arch, flags):
+            if isinstance(usages[int(source[-1])], Exception):
+                raise usages[int(source[-1])]
             binary = build(source[:-3], arch, flags)
             binary.__dict__["usage"] = dict.fromkeys(binary.usage, usages[int(source[-1])])
             return binary
@@ -54,6 +56,15 @@ def test_it_steps_back_until_a_build_is_clean(script):
     first, second = (remark.message for remark in kernel.remarks)
     assert "rotate=False" in first and "spills 8 bytes" in first
     assert "share_sm=False" in second and "serialized" in second
+
+
+def test_it_steps_back_if_ptxas_runs_out_of_registers_but_not_from_other_failures(script):
+    script(tilec.ToolchainError("refused", None, "ptxas fatal : (C7602) Insufficient registers (80)"), CLEAN)
+    (remark,) = tilec.compile(axpy()).remarks
+    assert "rotate=False" in remark.message and "more registers" in remark.message
+    script(tilec.ToolchainError("refused", None, "syntax error"), CLEAN)
+    with pytest.raises(tilec.ToolchainError, match="syntax"):
+        tilec.compile(axpy())
 
 
 def test_if_no_build_is_clean_the_least_bad_is_kept_with_a_warning(script):

@@ -147,9 +147,7 @@ def random_arguments(rng):
         "rank": rank,
         "address": pick(rng.randrange(1 << 43) * 16, 0, 8, 2**57 - 32, 2**57),
         "dims": [pick(rng.randint(1, 1 << rng.randrange(32)), 0, 2**32, 2**32 + 1) for _ in range(rank)],
-        "strides": [
-            pick(rng.randrange(1 << rng.randrange(36)) * 16, 0, 24, 2**40 - 32, 2**40) for _ in range(rank - 1)
-        ],
+        "strides": [pick(rng.getrandbits(rng.randrange(36)) * 16, 0, 24, 2**40 - 32, 2**40) for _ in range(rank - 1)],
         "box": [first, *(pick(rng.randint(1, 1 << rng.randrange(7)), 0, 256, 257) for _ in range(rank - 1))],
         "element_strides": [pick(rng.choice([1, 1, 1, 2, 3]), 0, 8, 9) for _ in range(rank)],
         "interleave": rng.choice([0, 0, 0, 0, 1, 2]),

@@ -68,10 +68,9 @@ class TensorMap:
         # A copy only moves bits, so an unsigned type stands in for one that the driver lacks.
         code = next((n for n, known in enumerate(ELEMENT_TYPES) if known.name == dtype), tma.DTYPE_CODES[dtype.bytes])
         strides = tuple(stride * dtype.bytes for stride in array.strides[-2::-1])
-        arguments = MapArguments(
-            code, rank, array.address, array.shape[::-1], strides, sides[::-1], steps[::-1], 0,
-            _code("swizzle", swizzle, SWIZZLES), _code("l2_promotion", l2_promotion, L2_PROMOTIONS), int(bool(nan_fill)),
-        )  # fmt: skip
+        modes = 0, _code("swizzle", swizzle, SWIZZLES), _code("l2_promotion", l2_promotion, L2_PROMOTIONS)
+        axes = array.shape[::-1], strides, sides[::-1], steps[::-1]
+        arguments = MapArguments(code, rank, array.address, *axes, *modes, int(bool(nan_fill)))
         _require_accepted(arguments, _BUILDERS_NAMES, f"The tensor has shape {array.shape}, and the box is {sides}.")
         self._hold(_encoded(arguments))
         self._owner = array.owner

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from tilec.toolchain.nvcc import Binary, build
 from tilec.toolchain.tools import MissingToolError
 
 HOPEFUL = Facts()
+_TOO_FEW_REGISTERS = "Insufficient registers"  # ptxas gives up, where otherwise it would spill
 SourceHook = Callable[[str, Target], str]
 _source_hook: SourceHook | None = None
 _warning_registry: dict[Any, Any] = {}
@@ -67,6 +69,10 @@ class Variant:
                 yield Remark("slow", "spills", launch.loc, message)
             for loss in usage.losses:
                 yield Remark("slow", "ptxas", launch.loc, loss)
+
+    @property
+    def complaint(self) -> str:
+        return self.shortfall or next(self.losses()).message.partition(";")[0]
 
     @property
     def badness(self) -> tuple[bool, int, int]:
@@ -147,18 +153,24 @@ class Variants:
         if best.shortfall:
             advice = 'Drop flags that limit registers, or pass pass_configs={"tilec.warp_specialize": False}.'
             raise ResourceError(f"the kernel would wait forever: {best.shortfall}", self.program.loc, advice)
-        steps = range(attempts.index(best))
-        return best, [self._step_back_remark(attempts[i], attempts[i + 1].options) for i in steps]
+        steps = itertools.pairwise(attempts[: attempts.index(best) + 1])
+        return best, [self._step_back_remark(old.options, new.options, old.complaint) for old, new in steps]
 
-    def _step_back_remark(self, abandoned: Variant, options: Options) -> Remark:
-        before, after = dataclasses.asdict(abandoned.options), dataclasses.asdict(options)
+    def _step_back_remark(self, abandoned: Options, options: Options, cause: str) -> Remark:
+        before, after = dataclasses.asdict(abandoned), dataclasses.asdict(options)
         changes = ", ".join(f"{name}={value}" for name, value in after.items() if value != before[name])
-        cause = abandoned.shortfall or next(abandoned.losses()).message.partition(";")[0]
         return Remark("declined", "step back", self.program.loc, f"compiled again with {changes}, because {cause}")
 
     def _attempt(self, options: Options, facts: Facts) -> Variant:
         compiled = self._compile(options, facts)
-        binary = build(compiled.source, self.target.name, compiled.flags)
+        try:
+            binary = build(compiled.source, self.target.name, compiled.flags)
+        except ToolchainError as error:
+            fallback = compiled.fallback
+            if fallback is None or fallback == options or not any(_TOO_FEW_REGISTERS in note for note in error.notes):
+                raise
+            self._announce((self._step_back_remark(options, fallback, "one instruction needs more registers"),))
+            return self._attempt(fallback, facts)
         for launch in compiled.launches:
             if launch.entry not in binary.usage:
                 raise ToolchainError(f"the build holds no kernel named {launch.entry}", launch.loc)

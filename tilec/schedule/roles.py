@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import ChannelOp, TensorCopy
 from tilec.ir.slicing import backward_slice, without_dead_code
 from tilec.ir.stmt import Block, Stmt, transform
@@ -10,6 +11,8 @@ from tilec.ir.stmt import Block, Stmt, transform
 def _is_producers(stmt: Stmt) -> bool:
     if isinstance(stmt, ChannelOp):
         return stmt.kind in ("acquire", "commit")
+    if isinstance(stmt, MapUpdate):
+        return stmt.by_producer
     return isinstance(stmt, TensorCopy) and stmt.channel is not None
 
 

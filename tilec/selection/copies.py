@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
-from tilec.ir.buffer import Region
+from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Const, Expr, Load, Var, as_int, is_op, negate, select
+from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import TensorCopy
-from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store, written
+from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store, walk, written
 from tilec.layout.shared import SharedLayout
 
 SMALLEST_CP_ASYNC = 4  # bytes
@@ -32,8 +33,9 @@ def only_store(body: Block) -> Store | None:
     *bindings, last = body or (None,)
     if not all(isinstance(stmt, Let) for stmt in bindings) or (bindings and read_back(body)):
         return None
-    if isinstance(last, If) and (then := only_store(last.then)) and (otherwise := only_store(last.otherwise)):
-        if then.place == otherwise.place:
+    if isinstance(last, If):
+        then, otherwise = only_store(last.then), only_store(last.otherwise)
+        if then and otherwise and then.place == otherwise.place:
             last = Store(then.place, select(last.condition, then.value, otherwise.value), loc=last.loc)
     if not isinstance(last, Store):
         return None
@@ -93,7 +95,7 @@ def cp_async_obstacle(loop: Parallel, context: Context) -> str | None:
     return None
 
 
-def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context) -> TensorCopy | str:
+def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context, by_hand: bool = False) -> TensorCopy | str:
     """The loop as a TMA copy to or from a tile of this layout, or else why it cannot be one."""
     if not context.target.has(Feature.TMA):
         return f"{context.target} has no TMA"
@@ -114,7 +116,7 @@ def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context) -> Tenso
         return f"`{inner.buffer.name}` has no layout that TMA can write"
     if is_load and not has_plain_edges(outer, context):
         return f"`{outer.buffer.name}` has a safe value other than zero"
-    if obstacle := _tensor_obstacle(tensor[0], is_load, context):
+    if obstacle := _map_obstacle(outer.buffer, by_hand, context) or _tensor_obstacle(tensor[0], is_load, context):
         return obstacle
     box = _instruction_box(tile[0], [dim for _, dim in pairs], layout)
     if box is None:
@@ -139,11 +141,20 @@ def _box(element: Load, loop: Parallel) -> tuple[Region, dict[Var, int]] | None:
     return Region(element.buffer, tuple(start), tuple(sizes.get(dim, 1) for dim in range(len(start)))), dims
 
 
+def _map_obstacle(tensor: Buffer, by_hand: bool, context: Context) -> str | None:
+    if tensor.root.address is None:
+        return None
+    if not by_hand:
+        is_mapped = context.memory(tensor) is not None  # see schedule.pointer_loads
+        return None if is_mapped else f"`{tensor.name}` is made from a pointer, and has no tensor map"
+    if any(isinstance(stmt, MapUpdate) and stmt.tensor is tensor for stmt in walk(context.kernel.body)):
+        return None
+    return f"`{tensor.name}` is made from a pointer; use the tensor that T.update_tensor_map returns for it"
+
+
 def _tensor_obstacle(region: Region, is_load: bool, context: Context) -> str | None:
     tensor, name = region.buffer, region.buffer.name
     unit = tma.GLOBAL_ALIGNMENT // tensor.dtype.bytes
-    if tensor.root.address is not None:
-        return f"`{name}` is made from a pointer, and has no tensor map"
     if len(tensor.shape) > tma.MAX_RANK:
         return f"`{name}` has more than {tma.MAX_RANK} dimensions"
     if any(as_int(n) == 0 or (n.hi > tma.MAX_EXTENT and n.dtype.bits > 32) for n in tensor.shape):
