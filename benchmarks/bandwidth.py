@@ -33,7 +33,10 @@ class RowWise(method.Problem):
         return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight.float()
 
     def rival(self, x, *others):
-        others[-1].copy_(x)
+        """A copy by a kernel: in a CUDA graph, `copy_` becomes a transfer that is a third slower."""
+        import torch
+
+        torch.mul(x, 1, out=others[-1])
 
 
 def main():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tilec.backends.calls import Helper
 from tilec.backends.cuda.names import identifier
@@ -19,7 +21,7 @@ from tilec.inference.warp_reductions import split_warp_reductions
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
-from tilec.ir.launch import Compiled, Launch, SharedSpan
+from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
 from tilec.ir.program import Program
 from tilec.ir.stmt import Block, accesses, walk, written
 from tilec.layout.shared import SharedLayout
@@ -33,7 +35,9 @@ from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.views import resolve_views
 from tilec.schedule.plan import Schedule, schedule
+from tilec.selection.clears import fold_clears
 from tilec.selection.gemms import select_gemms
+from tilec.selection.held_operands import hold_operands
 
 Pass = Callable[[Block, Context], Block]
 
@@ -45,9 +49,11 @@ TILE_PASSES: tuple[Pass, ...] = (
     resolve_views,
     shape_loops,
     check_parallel_stores,
-    guard_masks,
     assign_thread_ranges,
     select_gemms,
+    fold_clears,
+    guard_masks,
+    hold_operands,
 )
 INFERENCE: tuple[Pass, ...] = (
     fix_given_layouts,
@@ -57,6 +63,7 @@ INFERENCE: tuple[Pass, ...] = (
     choose_swizzles,
 )
 
+REGISTER_HUNGRY = ("hold_operands", "defer_stores", "persistent", "rotate")  # given up in this order
 DEFAULT_OPTIONS, NO_FACTS = Options(), Facts()
 
 
@@ -77,15 +84,19 @@ def compile_program(
         used = {
             x for stmt in walk(lowered.body) for x in (*variables_of(stmt), *(e.buffer.root for e in stmt.elements()))
         }
-        parameters: list[Parameter] = [x for x in (*program.params, *program.scratch, *program.sizes) if x in used]
+        parameters: list[Parameter] = [
+            x for x in (*program.params, *program.scratch, *context.scratch, *program.sizes, COUNTER_SLOT) if x in used
+        ]
         parameters += lowered.tensor_maps
-        stored = frozenset(buffer for buffer in written(kernel.body) if buffer.scope == "global")
+        stored = frozenset(buffer for buffer in written(kernel.body) if buffer.scope == "global") | frozenset(
+            context.scratch
+        )
         sources.append(print_kernel(entry, lowered, plan, parameters, stored, context, helpers))
         spans = tuple(SharedSpan(tile.name, span.start, len(span)) for tile, span in plan.storage.spans.items())
         launches.append(
             Launch(
-                entry, kernel.loc, plan.grid, plan.threads, plan.storage.nbytes, tuple(parameters), stored, spans,
-                plan.registers.at_launch, plan.dependent_launch,
+                entry, kernel.loc, plan.grid, plan.threads, plan.storage.allocation, tuple(parameters), stored, spans,
+                plan.registers.at_launch, plan.dependent_launch, plan.cluster, plan.cooperative, tuple(context.scratch),
             )
         )  # fmt: skip
         layouts += _layouts(context)
@@ -155,9 +166,9 @@ def _step_back(plan: Schedule, context: Context) -> Options | None:
     """The options without the decision that asks most of the registers."""
     if plan.producer and plan.registers.blocks_per_sm != 1:
         return replace(context.options, share_sm=False)
-    if any(remark.topic == "rotation" and remark.verdict == "applied" for remark in context.remarks):
-        return replace(context.options, rotate=False)
-    return None
+    unforced = (name for name in REGISTER_HUNGRY if name in context.taken and getattr(context.options, name) is None)
+    changes: dict[str, Any] = dict.fromkeys(itertools.islice(unforced, 1), False)
+    return replace(context.options, **changes) if changes else None
 
 
 def _layouts(context: Context) -> list[tuple[str, str]]:

@@ -8,20 +8,37 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class Options:
     fast_math: bool = False
-    bounds_checks: bool = True
     insert_barriers: bool = True
+    insert_fences: bool = True
     compile_flags: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()  # pass_configs that were accepted and have no effect
 
-    # These change speed only. Each allows a decision, which is then taken where it is legal and pays.
+    # The rest change speed only. These are used wherever they are legal, unless switched off.
     wgmma: bool = True
     tma: bool = True
     warp_specialize: bool = True
-    defer_release: bool = True  # keep one K step of wgmma in flight
-    rotate: bool = True
-    guard_masks: bool = True
-    dependent_launch: bool = True
     share_sm: bool = True  # limit registers so that two blocks fit an SM
+
+    # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
+    fold_clears: bool | None = None
+    guard_masks: bool | None = None
+    hold_operands: bool | None = None
+    defer_release: bool | None = None
+    rotate: bool | None = None
+    warp_stores: bool | None = None
+    multicast: bool | None = None
+    persistent: bool | None = None
+    defer_stores: bool | None = None
+    tile_counter: bool | None = None
+    tile_order: bool | None = None
+    cache_hints: bool | None = None
+    late_sums: bool | None = None
+    skip_ones: bool | None = None
+    take_turns: bool | None = None
+    hold_waits: bool | None = None
+    dependent_launch: bool | None = None
+
+    max_sms: int | None = None  # the most blocks that a launch may have
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from tilec.backends import explicit, library, map_updates, mma, sync, wgmma
+from tilec.backends import clusters, explicit, library, map_updates, mma, sync, wgmma
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
@@ -18,9 +18,20 @@ from tilec.dtypes import bool_
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Expr, Load, Op, Var, all_of, as_expr, as_int, le, lt
-from tilec.ir.launch import TensorMapSpec
-from tilec.ir.scheduled import ChannelOp, Commit, Instruction, Prefetch, ProxyFence, TensorCopy, Wait
+from tilec.ir.expr import Expr, Load, Op, Var, all_of, as_expr, as_int, is_op, le, lt
+from tilec.ir.launch import COUNTER_SLOT, TensorMapSpec
+from tilec.ir.scheduled import (
+    ChannelOp,
+    Commit,
+    DrawTile,
+    Hold,
+    Instruction,
+    Prefetch,
+    ProxyFence,
+    TensorCopy,
+    Turn,
+    Wait,
+)
 from tilec.ir.stmt import (
     Atomic,
     Barrier,
@@ -67,6 +78,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
         Let(warp, library.UNIFORM(thread // WARP) if feeds_descriptors else thread // WARP, loc=loc),
         Let(lane, thread % WARP, loc=loc),
         *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.launched)),
+        Let(schedule.launched_blocks, clusters.GRID_SIZE(), loc=loc),
     ]
     head += [
         *explicit.prologue(schedule.consumer, site),
@@ -80,10 +92,11 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
         channels = channels_of(schedule.consumer)
         setup = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
         setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, kernel.threads // WARP, loc)]
-        head += [
-            If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc),
-            run(library.SYNC_BLOCK(), loc),
-        ]
+        meet = [library.SYNC_BLOCK()]
+        if any(channel.blocks > 1 for channel in channels):
+            meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]
+        head.append(If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc))
+        head += [run(call, loc) for call in meet]
 
         def role(note: str, is_producer: bool, block: Block) -> Block:
             change, count = (
@@ -142,6 +155,12 @@ class _Lowering:
                 return sync.lower_channel_op(stmt, site, not self.read_by_lanes.isdisjoint(stmt.channel.tiles))
             case Wait():
                 return sync.lower_wait(stmt, site)
+            case Hold():
+                return sync.lower_hold(stmt, site)
+            case Turn():
+                return sync.lower_turn(stmt, site)
+            case DrawTile():
+                return (Let(stmt.result, clusters.DRAW_TILE(COUNTER_SLOT, stmt.count), loc=loc),)
             case Commit():
                 return (run(library.CP_ASYNC_COMMIT(), loc),)
             case ProxyFence():
@@ -186,7 +205,7 @@ def _on_registers(stmt: _S, context: Context) -> _S:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr.buffer.scope == "fragment":
             return context.registers_of(expr.buffer)[flatten(expr.args, expr.buffer.extents),]
-        return expr
+        return library.UNIFORM(*expr.args) if is_op(expr, "warp_uniform") else expr
 
     return stmt.map_operands(lambda expr: expr.rewrite(rule))
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from tilec import dtypes as t
-from tilec.backends import library, wgmma
+from tilec.backends import clusters, library, wgmma
 from tilec.backends.calls import Helper, helper, pointer, run
 from tilec.backends.state import Site, unrolled
 from tilec.errors import Loc, ProgramError, ResourceError
-from tilec.hardware.targets import NAMED_BARRIERS, WARP
+from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.ir.context import Threads
-from tilec.ir.expr import Expr, as_int, cast, const, eq, op, reinterpret, select
-from tilec.ir.scheduled import Channel, ChannelOp, Wait
-from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, store, walk
+from tilec.ir.expr import Expr, cast, const, eq, op, reinterpret, select
+from tilec.ir.scheduled import Channel, ChannelOp, Hold, Turn, Wait
+from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 
 _COLLECTIVES = {
     "shfl_idx": "__shfl_sync", "shfl_xor": "__shfl_xor_sync", "shfl_up": "__shfl_up_sync",
@@ -19,6 +19,9 @@ _COLLECTIVES = {
     "match_any": "__match_any_sync", "sync_warp": "__syncwarp", "activemask": "__activemask",
     "block_count": "__syncthreads_count", "block_and": "__syncthreads_and", "block_or": "__syncthreads_or",
 }  # fmt: skip
+_BARRIER_ARRIVE = helper("""
+    DEVICE void pass_turn(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
+""")
 _MATCH_ALL = helper("""
     template <class T> DEVICE unsigned match_all(unsigned mask, T value) {
       int all_agree;
@@ -29,7 +32,7 @@ _MATCH_ALL = helper("""
 
 def open_barriers(channel: Channel, consumer_warps: int, loc: Loc) -> Block:
     def one_stage(stage: Expr) -> Block:
-        sides = ((channel.full, 1), (channel.empty, consumer_warps))
+        sides = ((channel.full, 1), (channel.empty, consumer_warps * channel.blocks))
         return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
 
     return unrolled("stage", channel.stages, one_stage, loc)
@@ -43,19 +46,45 @@ def start_position(channel: Channel, is_producer: bool, loc: Loc) -> Block:
 def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Block:
     channel, loc = stmt.channel, stmt.loc
     stage, phase, previous = channel.stage[()], channel.phase[()], channel.previous[()]
-    if stmt.kind == "acquire":
-        return (
-            run(library.MBARRIER_WAIT(pointer(channel.empty[stage,]), phase), loc),
-            run(library.MBARRIER_EXPECT(pointer(channel.full[stage,]), stmt.nbytes), loc),
-        )
+    full, empty = pointer(channel.full[stage,]), pointer(channel.empty[stage,])
+    if stmt.kind in ("acquire", "reserve"):
+        expect = [run(library.MBARRIER_EXPECT(full, stmt.nbytes), loc)] if stmt.kind == "acquire" else []
+        return run(library.MBARRIER_WAIT(empty, phase), loc), *expect
     if stmt.kind == "wait":
-        return (run(library.MBARRIER_WAIT(pointer(channel.full[stage,]), phase), loc),)
+        return (run(library.MBARRIER_WAIT(full, phase), loc),)
     if stmt.kind == "release":
-        arrive = run(library.MBARRIER_ARRIVE(pointer(channel.empty[previous,]), eq(site.lane, 0)), loc)
+        freed = pointer(channel.empty[previous,])
+        if channel.blocks > 1:
+            arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(freed, site.lane, template=channel.blocks), loc)
+        else:
+            arrive = run(library.MBARRIER_ARRIVE(freed, eq(site.lane, 0)), loc)
         return (run(library.SYNC_WARP(), loc), arrive) if has_lane_readers else (arrive,)
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
+    if stmt.kind == "drain":
+        return unrolled(
+            "stage", channel.stages, lambda _: (run(library.MBARRIER_WAIT(empty, phase), loc), *advance), loc
+        )
+    if stmt.kind == "publish":
+        return run(library.MBARRIER_ARRIVE(full, True), loc), *advance
     return (store(previous, stage, loc), *advance) if stmt.kind == "advance" else advance
+
+
+def lower_hold(hold: Hold, site: Site) -> Block:
+    pins = (wgmma.pin(fragment, site.context, hold.loc) for fragment in hold.fragments if fragment.dtype.bits == 32)
+    return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site, False)
+
+
+def lower_turn(turn: Turn, site: Site) -> Block:
+    """Warpgroup g waits for its turn on barrier g + 1, where the one before it arrives."""
+    groups, group, loc = site.threads.size // WARPGROUP, site.warp // (WARPGROUP // WARP), turn.loc
+    take = run(library.NAMED_BARRIER(group + 1, 2 * WARPGROUP), loc)
+    hand_on = run(_BARRIER_ARRIVE(select(eq(group, groups - 1), 1, group + 2), 2 * WARPGROUP), loc)
+    if turn.kind in ("take", "pass"):
+        return (take if turn.kind == "take" else hand_on,)
+    return (
+        guarded(eq(group, groups - 1), [hand_on], loc) if turn.kind == "start" else guarded(eq(group, 0), [take], loc)
+    )
 
 
 def lower_wait(wait: Wait, site: Site) -> Block:
@@ -71,7 +100,10 @@ class BarrierNumbers:
     """Gives each range of threads a named barrier that the program does not use itself."""
 
     def __init__(self, body: Block, launched: int) -> None:
-        taken = {as_int(stmt.number) for stmt in walk(body) if isinstance(stmt, Barrier) and stmt.number is not None}
+        numbers = [stmt.number for stmt in walk(body) if isinstance(stmt, Barrier) and stmt.number is not None]
+        taken = {n for n in range(NAMED_BARRIERS) for number in numbers if number.lo <= n <= number.hi < NAMED_BARRIERS}
+        if any(isinstance(stmt, Turn) for stmt in walk(body)):
+            taken.update(range(1, launched // WARPGROUP + 1))
         self._free = [number for number in range(1, NAMED_BARRIERS) if number not in taken]
         self._numbers: dict[Threads, int] = {}
         self._launched = launched

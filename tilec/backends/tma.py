@@ -7,17 +7,33 @@ import functools
 from tilec.backends import library
 from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
 from tilec.backends.state import Site, unrolled
-from tilec.dtypes import int32, uint64
+from tilec.dtypes import bool_, int32, uint64
 from tilec.hardware import tma
-from tilec.ir.expr import Expr, Var, cast, eq, op
+from tilec.ir.expr import Expr, Load, Var, cast, eq, op
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.scheduled import TensorCopy
 from tilec.ir.stmt import Block, guarded
 
+_MAP_AT = helper(
+    "DEVICE const TensorMap& tensor_map_at(const void* address) { return *(const TensorMap*)address; }\n"
+    "DEVICE const TensorMap& tensor_map_at(long long address) { return *(const TensorMap*)address; }",
+    library.TENSOR_MAP,
+)
+
 
 def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
-    """A load already runs in one thread. A store is issued by the first of its threads, which later waits for it."""
-    tensor, loc = copy.tensor.buffer, copy.loc
+    """A load already runs in one thread. A store is issued by one of its threads, which later waits for it."""
+    if copy.channel:
+        return issue_boxes(copy, site, copy.channel.full[copy.channel.stage[()],])
+    if copy.by_each_warp:
+        copy = copy.map_operands(lambda expr: expr.substitute({site.context.kernel.thread: site.thread}))
+    is_leader = library.ELECT(dtype=bool_) if copy.by_each_warp else eq(site.thread, 0)
+    return guarded(is_leader, [*issue_boxes(copy, site, None), run(library.TMA_COMMIT(), copy.loc)], copy.loc)
+
+
+def tensor_map_of(copy: TensorCopy, site: Site) -> Var:
+    """The parameter through which the launch passes the copy's map."""
+    tensor = copy.tensor.buffer
     sizes = {dim: size for (dim, _), size in zip(copy.pairs, copy.box, strict=True)}
     spec = TensorMapSpec(
         tensor.root,
@@ -28,16 +44,22 @@ def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
         tma.SWIZZLE_CODES[site.context.tiles[copy.tile.buffer].panel],
         tma.L2_PROMOTION_128_BYTES,
     )
-    tensor_map = site.tensor_maps.setdefault(spec, Var(f"{tensor.name}_map", uint64))
-    instruction = _instruction(copy.channel is not None, len(tensor.shape), copy.eviction)
-    barrier = [pointer(copy.channel.full[copy.channel.stage[()],])] if copy.channel else []
+    return site.tensor_maps.setdefault(spec, Var(f"{tensor.name}_map", uint64))
+
+
+def issue_boxes(copy: TensorCopy, site: Site, barrier: Load | None) -> Block:
+    """One thread's instructions: loads that complete on `barrier`, or without one, stores."""
+    loc = copy.loc
+    tensor_map = tensor_map_of(copy, site) if copy.map_address is None else _MAP_AT(copy.map_address, dtype=uint64)
+    instruction = _instruction(barrier is not None, len(copy.tensor.extents), copy.eviction, copy.multicast is not None)
+    signals = [pointer(barrier), *([] if copy.multicast is None else [copy.multicast])] if barrier is not None else []
     # A staged tile has one more leading dimension than the tile that the pairs were made for.
     shift = len(copy.tile.extents) - 1 - copy.pairs[-1][1]
 
     def boxes(depth: int, in_tensor: list[Expr], in_tile: list[Expr]) -> Block:
         if depth == len(copy.pairs):
             corner = engine_pointer(copy.tile.buffer[in_tile])
-            return (run(instruction(corner, tensor_map, *barrier, *map(_coordinate, in_tensor[::-1])), loc),)
+            return (run(instruction(corner, tensor_map, *signals, *map(_coordinate, in_tensor[::-1])), loc),)
         (outer, inner), size = copy.pairs[depth], copy.box[depth]
 
         def one(number: Expr) -> Block:
@@ -47,8 +69,7 @@ def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
 
         return unrolled("box", copy.tensor.extents[outer] // size, one, loc)
 
-    issue = boxes(0, list(copy.tensor.start), list(copy.tile.start))
-    return issue if copy.channel else guarded(eq(site.thread, 0), [*issue, run(library.TMA_COMMIT(), loc)], loc)
+    return boxes(0, list(copy.tensor.start), list(copy.tile.start))
 
 
 def _moved(indices: list[Expr], dim: int, distance: Expr) -> list[Expr]:
@@ -62,28 +83,27 @@ def _coordinate(index: Expr) -> Expr:
 
 
 @functools.cache
-def _instruction(is_load: bool, rank: int, eviction: str) -> Helper:
-    policy = tma.EVICTION_POLICIES.get(eviction)
-    hint, hint_operand = (".L2::cache_hint", f", {policy:#x}") if policy else ("", "")
-    names = "xyzwv"[:rank]
-    box = f"[%1, {library.operand_list(2 + is_load, rank)}]"
+def _instruction(is_load: bool, rank: int, eviction: str, is_multicast: bool) -> Helper:
+    operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:
-        instruction = f"shared::cluster.global.mbarrier::complete_tx::bytes{hint} [%0], {box}, [%2]{hint_operand};"
+        operands["void* barrier"] = '"r"(shared_address(barrier))'
+    if is_multicast:
+        operands["unsigned short blocks"] = '"h"(blocks)'
+    box = f"[%1, {library.operand_list(len(operands), rank)}]"
+    operands |= {f"int {name}": f'"r"({name})' for name in "xyzwv"[:rank]}
+    policy = tma.EVICTION_POLICIES.get(eviction)
+    modifiers = ".multicast::cluster" * is_multicast + ".L2::cache_hint" * bool(policy)
+    extras = ", %3" * is_multicast + (f", {policy:#x}" if policy else "")
+    if is_load:
+        instruction = f"shared::cluster.global.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
     else:
-        instruction = f"global.shared::cta.bulk_group{hint} {box}, [%0]{hint_operand};"
-    name = f"tma_{'load' if is_load else 'store'}_{rank}d" + f"_{eviction}" * bool(policy)
-    parameters = ["void* tile", "const TensorMap& map", *["void* barrier"] * is_load, *(f"int {n}" for n in names)]
-    inputs = [
-        '"r"(shared_address(tile))',
-        '"l"(&map)',
-        *['"r"(shared_address(barrier))'] * is_load,
-        *(f'"r"({n})' for n in names),
-    ]
+        instruction = f"global.shared::cta.bulk_group{modifiers} {box}, [%0]{extras};"
+    name = f"tma_{'load' if is_load else 'store'}{'_multicast' * is_multicast}_{rank}d" + f"_{eviction}" * bool(policy)
     return helper(
         f"""
-        DEVICE void {name}({", ".join(parameters)}) {{
+        DEVICE void {name}({", ".join(operands)}) {{
           asm volatile("cp.async.bulk.tensor.{rank}d.{instruction}"
-                       :: {", ".join(inputs)} : "memory");
+                       :: {", ".join(operands.values())} : "memory");
         }}""",
         library.SHARED_ADDRESS,
         library.TENSOR_MAP,

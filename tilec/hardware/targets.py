@@ -13,6 +13,7 @@ REGISTERS_PER_SM = 65536
 MAX_REGISTERS = 255
 RESERVED_SHARED = 1024  # bytes of an SM's shared memory that each resident block loses
 NAMED_BARRIERS = 16
+L2_SHARE = 16 << 20  # bytes that can be counted on to stay in L2 while all SMs use them
 VECTOR_BYTES = 16  # the widest load or store of one thread
 
 
@@ -31,6 +32,7 @@ class Target:
     capability: tuple[int, int]
     shared_bytes: int  # for one block
     features: Feature
+    sms: int  # of the usual card, for judging what pays; a launch asks the card itself
 
     def __str__(self) -> str:
         return self.name
@@ -44,13 +46,13 @@ _SINCE_HOPPER = Feature.MMA_FP8 | Feature.TMA | Feature.STMATRIX | Feature.WIDE_
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", (8, 0), 163 << 10, Feature.NONE),
-        Target("sm_86", (8, 6), 99 << 10, Feature.NONE),
-        Target("sm_89", (8, 9), 99 << 10, Feature.MMA_FP8),
-        Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA),
-        Target("sm_100a", (10, 0), 227 << 10, _SINCE_HOPPER),
-        Target("sm_103a", (10, 3), 227 << 10, _SINCE_HOPPER),
-        Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER),
+        Target("sm_80", (8, 0), 163 << 10, Feature.NONE, 108),
+        Target("sm_86", (8, 6), 99 << 10, Feature.NONE, 84),
+        Target("sm_89", (8, 9), 99 << 10, Feature.MMA_FP8, 128),
+        Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA, 132),
+        Target("sm_100a", (10, 0), 227 << 10, _SINCE_HOPPER, 148),
+        Target("sm_103a", (10, 3), 227 << 10, _SINCE_HOPPER, 160),
+        Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER, 170),
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90a"]

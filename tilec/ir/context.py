@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tilec.errors import Remarks
+from tilec.errors import Loc, Remarks
 from tilec.hardware.targets import VECTOR_BYTES, WARP, Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, cast
@@ -49,7 +49,27 @@ class Context:
     tiles: dict[Buffer, SharedLayout] = field(default_factory=dict)
     panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
     scratch: list[Buffer] = field(default_factory=list)  # global buffers that the launch must allocate
+    mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one
+    counters: list[Load] = field(default_factory=list)  # scalars of the schedule's, which are 0 at launch
+    taken: set[str] = field(default_factory=set)  # the options of the decisions taken
     _registers: dict[Buffer, Buffer] = field(default_factory=dict)
+
+    def decide(
+        self, option: str, loc: Loc, benefit: str, obstacle: str | None = None, doubt: str | None = None
+    ) -> bool:
+        """Settles a transformation, and leaves a remark. An obstacle makes it illegal; a doubt says it would not pay."""
+        forced = getattr(self.options, option)
+        reason = "it is switched off" if forced is False else obstacle or (None if forced else doubt)
+        if reason:
+            self.remarks.declined(option, loc, reason)
+        else:
+            self.remarks.applied(option, loc, benefit)
+            self.taken.add(option)
+        return not reason
+
+    def silent(self) -> Context:
+        """For trying something out: its remarks are dropped."""
+        return replace(self, remarks=Remarks())
 
     @property
     def block(self) -> Threads:
@@ -80,7 +100,8 @@ class Context:
     def memory(self, buffer: Buffer) -> Buffer | None:
         """Equal for buffers that may overlap: None stands for all that raw pointers and aliases can reach."""
         root = buffer.root
-        return None if root.address is not None or root in self.kernel.may_alias else root
+        is_raw = root.address is not None and root not in self.mapped
+        return None if is_raw or root in self.kernel.may_alias else root
 
     def multiple(self, expr: Expr) -> int:
         return expr.substitute(self.refined).multiple

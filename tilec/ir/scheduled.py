@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilec.ir.buffer import Access, Buffer, Region
-from tilec.ir.expr import Expr
+from tilec.ir.expr import Expr, Op, Var
 from tilec.ir.stmt import Block, Queue, Stmt
 
 
@@ -23,6 +23,7 @@ class Channel:
     stage: Buffer  # these three are scalars of each thread
     phase: Buffer
     previous: Buffer
+    blocks: int = 1  # of the cluster, which fill each other's rings and so free a stage together
 
     def __repr__(self) -> str:
         return self.name
@@ -33,18 +34,20 @@ class ChannelOp(Stmt):
     """The producer does acquire, its loads, and commit. A consumer does wait, its reads, advance, and release.
 
     Release frees the stage that the last advance left behind, so it may be put off until just before the next.
+    A producer that fills a stage with its own stores does reserve and publish. Drain waits until all stages are free.
     """
 
-    kind: Literal["acquire", "commit", "wait", "advance", "release"]
+    kind: Literal["acquire", "commit", "reserve", "publish", "drain", "wait", "advance", "release"]
     channel: Channel
     nbytes: int = 0  # what an acquire expects to land
 
-    def accesses(self) -> Iterator[Access]:
-        # Readers index by `stage`, so these effects also keep them between the wait and the advance.
-        if self.kind != "release":
-            yield Access(self.channel.stage, "write", ())
-        if self.kind in ("acquire", "advance", "release"):
-            yield Access(self.channel.previous, "read" if self.kind == "release" else "write", ())
+    @property
+    def position_effects(self) -> tuple[set[Buffer], set[Buffer]]:
+        """(reads, writes) that keep it in order. Readers index by `stage`, so they stay between wait and advance."""
+        channel = self.channel
+        if self.kind == "release":
+            return {channel.previous}, set()
+        return set(), {channel.stage, channel.previous} if self.kind in ("acquire", "advance") else {channel.stage}
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,7 @@ class TensorCopy(Stmt):
     eviction: str
     channel: Channel | None = None
     multicast: Expr | None = None  # a mask of the cluster's blocks that receive a load
+    by_each_warp: bool = False  # each warp stores a box of its own
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
 
     @property
@@ -102,6 +106,40 @@ class Prefetch(Stmt):
 
     body: Block
     block_fields = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
+class WarpStore(Prefetch):
+    """Each warp stores one piece of a fragment through a buffer of its own, with all the waits that this needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class DrawTile(Stmt):
+    """Takes the next number below `count` from the launch's counter, which the last draw sets back to zero."""
+
+    result: Var
+    count: Expr
+    binding_fields = ("result",)
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Stmt):
+    """The block's warpgroups hand one token round, in order. The last starts it, and the first takes it in the end."""
+
+    kind: Literal["start", "take", "pass", "end"]
+
+
+@dataclass(frozen=True, eq=False)
+class Hold(Stmt):
+    """Keeps the arithmetic on `fragments` ahead of the next wait, by waiting again for a stage that is already full."""
+
+    channel: Channel
+    fragments: tuple[Buffer, ...]
+
+
+def warp_uniform(value: Expr) -> Expr:
+    """Says that all lanes have the same value, which lets ptxas use uniform registers."""
+    return Op("warp_uniform", (value,), value.dtype)
 
 
 @dataclass(frozen=True, eq=False)

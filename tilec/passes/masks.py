@@ -5,22 +5,23 @@ from __future__ import annotations
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Op, is_op, linear, negate, op, terms_of
 from tilec.ir.stmt import Block, If, Parallel, Stmt, Store, guarded, transform, written
+from tilec.ir.taint import divergence
 
 
 def guard_masks(body: Block, context: Context) -> Block:
     """Legal since the loop changes nothing when the bound holds, and the bound is the same in every thread."""
 
+    taint = divergence(body, context.kernel.thread)
+
     def rule(loop: Stmt) -> Block:
         if not isinstance(loop, Parallel) or (keeps := _keeping_condition(loop)) is None:
             return (loop,)
-        if not context.options.guard_masks:
-            context.remarks.declined("mask", loop.loc, "guard_masks is off")
+        keeps_all = _holds_throughout(keeps, loop)
+        is_unknown = keeps_all == FALSE or taint.in_value(keeps_all)
+        obstacle = "no bound on the loop's indices shows when it keeps everything" if is_unknown else None
+        benefit = "skipped when its indices' bounds show that it keeps every element"
+        if not context.decide("guard_masks", loop.loc, benefit, obstacle):
             return (loop,)
-        keeps_all = _holds_throughout(keeps, loop, context)
-        if keeps_all == FALSE:
-            context.remarks.declined("mask", loop.loc, "no bound on the loop's indices shows when it keeps everything")
-            return (loop,)
-        context.remarks.applied("mask", loop.loc, "skipped when its indices' bounds show that it keeps every element")
         return guarded(negate(keeps_all), [loop], loop.loc)
 
     return transform(body, rule)
@@ -39,19 +40,19 @@ def _keeping_condition(loop: Parallel) -> Expr | None:
     return None
 
 
-def _holds_throughout(condition: Expr, loop: Parallel, context: Context) -> Expr:
+def _holds_throughout(condition: Expr, loop: Parallel) -> Expr:
     """A condition without the loop's variables that implies `condition` in every iteration."""
-    if condition.reads_memory or context.kernel.thread in condition.variables:
+    if condition.reads_memory:
         return FALSE
     if condition.variables.isdisjoint(loop.vars):
         return condition
     if not isinstance(condition, Op):
         return FALSE
     if condition.name in ("and", "or"):
-        return op(condition.name, *(_holds_throughout(part, loop, context) for part in condition.args))
+        return op(condition.name, *(_holds_throughout(part, loop) for part in condition.args))
     if condition.name == "not" and isinstance(inner := condition.args[0], Op) and inner.name in ("and", "or"):
         opposite = op("or" if inner.name == "and" else "and", *map(negate, inner.args))
-        return _holds_throughout(opposite, loop, context)
+        return _holds_throughout(opposite, loop)
     if condition.name not in ("lt", "le") or condition.args[0].dtype not in ("int32", "int64"):
         return FALSE
     gap = condition.args[0] - condition.args[1]

@@ -1,35 +1,109 @@
-"""Renumbers the blocks as T.use_swizzle asks, so that those which run together share their operands in L2."""
+"""Decides which tile of the grid each number stands for: tiles that run together should share their operands in L2,
+and long tiles should start first. Legal since blocks are independent."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.hardware.targets import L2_SHARE
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_int, cast, eq, op, select
-from tilec.ir.stmt import Block, Let, Stmt
+from tilec.ir.evaluate import evaluate, is_enumerable
+from tilec.ir.expr import Expr, as_int, eq, op, select
+from tilec.ir.scheduled import TensorCopy
+from tilec.ir.stmt import Block, For, walk
+from tilec.ir.taint import Taint
+
+DEFAULT_PANEL = 8
+Namer = Callable[[str, Expr], Expr]  # binds a value to a name
 
 
-def bind_block_indices(body: Block, launched: tuple[Var, Var, Var], context: Context) -> Block:
-    """Binds the program's block indices, given those of the launch."""
+@dataclass(frozen=True)
+class RowMajor:
+    def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
+        return [number % grid[0], number // grid[0] % grid[1], number // (grid[0] * grid[1])]
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Walks down a panel of `height` tiles first, then across it, and back across the next."""
+
+    height: int
+    across: int
+
+    def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
+        width, height = grid[self.across], grid[1 - self.across]
+        in_plane = number if as_int(grid[2]) == 1 else named("in_plane", number % (width * height))
+        panel = named("panel", in_plane // (width * self.height))
+        within = named("within", in_plane % (width * self.height))
+        rows = named("rows", op("max", op("min", height - panel * self.height, self.height), 1))
+        along = select(eq(panel % 2, 0), within // rows, width - 1 - within // rows)
+        down = panel * self.height + within % rows
+        return [*((along, down) if self.across == 0 else (down, along)), number // (width * height)]
+
+
+@dataclass(frozen=True)
+class LongestFirst:
+    """Walks `axis` from its long end, for one section of the other indices at a time, whose operands fit in L2."""
+
+    axis: int
+    backwards: bool
+    section: int
+
+    def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
+        length, (first, _) = grid[self.axis], (axis for axis in range(3) if axis != self.axis)
+        position = number // self.section % length
+        other = named("other", number // (length * self.section) * self.section + number % self.section)
+        indices = [other % grid[first], other // grid[first]]
+        indices.insert(self.axis, length - 1 - position if self.backwards else position)
+        return indices
+
+
+Order = RowMajor | Panels | LongestFirst
+
+
+def choose_order(producer: Block, context: Context) -> Order:
+    kernel, asked = context.kernel, context.kernel.block_order
+    is_flat = 1 in (as_int(kernel.grid[0]), as_int(kernel.grid[1]))
+    if asked is not None:
+        obstacle = "the grid is a single row or column" if is_flat else None
+        if kernel.cluster != (1, 1, 1):
+            obstacle = "the program's own clusters fix which blocks run together"
+        is_taken = context.decide("tile_order", asked.loc, f"blocks walk panels of {asked.panel}", obstacle)
+        return Panels(asked.panel, int(asked.order != "row")) if is_taken else RowMajor()
+    loads = [stmt for stmt in walk(producer) if isinstance(stmt, TensorCopy)]
+    if not loads:
+        return RowMajor()
+    if order := _longest_first(producer, context):
+        benefit = f"the longest tiles start first, in sections of {order.section}"
+        return order if context.decide("tile_order", kernel.loc, benefit) else RowMajor()
+    taints = [Taint(producer, [var], lambda buffer: False) for var in kernel.block[:2]]
+    uses = {tuple(taint.in_operands(load) for taint in taints) for load in loads}
+    doubt = None if {(True, False), (False, True)} <= uses and not is_flat else "neighbours along x already share most"
+    benefit = f"blocks walk panels of {DEFAULT_PANEL}, since rows and columns of the grid each share an operand"
+    return Panels(DEFAULT_PANEL, 0) if context.decide("tile_order", kernel.loc, benefit, doubt=doubt) else RowMajor()
+
+
+def _longest_first(producer: Block, context: Context) -> LongestFirst | None:
     kernel = context.kernel
-    values: list[Expr] = list(launched)
-    bindings: list[Stmt] = []
-    order = kernel.block_order
-    loc = order.loc if order else kernel.loc
-
-    def named(name: str, value: Expr) -> Expr:
-        bindings.append(Let(var := Var.like(name, value), value, loc=loc))
-        return var
-
-    if order is not None and 1 in (as_int(kernel.grid[0]), as_int(kernel.grid[1])):
-        context.remarks.declined("block order", loc, "the grid is a single row or column")
-    elif order is not None:
-        across, down = (0, 1) if order.order == "row" else (1, 0)
-        width, height = kernel.grid[across], kernel.grid[down]
-        number = named("number", launched[1] * kernel.grid[0] + launched[0])
-        panel = named("panel", number // (width * order.panel))
-        within = named("within", number % (width * order.panel))
-        rows = named("rows", op("max", op("min", height - panel * order.panel, order.panel), 1))
-        values[down] = panel * order.panel + within % rows
-        values[across] = select(eq(panel % 2, 0), within // rows, width - 1 - within // rows)
-        context.remarks.applied("block order", loc, f"blocks walk panels of {order.panel}")
-    bindings += [Let(var, cast(value, var.dtype), loc=loc) for var, value in zip(kernel.block, values, strict=True)]
-    return (*bindings, *body)
+    for loop in (stmt for stmt in walk(producer) if isinstance(stmt, For)):
+        axes = [axis for axis, var in enumerate(kernel.block) if var in loop.extent.variables]
+        if len(axes) != 1 or not is_enumerable(loop.extent, loop.extent.variables):
+            continue
+        # Sizes known only at the launch are taken to be large.
+        ends = np.array([0, min(kernel.grid[axes[0]].hi, 64) - 1], np.int64)
+        trips = evaluate(
+            loop.extent, {**dict.fromkeys(loop.extent.variables, np.int64(1 << 16)), kernel.block[axes[0]]: ends}
+        )
+        if trips[0] == trips[1]:
+            continue
+        copies = (stmt.tile for stmt in walk(loop.body) if isinstance(stmt, TensorCopy))
+        per_trip = sum(math.prod(tile.extents) * tile.buffer.dtype.bytes for tile in copies)
+        fit = L2_SHARE // max(per_trip * int(min(loop.extent.hi, max(trips) * 4)), 1)
+        others = math.prod(extent.multiple for axis, extent in enumerate(kernel.grid) if axis != axes[0])
+        section = max(n for n in range(1, min(max(fit, 1), 1024) + 1) if others % n == 0)
+        return LongestFirst(axes[0], bool(trips[1] > trips[0]), section)
+    return None

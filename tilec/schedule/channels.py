@@ -14,9 +14,20 @@ from tilec.hardware.targets import MAX_THREADS, WARPGROUP, Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
+from tilec.ir.expr import as_expr
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy
-from tilec.ir.stmt import Barrier, Block, Collective, Extern, For, Jump, OnThreads, Stmt, walk, written
+from tilec.ir.stmt import (
+    Block,
+    For,
+    OnThreads,
+    Stmt,
+    redirect,
+    transform,
+    walk,
+    written,
+)
 from tilec.ir.taint import Taint
+from tilec.schedule.explicit import synchronises_by_hand
 from tilec.schedule.sessions import Session, find_sessions
 from tilec.selection.copies import tensor_copy, tile_load
 
@@ -66,19 +77,11 @@ def form_channels(body: Block, context: Context) -> Block:
 
 
 def _kernel_obstacle(body: Block, context: Context) -> str | None:
-    if not (context.options.warp_specialize and context.options.insert_barriers):
+    if not context.options.warp_specialize:
         return "warp specialisation is switched off"
     if not context.block.are_whole() or context.kernel.threads + WARPGROUP > MAX_THREADS:
         return f"a block of {context.kernel.threads} threads leaves no whole warpgroup to add"
-    for stmt in walk(body):
-        counts_threads = (
-            (isinstance(stmt, Barrier) and stmt.number is not None)
-            or (isinstance(stmt, Collective) and stmt.name.startswith("block_"))
-            or (isinstance(stmt, Extern) and any("__syncthreads" in text for text in context.kernel.prelude))
-        )
-        if counts_threads or (isinstance(stmt, Jump) and stmt.kind == "return"):
-            return f"line {stmt.loc.line} synchronises or ends the block's threads by hand"
-    return None
+    return synchronises_by_hand(body, context)
 
 
 def _loads(session: Session, taint: Taint, changed: set[Buffer | None], context: Context) -> list[TensorCopy] | str:
@@ -104,15 +107,8 @@ def _open_channel(
 ) -> None:
     first = next(iter(fed.values()))
     stages = max(session.loop.stages if session.loop else 1 for session in first)
-    name = "_".join(tile.name for tile in fed)
-    rings = {tile: Buffer.new(tile.name, (stages, *tile.extents), tile.dtype, "shared", tile.loc) for tile in fed}
-    full, empty = (Buffer.new(f"{name}_{side}", (stages,), uint64, "shared") for side in ("full", "empty"))
-    stage, phase, previous = (
-        Buffer.new(f"{name}_{part}", (), int32, "local", first[0].tile.loc) for part in ("stage", "phase", "previous")
-    )
-    channel = Channel(name, tuple(rings.values()), stages, full, empty, stage, phase, previous)
-    for tile, ring in rings.items():
-        context.tiles[ring] = context.tiles[tile].staged(stages)
+    channel = new_channel(list(fed), stages, context)
+    rings = dict(zip(fed, channel.tiles, strict=True))
 
     for together in zip(*fed.values(), strict=True):
         block, users = together[0].block, together[0].users
@@ -127,4 +123,36 @@ def _open_channel(
             context.remarks.applied("tma", fill.loc, f"a producer warp loads this tile by TMA, into a ring of {stages}")
         for session in together:
             for stmt in (*session.fills, *session.users):
-                edits.rename(stmt, session.tile, rings[session.tile], (stage[()],))
+                edits.rename(stmt, session.tile, rings[session.tile], (channel.stage[()],))
+
+
+def new_channel(tiles: list[Buffer], stages: int, context: Context) -> Channel:
+    name, loc = "_".join(tile.name for tile in tiles), tiles[0].loc
+    rings = tuple(Buffer.new(tile.name, (stages, *tile.extents), tile.dtype, "shared", tile.loc) for tile in tiles)
+    for tile, ring in zip(tiles, rings, strict=True):
+        context.tiles[ring] = context.tiles[tile].staged(stages)
+    full, empty = (Buffer.new(f"{name}_{side}", (stages,), uint64, "shared") for side in ("full", "empty"))
+    stage, phase, previous = (
+        Buffer.new(f"{name}_{x}", (), int32, "local", loc) for x in ("stage", "phase", "previous")
+    )
+    return Channel(name, rings, stages, full, empty, stage, phase, previous)
+
+
+def with_channel(body: Block, old: Channel, new: Channel) -> Block:
+    def rule(stmt: Stmt) -> Block:
+        return (
+            replace(stmt, channel=new) if isinstance(stmt, ChannelOp | TensorCopy) and stmt.channel is old else stmt,
+        )
+
+    return redirect(transform(body, rule), dict(zip(old.tiles, new.tiles, strict=True)))
+
+
+def deepened(channel: Channel, stages: int, context: Context) -> Channel:
+    def longer(ring: Buffer) -> Buffer:
+        return replace(ring, shape=(as_expr(stages), *ring.shape[1:]))
+
+    rings = tuple(map(longer, channel.tiles))
+    context.tiles.update(
+        {new: context.tiles[old].staged(stages) for old, new in zip(channel.tiles, rings, strict=True)}
+    )
+    return replace(channel, tiles=rings, stages=stages, full=longer(channel.full), empty=longer(channel.empty))

@@ -4,52 +4,84 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilec.hardware.registers import RegisterPlan
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
-from tilec.ir.stmt import Block
+from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
+from tilec.ir.stmt import Block, store, walk
 from tilec.schedule.barriers import insert_barriers
-from tilec.schedule.block_order import bind_block_indices
 from tilec.schedule.channels import form_channels
-from tilec.schedule.explicit import resolve_explicit
+from tilec.schedule.explicit import demands_of, resolve_explicit
+from tilec.schedule.grid import plan_grid
 from tilec.schedule.map_updates import update_tensor_maps
+from tilec.schedule.multicast import form_clusters
+from tilec.schedule.overlap import hold_waits, take_turns
+from tilec.schedule.pointer_loads import map_pointer_loads
 from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
-from tilec.schedule.registers import RegisterPlan, plan_registers
+from tilec.schedule.registers import plan_registers
 from tilec.schedule.roles import split_roles
 from tilec.schedule.rotation import rotate_loops
-from tilec.schedule.storage import Storage, plan_storage
-from tilec.schedule.stores import store_by_tma
+from tilec.schedule.scaling import skip_unit_scaling
+from tilec.schedule.storage import Storage, channels_of, plan_storage
+from tilec.schedule.stores import hint_streaming_stores, store_by_tma
 from tilec.schedule.waits import insert_waits
+from tilec.schedule.warp_stores import store_by_warps
+
+# These see one program in which both roles' statements stand in their serial order.
+BEFORE_ROLES = (
+    resolve_explicit,
+    map_pointer_loads,
+    form_channels,
+    prefetch_loads,
+    make_loads_asynchronous,
+    store_by_warps,
+    store_by_tma,
+    hint_streaming_stores,
+    rotate_loops,
+    update_tensor_maps,
+)
+AFTER_BARRIERS = (skip_unit_scaling, take_turns, hold_waits)
 
 
 @dataclass(frozen=True)
 class Schedule:
     grid: tuple[Expr, Expr, Expr]
-    launched: tuple[Var, Var, Var]  # the hardware's block indices
+    cluster: tuple[int, int, int]
+    launched: tuple[Var, ...]  # the hardware's block indices
+    launched_blocks: Var  # along x
     threads: int  # with the producer's
     producer: Block
     consumer: Block
     storage: Storage
     registers: RegisterPlan
     dependent_launch: bool
+    cooperative: bool
 
 
 def schedule(body: Block, context: Context) -> Schedule:
-    kernel = context.kernel
-    x, y, z = (Var.like(f"block_{axis}", var) for axis, var in zip("xyz", kernel.block, strict=True))
-    body = bind_block_indices(body, (x, y, z), context)
-    for decide in (
-        resolve_explicit, form_channels, prefetch_loads, make_loads_asynchronous, store_by_tma, rotate_loops,
-        update_tensor_maps,
-    ):  # fmt: skip
+    loc = context.kernel.loc
+    for decide in BEFORE_ROLES:
         body = decide(body, context)
-    producer, consumer = split_roles(body)
+    demands = demands_of(body, context)
+    body, cluster = form_clusters(body, context)
+    grid = plan_grid(*split_roles(body), cluster, context)
+
+    # No block may end while its partner can still free a stage in it, nor while TMA reads its buffers.
+    drains = [ChannelOp("drain", channel, loc=loc) for channel in channels_of(grid.producer) if channel.blocks > 1]
+    producer, consumer = (*grid.producer, *drains), (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
+    if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
+        consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
+
     storage = plan_storage(consumer, context)
     consumer = insert_barriers(insert_waits(consumer, storage, context), storage, context)
-    registers = plan_registers(consumer, bool(producer), storage.nbytes, context)
-    dependent_launch = bool(producer) and context.options.dependent_launch
-    if dependent_launch:
-        context.remarks.applied(
-            "dependent launch", kernel.loc, "the block sets itself up while the previous kernel ends"
-        )
-    threads = kernel.threads + registers.producer_threads
-    return Schedule(kernel.grid, (x, y, z), threads, producer, consumer, storage, registers, dependent_launch)
+    for decide in AFTER_BARRIERS:
+        consumer = decide(consumer, context)
+    registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
+    early_start = "the block sets itself up while the previous kernel ends"
+    dependent_launch = demands.dependent_launch or (
+        bool(producer) and context.decide("dependent_launch", loc, early_start)
+    )
+    return Schedule(
+        grid.extents, grid.cluster, grid.indices, grid.blocks, context.kernel.threads + registers.producer_threads,
+        producer, consumer, storage, registers, dependent_launch, demands.cooperative,
+    )  # fmt: skip

@@ -49,8 +49,12 @@ def prefetch_loads(body: Block, context: Context) -> Block:
 def make_loads_asynchronous(body: Block, context: Context) -> Block:
     """The remaining tile loads run until their first reader needs them."""
 
+    # The compiler's waits would also wait for the groups that the program counts itself.
+    if not context.options.insert_barriers or any(s.by_hand and s.queue == "cp_async" for s in walk(body)):
+        return body
+
     def rule(stmt: Stmt) -> Block:
-        if isinstance(stmt, Parallel) and context.options.insert_barriers and not cp_async_obstacle(stmt, context):
+        if isinstance(stmt, Parallel) and not cp_async_obstacle(stmt, context):
             return (replace(stmt, asynchronous=True),)
         return (stmt,)
 

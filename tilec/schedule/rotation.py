@@ -7,19 +7,23 @@ list-scheduled under its dependences. Where the loop holds only GEMMs, it is eno
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
+from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Var, lt
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait
 from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
+    Assert,
     Barrier,
     Block,
+    Collective,
+    Extern,
     For,
     Gemm,
+    Print,
     Stmt,
     guarded,
     read,
@@ -29,7 +33,7 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.schedule.registers import ROTATION_MARGIN, consumer_registers, fragment_registers
+from tilec.schedule.registers import ROTATION_MARGIN, fragment_registers
 
 
 def rotate_loops(body: Block, context: Context) -> Block:
@@ -51,28 +55,28 @@ def _release_late(loop: For, context: Context) -> Block:
     releases = [s for s in loop.body if isinstance(s, ChannelOp) and s.kind == "release"]
     channels = [s.channel for s in walk(loop.body) if isinstance(s, ChannelOp) and s.kind == "release"]
     late = {s.channel: s for s in releases if s.channel.stages > 1 and channels.count(s.channel) == 1}
-    if not late or not context.options.defer_release:
-        reason = "defer_release is off" if late else "that needs two stages or more"
-        context.remarks.declined("overlap", loop.loc, f"no K step stays in flight: {reason}")
+    benefit = "one K step stays in flight: each stage is freed a trip late"
+    if not context.decide("defer_release", loop.loc, benefit, None if late else "that needs two stages or more"):
         return (loop,)
     body: list[Stmt] = []
     for stmt in (stmt for stmt in loop.body if stmt not in late.values()):
         if isinstance(stmt, ChannelOp) and stmt.kind == "advance" and stmt.channel in late:
             body += guarded(lt(0, loop.var), [late[stmt.channel]], stmt.loc)
         body.append(stmt)
-    context.remarks.applied("overlap", loop.loc, "one K step stays in flight: each stage is freed a trip late")
     return replace(loop, body=tuple(body)), *guarded(lt(0, loop.extent), map(replace, late.values()), loop.loc)
 
 
 def _rotate(loop: For, gemms: list[Gemm], context: Context) -> Block:
     late = _late_statements(loop.body, gemms[-1].c.buffer)
     early = [stmt for stmt in loop.body if stmt not in late]
-    if obstacle := _obstacle(loop, early, late, context):
-        context.remarks.declined("rotation", loop.loc, obstacle)
+    needed = fragment_registers(loop.body, context) + ROTATION_MARGIN
+    budget = consumer_registers(context.kernel.threads)
+    doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
+    benefit = f"the GEMM of line {gemms[-1].loc.line} runs under the next trip"
+    if not context.decide("rotate", loop.loc, benefit, _obstacle(loop, early, late, context), doubt):
         return (loop,)
-    context.remarks.applied("rotation", loop.loc, f"the GEMM of line {gemms[-1].loc.line} runs under the next trip")
     trip, zero = Var.counter(loop.var.name, loop.extent - 1), loop.var * 0
-    steady = _list_scheduled([*substitute(late, {loop.var: trip}), *substitute(early, {loop.var: trip + 1})])
+    steady = _list_scheduled([*substitute(late, {loop.var: trip}), *substitute(early, {loop.var: trip + 1})], context)
     rotated = (
         *substitute(early, {loop.var: zero}),
         replace(loop, var=trip, extent=loop.extent - 1, body=steady),
@@ -92,8 +96,6 @@ def _late_statements(body: Block, accumulator: Buffer) -> list[Stmt]:
 
 
 def _obstacle(loop: For, early: list[Stmt], late: list[Stmt], context: Context) -> str | None:
-    if not context.options.rotate:
-        return "rotate is off"
     if not any(isinstance(stmt, Gemm) for stmt in early):
         return "no other GEMM is left to run beside the last one"
     if any(isinstance(stmt, Wait | Barrier) for stmt in walk(loop.body)):
@@ -105,11 +107,7 @@ def _obstacle(loop: For, early: list[Stmt], late: list[Stmt], context: Context) 
                 return f"line {other.loc.line} must follow line {one.loc.line} within a trip"
             if not set(other.binds).isdisjoint(_variables(one)):
                 return f"line {one.loc.line} needs a value that line {other.loc.line} binds"
-    needed, budget = (
-        fragment_registers(loop.body, context) + ROTATION_MARGIN,
-        consumer_registers(context.kernel.threads),
-    )
-    return f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
+    return None
 
 
 def _variables(stmt: Stmt) -> set[Var]:
@@ -118,25 +116,28 @@ def _variables(stmt: Stmt) -> set[Var]:
     return {var for expr in (*geometry, *operands) for var in expr.variables}
 
 
-def _depends(first: Stmt, second: Stmt, context: Context | None = None) -> bool:
-    def memories(buffers: Iterable[Buffer]) -> set[object]:
-        # Without the context, all global memory counts as one buffer.
-        return {(context.memory(b) if context else None) if b.scope == "global" else b for b in buffers}
+def _depends(first: Stmt, second: Stmt, context: Context) -> bool:
+    def effects(stmt: Stmt) -> tuple[set[Buffer | None], set[Buffer | None]]:
+        reads, writes = read([stmt]), written([stmt])
+        for inner in (inner for inner in walk([stmt]) if isinstance(inner, ChannelOp)):
+            reads, writes = reads | inner.position_effects[0], writes | inner.position_effects[1]
+        return {context.memory(buffer) for buffer in reads}, {context.memory(buffer) for buffer in writes}
 
+    (first_reads, first_writes), (second_reads, second_writes) = effects(first), effects(second)
     return (
-        not memories(written([first])).isdisjoint(memories(touched([second])))
-        or not memories(read([first])).isdisjoint(memories(written([second])))
+        bool(first_writes & (second_reads | second_writes) or first_reads & second_writes)
         or not set(first.binds).isdisjoint(_variables(second))
-        or not (touched([first]) or first.binds)
-        or not (touched([second]) or second.binds)
+        or any(
+            isinstance(stmt, Print | Assert | Extern | Collective) for stmt in walk([first, second])
+        )  # these stay put
     )
 
 
-def _list_scheduled(statements: list[Stmt]) -> Block:
+def _list_scheduled(statements: list[Stmt], context: Context) -> Block:
     """GEMMs as early as their inputs allow, the readiest first. The rest follows in the order in which they finish."""
     ancestors: dict[Stmt, set[Stmt]] = {}
     for stmt in statements:
-        direct = [earlier for earlier in ancestors if _depends(earlier, stmt)]
+        direct = [earlier for earlier in ancestors if _depends(earlier, stmt, context)]
         ancestors[stmt] = set(direct).union(*(ancestors[earlier] for earlier in direct))
 
     def work_before(gemm: Stmt) -> int:

@@ -6,13 +6,16 @@ import itertools
 from dataclasses import dataclass
 
 from tilec.errors import ResourceError
+from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.scheduled import Channel, ChannelOp
-from tilec.ir.stmt import LOOPS, Barrier, Block, For, OnThreads, Parallel, walk, walk_paths
+from tilec.ir.scheduled import Channel, ChannelOp, WarpStore
+from tilec.ir.stmt import LOOPS, Block, For, OnThreads, Parallel, touched, walk, walk_paths
 from tilec.layout.shared import SharedLayout
+from tilec.schedule.explicit import synchronises_by_hand
 
 MBARRIER_BYTES = 8
+ROOM_FOR_BARRIERS = 512
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Storage:
     def nbytes(self) -> int:
         return max((span.stop for span in self.spans.values()), default=0)
 
+    @property
+    def allocation(self) -> int:
+        """nvcc may widen a load to a whole vector, so the last one must exist."""
+        return -(-self.nbytes // VECTOR_BYTES) * VECTOR_BYTES
+
     def overlap(self, a: Buffer, b: Buffer) -> bool:
         one, other = self.spans[a.root], self.spans[b.root]
         return one.start < other.stop and other.start < one.stop
@@ -30,6 +38,13 @@ class Storage:
 
 def channels_of(block: Block) -> list[Channel]:
     return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp)))
+
+
+def spare_shared_bytes(body: Block, context: Context) -> int:
+    """What is left if no tile lies over another."""
+    layouts = [context.tiles[tile] for tile in touched(body) if tile in context.tiles]
+    taken = sum(-(-layout.nbytes // layout.alignment) * layout.alignment for layout in layouts)
+    return context.target.shared_bytes - taken - ROOM_FOR_BARRIERS
 
 
 def plan_storage(consumer: Block, context: Context) -> Storage:
@@ -62,7 +77,7 @@ def plan_storage(consumer: Block, context: Context) -> Storage:
 def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, int]]:
     paths = dict(walk_paths(consumer))
     position = {stmt: number for number, stmt in enumerate(paths)}
-    by_hand = not context.options.insert_barriers or any(isinstance(s, Barrier) and s.number is not None for s in paths)
+    by_hand = synchronises_by_hand(consumer, context) is not None
     live: dict[Buffer, tuple[int, int]] = {}
     for stmt, parents in paths.items():
         # A value may cross a loop's back edge, and ranges of threads run side by side.
@@ -72,7 +87,8 @@ def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, i
         if isinstance(stmt, ChannelOp):
             first, tiles = 0, list(stmt.channel.tiles)  # the producer runs ahead from the start
         for tile in tiles:
-            old = (0, len(paths)) if by_hand else live.get(tile, (first, last))
+            is_private = by_hand or any(isinstance(parent, WarpStore) for parent in parents)
+            old = (0, len(paths)) if is_private else live.get(tile, (first, last))
             live[tile] = min(old[0], first), max(old[1], last)
     return live
 

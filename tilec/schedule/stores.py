@@ -6,11 +6,14 @@ Legal where nothing but such stores touches the tensor, since they are not order
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
-from tilec.hardware.targets import Feature
+from tilec.hardware.targets import L2_SHARE, Feature
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.scheduled import TensorCopy
-from tilec.ir.stmt import Block, Parallel, Stmt, replace_statements, walk
+from tilec.ir.stmt import Block, Parallel, Stmt, replace_statements, transform, walk
 from tilec.ir.taint import divergence
 from tilec.selection.copies import move_of, tensor_copy
 
@@ -36,14 +39,35 @@ def store_by_tma(body: Block, context: Context) -> Block:
         elif math.prod(loop.shape) * move.src.dtype.bytes >= SMALLEST_STORE and not taint.in_operands(store):
             stores[loop] = store
 
-    inside = set(walk(stores))
-    others = {context.memory(a.buffer): stmt for stmt in walk(body) if stmt not in inside for a in stmt.accesses()}
     chosen = {}
     for loop, store in stores.items():
-        if other := others.get(context.memory(store.tensor.buffer)):
-            reason = f"line {other.loc.line} also accesses `{store.tensor.buffer.name}`"
-            context.remarks.declined("tma", loop.loc, f"this store cannot use TMA: {reason}")
+        if obstacle := other_user(store.tensor.buffer, stores, body, context):
+            context.remarks.declined("tma", loop.loc, f"this store cannot use TMA: {obstacle}")
         else:
             context.remarks.applied("tma", loop.loc, "stored by TMA")
             chosen[loop] = [store]
     return replace_statements(body, chosen)
+
+
+def other_user(tensor: Buffer, stores: Iterable[Stmt], body: Block, context: Context) -> str | None:
+    """Names a statement besides `stores` that touches the tensor."""
+    inside = set(walk(stores))
+    for stmt in (stmt for stmt in walk(body) if stmt not in inside):
+        if any(context.memory(access.buffer) is context.memory(tensor) for access in stmt.accesses()):
+            return f"line {stmt.loc.line} also accesses `{tensor.name}`"
+    return None
+
+
+def hint_streaming_stores(body: Block, context: Context) -> Block:
+    """A result too large to stay in L2 is marked to leave first, so that it does not push out the operands."""
+
+    def rule(stmt: Stmt) -> Block:
+        if not isinstance(stmt, TensorCopy) or stmt.channel or stmt.eviction != "evict_normal":
+            return (stmt,)
+        tensor = stmt.tensor.buffer
+        is_large = math.prod(extent.lo for extent in tensor.shape) * tensor.dtype.bytes >= 2 * L2_SHARE
+        doubt = None if is_large else f"`{tensor.name}` may fit in L2, where its reader would find it"
+        hinted = context.decide("cache_hints", stmt.loc, f"`{tensor.name}` is stored to be evicted first", doubt=doubt)
+        return (replace(stmt, eviction="evict_first") if hinted else stmt,)
+
+    return transform(body, rule)

@@ -1,0 +1,35 @@
+"""The device functions of clusters and persistent blocks."""
+
+from __future__ import annotations
+
+from tilec.backends.calls import helper
+from tilec.backends.library import SHARED_ADDRESS
+from tilec.ir.launch import TILE_COUNTERS
+
+CLUSTER_RANK = helper("""
+    DEVICE int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
+""")
+CLUSTER_ARRIVE = helper("""
+    template <bool RELAXED = false> DEVICE void cluster_arrive() {
+      if constexpr (RELAXED) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+      else asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+    }
+""")
+CLUSTER_WAIT = helper('DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }')
+ARRIVE_IN_EACH_BLOCK = helper(
+    """
+    // Lane r arrives in block r. Handing back a stage that was only read needs no fence across the cluster.
+    template <int BLOCKS> DEVICE void mbarrier_arrive_in_each_block(void* barrier, int lane) {
+      asm volatile("{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2; @p mapa.shared::cluster.u32 remote, %0, %1; "
+                   "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                   :: "r"(shared_address(barrier)), "r"(lane), "n"(BLOCKS) : "memory");
+    }
+    """,
+    SHARED_ADDRESS,
+)
+GRID_SIZE = helper("DEVICE int grid_size() { return gridDim.x; }")
+DRAW_TILE = helper(f"""
+    // A launch draws exactly `count` times, which leaves its counter at zero for the next.
+    __device__ unsigned tile_counters[{TILE_COUNTERS}];
+    DEVICE int draw_tile(int slot, int count) {{ return atomicInc(&tile_counters[slot], count - 1); }}
+""")

@@ -1,0 +1,196 @@
+"""Maps the program's grid onto a launch: a block for each tile, or persistent blocks that each take many.
+
+Persistence is legal since blocks are independent, unless the program synchronises by hand. Channels keep their
+positions from tile to tile, so the next tile's loads run under this one's epilogue.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+from tilec.dtypes import int32
+from tilec.errors import ResourceError
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.expr import Expr, Var, as_expr, cast, ceildiv, le, op
+from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
+from tilec.ir.scheduled import ChannelOp, DrawTile, warp_uniform
+from tilec.ir.slicing import without_dead_code
+from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
+from tilec.ir.taint import Taint
+from tilec.layout.shared import SharedLayout
+from tilec.schedule.block_order import Order, RowMajor, choose_order
+from tilec.schedule.channels import deepened, new_channel, with_channel
+from tilec.schedule.deferred_stores import defer_stores
+from tilec.schedule.explicit import synchronises_by_hand
+from tilec.schedule.multicast import BLOCKS, Cluster
+from tilec.schedule.storage import channels_of, plan_storage, spare_shared_bytes
+
+ONE = as_expr(1)
+
+
+@dataclass
+class Grid:
+    """The launch, and each role's code for one launched block."""
+
+    extents: tuple[Expr, Expr, Expr]
+    cluster: tuple[int, int, int]
+    producer: Block
+    consumer: Block
+    # The hardware's block indices, and its number of blocks along x.
+    indices: tuple[Var, ...] = field(default_factory=lambda: tuple(Var(f"block_{axis}", lo=0) for axis in "xyz"))
+    blocks: Var = field(default_factory=lambda: Var("blocks", lo=1))
+
+
+def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
+    kernel, size = context.kernel, BLOCKS if cluster else 1
+    grid = Grid(kernel.grid, (size, 1, 1) if cluster else kernel.cluster, producer, consumer)
+    order = choose_order(producer, context)
+    is_persistent = _becomes_persistent(producer, consumer, context)
+    if not is_persistent and not cluster and order == RowMajor():
+        bindings = [
+            Let(var, cast(index, var.dtype), loc=kernel.loc)
+            for var, index in zip(kernel.block, grid.indices, strict=True)
+        ]
+        grid.producer, grid.consumer = (_bound(bindings, role) for role in (producer, consumer))
+        return grid
+
+    # From here on the grid is counted in clusters, and the launch is a line.
+    extents = [op("max", cast(extent, int32), 0) for extent in kernel.grid]
+    if cluster:
+        extents[cluster.axis] = ceildiv(extents[cluster.axis], size)
+    tiles = _Tiles(extents, order, cluster, grid.indices[0], context)
+    if not is_persistent:
+        grid.extents = (tiles.count * size, ONE, ONE)
+        grid.producer, grid.consumer = (tiles.bound(grid.indices[0] // size, role) for role in (producer, consumer))
+        return grid
+
+    _double_single_stages(grid, context)
+    before, grid.consumer, after = defer_stores(grid.consumer, context)
+    limit = context.options.max_sms
+    resident = op("max", (op("min", RESIDENT_BLOCKS, limit) if limit else RESIDENT_BLOCKS) // size, 1)
+    if _draws_tiles(grid.producer, cluster, context):
+        grid.extents = (op("min", tiles.count, resident), ONE, ONE)
+        _loop_by_counter(grid, tiles, context)
+    else:  # the fewest blocks that need no more rounds, which leaves them more of the power and of L2
+        grid.extents = (ceildiv(tiles.count, op("max", ceildiv(tiles.count, resident), 1)) * size, ONE, ONE)
+        first, stride = grid.indices[0] // size, grid.blocks // size
+        turn = Var.counter("round", trips := ceildiv(tiles.count - first, stride))
+        grid.producer, grid.consumer = (
+            (For(turn, trips, tiles.bound(first + turn * stride, role), unroll_factor=1, loc=kernel.loc),)
+            if role
+            else ()
+            for role in (grid.producer, grid.consumer)
+        )
+    grid.consumer = (*before, *grid.consumer, *after)
+    return grid
+
+
+def _bound(bindings: list[Let], role: Block) -> Block:
+    return without_dead_code((*bindings, *role)) if role else ()
+
+
+@dataclass
+class _Tiles:
+    extents: list[Expr]
+    order: Order
+    cluster: Cluster | None
+    block: Var
+    context: Context
+
+    @property
+    def count(self) -> Expr:
+        return self.extents[0] * self.extents[1] * self.extents[2]
+
+    def bound(self, number: Expr, role: Block) -> Block:
+        """A role's code for the tile of this number."""
+        kernel, bindings = self.context.kernel, list[Let]()
+
+        def named(name: str, value: Expr) -> Expr:
+            if value.lo == value.hi:
+                return as_expr(int(value.lo))
+            bindings.append(Let(var := Var.like(name, value), value, loc=kernel.loc))
+            return var
+
+        bindings.append(Let(tile := Var.counter("number", self.count), number, loc=kernel.loc))
+        indices = self.order.indices(tile, self.extents, named)
+        if self.cluster:
+            axis, rank = self.cluster.axis, self.cluster.rank
+            bindings.append(Let(rank, self.block % BLOCKS, loc=kernel.loc))
+            indices[axis] = indices[axis] * BLOCKS + rank
+            if kernel.grid[axis].multiple % BLOCKS:
+                indices[axis] = op("min", indices[axis], kernel.grid[axis] - 1)
+        bindings += [
+            Let(var, cast(at, var.dtype), loc=kernel.loc) for var, at in zip(kernel.block, indices, strict=True)
+        ]
+        return _bound(bindings, role)
+
+
+def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> bool:
+    kernel, limit = context.kernel, context.options.max_sms
+    if not producer and not limit and context.options.persistent is None:
+        return False
+    obstacle = synchronises_by_hand(consumer, context)
+    if math.prod(extent.lo for extent in kernel.grid) >= 2**31:
+        obstacle = "the grid has 2^31 blocks or more"
+    try:
+        plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())
+    except ResourceError:
+        obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"
+    fits_one_wave = math.prod(extent.hi for extent in kernel.grid) <= (limit or context.target.sms)
+    doubt = "all blocks run at once anyway" if fits_one_wave else None
+    is_taken = context.decide(
+        "persistent", kernel.loc, "each block stays, and takes one tile after another", obstacle, doubt
+    )
+    if limit and not is_taken and not fits_one_wave:
+        context.remarks.slow("max_sms", kernel.loc, "only a persistent kernel can be held to max_sms, and this is none")
+    return is_taken
+
+
+def _double_single_stages(grid: Grid, context: Context) -> None:
+    """A tile that is loaded once and read through a loop gets a second stage, so that the next one can land early."""
+    for channel in channels_of(grid.consumer):
+        ops = [n for n, stmt in enumerate(grid.consumer) if isinstance(stmt, ChannelOp) and stmt.channel is channel]
+        spans_a_loop = ops and any(isinstance(stmt, For) for stmt in walk(grid.consumer[ops[0] : ops[-1]]))
+        nbytes = sum(context.tiles[ring].stage_bytes for ring in channel.tiles)
+        if channel.stages == 1 and spans_a_loop and nbytes <= spare_shared_bytes(grid.consumer, context):
+            deeper = deepened(channel, 2, context)
+            grid.producer, grid.consumer = (
+                with_channel(role, channel, deeper) for role in (grid.producer, grid.consumer)
+            )
+
+
+def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:
+    taint = Taint(producer, context.kernel.block, lambda buffer: False)
+    is_uneven = any(taint.steers(stmt) for stmt in walk(producer) if isinstance(stmt, For | Forever | If))
+    obstacle = (
+        "the blocks of a cluster take tiles together" if cluster else None if producer else "there is no producer"
+    )
+    benefit = "blocks draw their tiles from a counter, so that short and long ones even out"
+    return context.decide(
+        "tile_counter", context.kernel.loc, benefit, obstacle, None if is_uneven else "all tiles are equally long"
+    )
+
+
+def _loop_by_counter(grid: Grid, tiles: _Tiles, context: Context) -> None:
+    """The producer draws each number and sends it on, and one beyond the last ends both roles."""
+    loc = context.kernel.loc
+    mailbox = Buffer.new("next_tile", (), int32, "shared", loc)
+    context.tiles[mailbox] = SharedLayout((), int32.bytes)
+    channel = new_channel([mailbox], 2, context)
+    slot, own = channel.tiles[0][channel.stage[()],], Buffer.new("own_tile", (), int32, "local", loc)[()]
+    number, drawn = Var("tile_number", lo=0), Var("drawn", lo=0)
+    leave = guarded(le(tiles.count, number), [Jump("break", loc=loc)], loc)
+
+    step = functools.partial(ChannelOp, channel=channel, loc=loc)
+
+    draw = If(le(0, COUNTER_SLOT), (DrawTile(drawn, tiles.count, loc=loc), store(own, drawn, loc)), loc=loc)
+    send = (Let(number, own, loc=loc), step("reserve"), store(slot, number, loc), step("publish"), *leave)
+    grid.producer = (
+        store(own, grid.indices[0], loc),
+        Forever((*send, *tiles.bound(number, grid.producer), draw, store(own, own + grid.blocks, loc)), loc=loc),
+    )
+    receive = (step("wait"), Let(number, warp_uniform(slot), loc=loc), step("advance"), step("release"), *leave)
+    grid.consumer = (Forever((*receive, *tiles.bound(number, grid.consumer)), loc=loc),)

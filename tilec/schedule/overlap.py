@@ -1,0 +1,57 @@
+"""Keeps the tensor cores busy during a loop's elementwise work. These come last, and change no dependence."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.hardware.targets import WARPGROUP
+from tilec.ir.context import Context
+from tilec.ir.scheduled import ChannelOp, Hold, Turn, Wait
+from tilec.ir.slicing import escapes
+from tilec.ir.stmt import Barrier, Block, For, Gemm, Parallel, Stmt, replace_statements, walk, written
+
+FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
+
+
+def take_turns(body: Block, context: Context) -> Block:
+    """Warpgroups issue their GEMMs one after another, so that each one's elementwise work runs under the others'."""
+    groups, changed = context.kernel.threads // WARPGROUP, {}
+    for loop, _, threads in context.walk(body):
+        issues = (
+            [n for n, s in enumerate(loop.body) if isinstance(s, Gemm) and s.queue] if isinstance(loop, For) else []
+        )
+        if (
+            not isinstance(loop, For)
+            or len(issues) < 2
+            or groups < 2
+            or threads != context.block
+            or "rotate" not in context.taken
+        ):
+            continue
+        turn = loop.body[issues[0] : issues[-1] + 1]
+        waits = escapes(turn) or any(isinstance(stmt, Barrier | Wait) for stmt in walk(turn))
+        obstacle = "a warpgroup would wait for something while it has the turn" if waits else None
+        doubt = f"{groups} warpgroups overlap well enough without" if groups < FEWEST_FOR_TURNS else None
+        if context.decide("take_turns", loop.loc, "the warpgroups take turns to issue their GEMMs", obstacle, doubt):
+            steps = (*loop.body[: issues[0]], Turn("take", loc=loop.loc), *turn, Turn("pass", loc=loop.loc))
+            changed[loop] = [replace(loop, body=(*steps, *loop.body[issues[-1] + 1 :]))]
+    loc = context.kernel.loc
+    return (Turn("start", loc=loc), *replace_statements(body, changed), Turn("end", loc=loc)) if changed else body
+
+
+def hold_waits(body: Block, context: Context) -> Block:
+    """ptxas lifts a wgmma wait to the top of its basic block, above the work that should hide it. This ends the block."""
+    changed: dict[Stmt, list[Stmt]] = {}
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, For)):
+        waits = [n for n, stmt in enumerate(loop.body) if isinstance(stmt, Wait) and stmt.on == "gemm"]
+        for earlier, wait in zip(waits, waits[1:], strict=False):
+            between, advance = loop.body[earlier + 1 : wait], loop.body[wait - 1]
+            is_hidden = any(isinstance(s, Parallel) for s in between) and not any(isinstance(s, Gemm) for s in between)
+            if is_hidden and isinstance(advance, ChannelOp) and advance.kind == "advance":
+                if context.decide(
+                    "hold_waits", advance.loc, "the wait for this GEMM stays behind the elementwise work"
+                ):
+                    results = (b for stmt in between for b in written([stmt]) if b.scope == "fragment")
+                    largest = max(results, key=lambda fragment: (fragment.size, fragment.name), default=None)
+                    changed[advance] = [Hold(advance.channel, (largest,) if largest else (), loc=advance.loc), advance]
+    return replace_statements(body, changed)

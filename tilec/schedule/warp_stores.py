@@ -1,0 +1,176 @@
+"""Stores a GEMM's result warp by warp: stmatrix into a small buffer of the warp's own, then TMA.
+
+No warp waits for another, and a staging tile that the result only passes through is not needed at all. Legal where
+TMA can store the box, and no other statement touches the tensor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilec.dtypes import int32, uint32
+from tilec.hardware.mma import MMA_N, Atom
+from tilec.hardware.targets import WARP
+from tilec.ir.buffer import Buffer, Region
+from tilec.ir.context import Context
+from tilec.ir.edits import Edits
+from tilec.ir.expr import Load, Var, const
+from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore
+from tilec.ir.stmt import LOOPS, Block, Collective, Gemm, GemmPlan, Let, Parallel, Stmt, parallel, read, store, walk
+from tilec.layout.fragment import FragmentLayout
+from tilec.layout.shared import SharedLayout
+from tilec.schedule.sessions import find_sessions
+from tilec.schedule.storage import channels_of, spare_shared_bytes
+from tilec.schedule.stores import other_user
+from tilec.selection.copies import move_of, only_store, tensor_copy
+from tilec.selection.gemms import atom_of
+
+ROWS = 16  # of a warp's piece
+PIECE_WIDTHS = (128, 64, 32)  # bytes
+
+
+@dataclass(frozen=True)
+class _Result:
+    """A loop in an accumulator's layout, and the loop that stores its values to a tensor; they may be one."""
+
+    source: Parallel
+    sink: Parallel
+    plan: GemmPlan
+    in_loop: bool
+
+
+def store_by_warps(body: Block, context: Context) -> Block:
+    if not channels_of(body):
+        return body
+    done: set[Buffer] = set()
+    while result := next((r for r in _results(body, context) if _tensor(r.sink) not in done), None):
+        done.add(_tensor(result.sink))
+        body = _stored_by_warps(result, body, context)
+    return body
+
+
+def _tensor(sink: Parallel) -> Buffer:
+    stmt = only_store(sink.body)
+    assert stmt is not None
+    return stmt.place.buffer.root
+
+
+def _results(body: Block, context: Context) -> list[_Result]:
+    gemms = [(stmt.plan, atom_of(stmt, context)) for stmt in walk(body) if isinstance(stmt, Gemm) and stmt.plan]
+    results = []
+    for sink, parents, threads in context.walk(body):
+        stmt = only_store(sink.body) if isinstance(sink, Parallel) and len(sink.vars) == 2 else None
+        if not isinstance(sink, Parallel) or stmt is None or stmt.place.buffer.scope != "global":
+            continue
+        source = _staged_by(sink, body) or sink
+        plan = next((plan for plan, atom in gemms if _is_accumulator_layout(source.layout, plan, atom)), None)
+        if plan and threads == context.block:
+            results.append(_Result(source, sink, plan, any(isinstance(parent, LOOPS) for parent in parents)))
+    return results
+
+
+def _is_accumulator_layout(layout: FragmentLayout | None, plan: GemmPlan, atom: Atom) -> bool:
+    if layout is None or atom.m != ROWS or len(layout.shape) != 2:
+        return False
+    return layout == atom.accumulator(layout.shape[0], layout.shape[1], plan.warps_m, plan.warps_n)
+
+
+def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
+    """The loop that fills the tile which `sink` copies out, if the tile does nothing else."""
+    move = move_of(sink.body)
+    if move is None or move.src.buffer.scope != "shared" or move.src.args != sink.vars:
+        return None
+    sessions = find_sessions(move.src.buffer.root, body)
+    session = None if isinstance(sessions, str) else next((s for s in sessions if s.users == [sink]), None)
+    if session is None or len(session.fills) != 1 or not session.filled.all():
+        return None
+    (fill,) = session.fills
+    between = session.block[session.block.index(fill) + 1 : session.block.index(sink)]
+    stmt = only_store(fill.body)
+    is_plain = stmt is not None and stmt.place.args == fill.vars and fill.shape == sink.shape
+    return fill if is_plain and all(isinstance(other, Let) for other in between) else None
+
+
+def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
+    source, sink, plan, loc = result.source, result.sink, result.plan, result.sink.loc
+    value, target = only_store(source.body), only_store(sink.body)
+    assert value is not None and target is not None and source.layout is not None
+    tensor, (rows, columns), size = target.place.buffer, source.shape, target.place.dtype.bytes
+    share, warps = columns // plan.warps_n, plan.warps_m * plan.warps_n
+    width = next((nbytes for nbytes in PIECE_WIDTHS if nbytes <= share * size), PIECE_WIDTHS[-1]) // size
+
+    removed = Edits()
+    removed.replaced.update({source: [], sink: []})
+    buffers = min(2, spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size))
+    box = _box_of(sink, target.place, context)
+    obstacle = box if isinstance(box, str) else other_user(tensor, [sink], body, context)
+    if tensor.root in read([source]):
+        obstacle = f"the loop also reads `{tensor.name}`"
+    elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N:
+        obstacle = obstacle or f"the warps' shares of {rows} x {columns} do not divide into pieces"
+    elif buffers < 1:
+        obstacle = obstacle or "no shared memory is left for the warps' buffers"
+    benefit = f"each warp stores its own {ROWS} x {width} pieces by TMA, through {buffers} small buffers"
+    if not context.decide("warp_stores", loc, benefit, obstacle):
+        return body
+    assert isinstance(box, TensorCopy)
+
+    packed = Buffer.new(f"{tensor.name}_tile", source.shape, tensor.dtype, "fragment", loc)
+    staging = Buffer.new(f"{tensor.name}_pieces", (warps * buffers, ROWS, width), tensor.dtype, "shared", loc)
+    context.fragments[packed] = source.layout
+    context.tiles[staging] = SharedLayout(staging.extents, size, width * size)
+    turn = Buffer.new(f"{tensor.name}_buffer", (), int32, "local", loc)[()]
+    context.counters.append(turn)
+    thread = [(4, 2, 2), (8, 1, 1), (warps, 0, 1)]
+    layout = FragmentLayout.of((warps, ROWS, width), thread, [(2, 2, 1), (2, 1, 8), (width // MMA_N, 2, MMA_N)])
+    sync_warp = Collective("sync_warp", (const(-1, uint32),), loc=loc)
+
+    def piece(top: int, left: int) -> Stmt:
+        def stage(at: tuple[Var, ...]) -> list[Stmt]:
+            warp, i, j = at
+            element = packed[top + warp % plan.warps_m * ROWS + i, warp // plan.warps_m * share + left + j]
+            return [store(staging[warp * buffers + turn, i, j], element, loc)]
+
+        warp, corner = context.kernel.thread // WARP, list(box.tensor.start)
+        (row_dim, _), (column_dim, _) = box.pairs
+        corner[row_dim] += top + warp % plan.warps_m * ROWS
+        corner[column_dim] += warp // plan.warps_m * share + left
+        extents = tuple({row_dim: ROWS, column_dim: width}.get(dim, 1) for dim in range(len(corner)))
+        copy = replace(
+            box,
+            tensor=Region(tensor, tuple(corner), extents),
+            tile=Region(staging, (warp * buffers + turn, const(0, int32), const(0, int32)), (1, ROWS, width)),
+            pairs=((row_dim, 1), (column_dim, 2)),
+            box=(ROWS, width),
+            by_each_warp=True,
+        )
+        # In the program's own loop a later trip may store to the same place, and must land later.
+        follows_a_trip = result.in_loop and top == left == 0
+        steps = (
+            Wait("tma_store", 0 if follows_a_trip else buffers - 1, reads_only=not follows_a_trip, loc=loc),
+            sync_warp,
+            replace(parallel(layout.shape, stage, loc), layout=layout),
+            ProxyFence(loc=loc),
+            replace(sync_warp),
+            copy,
+            *([store(turn, turn ^ 1, loc)] if buffers > 1 else []),
+        )
+        return WarpStore(steps, loc=loc)
+
+    lefts = [min(left, share - width) for left in range(0, share, width)]  # the last may overlap its neighbour
+    edits = Edits()
+    edits.replaced[source] = []
+    edits.replaced[sink] = [
+        replace(source, body=(store(packed[source.vars], value.value, source.loc),)),
+        *(piece(top, left) for top in range(0, rows, ROWS * plan.warps_m) for left in lefts),
+    ]
+    return edits.apply(body)
+
+
+def _box_of(sink: Parallel, place: Load, context: Context) -> TensorCopy | str:
+    """The tensor's side of the store, as that of a copy from a plain tile."""
+    tile = Buffer.new(place.buffer.name, sink.shape, place.dtype, "shared")
+    copy = replace(sink, body=(store(place, tile[sink.vars], sink.loc),))
+    layouts = SharedLayout.candidates(tile.extents, place.dtype.bytes)
+    attempts = [tensor_copy(copy, layout, context) for layout in layouts]
+    return next((attempt for attempt in attempts if isinstance(attempt, TensorCopy)), attempts[0])

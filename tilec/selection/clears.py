@@ -1,0 +1,76 @@
+"""Lets a wgmma start its accumulator afresh, in place of a loop that sets it first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.expr import FALSE, TRUE, Const, Expr, eq, is_op, select
+from tilec.ir.slicing import escapes
+from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, read, touched, written
+from tilec.selection.copies import only_store
+
+
+def fold_clears(body: Block, context: Context) -> Block:
+    """Legal where the GEMM is sure to run, and is the next statement to touch the accumulator."""
+    block = [
+        stmt if isinstance(stmt, Parallel) else stmt.map_blocks(lambda b: fold_clears(b, context)) for stmt in body
+    ]
+    for seed in [stmt for stmt in block if isinstance(stmt, Parallel)]:
+        stmt = only_store(seed.body)
+        if stmt is None or not _sets_whole_fragment(seed, stmt):
+            continue
+        start, acc = block.index(seed), stmt.place.buffer
+        end = next((n for n in range(start + 1, len(block)) if acc in touched([block[n]])), None)
+        if end is None or escapes(tuple(block[start : end + 1])):
+            continue
+        between = tuple(block[start + 1 : end + 1])
+        folded = _cleared(block[end], acc) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
+        if folded and context.decide("fold_clears", seed.loc, f"the GEMM that follows starts `{acc.name}` afresh"):
+            block[start : end + 1] = [*between[:-1], *folded]
+    return tuple(block)
+
+
+def _sets_whole_fragment(loop: Parallel, stmt: Store) -> bool:
+    acc = stmt.place.buffer
+    is_whole = acc.scope == "fragment" and stmt.place.args == loop.vars and loop.shape == acc.extents
+    return is_whole and acc not in read([loop])
+
+
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, Const) and value.value == 0
+
+
+def _adds_to(stmt: Stmt, acc: Buffer) -> bool:
+    if not isinstance(stmt, Gemm) or stmt.queue is None or stmt.clear != FALSE:
+        return False
+    return stmt.c == acc.whole() and acc not in (stmt.a.buffer, stmt.b.buffer)
+
+
+def _cleared(user: Stmt, acc: Buffer) -> list[Stmt]:
+    if isinstance(user, Gemm):
+        return [replace(user, clear=TRUE)] if _adds_to(user, acc) else []
+    if not isinstance(user, For) or user.extent.lo < 1 or escapes(user.body):
+        return []
+    first = next((stmt for stmt in user.body if acc in touched([stmt])), None)
+    if not isinstance(first, Gemm) or not _adds_to(first, acc):
+        return []
+    return [replace(user, body=tuple(replace(first, clear=eq(user.var, 0)) if s is first else s for s in user.body))]
+
+
+def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block) -> list[Stmt]:
+    """A mask that seeds the sum with zero or a bias is added afterwards, where it can be skipped."""
+    gemm, place = up_to_gemm[-1], stmt.place
+    if (
+        not isinstance(gemm, Gemm)
+        or not _adds_to(gemm, place.buffer)
+        or gemm.by_hand
+        or not is_op(stmt.value, "select")
+    ):
+        return []
+    condition, *sides = stmt.value.args
+    if not any(map(_is_zero, sides)) or not read([seed]).isdisjoint(written(up_to_gemm)):
+        return []
+    value = select(condition, *(place if _is_zero(side) else place + side for side in sides))
+    return [replace(gemm, clear=TRUE), replace(seed, body=(replace(stmt, value=value),))]

@@ -1,0 +1,56 @@
+"""Keeps in registers a wgmma's left operand that a loop never changes.
+
+The loop then reads less shared memory, and the tile is free for the next block's load as soon as it is copied.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.hardware.registers import consumer_registers
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.edits import Edits
+from tilec.ir.scheduled import Instruction
+from tilec.ir.stmt import Barrier, Block, For, Gemm, Stmt, copy, touched, walk, written
+
+MARGIN = 24  # registers for addresses, counters and temporaries
+
+
+def hold_operands(body: Block, context: Context) -> Block:
+    edits = Edits()
+    for loop, _, threads in context.walk(body):
+        if not isinstance(loop, For) or threads != context.block or loop.extent.hi < 2:
+            continue
+        if any(map(_is_by_hand, walk(loop.body))):  # the wait for the tile may be in the loop
+            continue
+        changed, bound = written([loop]), {var for stmt in walk([loop]) for var in stmt.binds}
+        fragments = (buffer for buffer in touched([loop]) if buffer.scope == "fragment")
+        needed = MARGIN + sum(_registers(fragment.size * fragment.dtype.bytes, threads.size) for fragment in fragments)
+        for gemm in (stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue and stmt.plan):
+            tile, corner = gemm.a.buffer, gemm.a.start
+            if (
+                tile.scope != "shared"
+                or tile in changed
+                or any(at.reads_memory or at.variables & bound for at in corner)
+            ):
+                continue
+            assert gemm.plan is not None
+            held = Buffer.new(f"{tile.name}_held", gemm.a.extents[-2:], tile.dtype, "fragment", gemm.loc)
+            with_it = needed + _registers(held.size * held.dtype.bytes * gemm.plan.warps_n, threads.size)
+            budget = consumer_registers(threads.size)
+            doubt = f"it would need about {with_it} registers, and a thread has {budget}" if with_it > budget else None
+            if context.decide(
+                "hold_operands", gemm.loc, f"`{tile.name}` stays in registers through the loop", doubt=doubt
+            ):
+                edits.before[loop].append(copy(gemm.a, held.whole(), gemm.loc))
+                edits.replaced[gemm], needed = [replace(gemm, a=held.whole())], with_it
+    return edits.apply(body)
+
+
+def _is_by_hand(stmt: Stmt) -> bool:
+    return stmt.by_hand or isinstance(stmt, Instruction) or (isinstance(stmt, Barrier) and stmt.number is not None)
+
+
+def _registers(nbytes: int, threads: int) -> int:
+    return -(-nbytes // (4 * threads))
