@@ -166,8 +166,10 @@ class Variants:
         try:
             binary = build(compiled.source, self.target.name, compiled.flags)
         except ToolchainError as error:
-            fallback = compiled.fallback
-            if fallback is None or fallback == options or not any(_TOO_FEW_REGISTERS in note for note in error.notes):
+            # A producer lowers the registers that a thread starts with, and mma.sync needs few at once.
+            last_resort: dict[str, Any] = {"warp_specialize" if options.warp_specialize else "wgmma": False}
+            fallback = compiled.fallback or dataclasses.replace(options, **last_resort)
+            if fallback == options or not any(_TOO_FEW_REGISTERS in note for note in error.notes):
                 raise
             self._announce((self._step_back_remark(options, fallback, "one instruction needs more registers"),))
             return self._attempt(fallback, facts)

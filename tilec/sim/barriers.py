@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from tilec.sim.faults import ProtocolError
 from tilec.sim.lanes import Array, ranges
+from tilec.sim.races import mention
+from tilec.sim.syntax import Instruction
 
 if TYPE_CHECKING:
     from tilec.sim.machine import Block, Warp
@@ -22,7 +24,11 @@ class MBarrier:
         self.expected = self.pending = count
         self.bytes_due = self.phase = 0
         self.creator, self.created = creator, created  # the thread and serial of mbarrier.init
+        self.is_published = False  # to the rest of the cluster
         timeline = block.cluster.timeline
+        self.origin = timeline.author(created)[0]
+        self.counted: dict[Instruction, tuple[int, int]] = {}  # the arrivals and expected bytes of this phase
+        self.last_seen: dict[tuple[Warp, int], int] = {}  # the phase in which these lanes' last wait passed
         self.agent = timeline.new_barrier_agent()
         self.gathering = timeline.new_clock()  # what has been released into the barrier so far
         self.completed = timeline.new_clock()  # the same, when the last phase ended
@@ -36,10 +42,22 @@ class MBarrier:
         due = f"{self.bytes_due} bytes still due" if self.bytes_due >= 0 else f"{-self.bytes_due} bytes too many"
         return f"in phase {self.phase} it has {arrived} of {self.expected} arrivals and {due}"
 
-    def update(self, arrivals: int = 0, nbytes: int = 0) -> None:
+    def history(self) -> list[str]:
+        """Notes on the lines that decide when this phase ends."""
+        notes = mention(f"Its count of {self.expected} was set by", self.origin)
+        for instruction, (arrivals, nbytes) in self.counted.items():
+            amounts = [f"{n} {unit}" for n, unit in ((arrivals, "arrivals"), (nbytes, "expected bytes")) if n]
+            notes += mention(f"This phase has {' and '.join(amounts)} from", instruction)
+        return notes
+
+    def update(self, arrivals: int = 0, nbytes: int = 0, by: Instruction | None = None) -> None:
         """Counts arrivals, and bytes that are expected (positive) or have landed (negative)."""
         if arrivals > self.pending:
-            raise ProtocolError(f"too many arrivals on {self}: {arrivals} more, but {self.state()}")
+            problem = f"too many arrivals on {self}: {arrivals} more, but {self.state()}"
+            raise ProtocolError(problem, None, *self.history())
+        if by is not None and (arrivals or nbytes > 0):
+            earlier_arrivals, earlier_bytes = self.counted.get(by, (0, 0))
+            self.counted[by] = earlier_arrivals + arrivals, earlier_bytes + nbytes
         self.pending -= arrivals
         self.bytes_due += nbytes
         if abs(self.bytes_due) >= MBARRIER_LIMIT:
@@ -47,6 +65,7 @@ class MBarrier:
         if self.pending == 0 and self.bytes_due == 0:
             self.phase += 1
             self.pending = self.expected
+            self.counted = {}
             self.completed = self.gathering.copy()
             self.block.cluster.launch.signals += 1
 

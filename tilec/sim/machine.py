@@ -194,6 +194,7 @@ class Warp(_HasUnits):
         self.alive = ALL_LANES >> max(0, WARP * (index + 1) - prod(self.launch.block))
         self.clock = WarpClock(block.cluster.timeline, index_in_cluster)
         self.unawaited: dict[object, Instruction] = {}  # asynchronous work that this warp has yet to wait for
+        self.idle_waits: dict[object, Instruction] = {}  # by mbarrier: its last wait, if no new phase had ended
         self.has_fenced = False  # after a memory fence, every atomic releases
         kernel = self.launch.kernel
         registers = kernel.registers.initial.copy()

@@ -342,11 +342,18 @@ class Shadow:
         elif serial <= actor.clock[0, agent]:
             cause = "missing proxy fence"
             advice = "The writer must run fence.proxy.async after its write, and before the barrier."
+        hints = [
+            note
+            for waiter in dict.fromkeys((actor.warp, warp))
+            for barrier, wait in waiter.idle_waits.items()
+            for note in mention(f"Check the parity: {waiter} passed {barrier} twice in one phase, by", wait)
+        ]
         return RaceError(
             f"{cause} on {self.memory.describe(offset)}: {second} {kind.value} what {first} {clash.kind.value}",
             None,
             *mention("The earlier access is", earlier),
             advice,
+            *hints,
         ).at(now.loc, f"In {actor.warp.block}, the later access is {now}.")
 
 

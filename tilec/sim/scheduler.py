@@ -7,6 +7,7 @@ from itertools import chain
 from math import inf, prod
 
 from tilec.errors import SimulationError
+from tilec.sim.barriers import MBarrier
 from tilec.sim.faults import DeadlockError, Fault, ProtocolError, RaceError
 from tilec.sim.flow import BasicBlock
 from tilec.sim.instructions.wgmma import Owned, touched_in_flight
@@ -242,9 +243,12 @@ def _exit(strand: Strand) -> None:
 def _deadlock(cluster: Cluster) -> DeadlockError:
     """Says who waits for what, with the warps that wait alike on one line."""
     alike: dict[tuple[str, str, str, Instruction], list[int]] = {}
+    histories: dict[str, list[str]] = {}
     for strand in _strands(cluster):
         warp, wait = strand.warp, strand.wait
         assert wait is not None
+        if isinstance(wait.barrier, MBarrier):
+            histories[wait.explain()] = wait.barrier.history()
         instruction = strand.block.instructions[strand.position - (not wait.retry)]
         lanes = "" if strand.mask == warp.alive else f" ({name_lanes(strand.mask)})"
         alike.setdefault((str(warp.block), lanes, wait.explain(), instruction), []).append(warp.index)
@@ -254,6 +258,7 @@ def _deadlock(cluster: Cluster) -> DeadlockError:
             f"Warps {ranges(warps)}{lanes} of {block} wait" if warps[1:] else f"Warp {warps[0]}{lanes} of {block} waits"
         )
         notes += [f"{who} for {what}.", *(f"  {line}" for line in mention("In", instruction))]
+        notes += [f"  {line}" for line in histories.pop(what, ())]
     for cluster_block in cluster.blocks:
         if exited := [warp.index for warp in cluster_block.warps if not warp.alive]:
             notes.append(f"Exited: warps {ranges(exited)} of {cluster_block}.")

@@ -44,6 +44,7 @@ _InLane = Callable[[Strand, int], int]
 class _Store:
     work: Work
     serial: int
+    lanes: int  # its issuer, which alone can wait for it
 
 
 @dataclass(slots=True)
@@ -125,7 +126,7 @@ class _Issuer:
         def land() -> None:
             target.write(combine(target.read(), source.read()) if combine else source.read())
 
-        store = _Store(cluster.issue(Work(self.instruction, warp, land)), reader.serial)
+        store = _Store(cluster.issue(Work(self.instruction, warp, land)), reader.serial, 1 << self.lane)
         warp.unit(_Stores).reads.add(1 << self.lane, store)
         warp.unit(_Stores).writes.add(1 << self.lane, store)
         warp.unawaited[store] = self.instruction
@@ -349,8 +350,8 @@ def _wait(op: Op) -> Step:
         for store in stores.reads.wait(strand.mask, newest):
             store.work.land()
             warp.unawaited.pop(store, None)
-            warp.clock.see_end(Unit.BULK_READ, store.serial, warp.with_exited(strand.mask))
+            warp.clock.see_end(Unit.BULK_READ, store.serial, warp.with_exited(store.lanes))
         for store in () if only_reads else stores.writes.wait(strand.mask, newest):
-            warp.clock.see_end(Unit.BULK_WRITE, store.serial, warp.with_exited(strand.mask))
+            warp.clock.see_end(Unit.BULK_WRITE, store.serial, warp.with_exited(store.lanes))
 
     return step

@@ -42,6 +42,9 @@ def barrier_at(warp: Warp, space: str, address: int, mask: int) -> MBarrier:
             *mention("The earlier access is", instruction),
             "No barrier orders the two.",
         )
+    if block is not warp.block and not barrier.is_published and warp.launch.checks:
+        advice = "Run fence.mbarrier_init after mbarrier.init, or use a cluster barrier that is not relaxed."
+        raise RaceError(f"race on {barrier}: {warp} uses it, but nothing has released its initialisation", None, advice)
     return barrier
 
 
@@ -115,7 +118,7 @@ def _arrive(op: Op) -> Step:
                 given = in_lane(registers[amount], lane)
                 arrivals, nbytes = (1, given) if expects else (given, 0)
                 barrier.expected -= arrivals * drops
-                barrier.update(arrivals, nbytes)
+                barrier.update(arrivals, nbytes, op.instruction)
             if must_not_complete and barrier.phase != phase:
                 raise ProtocolError(f"an arrival marked .noComplete ends a phase of {barrier}")
             if token is not None:
@@ -134,7 +137,7 @@ def _count_bytes(op: Op) -> Step:
             if barrier.block.exited:
                 _note_visit(strand.warp, op.instruction, barrier, mask)
             for lane in lanes_of(mask):
-                barrier.update(0, sign * in_lane(strand.registers[amount], lane))
+                barrier.update(0, sign * in_lane(strand.registers[amount], lane), op.instruction)
 
     return step
 
@@ -154,6 +157,11 @@ def _wait(op: Op) -> Step:
             if barrier.passes(parity):
                 warp.clock.acquire(barrier.completed, warp.with_exited(mask))
                 passed |= mask
+                if barrier.last_seen.get((warp, mask)) == barrier.phase:
+                    warp.idle_waits[barrier] = op.instruction
+                else:
+                    warp.idle_waits.pop(barrier, None)
+                barrier.last_seen[warp, mask] = barrier.phase
             elif blocks:
                 return _until(barrier, parity)
             else:

@@ -108,11 +108,25 @@ class _ClusterArrival:
     meeting: Meeting | None = None
 
 
+def _publish_mbarriers(strand: Strand) -> None:
+    for barrier in strand.warp.block.mbarriers.values():
+        barrier.is_published = True
+
+
+@translates("fence.mbarrier_init")
+def _initialisation_fence(op: Op) -> Step:
+    op.ignore("release", "cluster")
+    return _publish_mbarriers
+
+
 @translates("barrier.cluster.arrive")
 def _cluster_arrive(op: Op) -> Step:
-    op.ignore("aligned", "release", "relaxed")
+    op.ignore("aligned", "release")
+    is_relaxed = op.take("relaxed")
 
     def step(strand: Strand) -> None:
+        if not is_relaxed:
+            _publish_mbarriers(strand)
         cluster = strand.warp.block.cluster
         if cluster.meeting is None or cluster.meeting.is_over():
             cluster.meeting = Meeting("the cluster barrier", cluster.warps, None, cluster.timeline.new_clock())
@@ -152,6 +166,7 @@ def _memory_fence(op: Op) -> Step:
 
     def step(strand: Strand) -> None:
         strand.warp.has_fenced = True
+        _publish_mbarriers(strand)
 
     return step
 
@@ -167,7 +182,7 @@ def _await_previous_kernel(op: Op) -> Step:
     return step
 
 
-@translates("fence.mbarrier_init", "prefetch", "prefetchu", "cp.async.bulk.prefetch", "nanosleep", "griddepcontrol")
+@translates("prefetch", "prefetchu", "cp.async.bulk.prefetch", "nanosleep", "griddepcontrol")
 def _no_effect(op: Op) -> None:
     """Hints, and orderings that always hold here: launches run one after another, and every barrier releases."""
     op.modifiers.clear()
