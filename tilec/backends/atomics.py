@@ -94,8 +94,9 @@ def _instruction(opcode: str, place: Load, spelling: str, operands: int, returns
     address = '"r"(shared_address(place))' if space == "shared" else '"l"(place)'
     slots = ["%0"] * returns + [f"[%{returns:d}]"] + [f"%{returns + 1 + n}" for n in range(operands)]
     name = f"{opcode.split('.')[0]}_{space}_{spelling.replace('.', '_')}"
+    parameters = ", ".join(["void* place", *(f"{c_type} {n}" for n in names)])
     return helper(
-        f"DEVICE {c_type if returns else 'void'} {name}({', '.join(['void* place', *(f'{c_type} {n}' for n in names)])}) {{\n"
+        f"DEVICE {c_type if returns else 'void'} {name}({parameters}) {{\n"
         + f"  {c_type} old;\n" * returns
         + f'  asm volatile("{opcode}.{space}.{spelling} {", ".join(slots)};" : '
         + f'"={register}"(old)' * returns

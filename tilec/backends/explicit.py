@@ -37,7 +37,8 @@ _SYNC_GRID = helper("""
         unsigned high, low, before, now;
         asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
         const unsigned long long counter = ((unsigned long long)high << 32 | low) + 4;
-        const unsigned share = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000001u - gridDim.x * gridDim.y * gridDim.z;
+        const unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
+        const unsigned share = (blockIdx.x | blockIdx.y | blockIdx.z) == 0 ? 0x80000000u - others : 1;
         asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
         do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
         while ((int)(now ^ before) >= 0);

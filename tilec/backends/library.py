@@ -12,7 +12,9 @@ THREAD_FENCE = Helper("__threadfence")
 
 THREAD_INDEX = helper("DEVICE int thread_index() { return threadIdx.x; }")
 BLOCK_INDEX = helper("""
-    template <int AXIS> DEVICE int block_index() { return AXIS == 0 ? blockIdx.x : AXIS == 1 ? blockIdx.y : blockIdx.z; }
+    template <int AXIS> DEVICE int block_index() {
+      return AXIS == 0 ? blockIdx.x : AXIS == 1 ? blockIdx.y : blockIdx.z;
+    }
 """)
 UNIFORM = helper("""
     // Tells ptxas that a warp's lanes agree on a value, so that what depends on it stays in uniform registers.
@@ -43,7 +45,8 @@ STORE_GLOBAL = {
     16: helper("""
         DEVICE void store_global_16_bytes(void* to, const void* from) {
           const uint4 v = *(const uint4*)from;
-          asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" :: "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+          asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                       :: "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
         }
     """),
 }
@@ -69,7 +72,9 @@ CP_ASYNC = helper(
 )
 CP_ASYNC_COMMIT = helper('DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }')
 CP_ASYNC_WAIT = helper("""
-    template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+    template <int PENDING> DEVICE void cp_async_wait() {
+      asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+    }
 """)
 
 NAMED_BARRIER = helper("""
@@ -119,7 +124,8 @@ MBARRIER_ARRIVE = helper(
 MBARRIER_ADD_BYTES = helper(
     """
     DEVICE void mbarrier_expect(void* barrier, int bytes) {
-      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;"
+                   :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
     }
     """,
     SHARED_ADDRESS,
@@ -134,10 +140,14 @@ MBARRIER_ARRIVE_AFTER_COPIES = helper(
 )
 
 SHRINK_REGISTERS = helper("""
-    template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+    template <int COUNT> DEVICE void shrink_registers() {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+    }
 """)
 GROW_REGISTERS = helper("""
-    template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+    template <int COUNT> DEVICE void grow_registers() {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+    }
 """)
 DEPENDENT_LAUNCH = helper("""
     // Lets the next kernel set itself up, and waits until the previous one has finished with memory.

@@ -44,7 +44,9 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
     def vector(trip: Expr) -> Block:
         lane = Var.counter("v", width)
         block = vectorise(body_at(site.thread, trip * width + lane), lane, width, site, loc, loop.asynchronous)
-        return transform(block, lambda s: lower_instruction(s, site, None) if isinstance(s, CpAsync) else [s])
+        return transform(
+            block, lambda s: lower_instruction(s, site, lambda inner, _: inner) if isinstance(s, CpAsync) else [s]
+        )
 
     if trips <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop])):
         return unrolled("r", trips, vector, loc)

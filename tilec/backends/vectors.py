@@ -171,9 +171,9 @@ class _Vector:
             stale = self.memories(written(self.body[:position]))
             if isinstance(stmt, Let | Store | Atomic):
                 stmt = replace(stmt, value=self.with_wide_loads(stmt.value, TRUE, stale))
-            if isinstance(stmt, Store | Atomic):
-                if self.context.memory(stmt.place.buffer) not in self.memories(touched(self.body[position + 1 :])):
-                    stmt = self.with_wide_store(stmt)
+            later = self.memories(touched(self.body[position + 1 :]))
+            if isinstance(stmt, Store | Atomic) and self.context.memory(stmt.place.buffer) not in later:
+                stmt = self.with_wide_store(stmt)
             scalar.append(stmt)
         direct = self.as_direct_move(scalar)
         loop = For(self.lane, self.lane * 0 + self.width, tuple(scalar), "unrolled", loc=self.loc)
@@ -190,10 +190,10 @@ class _Vector:
     def with_wide_loads(self, expr: Expr, condition: Expr, stale: set[Buffer | None]) -> Expr:
         if not expr.reads_memory or is_op(expr, "address"):
             return expr
-        if isinstance(expr, Load) and self.context.memory(expr.buffer) not in stale:
-            if (wide := self.wide_load(expr, condition)) is not None:
-                return wide
-        tests = [TRUE] * len(expr.args)
+        fresh = expr if isinstance(expr, Load) and self.context.memory(expr.buffer) not in stale else None
+        if fresh is not None and (wide := self.wide_load(fresh, condition)) is not None:
+            return wide
+        tests: list[Expr] = [TRUE] * len(expr.args)
         if is_op(expr, "select"):
             tests[1:] = expr.args[0], negate(expr.args[0])
         elif (is_op(expr, "and") or is_op(expr, "or")) and expr.dtype == "bool":

@@ -20,9 +20,8 @@ from tilec.layout.fragment import FragmentLayout
 from tilec.layout.mapping import as_list, row_major
 
 __all__ = [
-    "Fragment", "Layout", "annotate_compile_flags", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio",
-    "annotate_layout", "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc",
-    "annotate_restrict_buffers", "annotate_safe_value", "disable_warp_group_reg_alloc", "no_set_max_nreg",
+    "Fragment", "Layout", "annotate_compile_flags", "annotate_l2_hit_ratio", "annotate_layout",
+    "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_restrict_buffers", "annotate_safe_value",
     "use_swizzle",
 ]  # fmt: skip
 
@@ -174,21 +173,3 @@ def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:
     for tensor, ratio in _by_buffer(l2_hit_ratio_map, "T.annotate_l2_hit_ratio"):
         if tensor.scope != "global" or not 0 <= ratio <= 1:
             raise error(f"an L2 hit ratio is from 0 to 1, for a global tensor; `{tensor}` is given {ratio}")
-
-
-@operation
-def no_set_max_nreg() -> None:
-    """A hint about the registers of added warps, which tilec does not use."""
-
-
-@operation
-def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
-    """A hint about the registers of added warps, which tilec does not use."""
-
-
-@operation
-def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
-    """A hint about the registers of added warps, which tilec does not use."""
-
-
-disable_warp_group_reg_alloc = no_set_max_nreg

@@ -245,7 +245,7 @@ class Descriptor(Tile):
 
     def __init__(self, source: Buffer) -> None:
         super().__init__(source)
-        self.skew: Expr = ZERO
+        self.skew: Expr | None = None
 
 
 def as_descriptor(value: Any) -> Descriptor:
@@ -256,6 +256,10 @@ def as_descriptor(value: Any) -> Descriptor:
 
 def set_descriptor(descriptor: Any, tile: Region, panel: int, leading: Any, stride: Any, is_raw: bool) -> None:
     """The offsets are in units of 16 bytes."""
+    skew = ZERO if is_raw else as_int32(tile.start[-1] * tile.buffer.dtype.bytes % panel, "a column")
+    if as_descriptor(descriptor).skew not in (None, skew):
+        raise error(f"`{descriptor}` was set to another place within a panel before", "Use a descriptor for each.")
+    descriptor.skew = skew
     offsets = [static_int(offset, "a descriptor's offset", least=0) for offset in (leading, stride)]
     if max(offsets) >= _DESCRIPTOR_FIELD:
         raise error(f"a descriptor's offsets count 16 bytes and lie below {_DESCRIPTOR_FIELD}, unlike {max(offsets)}")
@@ -290,7 +294,6 @@ def initialize_wgmma_descriptor(
         )
     corner = Region(start.buffer, start.args, (1,) * len(start.args))
     set_descriptor(descriptor, corner, panels[code], leading_byte_offset, stride_byte_offset, is_raw=True)
-    descriptor.skew = ZERO
 
 
 @operation

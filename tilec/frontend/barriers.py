@@ -18,22 +18,23 @@ from tilec.hardware.targets import NAMED_BARRIERS, WARP
 from tilec.ir import explicit as ir
 from tilec.ir.buffer import flatten
 from tilec.ir.expr import Expr, Load, as_int, eq, op
-from tilec.ir.program import Mbarriers
+from tilec.ir.program import Mbarriers, RoleRegisters
 from tilec.ir.scheduled import ProxyFence
 from tilec.ir.slicing import needs
 from tilec.ir.stmt import Block, Let, Parallel, Stmt, transform, walk, written
 from tilec.layout.shared import SharedLayout
 
 __all__ = [
-    "alloc_barrier", "alloc_cluster_barrier", "barrier_arrive", "barrier_wait", "block_rank_in_cluster",
-    "cluster_arrive", "cluster_arrive_relaxed", "cluster_sync", "cluster_wait", "cp_async_barrier_noinc",
-    "dec_max_nreg", "fence_proxy_async", "inc_max_nreg", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
-    "mbarrier_expect_tx", "mbarrier_wait_parity", "named_barrier_arrive", "pdl_sync", "pdl_trigger", "set_max_nreg",
+    "alloc_barrier", "alloc_cluster_barrier", "annotate_consumer_reg_alloc", "annotate_producer_reg_dealloc",
+    "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "cluster_arrive", "cluster_arrive_relaxed",
+    "cluster_sync", "cluster_wait", "cp_async_barrier_noinc", "dec_max_nreg", "disable_warp_group_reg_alloc",
+    "fence_proxy_async", "inc_max_nreg", "mbarrier_arrive", "mbarrier_arrive_expect_tx", "mbarrier_expect_tx",
+    "mbarrier_wait_parity", "named_barrier_arrive", "no_set_max_nreg", "pdl_sync", "pdl_trigger", "set_max_nreg",
     "shuffle_elect", "sync_grid",
 ]  # fmt: skip
 
 _MOST_COUNTED = (1 << 20) - 1  # arrivals or bytes
-_BUDGETS = range(24, 257, 8)
+_BUDGETS = range(ir.SMALLEST_BUDGET, ir.LARGEST_BUDGET + 1, 8)
 
 
 def issue(what: str, *statements: Stmt) -> None:
@@ -154,12 +155,16 @@ def shuffle_elect(thread_extent: int) -> Scalar:
     return Scalar(eq(thread % extent if extent else thread, 0))
 
 
+def _budget(reg_count: Any) -> int:
+    if (count := static_int(reg_count, "a register budget")) not in _BUDGETS:
+        raise error(f"a register budget is a multiple of 8 from {_BUDGETS[0]} to {_BUDGETS[-1]}, not {count}")
+    return count
+
+
 @operation
 def set_max_nreg(reg_count: int, is_inc: Any) -> None:
     """Raises or lowers the registers of each thread of these warpgroups. A rise waits for others to give some up."""
-    if (count := static_int(reg_count, "a register budget")) not in _BUDGETS:
-        raise error(f"a register budget is a multiple of 8 from {_BUDGETS[0]} to {_BUDGETS[-1]}, not {count}")
-    issue("a register budget", ir.RegisterBudget(count, static_bool(is_inc, "is_inc"), loc=here()))
+    issue("a register budget", ir.RegisterBudget(_budget(reg_count), static_bool(is_inc, "is_inc"), loc=here()))
 
 
 @operation
@@ -170,6 +175,31 @@ def inc_max_nreg(reg_count: int) -> None:
 @operation
 def dec_max_nreg(reg_count: int) -> None:
     set_max_nreg(reg_count, False)
+
+
+@operation
+def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
+    """The budget of a producer that the compiler adds."""
+    draft = current().kernel("a register budget")
+    consumer = draft.role_registers.consumer if draft.role_registers else None
+    draft.role_registers = RoleRegisters(_budget(reg_count), consumer, here())
+
+
+@operation
+def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
+    """The budget of the program's own threads, if the compiler adds a producer."""
+    draft = current().kernel("a register budget")
+    producer = draft.role_registers.producer if draft.role_registers else None
+    draft.role_registers = RoleRegisters(producer, _budget(reg_count), here())
+
+
+@operation
+def no_set_max_nreg() -> None:
+    """A producer that the compiler adds keeps its registers."""
+    current().kernel("T.no_set_max_nreg").role_registers = RoleRegisters(None, None, here())
+
+
+disable_warp_group_reg_alloc = no_set_max_nreg
 
 
 @operation

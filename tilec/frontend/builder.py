@@ -13,7 +13,7 @@ from tilec.errors import Loc, ProgramError
 from tilec.frontend.diagnostics import error, here
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
-from tilec.ir.program import BlockOrder, Kernel, Mbarriers
+from tilec.ir.program import BlockOrder, Kernel, Mbarriers, RoleRegisters
 from tilec.ir.stmt import Block, Jump, Let, ReduceKind, Stmt, walk
 from tilec.layout import Fragment
 from tilec.layout.fragment import FragmentLayout
@@ -63,6 +63,7 @@ class KernelDraft:
     fragments: dict[Buffer, tuple[Fragment, Loc]] = field(default_factory=dict)  # as given; settled in the end
     mbarriers: dict[Buffer, Mbarriers] = field(default_factory=dict)
     cluster: tuple[int, int, int] = (1, 1, 1)
+    role_registers: RoleRegisters | None = None
     # For a global tensor with a layout: where the element with given indices really lies.
     placements: dict[Buffer, Callable[[tuple[Expr, ...]], Expr]] = field(default_factory=dict)
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)

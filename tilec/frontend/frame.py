@@ -121,8 +121,8 @@ class Frame:
             builder.christen(value.source, name)
         if not isinstance(value, Scalar) or isinstance(value, Formula):
             return value
-        if self._is_new_variable(value):
-            builder.christen(value.place.buffer, name)  # type: ignore[attr-defined]
+        if isinstance(value, Variable) and self._is_new_variable(value):
+            builder.christen(value.place.buffer, name)
             return value
         expr = value.expr
         if isinstance(expr, Var):

@@ -86,6 +86,7 @@ class _Launch(Context):
             may_alias=frozenset(draft.may_alias | builder.may_alias),
             cluster=draft.cluster,
             mbarriers=draft.mbarriers,
+            role_registers=draft.role_registers,
             prelude=tuple(dict.fromkeys(draft.prelude)),
         )  # fmt: skip
         builder.kernels.append(kernel)

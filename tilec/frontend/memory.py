@@ -171,8 +171,15 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
         return _alias(ptr.place.buffer, shape, dtype, strides, True)
     if (given := to_expr(ptr)).dtype.is_float or given.dtype.bits != 64:
         raise error(f"an address is a T.ptr or a 64-bit integer, but `{given!r}` is {given.dtype}")
-    address, extents = builder.snapshot(convert(given, int64), "address"), as_shape(shape)
-    tensor = Buffer("tensor", extents, as_dtype(dtype), "global", here(), as_strides(strides, extents), address=address)
+
+    def bound(value: Expr, name: str) -> Expr:
+        """Passes that move a statement to another trip do not look into a buffer, so it may hold no loop variable."""
+        return value if builder.is_known_at_launch(value) else builder.let(value, name)
+
+    extents = tuple(bound(extent, "extent") for extent in as_shape(shape))
+    steps = None if strides is None else tuple(bound(step, "stride") for step in as_strides(strides, extents) or ())
+    address = bound(convert(given, int64), "address")
+    tensor = Buffer("tensor", extents, as_dtype(dtype), "global", here(), steps, address=address)
     builder.unnamed.add(tensor)
     return Tile(tensor)
 

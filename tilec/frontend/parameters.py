@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +45,10 @@ class TensorType:
 class _Annotation(type):
     """Called or subscripted, such a class gives a type. Bare, it annotates a macro's parameter, unchecked."""
 
+    of: Callable[..., Any]
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.of(*args, **kwargs)  # type: ignore[attr-defined]
+        return cls.of(*args, **kwargs)
 
     def __getitem__(cls, key: Any) -> Any:
         if isinstance(key, tuple) and all(map(is_scalar, key)):

@@ -266,8 +266,8 @@ class _Expansion:
             else:
                 jumps = any(isinstance(inner, Jump) for inner in stmt.walk([statement]))
                 pending |= updated if jumps else self.settle(statement.blocks[0], pending)[1]
-                body = self.settle(statement.blocks[0], pending)[0]
-                result.append(statement.map_blocks(lambda _, body=body: body))  # type: ignore[misc]
+                body: dict[str, Any] = {statement.block_fields[0]: self.settle(statement.blocks[0], pending)[0]}
+                result.append(dataclasses.replace(statement, **body))
         return tuple(result), pending
 
 

@@ -50,9 +50,9 @@ def propagate_layouts(body: Block, context: Context) -> Block:
         waiting.remove(loop)
         layouts[loop.stmt] = layout
         for use in loop.uses:
-            if use.buffer not in context.fragments and use.buffer not in derived:
-                if held := fragment_layout_from(use, loop.stmt, layout):
-                    context.fragments[use.buffer] = held
+            is_open = use.buffer not in context.fragments and use.buffer not in derived
+            if is_open and (held := fragment_layout_from(use, loop.stmt, layout)):
+                context.fragments[use.buffer] = held
     for stmt, _, threads in context.walk(body):
         for fragment in touched([stmt]) if isinstance(stmt, Parallel | Reduce) else ():
             if fragment.scope == "fragment" and fragment not in context.fragments and fragment not in derived:

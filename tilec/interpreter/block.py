@@ -15,11 +15,31 @@ from tilec.interpreter.arithmetic import Value
 from tilec.interpreter.collectives import collective
 from tilec.interpreter.lanes import Fault, Lanes, evaluate, evaluate_uniform
 from tilec.interpreter.memory import BlockMemory, GlobalMemory
+from tilec.ir import explicit
 from tilec.ir import stmt as ir
 from tilec.ir.expr import Var
+from tilec.ir.map_updates import MapUpdate
 from tilec.ir.program import Kernel
+from tilec.ir.scheduled import ProxyFence
 
 SPIN_CHECK = 256  # trips of a while loop between checks that it still changes something
+# Work ends at once here, so these have nothing to do.
+_ONLY_TIMING = (
+    explicit.CommitGroup, explicit.WaitGroups, explicit.WgmmaFence, explicit.PinRegisters, explicit.RegisterBudget,
+    explicit.DependentLaunch, ProxyFence,
+)  # fmt: skip
+# For these, the order of the statements alone means nothing.
+_NAMES: dict[type[ir.Stmt], str] = {
+    **dict.fromkeys((*explicit.ATOMS, explicit.RoleWarp), "an atom"),
+    **dict.fromkeys((explicit.SetDescriptor, explicit.MoveDescriptor), "an atom's descriptor"),
+    explicit.MbarrierOp: "an mbarrier",
+    explicit.NamedArrive: "T.named_barrier_arrive",
+    explicit.ClusterBarrier: "a cluster barrier",
+    explicit.RemoteCopy: "T.copy_cluster",
+    explicit.GridBarrier: "T.sync_grid",
+    explicit.TmaCopy: "T.tma_copy",
+    explicit.CpAsync: "T.ptx_cp_async",
+}
 
 
 @dataclass(slots=True)
@@ -118,8 +138,11 @@ class BlockRun:
                     raise Fault(f"assertion failed{thread}: {stmt.message}".removesuffix(": "))
             case ir.Extern():
                 raise _refusal(f"the external function `{stmt.name}`", stmt)
-            case _:
-                raise _refusal(f"`{type(stmt).__name__}`", stmt)
+            case MapUpdate():
+                if lanes.where(~evaluate(stmt.is_valid, lanes)):
+                    raise Fault(f"no tensor map can describe `{stmt.tensor.name}`")
+            case _ if not isinstance(stmt, _ONLY_TIMING):
+                raise _refusal(_NAMES.get(type(stmt), f"`{type(stmt).__name__}`"), stmt)
         return lanes
 
     def _loop(self, stmt: ir.For | ir.Forever, lanes: Lanes) -> Lanes:

@@ -272,7 +272,6 @@ class WGMMATensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
         asynchronous.set_descriptor(
             descriptor, tile, panel, params.leading_byte_offset, params.stride_byte_offset, False
         )
-        descriptor.skew = as_int32(corner % panel, "a column")
 
     def _moved(self, name: str, value: Any, params: DescriptorParams, across: Expr, step: Expr) -> tuple[Load, Expr]:
         """A descriptor, and the bytes from its corner to row or column `across` of K step `step`."""
@@ -286,8 +285,12 @@ class WGMMATensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
         else:
             groups, along = step * (self.micro_size_k // 8), across * self.a_dtype.bytes
             steps = (leading, stride) if panel == CHUNK else (stride, leading)
-        along += descriptor.skew
-        return Load(descriptor.source), groups * steps[0] + along // panel * steps[1] + along % panel - descriptor.skew
+        if (skew := descriptor.skew) is None:
+            raise error(
+                f"the descriptor `{descriptor}` is used before it is set", f"See init_wgmma_{name.lower()}_desc."
+            )
+        along += skew
+        return Load(descriptor.source), groups * steps[0] + along // panel * steps[1] + along % panel - skew
 
     def _issue(
         self,

@@ -14,8 +14,10 @@ from tilec.hardware.mma import Atom
 from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.expr import TRUE, Expr, Load, Var
 from tilec.ir.scheduled import Instruction
-from tilec.ir.stmt import Barrier, Block, Parallel, Queue, Stmt, copy, reads_of, walk
+from tilec.ir.stmt import Barrier, Block, Collective, Parallel, Queue, Stmt, copy, reads_of, walk
 from tilec.layout.fragment import FragmentLayout
+
+SMALLEST_BUDGET, LARGEST_BUDGET = 24, 256  # registers of a thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -306,6 +308,11 @@ def is_signal(stmt: Stmt) -> bool:
     if isinstance(stmt, MbarrierOp | ClusterBarrier):
         return stmt.kind not in ("wait", "expect")
     return isinstance(stmt, NamedArrive | GridBarrier) or (isinstance(stmt, Barrier) and stmt.number is not None)
+
+
+def is_meeting(stmt: Stmt) -> bool:
+    """Whether threads wait here for each other, so that one of them can then signal for all."""
+    return isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith(("sync_warp", "block_")))
 
 
 def orders_roles(block: Block) -> bool:

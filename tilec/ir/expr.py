@@ -453,7 +453,7 @@ def _simplify_integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
         return linear([(a, -1)], 0, dtype)
     if name == "mul":
         if isinstance(a, Const):
-            a, number = b, int(a.value)
+            number, a = int(a.value), b
         return None if number is None else linear([(a, number)], 0, dtype)
     if name in ("truncdiv", "truncmod") and a.lo >= 0 and b.lo > 0:
         return op(name.replace("trunc", "floor"), a, b)

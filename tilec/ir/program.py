@@ -31,6 +31,15 @@ class Mbarriers:
     loc: Loc
 
 
+@dataclass(frozen=True, slots=True)
+class RoleRegisters:
+    """The budgets for a producer that the compiler adds, and for the other threads. With neither, none change hands."""
+
+    producer: int | None
+    consumer: int | None
+    loc: Loc
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One launch. Threads are numbered flat by `thread`; a block of several dimensions derives its own from that.
@@ -53,6 +62,7 @@ class Kernel:
     may_alias: frozenset[Buffer] = frozenset()
     cluster: tuple[int, int, int] = (1, 1, 1)
     mbarriers: Mapping[Buffer, Mbarriers] = field(default_factory=dict)
+    role_registers: RoleRegisters | None = None
     prelude: tuple[str, ...] = ()
 
 

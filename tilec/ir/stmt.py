@@ -50,9 +50,15 @@ class Stmt:
         """Whether it is asynchronous work for which the program waits itself."""
         return False
 
+    @classmethod
+    @functools.cache
+    def _operand_fields(cls) -> tuple[str, ...]:
+        skipped = {"loc", *cls.block_fields, *cls.binding_fields}
+        return tuple(f.name for f in dataclasses.fields(cls) if f.name not in skipped)
+
     def expressions(self) -> Iterator[Expr]:
         """What this statement evaluates, without the statements inside it."""
-        for name in _operand_fields(type(self)):
+        for name in self._operand_fields():
             for leaf in _leaves(getattr(self, name)):
                 if isinstance(leaf, Region):
                     yield from leaf.start
@@ -88,16 +94,10 @@ class Stmt:
                 return tuple(map(visit, value))
             return on_expr(value) if isinstance(value, Expr) else value
 
-        return dataclasses.replace(self, **{name: visit(getattr(self, name)) for name in _operand_fields(type(self))})
+        return dataclasses.replace(self, **{name: visit(getattr(self, name)) for name in self._operand_fields()})
 
 
 Block = tuple[Stmt, ...]
-
-
-@functools.cache
-def _operand_fields(kind: Any) -> tuple[str, ...]:
-    skipped = {"loc", *kind.block_fields, *kind.binding_fields}
-    return tuple(f.name for f in dataclasses.fields(kind) if f.name not in skipped)
 
 
 def _leaves(value: object) -> Iterable[object]:
@@ -296,6 +296,7 @@ class Reduce(Stmt):
     dim: int
     clear: bool = True
     nan_propagate: bool = False
+    across_lanes: bool = True  # cleared by the compiler where it joins the lanes' results later
 
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
+from tilec.ir.scheduled import ChannelOp
 from tilec.ir.stmt import (
     LOOPS,
     Block,
@@ -73,7 +74,8 @@ class Taint:
         elif not (isinstance(stmt, Parallel) or (isinstance(stmt, Collective) and stmt.name.startswith("block_"))):
             self._marked.update(stmt.binds)
             by_some_threads = self.controls(stmt) or any(isinstance(p, Parallel) for p in parents)
-            if by_some_threads or not isinstance(stmt, Store) or stmt in self._uneven or self.in_operands(stmt):
+            is_computed = isinstance(stmt, Store | ChannelOp)  # all threads move through a ring alike
+            if by_some_threads or not is_computed or stmt in self._uneven or self.in_operands(stmt):
                 changed = (access.buffer.root for access in stmt.accesses() if access.mode != "read")
                 self._marked.update(buffer for buffer in changed if buffer.scope == "local")
 

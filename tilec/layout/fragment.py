@@ -249,7 +249,7 @@ def coalesced(
 
 
 def _split_threads(counts: Sequence[int], threads: int) -> tuple[int, ...]:
-    """Threads along each dimension: few trips, and then one warp along the first, so that its rows reduce by shuffles."""
+    """Threads along each dimension: few trips, then one warp along the first, so that its rows reduce by shuffles."""
 
     def splits(counts: Sequence[int], threads: int) -> Iterable[tuple[int, ...]]:
         if not counts:

@@ -127,7 +127,7 @@ class Fragment(Layout):
         ones = (1,) * len(self._shape)
         return self.reshape((1,) * len(leading) + self._shape).repeat(leading + ones) if leading else self
 
-    def repeat(  # type: ignore[override]
+    def repeat(  # type: ignore[override]  # the language gives it other arguments than a Layout's
         self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True
     ) -> Fragment:
         """Tiles this fragment. Each copy takes further registers, or further threads.

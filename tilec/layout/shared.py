@@ -117,7 +117,7 @@ class SharedLayout:
 
     @cached_property
     def run(self) -> int:
-        """Elements along the last dimension that lie together and aligned, wherever their index is; at most 16 bytes."""
+        """Elements along the last dimension that lie together and aligned, at any index; at most 16 bytes."""
         run = CHUNK // self.itemsize
         while run > 1:
             if self.shape and self.shape[-1] % run == 0:

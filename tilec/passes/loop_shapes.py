@@ -22,7 +22,7 @@ def _shaped(loop: Parallel, context: Context) -> Block:
         return ()
     bounds = [_bound(loop, var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True)]
     if math.prod(bounds) > LARGEST_LOOP:
-        room, shape = context.kernel.threads * ITERATIONS_PER_THREAD, []
+        room, shape = context.kernel.threads * ITERATIONS_PER_THREAD, list[int]()
         for bound in reversed(bounds):
             shape.insert(0, int(min(bound, room)))
             room = max(1, room // shape[0])

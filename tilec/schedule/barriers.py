@@ -8,7 +8,16 @@ from dataclasses import replace
 from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
-from tilec.ir.explicit import ClusterBarrier, GridBarrier, MbarrierOp, RemoteCopy, WaitGroups, is_signal, orders_roles
+from tilec.ir.explicit import (
+    ClusterBarrier,
+    GridBarrier,
+    MbarrierOp,
+    RemoteCopy,
+    WaitGroups,
+    is_meeting,
+    is_signal,
+    orders_roles,
+)
 from tilec.ir.expr import Var
 from tilec.ir.scheduled import ChannelOp, Prefetch, ProxyFence, Wait
 from tilec.ir.stmt import (
@@ -61,7 +70,7 @@ class _Placer:
         self.written = written(body)
         # Ranges that share no thread are roles. A program that orders them itself gets no barrier between them.
         self.between_roles = touched(context.kernel.body) if orders_roles(body) else {}
-        if not getattr(context.options, "insert_fences", True):
+        if not context.options.insert_fences:
             self.engine_tiles -= touched(context.kernel.body).keys()
         self.fenced_waits = _fenced_waits(body, self.engine_tiles)
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
@@ -197,7 +206,7 @@ class _Placer:
             cause = f"threads run this loop different numbers of times, so no barrier can order {lines}"
             if all(map(self.hazards.is_exact, pair)):
                 raise ProgramError(cause, stmt.loc, "Give all threads the same trip count, and test inside the loop.")
-            self.context.remarks.declined("barrier", stmt.loc, cause)
+            self.context.remarks.suspect("barrier", stmt.loc, f"{cause}, which may touch the same memory")
 
     def _inner_conflict(self, stmt: Stmt, parents: tuple[Stmt, ...]) -> tuple[Touch, Touch] | None:
         """Accesses by different statements, or by one on different trips; the user's barriers there are trusted."""
@@ -219,8 +228,7 @@ def _ranges_in(stmt: Stmt) -> list[Threads]:
 
 
 def _hands_over(stmt: Stmt) -> bool:
-    """After a warp has met, one lane may signal for all."""
-    return is_signal(stmt) or (isinstance(stmt, Collective) and stmt.name == "sync_warp")
+    return is_signal(stmt) or is_meeting(stmt)
 
 
 def _fenced_waits(body: Block, engine_tiles: set[Buffer]) -> set[Stmt]:

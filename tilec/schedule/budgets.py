@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 from tilec.errors import ProgramError, ResourceError
-from tilec.hardware.registers import GRANULE
-from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
+from tilec.hardware.registers import GRANULE, RegisterPlan
+from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARP, WARPGROUP
 from tilec.ir.context import Context
-from tilec.ir.explicit import RegisterBudget
-from tilec.ir.stmt import Block, transform
+from tilec.ir.explicit import LARGEST_BUDGET, SMALLEST_BUDGET, RegisterBudget
+from tilec.ir.scheduled import ChannelOp
+from tilec.ir.stmt import Block, transform, walk
 from tilec.ir.taint import divergence
 
 
-def registers_at_launch(context: Context) -> int:
-    threads = context.kernel.threads * (context.kernel.min_blocks_per_sm or 1)
+def _at_launch(context: Context, added_threads: int = 0) -> int:
+    threads = (context.kernel.threads + added_threads) * (context.kernel.min_blocks_per_sm or 1)
     return REGISTERS_PER_SM // threads // GRANULE * GRANULE
+
+
+def demanded_registers(body: Block, context: Context) -> RegisterPlan | None:
+    """The plan that the program's own budgets need, or that it asks for the compiler's producer and consumers."""
+    kernel, wish = context.kernel, context.kernel.role_registers
+    blocks = kernel.min_blocks_per_sm or 1
+    if any(isinstance(stmt, RegisterBudget) for stmt in walk(body)):
+        return RegisterPlan(blocks_per_sm=blocks, at_launch=_at_launch(context))
+    if wish is None or not any(isinstance(stmt, ChannelOp) for stmt in walk(body)):
+        return None
+    at_launch, groups = _at_launch(context, WARPGROUP), kernel.threads // WARPGROUP
+    if not (wish.producer or wish.consumer) or kernel.threads % WARPGROUP or at_launch >= MAX_REGISTERS:
+        context.remarks.declined("registers", wish.loc, "the producer is one warp, and no registers change hands")
+        return RegisterPlan(WARP, blocks)
+    producer = wish.producer or SMALLEST_BUDGET
+    consumer = wish.consumer or at_launch + (at_launch - producer) // groups // GRANULE * GRANULE
+    rises = ([RegisterBudget(consumer, grows=True, loc=wish.loc)] for _ in range(groups))
+    _grant([*rises, [RegisterBudget(producer, grows=False, loc=wish.loc)]], at_launch)
+    return RegisterPlan(WARPGROUP, blocks, at_launch, producer, min(consumer, LARGEST_BUDGET))
 
 
 def check_budgets(body: Block, context: Context) -> Block:
@@ -34,7 +54,7 @@ def check_budgets(body: Block, context: Context) -> Block:
             )
         for group in range(threads.first // WARPGROUP, threads.end // WARPGROUP):
             requests[group].append(stmt)
-    if (at_launch := registers_at_launch(context)) < MAX_REGISTERS:
+    if (at_launch := _at_launch(context)) < MAX_REGISTERS:
         _grant(requests, at_launch)
         return body
     context.remarks.declined("registers", found[0][0].loc, f"every thread has {MAX_REGISTERS} registers already")

@@ -13,8 +13,23 @@ from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load
 from tilec.ir.scheduled import ProxyFence
-from tilec.ir.stmt import Barrier, Block, Collective, Extern, For, Jump, Parallel, Stmt, transform, walk
-from tilec.schedule.budgets import check_budgets, registers_at_launch
+from tilec.ir.stmt import (
+    LOOPS,
+    Barrier,
+    Block,
+    Collective,
+    Extern,
+    For,
+    Gemm,
+    Jump,
+    OnThreads,
+    Parallel,
+    Stmt,
+    transform,
+    walk,
+    walk_paths,
+)
+from tilec.schedule.budgets import check_budgets, demanded_registers
 from tilec.schedule.own_waits import complete_own_waits
 from tilec.selection.copies import cp_async_obstacle
 from tilec.selection.tma_copies import tensor_copy_of
@@ -43,17 +58,18 @@ def resolve_explicit(body: Block, context: Context) -> Block:
         _check(stmt, threads, context)
     if not any(map(_is_own_schedule, walk(body))):
         return body
-    for step in (_with_traced_descriptors, _without_prefetch, _across_blocks, check_budgets, complete_own_waits):
+    for step in (
+        _with_traced_descriptors, _without_prefetch, _pinned_before_loops, _across_blocks, check_budgets,
+        complete_own_waits,
+    ):  # fmt: skip
         body = step(body, context)
     return body
 
 
 def demands_of(body: Block, context: Context) -> Demands:
     statements = list(walk(body))
-    has_budgets = any(isinstance(stmt, ir.RegisterBudget) for stmt in statements)
-    blocks = context.kernel.min_blocks_per_sm or 1
     return Demands(
-        RegisterPlan(blocks_per_sm=blocks, at_launch=registers_at_launch(context)) if has_budgets else None,
+        demanded_registers(body, context),
         any(isinstance(stmt, ir.DependentLaunch) and stmt.kind == "wait" for stmt in statements),
         any(isinstance(stmt, ir.GridBarrier) for stmt in statements),
     )
@@ -159,9 +175,7 @@ def _with_traced_descriptors(body: Block, context: Context) -> Block:
         if not isinstance(stmt, ir.WgmmaAtom):
             return (stmt,)
         descriptors = [operand.buffer for operand in (stmt.a, stmt.b) if isinstance(operand, Load)]
-        if unset := [descriptor.name for descriptor in descriptors if descriptor not in tiles]:
-            raise ProgramError(f"the descriptor `{unset[0]}` is never set", stmt.loc, "See init_wgmma_a_desc.")
-        return (replace(stmt, tiles=tuple(tile for descriptor in descriptors for tile in tiles[descriptor])),)
+        return (replace(stmt, tiles=tuple(tile for descriptor in descriptors for tile in tiles.get(descriptor, ()))),)
 
     return transform(body, rule)
 
@@ -177,6 +191,21 @@ def _without_prefetch(body: Block, context: Context) -> Block:
             return (loop,)
         context.remarks.declined("prefetch", loop.loc, "the program schedules this loop by hand")
         return (replace(loop, stages=0),)
+
+    return transform(body, rule)
+
+
+def _pinned_before_loops(body: Block, context: Context) -> Block:
+    """nvcc would set an accumulator anew on the path around a loop, and ptxas would then serialise the wgmmas."""
+
+    def rule(loop: Stmt) -> Block:
+        if not isinstance(loop, LOOPS) or (isinstance(loop, For) and loop.extent.lo > 0):
+            return (loop,)
+        own = [stmt for stmt, parents in walk_paths(loop.body) if not any(isinstance(p, OnThreads) for p in parents)]
+        if any(isinstance(stmt, ir.WaitGroups) and (stmt.on, stmt.pending) == ("gemm", 0) for stmt in own):
+            return (loop,)
+        sums = dict.fromkeys(stmt.c for stmt in own if isinstance(stmt, Gemm | ir.WgmmaAtom) and stmt.by_hand)
+        return *(ir.PinRegisters(registers, loc=loop.loc) for registers in sums), loop
 
     return transform(body, rule)
 

@@ -8,10 +8,10 @@ from typing import get_args
 from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
-from tilec.ir.explicit import is_signal
+from tilec.ir.explicit import PinRegisters, is_meeting, is_signal
 from tilec.ir.scheduled import Channel, ChannelOp, Commit, Prefetch, Wait
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import LOOPS, Block, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk
+from tilec.ir.stmt import LOOPS, Block, For, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk
 from tilec.schedule.hazards import may_clash
 from tilec.schedule.storage import Storage
 
@@ -39,10 +39,16 @@ def insert_waits(body: Block, storage: Storage, context: Context) -> Block:
         by_hand = {stmt.by_hand for stmt in walk(body) if stmt.queue == queue}
         if False in by_hand:
             # Among the program's own wgmmas, T.gemm must be over when it returns, and so must all before it.
-            waits = _Waits(queue, storage, context, at_once=queue == "gemm" and True in by_hand)
+            waits = _Waits(queue, storage, context, queue == "gemm" and True in by_hand, _meetings(context))
             body, left = waits.block(body, {})
             body += tuple(replace(wait, reads_only=True) for wait in waits.drain(left, body[-1].loc))
     return body
+
+
+def _meetings(context: Context) -> set[Loc]:
+    """The lines at which the program's threads meet, if one of them may then signal for all."""
+    statements = list(walk(context.kernel.body))
+    return {stmt.loc for stmt in statements if is_meeting(stmt)} if any(map(is_signal, statements)) else set()
 
 
 @dataclass
@@ -51,6 +57,7 @@ class _Waits:
     storage: Storage
     context: Context
     at_once: bool
+    meetings: set[Loc]
 
     def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
         result: list[Stmt] = []
@@ -61,7 +68,8 @@ class _Waits:
                 wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
                 result.append(wait)
             if descends:
-                stmt, state = self._compound(stmt, state)
+                before, (stmt, state) = state, self._compound(stmt, state)
+                result += _pins_for_skipped_loop(stmt, before, state)
             elif isinstance(stmt, Wait) and stmt.on == self.queue:
                 stmt, state = self._wait(stmt, state)
             else:
@@ -121,8 +129,11 @@ class _Waits:
         done = [access for access in done if access.buffer not in busy]
         return replace(wait, completed=tuple(dict.fromkeys((*wait.completed, *done)))), left
 
+    def _hands_over(self, stmt: Stmt) -> bool:
+        return is_signal(stmt) or (is_meeting(stmt) and stmt.loc in self.meetings)
+
     def _must_finish(self, group: _Group, stmt: Stmt) -> bool:
-        if escapes((stmt,)) or any(map(is_signal, walk([stmt]))):
+        if escapes((stmt,)) or any(map(self._hands_over, walk([stmt]))):
             return True
         if any(
             isinstance(s, ChannelOp) and s.kind == "release" and s.channel in group.left_behind for s in walk([stmt])
@@ -136,6 +147,14 @@ class _Waits:
         ):
             effects = [access for access in effects if access.buffer is not stmt.c.buffer]  # the hardware chains these
         return any(may_clash(a, b, self.storage, self.context) for a in accesses([stmt]) for b in effects)
+
+
+def _pins_for_skipped_loop(loop: Stmt, before: InFlight, after: InFlight) -> list[Stmt]:
+    """nvcc would set an accumulator anew on the path around the loop, and ptxas would then serialise the wgmmas."""
+    if not isinstance(loop, LOOPS) or (isinstance(loop, For) and loop.extent.lo > 0):
+        return []
+    busy, left = ([g.stmt.c.buffer for g in state if isinstance(g.stmt, Gemm)] for state in (before, after))
+    return [PinRegisters(acc.whole(), loc=loop.loc) for acc in dict.fromkeys(left) if acc not in busy]
 
 
 def _join(a: InFlight, b: InFlight) -> InFlight:

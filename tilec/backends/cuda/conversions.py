@@ -22,7 +22,8 @@ _CUDA_NAMES = {
 }
 
 _FROM_FLOAT16 = helper(
-    'DEVICE float float16_to_float(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }',
+    "DEVICE float float16_to_float(float16 x) "
+    '{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }',
     NARROW_FLOATS[t.float16],
 )
 _WIDEN = {
@@ -44,7 +45,8 @@ _WIDEN = {
           asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)x.bits));
           return float16_to_float({(unsigned short)pair});
         #else
-          const int magnitude = x.bits & 0x7f, bits = magnitude == 0x7f ? 0x7fff : (x.bits & 0x80) << 8 | magnitude << 7;
+          const int magnitude = x.bits & 0x7f;
+          const int bits = magnitude == 0x7f ? 0x7fff : (x.bits & 0x80) << 8 | magnitude << 7;
           return float16_to_float({(unsigned short)bits}) * 256.0f;
         #endif
         }
@@ -108,7 +110,8 @@ def _narrow(dtype: t.DType, rounding: str) -> Helper | None:
         return helper(f"{head} {{ {body} }}", NARROW_FLOATS[dtype])
     if dtype is t.bfloat16:
         away = f"x {'>' if rounding == 'rp' else '<'} 0 && (bits & 0xffff)"
-        body = f"const unsigned bits = __float_as_uint(x); return {{(unsigned short)(x != x ? 0x7fff : (bits >> 16) + ({away}))}};"
+        rounded = f"(unsigned short)(x != x ? 0x7fff : (bits >> 16) + ({away}))"
+        body = f"const unsigned bits = __float_as_uint(x); return {{{rounded}}};"
         return helper(f"{head} {{ {body} }}", NARROW_FLOATS[dtype])
     return None
 

@@ -93,9 +93,8 @@ class _KernelPrinter:
         for tile, span in schedule.storage.spans.items():
             c_type, layout = self.exprs.c_type(tile.dtype), self.context.tiles[tile]
             note = f"{' x '.join(map(str, tile.extents)) or 'scalar'}, {layout}"
-            self.line(
-                f"{c_type}* const {self.names.declare(tile, tile.name)} = ({c_type}*)(shared_memory + {span.start});  // {note}"
-            )
+            name = self.names.declare(tile, tile.name)
+            self.line(f"{c_type}* const {name} = ({c_type}*)(shared_memory + {span.start});  // {note}")
         self.statements(self.lowered.body)
         return "\n".join([*self.lines, "}", ""])
 
@@ -123,9 +122,8 @@ class _KernelPrinter:
         c_type, name = self.exprs.c_type(array.dtype), self.names.declare(array, array.name)
         aligned = f"alignas({VECTOR_BYTES}) "
         if array.scope == "fragment":
-            self.line(
-                f"{aligned}{c_type} {name}[{self.context.registers_of(array).size}];  // {self.context.fragments[array]}"
-            )
+            layout = self.context.fragments[array]
+            self.line(f"{aligned}{c_type} {name}[{layout.registers}];  // {layout}")
         else:
             self.line(f"{aligned}{c_type} {name}[{max(array.size, 1)}];" if array.shape else f"{c_type} {name};")
 
@@ -157,8 +155,8 @@ class _KernelPrinter:
             case Evaluate(call=call):
                 self.line(f"{text(call)};", loc)
             case Extern(name=name, args=args, result=result):
-                call = f"{name}({', '.join(map(self.exprs.argument, args))})"
-                self.line(f"{call};", loc) if result is None else self.bind(result, call, loc)
+                invoked = f"{name}({', '.join(map(self.exprs.argument, args))})"
+                self.line(f"{invoked};", loc) if result is None else self.bind(result, invoked, loc)
             case If(condition=condition, then=then, otherwise=otherwise):
                 self.line(f"if ({text(condition)}) {{", loc)
                 self.nested(then)
@@ -181,7 +179,8 @@ class _KernelPrinter:
                 values = [text(cast(p, _FORMATS[p.dtype.kind][1])) for p in parts if isinstance(p, Expr)]
                 self.line(f"printf({', '.join([string_literal(pattern + chr(10)), *values])});", loc)
             case Assert(condition=condition, message=message):
-                where = f"{string_literal(message or loc.text)}, {string_literal(loc.file)}, {loc.line}, {string_literal(self.context.kernel.name)}"
+                claim, file, function = map(string_literal, (message or loc.text, loc.file, self.context.kernel.name))
+                where = f"{claim}, {file}, {loc.line}, {function}"
                 self.line(f"if ({text(negate(condition))}) __assert_fail({where});", loc)
             case _:
                 raise AssertionError(f"{type(stmt).__name__} was not lowered")

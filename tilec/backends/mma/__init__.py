@@ -77,12 +77,13 @@ def instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType) -> Helper:
     a_count, b_count = (rows * atom.k // WARP // atom.per_register for rows in (atom.m, MMA_N))
     count = atom.m * MMA_N // WARP // max(1, 4 // acc.bytes)
     sums = library.operand_list(0, count)
+    left, right = library.operand_list(count, a_count), library.operand_list(count + a_count, b_count)
     return helper(f"""
         DEVICE void mma_sync_{shape}_{"_".join(types)}(void* accumulator, const void* left, const void* right) {{
           {sum_word}* d = ({sum_word}*)accumulator;
           const {word} *a = (const {word}*)left, *b = (const {word}*)right;
           asm volatile("mma.sync.aligned.{shape}.row.col.{".".join(types)}.{types[0]} "
-                       "{sums}, {library.operand_list(count, a_count)}, {library.operand_list(count + a_count, b_count)}, {sums};"
+                       "{sums}, {left}, {right}, {sums};"
                        : {library.constraints("+" + sum_letter, "d", count)}
                        : {library.constraints(letter, "a", a_count)}, {library.constraints(letter, "b", b_count)});
         }}""")

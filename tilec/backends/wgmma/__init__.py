@@ -24,7 +24,8 @@ from tilec.selection.gemms import atom_of
 DESCRIPTOR = helper(
     """
     // Names a matrix in shared memory. The offsets are in bytes.
-    template <int SWIZZLE, int LEADING, int STRIDE> DEVICE unsigned long long initialize_wgmma_descriptor(const void* start) {
+    template <int SWIZZLE, int LEADING, int STRIDE>
+    DEVICE unsigned long long initialize_wgmma_descriptor(const void* start) {
       const unsigned low = (shared_address(start) & 0x3ffff) >> 4 | LEADING >> 4 << 16;
       return (unsigned long long)(STRIDE >> 4 | (unsigned)SWIZZLE << 30) << 32 | low;
     }
@@ -35,7 +36,8 @@ DESCRIPTOR_AT = helper("""
     // Only the low word moves, so the high one stays a constant.
     DEVICE unsigned long long descriptor_at(unsigned long long descriptor, int bytes) {
       unsigned long long moved;
-      asm("mov.b64 %0, {%1, %2};" : "=l"(moved) : "r"((unsigned)descriptor + (bytes >> 4)), "r"((unsigned)(descriptor >> 32)));
+      asm("mov.b64 %0, {%1, %2};" : "=l"(moved)
+          : "r"((unsigned)descriptor + (bytes >> 4)), "r"((unsigned)(descriptor >> 32)));
       return moved;
     }
 """)

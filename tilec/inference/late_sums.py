@@ -1,0 +1,93 @@
+"""With fast math, lets each lane keep its own part of a running sum, and joins the parts once, after the loop.
+
+Legal where the loop uses the sum only linearly: it is scaled, and added to other such sums.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.dtypes import int32, uint32
+from tilec.hardware.targets import WARP
+from tilec.inference.warp_reductions import shuffled_extents
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.edits import Edits
+from tilec.ir.expr import Const, Expr, Load, Op, Var, const, eq, op, select
+from tilec.ir.stmt import Block, Collective, For, Parallel, Reduce, Stmt, Store, read, reads_of, store, touched, walk
+
+
+def join_sums_late(body: Block, context: Context) -> Block:
+    edits = Edits()
+    claimed: set[Buffer] = set()
+    for reduce, parents, threads in context.walk(body):
+        loop = parents[-1] if parents else None
+        if not isinstance(reduce, Reduce) or reduce.kind != "sum" or not isinstance(loop, For):
+            continue
+        source = context.fragments[reduce.src.buffer]
+        masks = [
+            stride << bit
+            for stride, n in shuffled_extents(source, reduce.dim, threads)
+            for bit in range(n.bit_length() - 1)
+        ]
+        if not masks or not reduce.dst.buffer.dtype.is_float or source.threads != threads.size:
+            continue
+        parts = _linear_users(reduce, loop, context)
+        obstacle = None if parts and claimed.isdisjoint(parts) else "the loop needs the whole sum"
+        if not context.options.fast_math:
+            obstacle = "it would reorder a sum across trips, which needs fast math"
+        if context.decide("late_sums", reduce.loc, "lanes join their parts of this sum once, after the loop", obstacle):
+            claimed.update(parts)
+            inside = set(walk([loop]))
+            outside = {a.buffer.root for stmt in walk(body) if stmt not in inside for a in stmt.accesses()}
+            edits.replaced[reduce] = [replace(reduce, across_lanes=False)]
+            # A value that an outer loop carries round is seen by no statement outside this one, and stays split.
+            for fragment in (fragment for fragment in parts if fragment in outside):
+                edits.before[loop] += _split(context.registers_of(fragment), sum(masks), reduce, context)
+                edits.after[loop] += _joined(context.registers_of(fragment), masks, reduce)
+    return edits.apply(body)
+
+
+def _linear_users(reduce: Reduce, loop: For, context: Context) -> list[Buffer]:
+    """The fragments that would hold parts of sums, or none if something needs a whole one."""
+    parts, layout = [reduce.dst.buffer], context.fragments[reduce.dst.buffer]
+    for _ in loop.body:
+        users = [stmt for stmt in loop.body if stmt is not reduce and not touched([stmt]).keys().isdisjoint(parts)]
+        stores = [
+            s.body[0] for s in users if isinstance(s, Parallel) and len(s.body) == 1 and isinstance(s.body[0], Store)
+        ]
+        if len(stores) < len(users) or any(context.fragments.get(s.place.buffer) != layout for s in stores):
+            return []
+        if not (found := [s.place.buffer for s in stores if s.place.buffer not in parts and read([s]) & set(parts)]):
+            return parts if all(s.place.dtype.is_float and _is_linear(s.value, parts) for s in stores) else []
+        parts += dict.fromkeys(found)
+    return []
+
+
+def _is_linear(value: Expr, parts: list[Buffer]) -> bool:
+    def is_plain(expr: Expr) -> bool:
+        return not any(access.buffer in parts for access in reads_of(expr))
+
+    if isinstance(value, Load):
+        return value.buffer in parts
+    if isinstance(value, Op) and value.name in ("add", "sub", "neg"):
+        return all(_is_linear(arg, parts) for arg in value.args)
+    if isinstance(value, Op) and value.name == "mul":
+        return any(_is_linear(a, parts) and is_plain(b) for a, b in (value.args, value.args[::-1]))
+    return isinstance(value, Const) and value.value == 0
+
+
+def _split(registers: Buffer, lanes: int, cause: Stmt, context: Context) -> list[Stmt]:
+    """The first lane of each group keeps what the sum has reached, and the others start from zero."""
+    is_first = eq(op("and", context.kernel.thread, lanes), 0)
+    return [store(registers[r,], select(is_first, registers[r,], 0), cause.loc) for r in range(registers.size)]
+
+
+def _joined(registers: Buffer, masks: list[int], cause: Stmt) -> list[Stmt]:
+    steps: list[Stmt] = []
+    for place in (registers[r,] for r in range(registers.size)):
+        for mask in masks:
+            other = Var("other", place.dtype)
+            operands = const(-1, uint32), place, const(mask, int32), const(WARP, int32)
+            steps += [Collective("shfl_xor", operands, other, loc=cause.loc), store(place, place + other, cause.loc)]
+    return steps
