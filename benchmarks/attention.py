@@ -8,6 +8,7 @@ import math
 import method
 
 from examples.attention import attention
+from examples.lazy_attention import lazy_attention
 
 SHAPES = [(16, 16, 1024, 128), (4, 16, 4096, 128), (1, 16, 16384, 128), (4, 32, 4096, 64)]
 # block_M, block_N, stages, threads
@@ -18,14 +19,15 @@ class Attention(method.Problem):
     tolerance = 6e-3  # the weights and the output are both rounded to bfloat16
     blocks, pass_configs = BLOCKS, (("tl.enable_fast_math", True),)
 
-    def __init__(self, batch, heads, seq, dim, causal):
+    def __init__(self, batch, heads, seq, dim, causal, factory=attention):
+        self.factory = factory
         self.size, self.causal = (batch, heads, seq, dim, causal), causal
         self.name = f"{batch},{heads},{seq},{dim}" + "c" * causal
         self.work = 4 * batch * heads * seq * seq * dim // (2 if causal else 1)
         self.shapes = [(batch, seq, heads, dim)] * 4
 
     def program(self, block):
-        return attention(*self.size, *block)
+        return self.factory(*self.size, *block)
 
     def reference(self, q, k, v):
         import torch
@@ -49,8 +51,10 @@ class Attention(method.Problem):
 
 
 def main():
-    args = method.arguments(__doc__)
-    problems = method.selected([Attention(*shape, causal) for shape in SHAPES for causal in (False, True)], args.only)
+    args = method.arguments(__doc__, lazy="time examples/lazy_attention.py instead")
+    factory = lazy_attention if args.lazy else attention
+    problems = [Attention(*shape, causal, factory) for shape in SHAPES for causal in (False, True)]
+    problems = method.selected(problems, args.only)
     outcomes = method.run_all(problems, args)
     method.print_table(outcomes, "cuDNN", ("TFLOP/s", 1e12))
     method.finish(outcomes)

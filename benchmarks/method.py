@@ -29,6 +29,7 @@ ROUNDS = 9
 BURST_SECONDS = 2e-3
 REST_SECONDS = 15e-3
 ROTATION_BYTES = 2e9
+SUSTAINED_SECONDS, SUSTAINED_ROUNDS = 0.5, 3
 SHORTLIST = 3  # block shapes that go on from a quick pass to the full method
 
 
@@ -60,7 +61,8 @@ class Outcome:
     failures: list = field(default_factory=list)
 
 
-def arguments(description):
+def arguments(description, **switches):
+    """`switches` are further flags, with their help."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the problems to run, as the table names them")
     parser.add_argument("--blocks", nargs="+", metavar="A,B,...", help="block shapes in place of the usual ones")
@@ -70,6 +72,9 @@ def arguments(description):
     )  # fmt: skip
     parser.add_argument("--verbose", action="store_true", help="print the quick pass, and the winners' remarks")
     parser.add_argument("--compile-only", action="store_true", help="report spills and slow paths; needs no GPU")
+    parser.add_argument("--sustained", action="store_true", help="time under continuous load, not in bursts")
+    for name, text in switches.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
     args = parser.parse_args()
     args.blocks = args.blocks and [tuple(map(int, text.split(","))) for text in args.blocks]
     args.config = {text: tuple(map(_pass_config, text.split(","))) for text in args.config}
@@ -108,6 +113,7 @@ class Contest:
         graph = self._capture(self.problem.rival, 8)
         seconds = min(self._replay(graph, rest=0) for _ in range(3)) / 8
         self._launches = max(2, round(BURST_SECONDS / seconds))
+        self._burst_seconds = self._launches * seconds
         nbytes = sum(2 * math.prod(shape) for shape in self.problem.shapes)
         self._sets += [self._tensors() for _ in range(1, min(self._launches, math.ceil(ROTATION_BYTES / nbytes)))]
 
@@ -151,14 +157,28 @@ class Contest:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def race(self, kernels, rounds=ROUNDS, rest=REST_SECONDS):
+    def _sustain(self, graph):
+        """Replays without rest, and times the second half, by when the card has met its power limit."""
+        import torch
+
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        replays = max(1, round(SUSTAINED_SECONDS / 2 / self._burst_seconds))
+        for event in (start, end):
+            for _ in range(replays):
+                graph.replay()
+            event.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / replays
+
+    def race(self, kernels, rounds=ROUNDS, rest=REST_SECONDS, sustained=False):
         """The rival's seconds a launch, and each kernel's figure."""
         contenders = {None: self.problem.rival, **kernels}
         graphs = {label: self._capture(function, self._launches) for label, function in contenders.items()}
         times = {label: [] for label in graphs}
-        for _ in range(rounds):
+        for _ in range(SUSTAINED_ROUNDS if sustained else rounds):
             for label in random.sample(list(graphs), len(graphs)):
-                times[label].append(self._replay(graphs[label], rest) / self._launches)
+                seconds = self._sustain(graphs[label]) if sustained else self._replay(graphs[label], rest)
+                times[label].append(seconds / self._launches)
         rival = times.pop(None)
         ratios = {label: [r / t for r, t in zip(rival, ours, strict=True)] for label, ours in times.items()}
         return statistics.median(rival), {label: statistics.median(each) for label, each in ratios.items()}
@@ -210,7 +230,8 @@ def _compete(problem, args, all_built, gpu):
             all_built.wait()  # busy cores, or another process on the card, would disturb the timing
         with gpu:
             contest.calibrate()
-            outcome.rival_seconds, ratios = contest.race(_finalists(contest, kernels, outcome, args))
+            finalists = _finalists(contest, kernels, outcome, args)
+            outcome.rival_seconds, ratios = contest.race(finalists, sustained=args.sustained)
         outcome.best = {config: (ratios[config, block], block) for config, block in sorted(ratios, key=ratios.get)}
         ratio, block = outcome.best[""]
         winner = kernels["", block]
@@ -224,7 +245,7 @@ def _compete(problem, args, all_built, gpu):
 
 def _finalists(contest, kernels, outcome, args):
     """For each --config, the few right kernels that a quick pass ranks first."""
-    problem, finalists = contest.problem, {}
+    problem, finalists, shortlist = contest.problem, {}, 1 if args.sustained else SHORTLIST
     for config in ["", *args.config]:
         right = {}
         for key in (key for key in kernels if key[0] == config):
@@ -235,12 +256,12 @@ def _finalists(contest, kernels, outcome, args):
         if not right and not config:
             raise RuntimeError("no kernel is left to time")
         ranking = list(right)
-        if len(right) > SHORTLIST:
+        if len(right) > shortlist:
             _, quick = contest.race(right, rounds=3, rest=REST_SECONDS / 2)
             ranking.sort(key=quick.get, reverse=True)
             if args.verbose:
                 print(f"  {problem.name} {config}:", *(f" {_label(key[1])} {quick[key]:.2f}" for key in ranking))
-        finalists |= {key: right[key] for key in ranking[:SHORTLIST]}
+        finalists |= {key: right[key] for key in ranking[:shortlist]}
     return finalists
 
 

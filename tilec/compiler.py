@@ -14,6 +14,7 @@ from tilec.backends.lowering import lower
 from tilec.errors import Remarks, ResourceError
 from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Target
 from tilec.inference.conversions import convert_clashes
+from tilec.inference.late_sums import join_sums_late
 from tilec.inference.operands import fix_given_layouts
 from tilec.inference.propagation import propagate_layouts
 from tilec.inference.swizzles import choose_swizzles
@@ -60,6 +61,7 @@ INFERENCE: tuple[Pass, ...] = (
     propagate_layouts,
     convert_clashes,
     split_warp_reductions,
+    join_sums_late,
     choose_swizzles,
 )
 

@@ -52,7 +52,7 @@ def lower_reduce(reduce: Reduce, site: Site) -> Block:
         for chain in range(1, chains):
             total = joined(total, running[register, chain])
         steps: list[Stmt] = [store(dst[register,], total, loc)]
-        for stride, lanes in shuffled_extents(layout, dim, site.threads):
+        for stride, lanes in shuffled_extents(layout, dim, site.threads) if reduce.across_lanes else ():
             for bit in range(lanes.bit_length() - 1):
                 other = Var("other", dst.dtype)
                 operands = const(-1, uint32), dst[register,], const(stride << bit, int32), const(WARP, int32)

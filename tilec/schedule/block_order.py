@@ -54,9 +54,10 @@ class LongestFirst:
     section: int
 
     def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
-        length, (first, _) = grid[self.axis], (axis for axis in range(3) if axis != self.axis)
-        position = number // self.section % length
-        other = named("other", number // (length * self.section) * self.section + number % self.section)
+        length, (first, second) = grid[self.axis], (axis for axis in range(3) if axis != self.axis)
+        section = math.gcd(self.section, grid[first].multiple * grid[second].multiple)  # clusters shrink the grid
+        position = number // section % length
+        other = named("other", number // (length * section) * section + number % section)
         indices = [other % grid[first], other // grid[first]]
         indices.insert(self.axis, length - 1 - position if self.backwards else position)
         return indices

@@ -14,6 +14,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, eq, le, lt
 from tilec.ir.scheduled import TensorCopy, WarpStore
+from tilec.ir.slicing import escapes
 from tilec.ir.stmt import Block, For, Gemm, If, Stmt, store, substitute, walk
 from tilec.schedule.registers import WGMMA_MARGIN, fragment_registers
 
@@ -58,7 +59,7 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
     body: list[Stmt] = []
     for stmt in tile:
         if stmt is loop:
-            body += [looped, *(write(le) if loop.extent.lo < len(pieces) else ())]
+            body += [looped, *(write(le) if loop.extent.lo < len(pieces) or escapes(loop.body) else ())]
         elif stmt is pieces[-1]:
             body += [*(store(place, var, loc) for var, place in saved.items()), store(left, 0, loc)]
         elif stmt not in pieces:

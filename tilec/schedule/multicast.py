@@ -14,12 +14,25 @@ from tilec.ir.buffer import Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr
 from tilec.ir.scheduled import ChannelOp, TensorCopy
-from tilec.ir.stmt import Atomic, Block, Extern, For, Gemm, Print, read, replace_statements, walk, walk_paths, written
+from tilec.ir.stmt import (
+    Atomic,
+    Block,
+    Extern,
+    For,
+    Gemm,
+    Print,
+    read,
+    replace_statements,
+    walk,
+    walk_paths,
+    written,
+)
 from tilec.ir.taint import Taint
+from tilec.layout.shared import LINE
 from tilec.schedule.channels import with_channel
 
 BLOCKS = 2
-BUSY_FLOPS_A_BYTE = 100  # a loop that computes more than this for each byte loaded does not wait for L2
+BUSY_FLOPS_A_BYTE = 80  # a loop that computes more than this for each byte loaded does not wait for L2
 LEAST_SAVING = 0.15  # of the bytes loaded
 FEW_TRIPS = 32  # in a single wave, so few do not repay the slower launch of a cluster
 
@@ -102,12 +115,19 @@ def _padding_obstacle(body: Block, axis: int, context: Context) -> str | None:
     return None
 
 
+def _straddles_lines(load: TensorCopy, context: Context) -> bool:
+    """Rows that start anywhere in a cache line fetch up to twice their bytes."""
+    tensor = load.tensor.buffer
+    return any(context.multiple(step) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
+
+
 def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, context: Context) -> str | None:
     loops, grid = list(dict.fromkeys(looped.values())), context.kernel.grid
     loaded = sum(map(_nbytes, looped))
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
-    if flops > BUSY_FLOPS_A_BYTE * loaded:
-        return f"the loop does {flops // loaded} operations for each byte that it loads, so L2 keeps up"
+    fetched = sum(_nbytes(load) * (1 + _straddles_lines(load, context)) for load in looped)
+    if flops > BUSY_FLOPS_A_BYTE * fetched:
+        return f"the loop does {flops // fetched} operations for each byte that it loads, so L2 keeps up"
     if sum(map(_nbytes, shared)) / BLOCKS < LEAST_SAVING * loaded:
         return "it would save few of the bytes loaded"
     if grid[axis].multiple % BLOCKS and grid[axis].lo < 16:

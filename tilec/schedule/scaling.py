@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from tilec.dtypes import int32, uint32
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Load, Var, all_of, const, eq, is_op
-from tilec.ir.stmt import LOOPS, Block, Collective, If, Parallel, Stmt, Store, replace_statements
+from tilec.ir.stmt import LOOPS, Block, Collective, If, Parallel, Stmt, Store, read, replace_statements, walk, written
 
 MOST_FACTORS = 8  # registers to test
 LEAST_SCALED = 32  # registers, below which the vote and the branch cost as much as they save
@@ -25,8 +26,21 @@ def skip_unit_scaling(body: Block, context: Context) -> Block:
             continue
         obstacle = None if threads.are_whole() else "its threads are not whole warps"
         doubt = f"each thread scales only {scaled.size} values" if scaled.size < LEAST_SCALED else None
+        if not _is_chosen(factor.buffer, [parent for parent in parents if isinstance(parent, LOOPS)][-1]):
+            doubt = "no test in the loop holds the factors still, so they are seldom all 1"
         if context.decide("skip_ones", loop.loc, "skipped by a warp whose factors are all 1", obstacle, doubt):
             all_one, are_ones = Var("all_one", int32), all_of(eq(factors[r,], 1) for r in range(factors.size))
             vote = Collective("all", (const(-1, uint32), are_ones), all_one, loc=loop.loc)
             changed[loop] = [vote, If(eq(all_one, 0), (loop.map_blocks(tuple),), loc=loop.loc)]
     return replace_statements(body, changed)
+
+
+def _is_chosen(factors: Buffer, loop: Stmt) -> bool:
+    """Whether a select or a branch has a say in the factors, through fragments of their own size."""
+    sources, steps = {factors}, [stmt for stmt in walk([loop]) if isinstance(stmt, Parallel)]
+    for _ in steps:
+        feeding = [step for step in steps if written([step]) & sources]
+        sources |= {buffer for buffer in read(feeding) if buffer.scope == "fragment" and buffer.size == factors.size}
+    statements = list(walk(step for step in steps if written([step]) & sources))
+    selects = (is_op(node, "select") for stmt in statements for expr in stmt.expressions() for node in expr.walk())
+    return any(isinstance(stmt, If) for stmt in statements) or any(selects)

@@ -16,7 +16,21 @@ from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.expr import Load, Var, const
 from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore
-from tilec.ir.stmt import LOOPS, Block, Collective, Gemm, GemmPlan, Let, Parallel, Stmt, parallel, read, store, walk
+from tilec.ir.stmt import (
+    LOOPS,
+    Barrier,
+    Block,
+    Collective,
+    Gemm,
+    GemmPlan,
+    Let,
+    Parallel,
+    Stmt,
+    parallel,
+    read,
+    store,
+    walk,
+)
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 from tilec.schedule.sessions import find_sessions
@@ -146,9 +160,11 @@ def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
         )
         # In the program's own loop a later trip may store to the same place, and must land later.
         follows_a_trip = result.in_loop and top == left == 0
+        # Only boxes on a grid of their own size are sure to give each place to the same warp again.
+        is_on_grid = box.tensor.start[row_dim].multiple % rows == box.tensor.start[column_dim].multiple % columns == 0
         steps = (
             Wait("tma_store", 0 if follows_a_trip else buffers - 1, reads_only=not follows_a_trip, loc=loc),
-            sync_warp,
+            Barrier(loc=loc) if follows_a_trip and not is_on_grid else sync_warp,
             replace(parallel(layout.shape, stage, loc), layout=layout),
             ProxyFence(loc=loc),
             replace(sync_warp),
