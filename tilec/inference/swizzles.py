@@ -36,7 +36,7 @@ class _Pattern:
     indices: Table  # [lane, dimension]
     nbytes: int
     weight: float
-    loc: Loc
+    stmt: Stmt
 
     def wavefronts(self, layout: SharedLayout) -> tuple[int, int]:
         inside = flat_index(self.indices, layout.shape) >= 0
@@ -66,9 +66,14 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             for tile in touched([stmt]):
                 copies[tile].append(stmt)
 
+    def by_threads(tile: Buffer, layout: SharedLayout) -> list[_Pattern]:
+        """TMA meets no bank conflicts."""
+        by_engine = [loop for loop in copies[tile] if not isinstance(tensor_copy(loop, layout, context), str)]
+        return [pattern for pattern in patterns[tile] if pattern.stmt not in by_engine]
+
     def cost(tile: Buffer, layout: SharedLayout) -> tuple[float, ...]:
         lost_copies = sum(isinstance(tensor_copy(loop, layout, context), str) for loop in copies[tile])
-        conflicts = sum(pattern.weight * pattern.wavefronts(layout)[0] for pattern in patterns[tile])
+        conflicts = sum(pattern.weight * pattern.wavefronts(layout)[0] for pattern in by_threads(tile, layout))
         # TMA moves narrow panels slowly. Among equals, row-major has the cheapest addresses.
         return (
             sum(isinstance(plan_tma_copy(copy, layout, context), str) for copy in issued[tile]),
@@ -87,7 +92,7 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             elif tile in pinned:
                 options = [SharedLayout(tile.extents, tile.dtype.bytes)]
             context.tiles[tile] = min(options, key=lambda layout: cost(tile, layout)) if options[1:] else options[0]
-        _report(tile, patterns[tile], context)
+        _report(tile, by_threads(tile, context.tiles[tile]), context)
     return body
 
 
@@ -98,7 +103,7 @@ def _report(tile: Buffer, patterns: list[_Pattern], context: Context) -> None:
     worst: dict[Loc, int] = {}
     for pattern in patterns:
         taken, ideal = pattern.wavefronts(layout)
-        worst[pattern.loc] = max(worst.get(pattern.loc, 1), -(-taken // max(ideal, 1)))
+        worst[pattern.stmt.loc] = max(worst.get(pattern.stmt.loc, 1), -(-taken // max(ideal, 1)))
     for line, ways in worst.items():
         if ways > 1:
             context.remarks.declined(
@@ -115,7 +120,7 @@ def _patterns(stmt: Stmt, weight: int, context: Context) -> Iterator[tuple[Buffe
         for region in regions:
             rows = np.zeros((8, len(region.extents)), np.int64)  # one matrix of an ldmatrix
             rows[:, -2] = np.arange(8)
-            yield region.buffer, _Pattern(rows, CHUNK, weight * math.prod(region.extents) / 8, stmt.loc)
+            yield region.buffer, _Pattern(rows, CHUNK, weight * math.prod(region.extents) / 8, stmt)
         return
     layout = stmt.layout if isinstance(stmt, Parallel) else None
     for access in accesses([stmt]) if layout else stmt.accesses():
@@ -140,4 +145,4 @@ def _patterns(stmt: Stmt, weight: int, context: Context) -> Iterator[tuple[Buffe
             if isinstance(stmt, Parallel) and layout:
                 values.update(zip(stmt.vars, layout.elements[lanes, register * run].T, strict=True))
             table = evaluate_indices(indices, values, lanes.shape)
-            yield tile, _Pattern(table, run * tile.dtype.bytes, weight * registers / min(SAMPLES, registers), stmt.loc)
+            yield tile, _Pattern(table, run * tile.dtype.bytes, weight * registers / min(SAMPLES, registers), stmt)

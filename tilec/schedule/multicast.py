@@ -15,12 +15,14 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr
 from tilec.ir.scheduled import ChannelOp, TensorCopy
 from tilec.ir.stmt import (
+    LOOPS,
     Atomic,
     Block,
     Extern,
     For,
     Gemm,
     Print,
+    Store,
     read,
     replace_statements,
     walk,
@@ -110,9 +112,23 @@ def _padding_obstacle(body: Block, axis: int, context: Context) -> str | None:
     stored = {context.memory(buffer) for buffer in written(body) if buffer.scope == "global"}
     reads_own_results = any(context.memory(buffer) in stored for buffer in read(body) if buffer.scope == "global")
     reads_own_results |= bool(context.mapped) and None in stored
-    if reads_own_results or any(isinstance(stmt, Atomic | Print | Extern) for stmt in walk(body)):
+    if (
+        reads_own_results
+        or _may_store_twice(context)
+        or any(isinstance(stmt, Atomic | Print | Extern) for stmt in walk(body))
+    ):
         return f"the grid may be odd along {'xyz'[axis]}, and a block's work cannot be done twice"
     return None
+
+
+def _may_store_twice(context: Context) -> bool:
+    """Two blocks that both did so would store different values to one place, in no order."""
+    stores = [
+        (context.memory(stmt.place.buffer), any(isinstance(parent, LOOPS) for parent in parents))
+        for stmt, parents in walk_paths(context.kernel.body)
+        if isinstance(stmt, Store) and stmt.place.buffer.scope == "global"
+    ]
+    return any(in_loop for _, in_loop in stores) or len(set(stores)) < len(stores)
 
 
 def _straddles_lines(load: TensorCopy, context: Context) -> bool:
