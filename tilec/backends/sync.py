@@ -58,7 +58,9 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
             arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(freed, site.lane, template=channel.blocks), loc)
         else:
             arrive = run(library.MBARRIER_ARRIVE(freed, eq(site.lane, 0)), loc)
-        return (run(library.SYNC_WARP(), loc), arrive) if has_lane_readers else (arrive,)
+        # An arrival can overtake the warp's own loads, and TMA then overwrites what they have yet to read.
+        finish_reads = run(library.PROXY_FENCE(), loc), run(library.SYNC_WARP(), loc)
+        return (*finish_reads, arrive) if has_lane_readers else (arrive,)
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
     if stmt.kind == "drain":
@@ -71,7 +73,7 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
 
 
 def lower_hold(hold: Hold, site: Site) -> Block:
-    pins = (wgmma.pin(fragment, site.context, hold.loc) for fragment in hold.fragments if fragment.dtype.bits == 32)
+    pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if hold.fragment.dtype.bits == 32 else []
     return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site, False)
 
 

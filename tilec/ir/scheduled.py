@@ -131,10 +131,10 @@ class Turn(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Hold(Stmt):
-    """Keeps the arithmetic on `fragments` ahead of the next wait, by waiting again for a stage that is already full."""
+    """Keeps the arithmetic on `fragment` ahead of the next wait, by waiting again for a stage that is already full."""
 
     channel: Channel
-    fragments: tuple[Buffer, ...]
+    fragment: Buffer
 
 
 def warp_uniform(value: Expr) -> Expr:

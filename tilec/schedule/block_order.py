@@ -18,6 +18,7 @@ from tilec.ir.stmt import Block, For, walk
 from tilec.ir.taint import Taint
 
 DEFAULT_PANEL = 8
+LIKELY_SIZE = 4096  # stands for a size that only the launch knows
 Namer = Callable[[str, Expr], Expr]  # binds a value to a name
 
 
@@ -94,16 +95,16 @@ def _longest_first(producer: Block, context: Context) -> LongestFirst | None:
         axes = [axis for axis, var in enumerate(kernel.block) if var in loop.extent.variables]
         if len(axes) != 1 or not is_enumerable(loop.extent, loop.extent.variables):
             continue
-        # Sizes known only at the launch are taken to be large.
         ends = np.array([0, min(kernel.grid[axes[0]].hi, 64) - 1], np.int64)
         trips = evaluate(
-            loop.extent, {**dict.fromkeys(loop.extent.variables, np.int64(1 << 16)), kernel.block[axes[0]]: ends}
+            loop.extent, {**dict.fromkeys(loop.extent.variables, np.int64(LIKELY_SIZE)), kernel.block[axes[0]]: ends}
         )
         if trips[0] == trips[1]:
             continue
         copies = (stmt.tile for stmt in walk(loop.body) if isinstance(stmt, TensorCopy))
         per_trip = sum(math.prod(tile.extents) * tile.buffer.dtype.bytes for tile in copies)
-        fit = L2_SHARE // max(per_trip * int(min(loop.extent.hi, max(trips) * 4)), 1)
+        longest = loop.extent.hi if len(loop.extent.variables) == 1 else max(trips)
+        fit = L2_SHARE // max(per_trip * int(min(longest, max(trips) * 4)), 1)
         others = math.prod(extent.multiple for axis, extent in enumerate(kernel.grid) if axis != axes[0])
         section = max(n for n in range(1, min(max(fit, 1), 1024) + 1) if others % n == 0)
         return LongestFirst(axes[0], bool(trips[1] > trips[0]), section)

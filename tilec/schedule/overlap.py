@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import Context
 from tilec.ir.scheduled import ChannelOp, Hold, Turn, Wait
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Barrier, Block, For, Gemm, Parallel, Stmt, replace_statements, walk, written
+from tilec.ir.stmt import Barrier, Block, For, Gemm, Parallel, Stmt, replace_statements, touched, walk
 
 FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
 
@@ -42,16 +43,21 @@ def take_turns(body: Block, context: Context) -> Block:
 def hold_waits(body: Block, context: Context) -> Block:
     """ptxas lifts a wgmma wait to the top of its basic block, above the work that should hide it. This ends the block."""
     changed: dict[Stmt, list[Stmt]] = {}
+    benefit = "the wait for this GEMM stays behind the elementwise work"
+    doubt = (
+        "a loop that mostly skips its scaling runs better with the wait early" if "skip_ones" in context.taken else None
+    )
     for loop in (stmt for stmt in walk(body) if isinstance(stmt, For)):
         waits = [n for n, stmt in enumerate(loop.body) if isinstance(stmt, Wait) and stmt.on == "gemm"]
-        for earlier, wait in zip(waits, waits[1:], strict=False):
+        for earlier, wait in itertools.pairwise(waits):
             between, advance = loop.body[earlier + 1 : wait], loop.body[wait - 1]
-            is_hidden = any(isinstance(s, Parallel) for s in between) and not any(isinstance(s, Gemm) for s in between)
-            if is_hidden and isinstance(advance, ChannelOp) and advance.kind == "advance":
-                if context.decide(
-                    "hold_waits", advance.loc, "the wait for this GEMM stays behind the elementwise work"
-                ):
-                    results = (b for stmt in between for b in written([stmt]) if b.scope == "fragment")
-                    largest = max(results, key=lambda fragment: (fragment.size, fragment.name), default=None)
-                    changed[advance] = [Hold(advance.channel, (largest,) if largest else (), loc=advance.loc), advance]
+            results = [
+                b for stmt in between if isinstance(stmt, Parallel) for b in touched([stmt]) if b.scope == "fragment"
+            ]
+            is_hidden = results and not any(isinstance(stmt, Gemm) for stmt in between)
+            if not is_hidden or not isinstance(advance, ChannelOp) or advance.kind != "advance":
+                continue
+            if context.decide("hold_waits", advance.loc, benefit, doubt=doubt):
+                largest = max(results, key=lambda fragment: fragment.size)
+                changed[advance] = [Hold(advance.channel, largest, loc=advance.loc), advance]
     return replace_statements(body, changed)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import FALSE, TRUE, Const, Expr, eq, is_op, select
+from tilec.ir.expr import FALSE, TRUE, Const, Expr, eq, is_op, lt, select
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, read, touched, written
+from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read, touched, written
 from tilec.selection.copies import only_store
 
 
 def fold_clears(body: Block, context: Context) -> Block:
-    """Legal where the GEMM is sure to run, and is the next statement to touch the accumulator."""
+    """Legal where the GEMM is the next statement to touch the accumulator. A loop without trips keeps the clear."""
     block = [
         stmt if isinstance(stmt, Parallel) else stmt.map_blocks(lambda b: fold_clears(b, context)) for stmt in body
     ]
@@ -26,7 +26,7 @@ def fold_clears(body: Block, context: Context) -> Block:
         if end is None or escapes(tuple(block[start : end + 1])):
             continue
         between = tuple(block[start + 1 : end + 1])
-        folded = _cleared(block[end], acc) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
+        folded = _cleared(seed, block[end], acc) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
         if folded and context.decide("fold_clears", seed.loc, f"the GEMM that follows starts `{acc.name}` afresh"):
             block[start : end + 1] = [*between[:-1], *folded]
     return tuple(block)
@@ -48,15 +48,16 @@ def _adds_to(stmt: Stmt, acc: Buffer) -> bool:
     return stmt.c == acc.whole() and acc not in (stmt.a.buffer, stmt.b.buffer)
 
 
-def _cleared(user: Stmt, acc: Buffer) -> list[Stmt]:
+def _cleared(seed: Parallel, user: Stmt, acc: Buffer) -> list[Stmt]:
     if isinstance(user, Gemm):
         return [replace(user, clear=TRUE)] if _adds_to(user, acc) else []
-    if not isinstance(user, For) or user.extent.lo < 1 or escapes(user.body):
+    if not isinstance(user, For) or user.extent.reads_memory or escapes(user.body):
         return []
     first = next((stmt for stmt in user.body if acc in touched([stmt])), None)
     if not isinstance(first, Gemm) or not _adds_to(first, acc):
         return []
-    return [replace(user, body=tuple(replace(first, clear=eq(user.var, 0)) if s is first else s for s in user.body))]
+    body = tuple(replace(first, clear=eq(user.var, 0)) if stmt is first else stmt for stmt in user.body)
+    return [*guarded(lt(user.extent, 1), [seed], seed.loc), replace(user, body=body)]
 
 
 def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block) -> list[Stmt]:

@@ -9,7 +9,7 @@ from tilec.hardware import tma
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
-from tilec.ir.expr import TRUE, Const, Expr, Load, Var, as_int, is_op, negate, select
+from tilec.ir.expr import TRUE, Const, Expr, Load, Var, as_int, is_op, linear, negate, select, terms_of
 from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import TensorCopy
 from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store, walk, written
@@ -172,9 +172,17 @@ def _tensor_obstacle(region: Region, is_load: bool, context: Context) -> str | N
     # A store clips its rows only to 16 bytes, and a negative coordinate makes it fault.
     if not is_load and context.multiple(tensor.shape[-1]) % unit:
         return f"the rows of `{name}` do not end at a multiple of {tma.GLOBAL_ALIGNMENT} bytes"
-    if not is_load and any(at.lo < 0 for at in region.start):
+    if not is_load and any(_least(at, context) < 0 for at in region.start):
         return f"its corner in `{name}` may be negative"
     return None
+
+
+def _least(index: Expr, context: Context) -> float:
+    """A lower bound that also sees through a block index counted from the end of a grid of run-time size."""
+    terms, offset = terms_of(index)
+    last = dict(zip(context.kernel.block, (extent - 1 for extent in context.kernel.grid), strict=True))
+    parts = ((last[term] if k < 0 and isinstance(term, Var) and term in last else term, k) for term, k in terms.items())
+    return max(index.lo, linear(parts, offset, index.dtype).lo)
 
 
 def _instruction_box(region: Region, dims: list[int], layout: SharedLayout) -> tuple[int, ...] | None:
