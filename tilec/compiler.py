@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -80,7 +81,7 @@ def compile_program(
     for number, kernel in enumerate(program.kernels):
         entry = identifier(kernel.name).removesuffix("_kernel") + "_kernel" + f"_{number}" * (number > 0)
         plan, context = _schedule_that_fits(
-            lambda changed: context_for(program, number, target, changed, facts), options
+            functools.partial(context_for, program, number, target, facts=facts), options
         )
         lowered = lower(plan, context)
         used = {

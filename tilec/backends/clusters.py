@@ -20,7 +20,8 @@ ARRIVE_IN_EACH_BLOCK = helper(
     """
     // Lane r arrives in block r. Handing back a stage that was only read needs no fence across the cluster.
     template <int BLOCKS> DEVICE void mbarrier_arrive_in_each_block(void* barrier, int lane) {
-      asm volatile("{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2; @p mapa.shared::cluster.u32 remote, %0, %1; "
+      asm volatile("{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2; "
+                   "@p mapa.shared::cluster.u32 remote, %0, %1; "
                    "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
                    :: "r"(shared_address(barrier)), "r"(lane), "n"(BLOCKS) : "memory");
     }

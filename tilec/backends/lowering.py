@@ -90,7 +90,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
         is_consumer = Op("lt", (warp, consumer_warps), bool_)
         is_loader = all_of([Op("eq", (warp, consumer_warps), bool_), library.ELECT(dtype=bool_)])
         channels = channels_of(schedule.consumer)
-        setup = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
+        setup: list[Stmt] = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
         setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, kernel.threads // WARP, loc)]
         meet = [library.SYNC_BLOCK()]
         if any(channel.blocks > 1 for channel in channels):

@@ -20,7 +20,9 @@ _COLLECTIVES = {
     "block_count": "__syncthreads_count", "block_and": "__syncthreads_and", "block_or": "__syncthreads_or",
 }  # fmt: skip
 _BARRIER_ARRIVE = helper("""
-    DEVICE void pass_turn(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
+    DEVICE void pass_turn(int barrier, int threads) {
+      asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+    }
 """)
 _MATCH_ALL = helper("""
     template <class T> DEVICE unsigned match_all(unsigned mask, T value) {

@@ -57,7 +57,7 @@ class Context:
     def decide(
         self, option: str, loc: Loc, benefit: str, obstacle: str | None = None, doubt: str | None = None
     ) -> bool:
-        """Settles a transformation, and leaves a remark. An obstacle makes it illegal; a doubt says it would not pay."""
+        """Settles a transformation, with a remark. An obstacle makes it illegal; a doubt says it would not pay."""
         forced = getattr(self.options, option)
         reason = "it is switched off" if forced is False else obstacle or (None if forced else doubt)
         if reason:
@@ -133,8 +133,9 @@ class Context:
             vector, lane = Var.counter("vector", extent // run), Var.counter("lane", run)
             *outer, last = (index.substitute({var: cast(vector * run + lane, var.dtype)}) for index in element.args)
             start = last - lane
-            if all(lane not in index.variables for index in (*outer, start)) and self.multiple(start) % run == 0:
-                if element.buffer.scope != "global" or self.multiple(length) % run == 0 or (length - last).lo > 0:
-                    break
+            is_vector = all(lane not in x.variables for x in (*outer, start)) and self.multiple(start) % run == 0
+            is_whole = element.buffer.scope != "global" or self.multiple(length) % run == 0 or (length - last).lo > 0
+            if is_vector and is_whole:
+                break
             run //= 2
         return run

@@ -16,7 +16,8 @@ FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
 
 def take_turns(body: Block, context: Context) -> Block:
     """Warpgroups issue their GEMMs one after another, so that each one's elementwise work runs under the others'."""
-    groups, changed = context.kernel.threads // WARPGROUP, {}
+    groups = context.kernel.threads // WARPGROUP
+    changed: dict[Stmt, list[Stmt]] = {}
     for loop, _, threads in context.walk(body):
         issues = (
             [n for n, s in enumerate(loop.body) if isinstance(s, Gemm) and s.queue] if isinstance(loop, For) else []
@@ -41,7 +42,7 @@ def take_turns(body: Block, context: Context) -> Block:
 
 
 def hold_waits(body: Block, context: Context) -> Block:
-    """ptxas lifts a wgmma wait to the top of its basic block, above the work that should hide it. This ends the block."""
+    """ptxas lifts a wgmma wait to the top of its basic block, above the work that hides it. This ends the block."""
     changed: dict[Stmt, list[Stmt]] = {}
     benefit = "the wait for this GEMM stays behind the elementwise work"
     doubt = (
