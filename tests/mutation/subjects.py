@@ -1,0 +1,92 @@
+"""The kernels that are mutated, at the smallest sizes that take every ring of stages round more than once."""
+
+import dataclasses
+
+import numpy as np
+
+import tilec
+import tilec.language as T
+from examples.attention import attention
+from examples.gemm import gemm
+from tests.checking import Draw, product, wide
+from tests.sim import support
+
+BF16 = "bfloat16"
+
+
+@dataclasses.dataclass
+class Subject:
+    kernel: tilec.JITKernel
+    inputs: tuple
+    expected: np.ndarray
+    tolerance: float = 0
+
+    def run(self, **options):
+        """One block or cluster is resident, so if it is persistent it takes every tile."""
+        return wide(self.kernel.simulate(*self.inputs, progress=False, resident_blocks=1, **options))
+
+    def is_right(self, result):
+        return np.allclose(result, self.expected, rtol=0, atol=self.tolerance)
+
+
+def _compile(program, target, options):
+    configs = {f"tilec.{name}": value for name, value in options.items()}
+    kernel = tilec.compile(program, out_idx=-1, target=target, pass_configs=configs)
+    applied = {remark.topic.replace(" ", "_") for remark in kernel.remarks if remark.verdict == "applied"}
+    assert {name for name, is_forced in options.items() if is_forced} <= applied, kernel.remarks
+    return kernel
+
+
+def _gemm(target, M, N, K, block_M, threads, stages=3, **options):
+    draw = Draw()
+    a, b = (draw.integers(rows, K, dtype=BF16, low=-1, high=1) for rows in (M, N))
+    program = gemm(M, N, K, block_M, block_N=64, block_K=32, stages=stages, threads=threads)
+    return Subject(_compile(program, target, options), (a, b), product(a, b.T))
+
+
+def _attention(target, heads, seq, causal, block_M=128, **options):
+    q, k, v = Draw().normal(3, 1, seq, heads, 64, dtype=BF16)
+    expected = support.attention(*(x.swapaxes(1, 2) for x in (q, k, v)), causal).swapaxes(1, 2)
+    program = attention(1, heads, seq, 64, causal, block_M, block_N=32, threads=2 * block_M)
+    return Subject(_compile(program, target, options), (q, k, v), expected, tolerance=0.02)
+
+
+def _reduction(target, rows=3, columns=256):
+    @T.prim_func
+    def subtract_peak_and_sum(X: T.Tensor((rows, columns)), Y: T.Tensor((rows, columns))):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((1, columns), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            total = T.alloc_fragment((1,), "float32")
+            for row in T.serial(rows):
+                T.copy(X[row, 0], x)
+                T.reduce_max(x, peak, dim=1)
+                T.reduce_sum(x, total, dim=1)
+                for i, j in T.Parallel(1, columns):
+                    Y[row + i, j] = x[i, j] - peak[i] - total[i]
+
+    x = Draw().integers(rows, columns, dtype="float32", low=-1000, high=1000)
+    expected = x - x.max(1, keepdims=True) - x.sum(1, keepdims=True)
+    return Subject(_compile(subtract_peak_and_sum, target, {}), (x,), expected)
+
+
+# An arrival count that is one too low loses one more warp on each lap, so it can take several laps to show.
+USUAL = {
+    "GEMM, sm_80": lambda: _gemm("sm_80", 64, 64, 224, 64, 128),
+    "GEMM, one tile, staged": lambda: _gemm("sm_90a", 128, 64, 512, 128, 256, warp_stores=False),
+    "GEMM, persistent, multicast, deferred stores": lambda: _gemm(
+        "sm_90a", 256, 320, 96, 128, 256, stages=2, persistent=True, multicast=True, warp_stores=True, defer_stores=True
+    ),
+    "GEMM, tile counter": lambda: _gemm("sm_90a", 64, 1088, 32, 64, 128, persistent=True, tile_counter=True),
+    "attention, persistent, turns": lambda: _attention("sm_90a", 9, 96, False, persistent=True, take_turns=True),
+    "reduction across warps": lambda: _reduction("sm_80"),
+}
+SWEEP = {
+    "attention, one tile": lambda: _attention("sm_90a", 1, 352, False),
+    "attention, causal, tile counter": lambda: _attention("sm_90a", 17, 128, True, persistent=True, tile_counter=True),
+    "GEMM, persistent, staged": lambda: _gemm("sm_90a", 128, 320, 128, 128, 256, persistent=True, warp_stores=False),
+    "GEMM, wgmma after cp.async": lambda: _gemm("sm_90a", 128, 64, 224, 128, 256, tma=False),
+    "GEMM, mma.sync after TMA": lambda: _gemm("sm_90a", 64, 64, 224, 64, 128, wgmma=False),
+    "attention, sm_80": lambda: _attention("sm_80", 1, 128, False),
+}
+SUBJECTS = USUAL | SWEEP

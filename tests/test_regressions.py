@@ -1,0 +1,152 @@
+"""Programs of unusual shapes that tilec once got wrong."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import tilec.language as T
+from examples.gemm import gemm
+from tests.checking import Draw, Out, check, product
+
+
+@pytest.mark.parametrize("columns", [64, 512])
+def test_one_iteration_of_a_row_sets_its_replicated_statistic(run, target, columns):
+    @T.prim_func
+    def argmax(X: T.Tensor((8, columns)), Where: T.Tensor((8,), "int32")):
+        with T.Kernel(1):
+            x = T.alloc_fragment((8, columns), "float32")
+            peak = T.alloc_fragment((8,), "float32")
+            where = T.alloc_fragment((8,), "int32")
+            T.copy(X, x)
+            T.reduce_max(x, peak, dim=1)
+            T.fill(where, -1)
+            for i, j in T.Parallel(8, columns):
+                if x[i, j] == peak[i]:
+                    where[i] = j
+            T.copy(where, Where)
+
+    x = Draw().normal(8, columns, dtype="float32")
+    check(run, target, argmax, x, Out(x.argmax(axis=1), "int32"))
+
+
+def test_a_load_that_nvcc_widens_stays_inside_shared_memory(run, target):
+    @T.prim_func
+    def total(X: T.Tensor((3,), "int16"), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            x = T.alloc_shared((3,), "int16")
+            T.copy(X, x)
+            Y[T.get_thread_binding()] = T.int32(x[0]) + x[1] + x[2]
+
+    x = Draw().integers(3, dtype="int16", low=1)
+    for name in (target, "sm_100a"):
+        check(run, name, total, x, Out(np.full(32, x.sum()), "int32"))
+
+
+def forced(*options):
+    return {f"tilec.{name}": True for name in options}
+
+
+def check_in_one_block(run, program, *args, options):
+    """Checks a Hopper kernel under forced options. In the simulator, one persistent block takes all the tiles."""
+    kernel = check(functools.partial(run, resident_blocks=1), "sm_90a", program, *args, pass_configs=forced(*options))
+    return {remark.topic for remark in kernel.remarks if remark.verdict == "applied"}
+
+
+@T.macro
+def step(A, B, a, b, acc, top, left, k):
+    T.copy(A[top, k * 32], a)
+    T.copy(B[left, k * 32], b)
+    T.gemm(a, b, acc, transpose_B=True)
+
+
+def tiles():
+    acc = T.alloc_fragment((64, 64), "float32")
+    T.clear(acc)
+    return T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16"), acc
+
+
+OPERAND = T.Tensor((192, 128), "float16")
+A_VALUES, B_VALUES = Draw().integers(2, 192, 128)
+
+
+def product_until(k):
+    return product(A_VALUES[:, :k], B_VALUES[:, :k].T)
+
+
+def test_a_kernel_that_draws_its_tiles_keeps_its_barriers(run):
+    @T.prim_func
+    def flipped(A: OPERAND, B: OPERAND, C: T.Tensor((192, 64))):
+        with T.Kernel(3) as row:
+            a, b, acc = tiles()
+            staged = T.alloc_shared((64, 64), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                step(A, B, a, b, acc, row * 64, 0, k)
+            T.copy(acc, staged)
+            for i, j in T.Parallel(64, 64):
+                C[row * 64 + i, j] = staged[63 - i, j]
+
+    expected = Out(product_until(128)[:, :64].reshape(3, 64, 64)[:, ::-1].reshape(192, 64))
+    options = "persistent", "tile_counter"
+    assert check_in_one_block(run, flipped, A_VALUES, B_VALUES, expected, options=options) >= {*options}
+
+
+def test_longest_first_covers_a_grid_of_clusters(run):
+    @T.prim_func
+    def triangular(A: OPERAND, B: OPERAND, C: T.Tensor((192, 128))):
+        with T.Kernel(3, 2) as (row, column):
+            a, b, acc = tiles()
+            for k in T.Pipelined(row + 1, num_stages=2):
+                step(A, B, a, b, acc, row * 64, column * 64, k)
+            T.copy(acc, C[row * 64, column * 64])
+
+    expected = Out(np.vstack([product_until(32 * row + 32)[64 * row :][:64, :128] for row in range(3)]))
+    options = "multicast", "tile_order"
+    assert check_in_one_block(run, triangular, A_VALUES, B_VALUES, expected, options=options) >= {*options}
+
+
+def test_deferred_stores_end_although_the_loop_is_left_early(run):
+    @T.prim_func
+    def shortened(A: OPERAND, B: OPERAND, last: T.int32, C: T.Tensor((192, 64))):
+        with T.Kernel(3) as row:
+            a, b, acc = tiles()
+            for k in T.Pipelined(4, num_stages=2):
+                step(A, B, a, b, acc, row * 64, 0, k)
+                if k == last:
+                    break
+            T.copy(acc, C[row * 64, 0])
+
+    expected, options = Out(product_until(32)[:, :64]), ("persistent", "defer_stores")
+    assert check_in_one_block(run, shortened, A_VALUES, B_VALUES, 0, expected, options=options) >= {*options}
+
+
+def test_a_spare_block_does_not_repeat_stores_that_overwrite_each_other(run):
+    @T.prim_func
+    def running(A: OPERAND, B: OPERAND, C: T.Tensor((192, 64))):
+        with T.Kernel(3) as row:
+            a, b, acc = tiles()
+            for k in T.Pipelined(4, num_stages=2):
+                step(A, B, a, b, acc, row * 64, 0, k)
+                T.copy(acc, C[row * 64, 0])
+
+    check_in_one_block(run, running, A_VALUES, B_VALUES, Out(product_until(128)[:, :64]), options=["multicast"])
+
+
+def test_warps_store_overlapping_boxes_in_the_order_of_the_trips(run):
+    @T.prim_func
+    def sliding(A: OPERAND, B: OPERAND, C: T.Tensor((112, 64))):
+        with T.Kernel(1):
+            a, b, acc = tiles()
+            for k in T.Pipelined(3, num_stages=2):
+                step(A, B, a, b, acc, 0, 0, k)
+                T.copy(acc, C[k * 24, 0])
+
+    expected = np.zeros((112, 64))
+    for k in range(3):
+        expected[k * 24 :][:64] = product_until(32 * k + 32)[:64, :64]
+    assert "warp_stores" in check_in_one_block(run, sliding, A_VALUES, B_VALUES, Out(expected), options=["warp_stores"])
+
+
+def test_a_producer_is_given_up_if_one_wgmma_needs_its_registers(run):
+    program = gemm(192, 192, 128, block_M=192, block_N=256, stages=2, threads=384, dtype="float16", out_dtype="float16")
+    check(run, "sm_90a", program, A_VALUES, B_VALUES, Out(product_until(128), "float16"))
