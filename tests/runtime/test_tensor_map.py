@@ -176,7 +176,7 @@ def test_random_arguments_agree_with_the_driver():
     if card.capability < (9, 0):
         pytest.skip("this GPU has no TMA")
     encode = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled  # cuda-python would refuse the unknown codes itself
-    rng, accepted, out = random.Random(1), 0, aligned(128)
+    rng, accepted, out, disagreements = random.Random(1), 0, aligned(128), []
     for given in (random_arguments(rng) for _ in range(5000)):
         wide, narrow = ctypes.c_uint64 * 8, ctypes.c_uint32 * 8
         out[:] = 0
@@ -186,10 +186,14 @@ def test_random_arguments_agree_with_the_driver():
                 wide(*given["dims"]), wide(*given["strides"]), narrow(*given["box"]), narrow(*given["element_strides"]),
                 given["interleave"], given["swizzle"], given["l2"], int(given["oob_fill"]),
             )  # fmt: skip
-        assert refuses(given) == bool(status), given
-        if not status:
+        if refuses(given) != bool(status):
+            found = [str(finding) for finding in TensorMap.check(**given) if finding.refused]
+            disagreements.append(f"driver's status {status}, refused by {found}: {given}")
+        elif not status:
             accepted += 1
-            built = TensorMap.from_arguments(**given)
-            assert bytes(built) == out.tobytes(), given
-            assert not built.diff(tensor_maps.encode(tensor_maps.MapArguments(**given))), given
+            built, modelled = TensorMap.from_arguments(**given), tensor_maps.encode(tensor_maps.MapArguments(**given))
+            if differences := built.diff(out.tobytes()) or built.diff(modelled):
+                disagreements.append(f"the driver's bytes and tilec's differ in {differences}: {given}")
+    if disagreements:
+        pytest.fail("\n".join([*disagreements, f"{len(disagreements)} disagreements"]), pytrace=False)
     assert accepted > 1000

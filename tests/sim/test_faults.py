@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.sim.support import DATA, ORDERS, run
+from tests.sim.support import DATA, ORDERS, aligned, run
 from tilec import sim
 from tilec.errors import TilecWarning
 
@@ -162,3 +162,30 @@ def test_wavefronts_and_sectors_are_counted_by_line(stride, wavefronts, sectors)
         "user.py:32": sim.Traffic(1, 1, 0),
         "user.py:33": sim.Traffic(0, 0, sectors),
     }
+
+
+@pytest.mark.parametrize("fenced", [0, 1])
+def test_an_arrival_may_overtake_a_read_that_tma_then_overwrites(fenced, recwarn):
+    source = """
+    KERNEL refill(const u32* from, u32* out, int fenced) {
+      const u32 empty = shared(128), full = shared(136);
+      if (TID == 0) bar_init(empty, 32), bar_init(full, 1);
+      if (TID < 32) view<u32>()[TID] = TID;
+      proxy_fence();
+      __syncthreads();
+      if (TID < 32) {
+        const u32 value = view<u32>()[TID];
+        if (fenced) proxy_fence();
+        bar_arrive(empty);
+        out[TID] = value;
+      } else if (TID == 32) {
+        bar_wait(empty, 0);
+        bar_expect(full, 128);
+        bulk_load(shared(0), from, 128, full);
+        bar_wait(full, 0);
+      }
+    }"""
+    for asked in (False, True):
+        args = aligned(128), np.zeros(32, np.uint32), fenced
+        report = run(source, "refill", *args, block=64, shared_bytes=144, fenced_reads=asked)
+        assert ["too soon" in warning for warning in report.warnings] == [True] * (asked and not fenced)

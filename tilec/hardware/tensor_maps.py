@@ -132,7 +132,7 @@ def _refusals(given: MapArguments) -> Iterator[Finding]:
     row, span = given.box[0] * size, SWIZZLES[given.swizzle]
     if given.interleave and given.rank < 3:
         yield Finding("interleave", f"an interleaved map has at least 3 axes, not {given.rank}")
-    if not given.interleave and row % tma.GLOBAL_ALIGNMENT:
+    if row % tma.GLOBAL_ALIGNMENT:  # also with an interleave, whatever the driver's header says
         yield Finding("box", f"its innermost side is {row} bytes, which is no multiple of {tma.GLOBAL_ALIGNMENT}")
     if not given.interleave and span and row > span:
         yield Finding("box", f"its innermost side is {row} bytes, which is wider than the swizzle of {span}")

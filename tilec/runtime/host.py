@@ -89,7 +89,7 @@ class HostCall:
             names=[arg.tensor.name if isinstance(arg, TensorMapSpec) else arg.name for arg in launch.args],
             shared_buffers=[sim.SharedBuffer(span.name, span.offset, span.nbytes) for span in launch.shared_spans],
             cluster=launch.cluster, cooperative=launch.cooperative, dependent_launch=launch.dependent_launch,
-            memory=self._memory, **options,
+            fenced_reads=True, memory=self._memory, **options,
         )  # fmt: skip
 
     def interpret(self, options: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

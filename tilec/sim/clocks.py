@@ -31,6 +31,7 @@ class Unit(IntEnum):
     MMA = WARP + 3
     BULK_READ = WARP + 4
     BULK_WRITE = WARP + 5
+    RETURNED = WARP + 6  # loads that have surely brought their data, as of the last proxy fence or block barrier
 
 
 AGENTS_PER_WARP = WARP + len(Unit)
@@ -148,7 +149,11 @@ class WarpClock:
         self._publish(clock, mask)
         return clock
 
+    def await_loads(self) -> None:
+        self.known[self.base + Unit.RETURNED] = self.timeline.serial
+
     def proxy_fence(self, mask: int) -> None:
+        self.await_loads()
         np.maximum(self.vector[1], self.known, out=self.vector[1])
         self._proxy_fences[indices_of(mask)] = self.timeline.serial
 

@@ -53,6 +53,7 @@ def run_ptx(
     names: Sequence[str] = (),
     shared_buffers: Sequence[SharedBuffer] = (),
     checks: bool = True,
+    fenced_reads: bool = False,
     progress: bool | None = None,
     max_instructions: int | None = None,
 ) -> Report:
@@ -70,6 +71,7 @@ def run_ptx(
         names: What reports call each of `args`.
         shared_buffers: What reports call the parts of dynamic shared memory.
         checks: Whether to look for races, early exits and reads of unwritten memory.
+        fenced_reads: Whether to warn where only an mbarrier orders a thread's read before a TMA load to that place.
         progress: Whether to show a progress bar. By default a long run on a terminal does.
         max_instructions: Gives up after about this many warp instructions.
     """
@@ -91,6 +93,7 @@ def run_ptx(
     reachable = GlobalMemory((name, array) for name, array in arrays if isinstance(array, np.ndarray))
     draws, starts_early = random.Random(seed), checks and dependent_launch
     launch = Launch(kernel, *shapes, shared_bytes, spans, parameters, reachable, order, draws, checks, starts_early)
+    launch.fenced_reads = fenced_reads
     launch.workspace = address_of(workspace) if cooperative else 0
     with np.errstate(all="ignore"), _blas().limit(limits=1), _progress_bar(launch, progress) as show:
 

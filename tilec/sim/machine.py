@@ -66,6 +66,7 @@ class Launch:
     random: random.Random
     checks: bool
     starts_early: bool  # while the previous kernel is still running
+    fenced_reads: bool = False  # whether an mbarrier arrival is known to overtake its warp's loads
     workspace: int = 0  # the address of what the driver lends a cooperative grid for its barrier, or else 0
     instructions: int = 0
     signals: int = 0  # counts the changes that a polling thread may be waiting for

@@ -299,6 +299,18 @@ class Shadow:
         piece, part = divmod(int(clash.where[index]), max(1, pattern.size // clash.grain))
         return access.origin + int(pattern.offsets[piece]) + part * clash.grain, int(pattern.lanes[piece])
 
+    def overtaken_read(self, access: Access, actor: Actor) -> int | None:
+        """The serial of another warp's read of these bytes whose data may be still to come. Call it after `write`."""
+        for grain, level in self._levels.items():
+            for row in level.rows.values():
+                if row.kind is Kind.READ and row.lanes is not None and row.first_thread != actor.warp.clock.base:
+                    returned = actor.clock.item(0, row.first_thread + Unit.RETURNED)
+                    if row.pages & access.pages and row.latest > returned:
+                        cells = access.origin // grain + access.pattern.cells(grain)[0]
+                        if (serial := int(row.serials[cells].max())) > returned:
+                            return serial
+        return None
+
     def last_writes(self, access: Access) -> set[tuple[int, int]]:
         """The serial and the agent of each write whose value these bytes may hold."""
         writes: set[tuple[int, int]] = set()

@@ -77,10 +77,10 @@ class MapFields:
         yield all(s % align == 0 and 0 <= s < 2**40 for s in self.strides), f"strides must be multiples of {align}"
         yield all(1 <= b <= 256 for b in self.box), "box extents must be 1 to 256"
         yield all(1 <= e <= 8 for e in self.element_strides), "element_strides must be 1 to 8"
+        yield row % CHUNK == 0, "a row of the box must be a multiple of 16 bytes"
         if self.interleave:
             yield rank >= 3, "an interleaved map needs rank 3 or more"
         else:
-            yield row % CHUNK == 0, "a row of the box must be a multiple of 16 bytes"
             yield not self.swizzle or row <= CHUNK << self.swizzle, "a row of the box must fit the swizzle's span"
         yield self._counted_bytes() <= _LARGEST_BOX, f"the box must hold at most {_LARGEST_BOX} bytes"
         yield not self.oob_fill or "f" in self.element.type, "NaN fill needs a floating-point dtype"

@@ -30,7 +30,7 @@ from tilec.sim.memory import (
 )
 from tilec.sim.patterns import CHUNK, LINE, Pattern
 from tilec.sim.queues import CommitGroups, Work
-from tilec.sim.races import Actor, Kind, by_agent
+from tilec.sim.races import Actor, Kind, by_agent, mention
 from tilec.sim.syntax import Address, Instruction, Operand
 from tilec.sim.tensormap import MAP_BYTES, Box, MapFields, box_chunks, decode_map
 
@@ -96,6 +96,11 @@ class _Issuer:
         barrier.block.must_outlive(barrier.agent, actor.serial)
         if shadow := cluster.shadow(target.memory):
             shadow.write(target, actor, None)
+            if self.warp.launch.fenced_reads and (serial := shadow.overtaken_read(target, actor)):
+                read, reader = cluster.timeline.author(serial)
+                place = target.memory.describe(target.origin + target.pattern.start)
+                lead = f"TMA may overwrite {place} too soon: {reader} frees it with no fence.proxy.async after"
+                self.warp.launch.warnings.setdefault(read, " ".join(mention(lead, read)))
 
         def land() -> None:
             target.write(pieces)

@@ -80,6 +80,7 @@ def _named_barrier(op: Op) -> Step:
         whole = WARP * len(block.warps)
         if (threads or whole) != (meeting.threads or whole):
             raise ProtocolError(f"{meeting.name} is used for {threads or whole} threads, but {meeting.state()}")
+        warp.clock.await_loads()
         meeting.arrive(warp, strand.mask)
         if action == "arrive":
             return None
@@ -130,6 +131,7 @@ def _cluster_arrive(op: Op) -> Step:
         cluster = strand.warp.block.cluster
         if cluster.meeting is None or cluster.meeting.is_over():
             cluster.meeting = Meeting("the cluster barrier", cluster.warps, None, cluster.timeline.new_clock())
+        strand.warp.clock.await_loads()
         cluster.meeting.arrive(strand.warp, strand.mask)
         strand.warp.unit(_ClusterArrival).meeting = cluster.meeting
 
