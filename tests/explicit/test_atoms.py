@@ -89,6 +89,30 @@ def test_mma_on_local_arrays(run, dtype, accumulator, transposes, tile, is_m_fir
     gives(run, *one_tile(e, multiply))
 
 
+def test_groups_of_warps_share_k_and_number_their_own_threads(run):
+    (a, b), expected = operands(32, 16, 64)
+
+    @T.prim_func
+    def kernel(A: T.Tensor(a.shape, "float16"), B: T.Tensor(b.shape, "float16"), C: T.Tensor((32, 16), "float32")):
+        with T.Kernel(1, threads=(64, 2)):
+            thread, part, _ = T.get_thread_bindings()
+            e = Mma("float16", "float16", "float32", False, True, 2, 1, 16, 16, 32, reduce_k=2, thread_var=thread)
+            x, y, acc = T.alloc_local(8, "float16"), T.alloc_local(8, "float16"), T.alloc_local(8, "float32")
+            tile, parts = T.alloc_shared(a.shape, "float16"), T.alloc_shared((2, 32, 16), "float32")
+            with T.attr("default", "async_scope", 1):
+                T.copy(A, tile)
+            T.clear(acc)
+            for k in T.serial(2):
+                e.ldmatrix_a(x, tile, k, part)
+                e.ldmatrix_b(y, B, k, part)
+                e.mma(x, y, acc)
+            e.stmatrix(acc, parts[part, :, :])
+            for i, j in T.Parallel(32, 16):
+                C[i, j] = parts[0, i, j] + parts[1, i, j]
+
+    gives(run, kernel, [a, b], expected, target="sm_80")
+
+
 def on_fragments(e, layout=None):
     @T.macro
     def multiply(a, b, C):

@@ -51,6 +51,57 @@ def test_roles_take_turns_in_one_loop(run, target):
         built.interpret(a, b, np.zeros((64, 32), "float32"))
 
 
+def test_no_barrier_of_the_compiler_stands_between_a_role_and_one_that_it_waits_for(run):
+    a = Draw().integers(3, 64, dtype="float32")
+
+    @T.prim_func
+    def kernel(A: T.Tensor(a.shape, "float32"), B: T.Tensor(64, "float32")):
+        with T.Kernel(1, threads=96):
+            common, given, sums = (T.alloc_shared(64, "float32") for _ in "abc")
+            full, thread = T.alloc_barrier(32), T.get_thread_binding()
+            T.copy(A[0, :], common)
+            if thread < 64:
+                T.barrier_wait(full, 0)
+                for i in T.Parallel(64):
+                    sums[i] = given[63 - i] + A[1, i]
+            if thread < 32:
+                T.copy(sums, B)
+            if thread >= 64:
+                for i in T.Parallel(64):
+                    given[i] = common[63 - i] + A[2, 63 - i]
+                T.barrier_arrive(full)
+
+    gives(run, kernel, [a], a.sum(axis=0))
+
+
+def test_lanes_have_read_a_tile_before_they_hand_it_back_to_tma(run):
+    a = Draw().integers(8, 128, 32, dtype="float32")
+
+    @T.prim_func
+    def kernel(A: T.Tensor(a.shape, "float32"), B: T.Tensor(128, "float32")):
+        with T.Kernel(1, threads=160):
+            tile, row = T.alloc_shared((128, 32), "float32"), T.alloc_local(32, "float32")
+            T.annotate_layout({tile: tilec.layout.make_linear_layout(tile)})  # bank conflicts slow the loads down
+            full, empty, thread = T.alloc_barrier(32), T.alloc_barrier(128), T.get_thread_binding()
+            total = T.alloc_var("float32")
+            for step in T.serial(8):
+                if thread >= 128:
+                    T.barrier_wait(empty, step + 1)
+                    T.tma_copy(A[step, :, :], tile, barrier=full)
+                    T.barrier_arrive(full)
+                else:
+                    T.barrier_wait(full, step)
+                    T.copy(tile[thread, :], row)
+                    T.barrier_arrive(empty)
+                    for i in T.unroll(32):
+                        total += row[i]
+            if thread < 128:
+                B[thread] = total
+
+    ptx = gives(run, kernel, [a], a.sum(axis=(0, 2))).get_ptx()
+    assert "fence.proxy.async" in ptx  # the simulator does not miss it, but a card does
+
+
 def test_a_plain_copy_has_landed_when_one_thread_signals_for_all(run):
     a = Draw().integers(16, 64, dtype="float32")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilec.errors import Loc, ProgramError
@@ -13,13 +13,14 @@ from tilec.ir.explicit import (
     GridBarrier,
     MbarrierOp,
     RemoteCopy,
+    TmaCopy,
     WaitGroups,
     is_meeting,
     is_signal,
     orders_roles,
 )
 from tilec.ir.expr import Var
-from tilec.ir.scheduled import ChannelOp, Prefetch, ProxyFence, Wait
+from tilec.ir.scheduled import Prefetch, ProxyFence, Wait
 from tilec.ir.stmt import (
     LOOPS,
     Barrier,
@@ -67,11 +68,11 @@ class _Placer:
         self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
         # Even a program that synchronises by hand cannot order the compiler's own scratch tiles.
         self.left_to_user = {} if context.options.insert_barriers else touched(context.kernel.body)
-        self.written = written(body)
         # Ranges that share no thread are roles. A program that orders them itself gets no barrier between them.
         self.between_roles = touched(context.kernel.body) if orders_roles(body) else {}
         if not context.options.insert_fences:
             self.engine_tiles -= touched(context.kernel.body).keys()
+        self.loaded_by_hand = written(stmt for stmt in walk(body) if isinstance(stmt, TmaCopy)) & self.engine_tiles
         self.fenced_waits = _fenced_waits(body, self.engine_tiles)
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
         self.rewrites: dict[Stmt, Block] = {}
@@ -87,7 +88,7 @@ class _Placer:
     def block(self, block: Block, state: Pending, parents: tuple[Stmt, ...]) -> tuple[Block, Pending]:
         threads = self.context.threads_of(parents)
         result: list[Stmt] = []
-        for stmt in block:
+        for position, stmt in enumerate(block):
             if isinstance(stmt, Prefetch):
                 result.append(stmt)
                 continue
@@ -99,17 +100,17 @@ class _Placer:
                 state = self._barrier(stmt, state, threads, result)
                 result += [ProxyFence(loc=stmt.loc)] * (stmt in self.fenced_waits)
                 continue
-            if isinstance(stmt, ChannelOp) and stmt.kind == "release" and self.written & set(stmt.channel.tiles):
-                result.append(ProxyFence(loc=stmt.loc))  # TMA is about to overwrite what these threads stored
             is_leaf = not stmt.blocks or isinstance(stmt, Parallel) or self.taint.steers(stmt)
             own = self.touches(stmt, parents, whole=is_leaf)
             # A barrier before a loop is met once; before a range of threads, it is met by the others too.
             ahead = own if isinstance(stmt, If) else self.touches(stmt, parents)
             inside = [] if is_leaf else _ranges_in(stmt)
-            if not isinstance(stmt, Wait | WaitGroups) and self._conflict(state, ahead, inside):
-                state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
+            if self.between_roles and _ranges_in(stmt):
+                state = self._before_roles(block[position:], state, parents, result)
+            if not isinstance(stmt, Wait | WaitGroups):
+                state = self._ordered(state, ahead, inside, threads, stmt.loc, result)
             if is_leaf and self.between_roles and any(map(_hands_over, walk([stmt]))):
-                state = self._fence(state, threads, stmt.loc, result)
+                state = self._fence(state, threads, stmt.loc, result, self._may_be_overtaken)
             state = state | dict.fromkeys(own, frozenset())
             if is_leaf:
                 self._check_inside(stmt, own, parents)
@@ -120,6 +121,29 @@ class _Placer:
             stmt, state = self._compound(stmt, state, parents)
             result.append(stmt)
         return tuple(result), state
+
+    def _before_roles(self, rest: Block, state: Pending, parents: tuple[Stmt, ...], result: list[Stmt]) -> Pending:
+        """One role may wait for another that is written after it, so all must meet before the first begins."""
+        threads = self.context.threads_of(parents)
+        common = {touch: met for touch, met in state.items() if touch.threads.contains(threads)}
+        later = [touch for stmt in rest[1:] if _ranges_in(stmt) for touch in self.touches(stmt, parents)]
+        if not self._conflict(common, later):
+            return state
+        return self._barrier(Barrier(loc=rest[0].loc), state, threads, result)
+
+    def _ordered(
+        self, state: Pending, ahead: list[Touch], inside: list[Threads], threads: Threads, loc: Loc, result: list[Stmt]
+    ) -> Pending:
+        """Among the program's own roles, a barrier takes in no more threads than it must."""
+        while pair := self._conflict(state, ahead, inside):
+            first, end = min(touch.threads.first for touch in pair), max(touch.threads.end for touch in pair)
+            both = Threads(first, end - first)
+            if not (self.between_roles and both.size < threads.size and threads.contains(both) and both.are_whole()):
+                return self._barrier(Barrier(loc=loc), state, threads, result)
+            meeting: list[Stmt] = []
+            state = self._barrier(Barrier(loc=loc), state, both, meeting)
+            result.append(OnThreads(*both, tuple(meeting), loc=loc))
+        return state
 
     def _compound(self, stmt: Stmt, state: Pending, parents: tuple[Stmt, ...]) -> tuple[Stmt, Pending]:
         inner = (*parents, stmt)
@@ -153,20 +177,27 @@ class _Placer:
         return None
 
     def _barrier(self, barrier: Stmt, state: Pending, threads: Threads | None, result: list[Stmt]) -> Pending:
-        state = self._fence(state, threads, barrier.loc, result)
+        state = self._fence(state, threads, barrier.loc, result, self._is_unseen_store)
         result.append(barrier)
         if threads is None:
             return state
         return {} if threads == self.context.block else {touch: met | {threads} for touch, met in state.items()}
 
-    def _needs_fence(self, touch: Touch) -> bool:
+    def _is_unseen_store(self, touch: Touch) -> bool:
         access = touch.access
         is_threads_store = access.mode != "read" and not access.async_proxy and not touch.by_hand
         return is_threads_store and access.buffer.scope == "shared" and access.buffer.root in self.engine_tiles
 
-    def _fence(self, state: Pending, threads: Threads | None, loc: Loc, result: list[Stmt]) -> Pending:
+    def _may_be_overtaken(self, touch: Touch) -> bool:
+        """An arrival may pass its warp's loads too, and TMA then overwrite what they have yet to read."""
+        is_threads_load = not touch.access.async_proxy and touch.access.buffer.root in self.loaded_by_hand
+        return self._is_unseen_store(touch) or (is_threads_load and touch.access.buffer.scope == "shared")
+
+    def _fence(
+        self, state: Pending, threads: Threads | None, loc: Loc, result: list[Stmt], needs_it: Callable[[Touch], bool]
+    ) -> Pending:
         """With no `threads`, it is not known which of them run the fence."""
-        stores = [touch for touch, met in state.items() if FENCED not in met and self._needs_fence(touch)]
+        stores = [touch for touch, met in state.items() if FENCED not in met and needs_it(touch)]
         if not any(threads is None or overlap(threads, touch.threads) for touch in stores):
             return state
         result.append(ProxyFence(loc=loc))
@@ -176,7 +207,7 @@ class _Placer:
 
     def _with_own_fences(self, leaf: Stmt, touches: list[Touch]) -> Block:
         """The fences inside a statement that the dataflow does not enter, and those that a reader must run."""
-        stores = bool(self.between_roles) and any(map(self._needs_fence, touches))
+        stores = bool(self.between_roles) and any(map(self._may_be_overtaken, touches))
         if not stores and self.fenced_waits.isdisjoint(walk([leaf])):
             return (leaf,)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -39,16 +40,22 @@ def insert_waits(body: Block, storage: Storage, context: Context) -> Block:
         by_hand = {stmt.by_hand for stmt in walk(body) if stmt.queue == queue}
         if False in by_hand:
             # Among the program's own wgmmas, T.gemm must be over when it returns, and so must all before it.
-            waits = _Waits(queue, storage, context, queue == "gemm" and True in by_hand, _meetings(context))
+            waits = _Waits(queue, storage, context, queue == "gemm" and True in by_hand, _hand_overs(context))
             body, left = waits.block(body, {})
             body += tuple(replace(wait, reads_only=True) for wait in waits.drain(left, body[-1].loc))
     return body
 
 
-def _meetings(context: Context) -> set[Loc]:
-    """The lines at which the program's threads meet, if one of them may then signal for all."""
+def _hand_overs(context: Context) -> Callable[[Stmt], bool]:
+    """Where a program with signals of its own counts on T.copy and T.gemm being over.
+
+    That is at a signal; at its own barriers, after which one thread may signal for all; and where its roles part.
+    """
     statements = list(walk(context.kernel.body))
-    return {stmt.loc for stmt in statements if is_meeting(stmt)} if any(map(is_signal, statements)) else set()
+    if not any(map(is_signal, statements)):
+        return lambda stmt: False
+    lines = {stmt.loc for stmt in statements if is_meeting(stmt)}
+    return lambda stmt: is_signal(stmt) or isinstance(stmt, OnThreads) or (is_meeting(stmt) and stmt.loc in lines)
 
 
 @dataclass
@@ -57,7 +64,7 @@ class _Waits:
     storage: Storage
     context: Context
     at_once: bool
-    meetings: set[Loc]
+    hands_over: Callable[[Stmt], bool]
 
     def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
         result: list[Stmt] = []
@@ -129,11 +136,8 @@ class _Waits:
         done = [access for access in done if access.buffer not in busy]
         return replace(wait, completed=tuple(dict.fromkeys((*wait.completed, *done)))), left
 
-    def _hands_over(self, stmt: Stmt) -> bool:
-        return is_signal(stmt) or (is_meeting(stmt) and stmt.loc in self.meetings)
-
     def _must_finish(self, group: _Group, stmt: Stmt) -> bool:
-        if escapes((stmt,)) or any(map(self._hands_over, walk([stmt]))):
+        if escapes((stmt,)) or any(map(self.hands_over, walk([stmt]))):
             return True
         if any(
             isinstance(s, ChannelOp) and s.kind == "release" and s.channel in group.left_behind for s in walk([stmt])
