@@ -1,0 +1,71 @@
+"""The plain programs are right under every pair of forced options, whenever asynchronous work completes."""
+
+import functools
+import itertools
+import random
+
+import pytest
+
+import tilec
+from examples.attention import attention
+from examples.gemm import gemm
+from tests.checking import Draw, Out, agree, product
+from tests.schedule.decisions import BF16, DECISIONS, applied, attend
+
+pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
+
+FACTORS = [*DECISIONS, "capped", "variant"]
+ROWS = 8
+M, N, K = 136, 168, 168
+SHAPE = (1, 200, 2, 32)
+
+
+def covering_set(seed):
+    """Rows in which any two factors meet in all four ways.
+
+    Row 0 is all on, and each factor is off in a different four of the other seven rows: two such sets overlap, and
+    neither contains the other.
+    """
+    off_in = random.Random(seed).sample(list(itertools.combinations(range(1, ROWS), ROWS // 2)), len(FACTORS))
+    return [{factor: row not in off for factor, off in zip(FACTORS, off_in, strict=True)} for row in range(ROWS)]
+
+
+@functools.cache
+def build(name, seed, row):
+    factors = covering_set(seed)[row]
+    if name == "gemm":
+        program = gemm(M, N, K, 64, 64, 32, 3, 128, b_is_nk=factors["variant"])
+    else:
+        program = attention(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
+    configs = {f"tilec.{decision}": factors[decision] for decision in DECISIONS} | {"tl.enable_fast_math": True}
+    return tilec.compile(program, target="sm_90a", pass_configs=configs, max_sms=3 if factors["capped"] else None)
+
+
+def arguments(name, variant):
+    if name == "gemm":
+        draw = Draw()
+        a, b = draw.integers(M, K, dtype=BF16), draw.integers(K, N, dtype=BF16)
+        return a, b.T.copy() if variant else b, Out(product(a, b), BF16)
+    q, k, v = Draw().normal(3, *SHAPE, dtype=BF16)
+    return q, k, v, Out(attend(q, k, v, causal=variant), BF16, tolerance=0.04)
+
+
+def test_the_set_covers_every_pair():
+    rows = covering_set(0)
+    for one, other in itertools.combinations(FACTORS, 2):
+        assert len({(row[one], row[other]) for row in rows}) == 4
+
+
+@pytest.mark.parametrize("row", range(ROWS))
+@pytest.mark.parametrize("name", ["gemm", "attention"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])
+def test_forced_options_change_no_result(run, name, seed, row):
+    kernel, factors = build(name, seed, row), covering_set(seed)[row]
+    assert all(factors[decision] for decision in applied(kernel).intersection(DECISIONS)), factors
+    for order in ("late", "early", "random"):
+        agree(functools.partial(run, order=order, seed=row), kernel, *arguments(name, factors["variant"]))
+
+
+def test_every_decision_is_taken_somewhere_in_the_set():
+    kernels = (build(name, 0, row) for name in ("gemm", "attention") for row in range(ROWS))
+    assert set(DECISIONS) - set().union(*map(applied, kernels)) == set()

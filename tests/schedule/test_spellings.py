@@ -1,0 +1,77 @@
+"""Other spellings of the plain programs are right, and get the plain programs' schedules."""
+
+import functools
+
+import pytest
+
+from examples.attention import attention
+from examples.attention_spellings import attention_dynamic, attention_seeded, attention_window
+from examples.gemm import gemm
+from examples.gemm_bias_activation import gemm_bias_activation, relu
+from examples.gemm_spellings import gemm_bare, gemm_dynamic, gemm_macros
+from tests.checking import Draw, Out, check, product
+from tests.schedule.decisions import BF16, applied, attend, planned
+
+GEMMS = {
+    "plain": gemm,
+    "bare": gemm_bare,
+    "macros": gemm_macros,
+    "dynamic": lambda m, n, k, *block: gemm_dynamic(*block),
+    "bias": lambda m, n, k, *block: gemm_bias_activation(m, n, k, relu, *block),
+}
+ATTENTIONS = {
+    "plain": functools.partial(attention, causal=True),
+    "seeded": attention_seeded,
+    "window": attention_window,
+    "dynamic": lambda batch, heads, seq, dim, **block: attention_dynamic(heads, dim, **block),
+}
+
+
+@pytest.mark.parametrize("spelling", ["bare", "macros", "dynamic"])
+def test_gemm_is_right(run, no_slow_paths, spelling):
+    draw = Draw()
+    a, b = draw.integers(136, 104, dtype=BF16), draw.integers(72, 104, dtype=BF16)
+    program = GEMMS[spelling](136, 72, 104, 64, 64, 32)
+    check(run, "sm_90a", program, a, b, Out(product(a, b.T), BF16), max_sms=2)
+
+
+@pytest.mark.parametrize("spelling", ["seeded", "window", "dynamic"])
+def test_attention_is_right(run, no_slow_paths, spelling):
+    q, k, v = Draw().normal(3, 2, 136, 2, 32, dtype=BF16)
+    window = {"window": 40} if spelling == "window" else {}
+    program = ATTENTIONS[spelling](2, 2, 136, 32, block_M=64, block_N=32, threads=128)
+    out = Out(attend(q, k, v, **window), BF16, tolerance=0.04)
+    check(run, "sm_90a", program, q, k, v, *window.values(), out, max_sms=2)
+
+
+@functools.cache
+def gemm_decisions(spelling, size):
+    return applied(planned(GEMMS[spelling](*size, 128, 256, 64, 4, 256)))
+
+
+@functools.cache
+def attention_decisions(spelling):
+    return applied(planned(ATTENTIONS[spelling](4, 16, 4096, 128), fast_math=True))
+
+
+@pytest.mark.parametrize("size", [(4096, 4096, 4096), pytest.param((8192, 8192, 512), marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    ("spelling", "excused"),
+    [
+        ("bare", set()),
+        ("bias", set()),
+        ("macros", {"fold_clears", "tile_order", "multicast"}),  # it has no clear, and its grid has no rows
+        ("dynamic", {"cache_hints", "multicast"}),  # these depend on the sizes
+    ],
+)
+def test_gemm_takes_the_plain_decisions(spelling, excused, size):
+    assert gemm_decisions("plain", size) >= {"persistent", "warp_stores", "defer_stores"}
+    assert gemm_decisions(spelling, size) - excused == gemm_decisions("plain", size) - excused
+
+
+@pytest.mark.parametrize(
+    ("spelling", "excused"), [("seeded", {"fold_clears"}), ("window", set()), ("dynamic", {"cache_hints"})]
+)
+def test_attention_takes_the_plain_decisions(spelling, excused):
+    assert attention_decisions("plain") >= {"rotate", "guard_masks", "tile_counter", "warp_stores"}
+    assert attention_decisions(spelling) - excused == attention_decisions("plain") - excused
