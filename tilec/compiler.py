@@ -10,8 +10,8 @@ from typing import Any
 
 from tilec.backends.calls import Helper
 from tilec.backends.cuda.names import identifier
-from tilec.backends.cuda.printer import Parameter, print_file, print_kernel, variables_of
-from tilec.backends.lowering import lower
+from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
+from tilec.backends.lowering import Lowered, lower
 from tilec.errors import Remarks, ResourceError
 from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Target
 from tilec.inference.conversions import convert_clashes
@@ -79,37 +79,19 @@ def compile_program(
     helpers: dict[str, Helper] = {}
     sources, launches, layouts, fallbacks = [], list[Launch](), list[tuple[str, str]](), []
     for number, kernel in enumerate(program.kernels):
-        entry = identifier(kernel.name).removesuffix("_kernel") + "_kernel" + f"_{number}" * (number > 0)
-        plan, context = _schedule_that_fits(
-            functools.partial(context_for, program, number, target, facts=facts), options
-        )
+        new_context = functools.partial(context_for, program, number, target, facts=facts)
+        plan, context = _schedule_that_fits(new_context, options)
         lowered = lower(plan, context)
-        used = {
-            x for stmt in walk(lowered.body) for x in (*variables_of(stmt), *(e.buffer.root for e in stmt.elements()))
-        }
-        parameters: list[Parameter] = [
-            x for x in (*program.params, *program.scratch, *context.scratch, *program.sizes, COUNTER_SLOT) if x in used
-        ]
-        parameters += lowered.tensor_maps
-        stored = frozenset(buffer for buffer in written(kernel.body) if buffer.scope == "global") | frozenset(
-            context.scratch
-        )
-        sources.append(print_kernel(entry, lowered, plan, parameters, stored, context, helpers))
-        spans = tuple(SharedSpan(tile.name, span.start, len(span)) for tile, span in plan.storage.spans.items())
-        launches.append(
-            Launch(
-                entry, kernel.loc, plan.grid, plan.threads, plan.storage.allocation, tuple(parameters), stored, spans,
-                plan.registers.at_launch, plan.dependent_launch, plan.cluster, plan.cooperative, tuple(context.scratch),
-            )
-        )  # fmt: skip
+        entry = identifier(kernel.name).removesuffix("_kernel") + "_kernel" + f"_{number}" * (number > 0)
+        launches.append(launch := _launch(entry, program, plan, lowered, context))
+        sources.append(print_kernel(entry, lowered, plan, launch.args, launch.written, context, helpers))
         layouts += _layouts(context)
         fallbacks.append(_step_back(plan, context))
         remarks = Remarks([*remarks, *context.remarks])
 
     flags = ("-std=c++17", *["--use_fast_math"] * options.fast_math, *options.compile_flags)
-    source = print_file(
-        sources, helpers, [text for kernel in program.kernels for text in kernel.prelude], target, flags
-    )
+    preludes = [text for kernel in program.kernels for text in kernel.prelude]
+    source = print_file(sources, helpers, preludes, target, flags)
     fallback = next(filter(None, fallbacks), None)
     return Compiled(source, flags, tuple(launches), tuple(remarks), tuple(layouts), hoped, fallback)
 
@@ -163,6 +145,29 @@ def _schedule_that_fits(new_context: Callable[[Options], Context], options: Opti
             "producer", too_large.loc or context.kernel.loc, f"no producer warp, since with one {too_large.message}"
         )
         return plan, context
+
+
+def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, context: Context) -> Launch:
+    used: set[Buffer | Var] = set()
+    for stmt in walk(lowered.body):
+        used.update(variables_of(stmt), (element.buffer.root for element in stmt.elements()))
+    available = (*program.params, *program.scratch, *context.scratch, *program.sizes, COUNTER_SLOT)
+    stored = (buffer for buffer in written(context.kernel.body) if buffer.scope == "global")
+    return Launch(
+        entry=entry,
+        loc=context.kernel.loc,
+        grid=plan.grid,
+        threads=plan.threads,
+        shared_bytes=plan.storage.allocation,
+        args=(*(x for x in available if x in used), *lowered.tensor_maps),
+        written=frozenset((*stored, *context.scratch)),
+        shared_spans=tuple(SharedSpan(tile.name, span.start, len(span)) for tile, span in plan.storage.spans.items()),
+        registers=plan.registers.at_launch,
+        dependent_launch=plan.dependent_launch,
+        cluster=plan.cluster,
+        cooperative=plan.cooperative,
+        scratch=tuple(context.scratch),
+    )
 
 
 def _step_back(plan: Schedule, context: Context) -> Options | None:

@@ -12,10 +12,10 @@ from tilec.dtypes import int32
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, eq, le, lt
+from tilec.ir.expr import Expr, Load, Var, eq, is_op, le, lt
 from tilec.ir.scheduled import TensorCopy, WarpStore
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Block, For, Gemm, If, Stmt, store, substitute, walk
+from tilec.ir.stmt import Block, For, Gemm, If, Parallel, Stmt, Store, store, substitute, walk
 from tilec.schedule.registers import WGMMA_MARGIN, fragment_registers
 
 
@@ -39,6 +39,12 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
     if not context.decide("defer_stores", loc, "the result is stored under the next tile's loop", obstacle, doubt):
         return (), tile, ()
+
+    for stmt in ahead[ahead.index(loops[0]) + 1 :]:
+        values_made = (inner.value for inner in walk([stmt]) if isinstance(inner, Store))
+        if isinstance(stmt, Parallel) and any(not _only_moves(value) for value in values_made):
+            reason = "only the stores are deferred: this arithmetic runs between tiles, while the tensor cores are idle"
+            context.remarks.declined("epilogue", stmt.loc, reason)
 
     variables = dict.fromkeys(node for at in corners for node in at.walk() if isinstance(node, Var))
     saved = {
@@ -65,3 +71,7 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
         elif stmt not in pieces:
             body.append(stmt)
     return (store(left, len(pieces), loc),), tuple(body), write(le)
+
+
+def _only_moves(value: Expr) -> bool:
+    return _only_moves(value.args[0]) if is_op(value, "cast") else isinstance(value, Load)

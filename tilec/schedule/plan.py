@@ -18,7 +18,7 @@ from tilec.schedule.multicast import form_clusters
 from tilec.schedule.overlap import hold_waits, take_turns
 from tilec.schedule.pointer_loads import map_pointer_loads
 from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
-from tilec.schedule.registers import plan_registers
+from tilec.schedule.registers import plan_registers, two_blocks_fit
 from tilec.schedule.roles import split_roles
 from tilec.schedule.rotation import rotate_loops
 from tilec.schedule.scaling import skip_unit_scaling
@@ -77,11 +77,16 @@ def schedule(body: Block, context: Context) -> Schedule:
     for decide in AFTER_BARRIERS:
         consumer = decide(consumer, context)
     registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
-    early_start = "the block sets itself up while the previous kernel ends"
-    dependent_launch = demands.dependent_launch or (
-        bool(producer) and context.decide("dependent_launch", loc, early_start)
-    )
+    dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(storage, context))
     return Schedule(
         grid.extents, grid.cluster, grid.indices, grid.blocks, context.kernel.threads + registers.producer_threads,
         producer, consumer, storage, registers, dependent_launch, demands.cooperative,
     )  # fmt: skip
+
+
+def _starts_early(storage: Storage, context: Context) -> bool:
+    """Programmatic dependent launch. Legal since every access to global memory follows the wait for the last kernel."""
+    crowds = two_blocks_fit(storage.nbytes, context) and "persistent" not in context.taken
+    doubt = "an SM holds two of these blocks, and those that start early would crowd onto a few" if crowds else None
+    benefit = "the block sets itself up while the previous kernel ends"
+    return context.decide("dependent_launch", context.kernel.loc, benefit, doubt=doubt)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from tilec.hardware.registers import RegisterPlan as RegisterPlan
-from tilec.hardware.registers import consumer_registers, with_producer
+from tilec.hardware.registers import RegisterPlan, consumer_registers, with_producer
 from tilec.hardware.targets import RESERVED_SHARED, WARPGROUP
 from tilec.ir.context import Context
 from tilec.ir.stmt import Block, For, Gemm, Stmt, touched, walk
@@ -19,22 +18,27 @@ def fragment_registers(block: Block, context: Context) -> int:
     return sum(-(-context.fragments[fragment].registers * fragment.dtype.bytes // 4) for fragment in fragments)
 
 
+def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
+    return 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes
+
+
+def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
+    threads, gemms = context.kernel.threads, [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
+    margin = WGMMA_MARGIN if all(gemm.queue for gemm in gemms) else MMA_MARGIN
+    needed = max(fragment_registers((loop,), context) for loop in _innermost_work(consumer)) + margin
+    # ptxas fits a single wgmma into the registers of the launch, whatever its warps are given later.
+    widths = [min(gemm.mnk[1] // gemm.plan.warps_n, 256) for gemm in gemms if gemm.plan and gemm.queue]
+    wgmma_fits = all(width // 2 + WGMMA_MARGIN <= (with_producer(threads, 2).at_launch or 0) for width in widths)
+    fits = two_blocks_fit(shared_bytes, context) and threads <= 3 * WARPGROUP
+    return fits and wgmma_fits and needed <= consumer_registers(threads, 2)
+
+
 def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, context: Context) -> RegisterPlan:
-    kernel = context.kernel
+    kernel, blocks = context.kernel, 1
     if not has_producer:
         return RegisterPlan(0, kernel.min_blocks_per_sm)
-    uses_mma = any(isinstance(stmt, Gemm) and stmt.queue is None for stmt in walk(consumer))
-    needed = max(fragment_registers((loop,), context) for loop in _innermost_work(consumer)) + (
-        MMA_MARGIN if uses_mma else WGMMA_MARGIN
-    )
-    two_fit = 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes and kernel.threads <= 3 * WARPGROUP
-    # ptxas fits a single wgmma into the registers of the launch, whatever its warps are given later.
-    widest = max(
-        (s.mnk[1] // s.plan.warps_n for s in walk(consumer) if isinstance(s, Gemm) and s.plan and s.queue), default=0
-    )
-    two_fit &= min(widest, 256) // 2 + WGMMA_MARGIN <= (with_producer(kernel.threads, 2).at_launch or 0) or not widest
-    shares = context.options.share_sm and two_fit and needed <= consumer_registers(kernel.threads, 2)
-    blocks = (kernel.min_blocks_per_sm if context.options.share_sm else None) or (2 if shares else 1)
+    if context.options.share_sm:
+        blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
     plan = with_producer(kernel.threads, blocks)
     if plan.consumer:
         split = f"the producer keeps {plan.producer} registers and the other threads get {plan.consumer}"

@@ -59,13 +59,16 @@ def other_user(tensor: Buffer, stores: Iterable[Stmt], body: Block, context: Con
 
 
 def hint_streaming_stores(body: Block, context: Context) -> Block:
-    """A result too large to stay in L2 is marked to leave first, so that it does not push out the operands."""
+    """A result too large to stay in L2 is marked to leave first, so that it does not push out the operands.
+
+    Sizes that only the launch knows are taken to be large.
+    """
 
     def rule(stmt: Stmt) -> Block:
         if not isinstance(stmt, TensorCopy) or stmt.channel or stmt.eviction != "evict_normal":
             return (stmt,)
         tensor = stmt.tensor.buffer
-        is_large = math.prod(extent.lo for extent in tensor.shape) * tensor.dtype.bytes >= 2 * L2_SHARE
+        is_large = math.prod(extent.hi for extent in tensor.shape) * tensor.dtype.bytes >= 2 * L2_SHARE
         doubt = None if is_large else f"`{tensor.name}` may fit in L2, where its reader would find it"
         hinted = context.decide("cache_hints", stmt.loc, f"`{tensor.name}` is stored to be evicted first", doubt=doubt)
         return (replace(stmt, eviction="evict_first") if hinted else stmt,)
