@@ -26,8 +26,8 @@ from tilec.ir.scheduled import (
     DrawTile,
     Hold,
     Instruction,
-    Prefetch,
     ProxyFence,
+    SelfOrdered,
     TensorCopy,
     Turn,
     Wait,
@@ -143,7 +143,7 @@ class _Lowering:
         loc = stmt.loc
         match stmt:
             case Parallel():
-                commits = stmt.asynchronous and not any(isinstance(parent, Prefetch) for parent in site.parents)
+                commits = stmt.asynchronous and not any(isinstance(parent, SelfOrdered) for parent in site.parents)
                 return *lower_parallel(stmt, site), *([run(library.CP_ASYNC_COMMIT(), loc)] if commits else [])
             case Gemm(plan=plan) if plan is not None:
                 return EMITTERS[plan.emitter](_on_registers(stmt, site.context), site)
@@ -169,7 +169,7 @@ class _Lowering:
                 return (self.barriers.lower(stmt, site.threads),)
             case Instruction():
                 return lower_instruction(_on_registers(stmt, site.context), site, self.block)
-            case Prefetch():
+            case SelfOrdered():
                 return self.block(stmt.body, site.inside(stmt))
             case OnThreads():
                 return self.on_threads(stmt, site)

@@ -24,6 +24,7 @@ class Feature(enum.Flag):
     STMATRIX = enum.auto()
     WIDE_ATOMICS = enum.auto()  # on bfloat16, and on vectors of float32
     WGMMA = enum.auto()
+    FAST_MULTICAST = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +50,9 @@ TARGETS = {
         Target("sm_80", (8, 0), 163 << 10, Feature.NONE, 108),
         Target("sm_86", (8, 6), 99 << 10, Feature.NONE, 84),
         Target("sm_89", (8, 9), 99 << 10, Feature.MMA_FP8, 128),
-        Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA, 132),
-        Target("sm_100a", (10, 0), 227 << 10, _SINCE_HOPPER, 148),
-        Target("sm_103a", (10, 3), 227 << 10, _SINCE_HOPPER, 160),
+        Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA | Feature.FAST_MULTICAST, 132),
+        Target("sm_100a", (10, 0), 227 << 10, _SINCE_HOPPER | Feature.FAST_MULTICAST, 148),
+        Target("sm_103a", (10, 3), 227 << 10, _SINCE_HOPPER | Feature.FAST_MULTICAST, 160),
         Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER, 170),
     )
 }

@@ -101,16 +101,21 @@ class Wait(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Prefetch(Stmt):
-    """Copies for a later trip. Their loop holds the waits and barriers that order them, so no pass adds any."""
+class SelfOrdered(Stmt):
+    """Work that comes with the waits and barriers that order it, so that no later pass adds any inside."""
 
     body: Block
     block_fields = ("body",)
 
 
 @dataclass(frozen=True, eq=False)
-class WarpStore(Prefetch):
-    """Each warp stores one piece of a fragment through a buffer of its own, with all the waits that this needs."""
+class Prefetch(SelfOrdered):
+    """The cp.async copies for a later trip of a loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class WarpStore(SelfOrdered):
+    """Each warp stores one piece of a fragment through a buffer of its own."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from tilec.ir.explicit import (
     orders_roles,
 )
 from tilec.ir.expr import Var
-from tilec.ir.scheduled import Prefetch, ProxyFence, Wait
+from tilec.ir.scheduled import SelfOrdered, ProxyFence, Wait
 from tilec.ir.stmt import (
     LOOPS,
     Barrier,
@@ -89,7 +89,7 @@ class _Placer:
         threads = self.context.threads_of(parents)
         result: list[Stmt] = []
         for position, stmt in enumerate(block):
-            if isinstance(stmt, Prefetch):
+            if isinstance(stmt, SelfOrdered):
                 result.append(stmt)
                 continue
             if isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):

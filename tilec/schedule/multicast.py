@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilec.hardware import tma
+from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr
@@ -139,6 +140,8 @@ def _straddles_lines(load: TensorCopy, context: Context) -> bool:
 
 def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, context: Context) -> str | None:
     loops, grid = list(dict.fromkeys(looped.values())), context.kernel.grid
+    if not context.target.has(Feature.FAST_MULTICAST):
+        return f"multicast is slow on {context.target}"
     loaded = sum(map(_nbytes, looped))
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
     fetched = sum(_nbytes(load) * (1 + _straddles_lines(load, context)) for load in looped)

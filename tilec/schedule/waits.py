@@ -10,7 +10,7 @@ from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
 from tilec.ir.explicit import PinRegisters, is_meeting, is_signal
-from tilec.ir.scheduled import Channel, ChannelOp, Commit, Prefetch, Wait
+from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait
 from tilec.ir.slicing import escapes
 from tilec.ir.stmt import LOOPS, Block, For, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk
 from tilec.schedule.hazards import may_clash
@@ -69,7 +69,7 @@ class _Waits:
     def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
         result: list[Stmt] = []
         for stmt in block:
-            descends = stmt.blocks and not isinstance(stmt, Parallel | Prefetch) and self._changes_queue(stmt)
+            descends = stmt.blocks and not isinstance(stmt, Parallel | SelfOrdered) and self._changes_queue(stmt)
             own = stmt.map_blocks(lambda _: ()) if descends and not isinstance(stmt, OnThreads) else stmt
             if ages := [age for group, age in state.items() if self._must_finish(group, own)]:
                 wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
