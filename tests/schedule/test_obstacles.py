@@ -96,11 +96,11 @@ OBSTACLES = [
     ("warp_stores", product_with, "reads its output", "also accesses `C`"),
     ("defer_stores", product_with, "optional loop", "sure to be reached"),
     ("defer_release", product_with, "one stage", "two stages"),
-    ("fold_clears", product_with, "break", None),
+    ("fold_clears", product_with, "break", "sure to run"),
     ("rotate", chain_with, "feedback", "must follow line"),
     ("guard_masks", chain_with, "mask from memory", "no bound"),
     ("late_sums", chain_with, "squared sum", "the whole sum"),
-    ("hold_operands", chain_with, "changing operand", None),
+    ("hold_operands", chain_with, "changing operand", "the loop changes"),
 ]
 
 
@@ -110,7 +110,7 @@ def test_a_flaw_stops_a_forced_decision(decision, program, flaw, reason):
     assert decision in applied(planned(program(None), **options))
     flawed = planned(program(flaw), **options)
     assert decision not in applied(flawed)
-    assert reason is None or reason in reasons(flawed, decision)
+    assert reason in reasons(flawed, decision)
 
 
 def test_sums_are_reordered_only_with_fast_math():

@@ -26,6 +26,7 @@ from tilec.schedule.channels import deepened, new_channel, with_channel
 from tilec.schedule.deferred_stores import defer_stores
 from tilec.schedule.explicit import synchronises_by_hand
 from tilec.schedule.multicast import BLOCKS, Cluster
+from tilec.schedule.registers import two_blocks_fit
 from tilec.schedule.storage import channels_of, plan_storage, spare_shared_bytes
 
 ONE = as_expr(1)
@@ -135,12 +136,15 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
     obstacle = synchronises_by_hand(consumer, context)
     if math.prod(extent.lo for extent in kernel.grid) >= 2**31:
         obstacle = "the grid has 2^31 blocks or more"
+    doubt = None
     try:
-        plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())
+        storage = plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())
+        if two_blocks_fit(storage.nbytes, context) and "warp_stores" not in context.taken and not limit:
+            doubt = "two blocks share each SM, so that one's loop already covers the other's epilogue"
     except ResourceError:
         obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"
     fits_one_wave = math.prod(extent.hi for extent in kernel.grid) <= (limit or context.target.sms)
-    doubt = "all blocks run at once anyway" if fits_one_wave else None
+    doubt = "all blocks run at once anyway" if fits_one_wave else doubt
     is_taken = context.decide(
         "persistent", kernel.loc, "each block stays, and takes one tile after another", obstacle, doubt
     )

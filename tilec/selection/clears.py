@@ -8,7 +8,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, TRUE, Const, Expr, eq, is_op, lt, select
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read, touched, written
+from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read, touched, walk, written
 from tilec.selection.copies import only_store
 
 
@@ -23,11 +23,13 @@ def fold_clears(body: Block, context: Context) -> Block:
             continue
         start, acc = block.index(seed), stmt.place.buffer
         end = next((n for n in range(start + 1, len(block)) if acc in touched([block[n]])), None)
-        if end is None or escapes(tuple(block[start : end + 1])):
+        if end is None or not any(_adds_to(user, acc) for user in walk(block[end:])):
             continue
         between = tuple(block[start + 1 : end + 1])
         folded = _cleared(seed, block[end], acc) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
-        if folded and context.decide("fold_clears", seed.loc, f"the GEMM that follows starts `{acc.name}` afresh"):
+        is_legal = folded and not escapes(between)
+        obstacle = None if is_legal else f"`{acc.name}` does not go from zero straight into a GEMM that is sure to run"
+        if context.decide("fold_clears", seed.loc, f"the GEMM that follows starts `{acc.name}` afresh", obstacle):
             block[start : end + 1] = [*between[:-1], *folded]
     return tuple(block)
 

@@ -29,20 +29,17 @@ def hold_operands(body: Block, context: Context) -> Block:
         needed = MARGIN + sum(_registers(fragment.size * fragment.dtype.bytes, threads.size) for fragment in fragments)
         for gemm in (stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue and stmt.plan):
             tile, corner = gemm.a.buffer, gemm.a.start
-            if (
-                tile.scope != "shared"
-                or tile in changed
-                or any(at.reads_memory or at.variables & bound for at in corner)
-            ):
+            if tile.scope != "shared":
                 continue
+            moves = tile in changed or any(at.reads_memory or at.variables & bound for at in corner)
+            obstacle = f"the loop changes which values of `{tile.name}` the GEMM reads" if moves else None
             assert gemm.plan is not None
             held = Buffer.new(f"{tile.name}_held", gemm.a.extents[-2:], tile.dtype, "fragment", gemm.loc)
             with_it = needed + _registers(held.size * held.dtype.bytes * gemm.plan.warps_n, threads.size)
             budget = consumer_registers(threads.size)
             doubt = f"it would need about {with_it} registers, and a thread has {budget}" if with_it > budget else None
-            if context.decide(
-                "hold_operands", gemm.loc, f"`{tile.name}` stays in registers through the loop", doubt=doubt
-            ):
+            benefit = f"`{tile.name}` stays in registers through the loop"
+            if context.decide("hold_operands", gemm.loc, benefit, obstacle, doubt):
                 edits.before[loop].append(copy(gemm.a, held.whole(), gemm.loc))
                 edits.replaced[gemm], needed = [replace(gemm, a=held.whole())], with_it
     return edits.apply(body)
