@@ -30,6 +30,7 @@ def test_one_iteration_of_a_row_sets_its_replicated_statistic(run, target, colum
     check(run, target, argmax, x, Out(x.argmax(axis=1), "int32"))
 
 
+@pytest.mark.filterwarnings("ignore:.*which nothing has written")
 def test_a_load_that_nvcc_widens_stays_inside_shared_memory(run, target):
     @T.prim_func
     def total(X: T.Tensor((3,), "int16"), Y: T.Tensor((32,), "int32")):

@@ -126,8 +126,35 @@ def follows_the_producer(mutant, trace):
 
 @rule(r"fence\.proxy\.async", "removed")
 def nothing_to_fence(mutant, trace):
-    """The warp has written no shared memory since its last proxy fence, or since it started."""
-    return not any(_writes_by_threads(_until(earlier, "fence.proxy.async")) for earlier, _, _ in _runs(mutant, trace))
+    """Since its last proxy fence the warp has written no shared memory, and read none that TMA overwrites later."""
+    return all(
+        not _writes_by_threads(_until(earlier, "fence.proxy.async")) and not any(_overwrites(earlier, fence, trace))
+        for earlier, fence, _ in _runs(mutant, trace)
+    )
+
+
+@rule(r"fence\.proxy\.async", "removed")
+def reads_end_at_a_barrier(mutant, trace):
+    """The fence covers only reads, and TMA overwrites them only after a release that follows a later barrier."""
+    for earlier, fence, later in _runs(mutant, trace):
+        if _writes_by_threads(_until(earlier, "fence.proxy.async")):
+            return False
+        after_barrier = later[len(_until(later, *BARRIERS)) :]
+        releases = {phase for event in after_barrier if event.is_a("mbarrier.arrive") for phase in event.phases}
+        if any(releases.isdisjoint(_waited(before)) for before in _overwrites(earlier, fence, trace)):
+            return False
+    return True
+
+
+def _overwrites(earlier, fence, trace):
+    """For each later TMA load into what a warp has read since its last fence, what its issuer has done until then."""
+    by_threads = (event for event in _until(earlier, "fence.proxy.async") if not event.is_a("cp.async", "wgmma"))
+    reads = [touch for event in by_threads for touch in event.touches if touch.is_shared]
+    for events in trace.values():
+        for index, event in enumerate(events):
+            if event.is_a("cp.async.bulk") and event.time > fence.time:
+                if any(touch.conflicts_with(read) for touch in event.touches for read in reads):
+                    yield events[:index]
 
 
 @rule(r"bar\.warp\.sync", "removed")

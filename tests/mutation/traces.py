@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 from unittest import mock
 
 from tests.mutation.mutants import SYNCHRONISES
@@ -40,6 +41,7 @@ class Event:
     """One run of an instruction that synchronises or touches memory."""
 
     instruction: object
+    time: int = dataclasses.field(default_factory=itertools.count().__next__)
     touches: list = dataclasses.field(default_factory=list)
     phases: list = dataclasses.field(default_factory=list)  # (mbarrier, the phase that it was in)
 
