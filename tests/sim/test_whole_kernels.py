@@ -1,6 +1,7 @@
 """Hand-scheduled GEMMs and attention, which tilec did not write, give right numbers and no report."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,14 @@ from tests.sim.support import DATA, ORDERS, PRELUDE, attention, module, small_in
 from tilec import sim
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def by_hand(name):
+    """A hand-scheduled kernel as one text, which the tests can plant faults in."""
+    folder = DATA / "by_hand"
+    return re.sub(
+        r'#include "(.*)"', lambda match: (folder / match[1]).read_text(), (folder / f"{name}.cu").read_text()
+    )
 
 
 def operands(m, n, k):
@@ -52,12 +61,12 @@ def run_wgmma_gemm(source, box_a, box_b, shared_bytes, **launch):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_persistent_gemm_with_multicast(order):
-    run_wgmma_gemm((DATA / "gemm_cluster.cu").read_text(), 128, 128, 180480, cluster=2, order=order)
+    run_wgmma_gemm(by_hand("gemm_cluster"), 128, 128, 180480, cluster=2, order=order)
 
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_gemm_whose_warpgroups_take_turns(order):
-    run_wgmma_gemm((DATA / "gemm_pingpong.cu").read_text(), 64, 128, 106752, order=order)
+    run_wgmma_gemm(by_hand("gemm_pingpong"), 64, 128, 106752, order=order)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +84,7 @@ def test_gemm_whose_warpgroups_take_turns(order):
     ids=["full wait", "early release", "last wait", "store wait", "proxy fence", "syncwarp", "exit", "count"],
 )
 def test_a_fault_put_into_the_gemm_is_reported(old, new, fault, words):
-    source = (DATA / "gemm_pingpong.cu").read_text()
+    source = by_hand("gemm_pingpong")
     assert source.count(old) == 1
     with pytest.raises(fault, match=words):
         run_wgmma_gemm(source.replace(old, new), 64, 128, 106752, order="early")
@@ -91,7 +100,7 @@ def test_attention(name, dim, consumers, shared_bytes, order):
     o, counter = np.full_like(q, np.nan), np.zeros(1, np.uint32)
     maps = [tiled(x, (1, box, 1, 64)) for x, box in [(q, rows), (k, 128), (v, 128), (o, 16)]]
     args = [*maps, counter, length, heads, heads * -(-length // rows), 1, math.log2(math.e) / math.sqrt(dim)]
-    kernel = module((DATA / f"{name}.cu").read_text())
+    kernel = module(by_hand(name))
     sim.run_ptx(kernel, args, grid=1, block=128 * (consumers + 1), shared_bytes=shared_bytes, order=order)
     expected = attention(*(x.swapaxes(1, 2) for x in (q, k, v)), causal="causal" in name).swapaxes(1, 2)
     np.testing.assert_allclose(o.astype(np.float64), expected, atol=0.016)

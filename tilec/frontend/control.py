@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal
@@ -60,15 +61,15 @@ class DeviceBranch:
             self._builder.append(*stmt.guarded(self._test, self._then, self._loc, otherwise))
 
 
-class Context:
+class Context(abc.ABC):
     """A `with` block of the language. An error leaves it unfinished, since the trace is then abandoned."""
 
     def __exit__(self, kind: object, failure: BaseException | None, trace: TracebackType | None) -> None:
         if failure is None:
             self.finish()
 
-    def finish(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def finish(self) -> None: ...
 
 
 class Guard(Context):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -22,12 +23,12 @@ __all__ = [
 LoopKind = Literal["serial", "unrolled", "vectorized"]
 
 
-class Loop:
+class Loop(abc.ABC):
     """What `for` runs over to make a device loop."""
 
+    @abc.abstractmethod
     def trace(self, builder: Builder) -> Iterator[Any]:
         """Opens the loop, yields its variables once (never, if it is surely empty), and closes it when resumed."""
-        raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
         raise error(

@@ -20,7 +20,7 @@ from tilec.ir.explicit import (
     orders_roles,
 )
 from tilec.ir.expr import Var
-from tilec.ir.scheduled import SelfOrdered, ProxyFence, Wait
+from tilec.ir.scheduled import ProxyFence, SelfOrdered, Wait
 from tilec.ir.stmt import (
     LOOPS,
     Barrier,
