@@ -25,7 +25,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
 from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
 from tilec.ir.program import Program
-from tilec.ir.stmt import Block, accesses, walk, written
+from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
@@ -103,9 +103,12 @@ def context_for(program: Program, number: int, target: Target, options: Options,
             f"the block has {kernel.threads} threads; a GPU allows {MAX_THREADS}", kernel.loc, "Use fewer threads."
         )
     alignments = {param: n for position, n in facts.alignments if isinstance(param := program.params[position], Buffer)}
+    divisors = {var: dict(facts.divisors).get(at, hoped) for at, (var, hoped) in enumerate(hoped_divisors(program))}
+    aligned = (tensor for tensor in touched(kernel.body) if tensor in program.params and tensor not in alignments)
+    positive = {extent for tensor in aligned for extent in tensor.shape if isinstance(extent, Var)}
     refined: dict[Var, Expr] = {
-        var: Var(var.name, var.dtype, var.lo, var.hi, dict(facts.divisors).get(position, hoped))
-        for position, (var, hoped) in enumerate(hoped_divisors(program))
+        var: Var(var.name, var.dtype, max(var.lo, 1) if var in positive else var.lo, var.hi, divisors.get(var, 1))
+        for var in (*divisors, *positive)
     }
     tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
     return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles)

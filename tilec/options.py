@@ -45,5 +45,6 @@ class Options:
 class Facts:
     """Where a call falls short of what the compiler hopes for. Empty in the usual case."""
 
+    # An empty tensor counts as misaligned, so the sizes of an aligned one are positive.
     alignments: tuple[tuple[int, int], ...] = ()  # (position in Program.params, bytes), if less than 16
     divisors: tuple[tuple[int, int], ...] = ()  # (position in Compiled.hoped_divisors, greatest common divisor)

@@ -44,7 +44,7 @@ class Context:
     options: Options
     remarks: Remarks
     alignments: Mapping[Buffer, int]  # in bytes, of the parameters that fall short of 16
-    refined: Mapping[Var, Expr]  # each size whose divisor is known, as a variable that knows it
+    refined: Mapping[Var, Expr]  # each size of which the facts say more, as a variable that knows it
     fragments: dict[Buffer, FragmentLayout] = field(default_factory=dict)
     tiles: dict[Buffer, SharedLayout] = field(default_factory=dict)
     panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
@@ -105,6 +105,9 @@ class Context:
 
     def multiple(self, expr: Expr) -> int:
         return expr.substitute(self.refined).multiple
+
+    def least(self, expr: Expr) -> float:
+        return expr.substitute(self.refined).lo
 
     def base_alignment(self, tensor: Buffer) -> int:
         if tensor.root.address is not None:

@@ -26,7 +26,9 @@ def fold_clears(body: Block, context: Context) -> Block:
         if end is None or not any(_adds_to(user, acc) for user in walk(block[end:])):
             continue
         between = tuple(block[start + 1 : end + 1])
-        folded = _cleared(seed, block[end], acc) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
+        folded = (
+            _cleared(seed, block[end], acc, context) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
+        )
         is_legal = folded and not escapes(between)
         obstacle = None if is_legal else f"`{acc.name}` does not go from zero straight into a GEMM that is sure to run"
         if context.decide("fold_clears", seed.loc, f"the GEMM that follows starts `{acc.name}` afresh", obstacle):
@@ -50,7 +52,7 @@ def _adds_to(stmt: Stmt, acc: Buffer) -> bool:
     return stmt.c == acc.whole() and acc not in (stmt.a.buffer, stmt.b.buffer)
 
 
-def _cleared(seed: Parallel, user: Stmt, acc: Buffer) -> list[Stmt]:
+def _cleared(seed: Parallel, user: Stmt, acc: Buffer, context: Context) -> list[Stmt]:
     if isinstance(user, Gemm):
         return [replace(user, clear=TRUE)] if _adds_to(user, acc) else []
     if not isinstance(user, For) or user.extent.reads_memory or escapes(user.body):
@@ -59,7 +61,8 @@ def _cleared(seed: Parallel, user: Stmt, acc: Buffer) -> list[Stmt]:
     if not isinstance(first, Gemm) or not _adds_to(first, acc):
         return []
     body = tuple(replace(first, clear=eq(user.var, 0)) if stmt is first else stmt for stmt in user.body)
-    return [*guarded(lt(user.extent, 1), [seed], seed.loc), replace(user, body=body)]
+    if_no_trips = guarded(lt(user.extent, 1), [seed], seed.loc) if context.least(user.extent) < 1 else ()
+    return [*if_no_trips, replace(user, body=body)]
 
 
 def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block) -> list[Stmt]:
