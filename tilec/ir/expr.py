@@ -7,6 +7,7 @@ Build nodes with the functions here (`const`, `op`, `cast`, `select`) or with op
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 INF = math.inf
 Bound = int | float  # an int, or an infinity
+
+_remembered = functools.lru_cache(maxsize=4096)  # layouts take the same digits of the same numbers again and again
 
 COMPARISONS = ("lt", "le", "eq", "ne")
 PREDICATES = ("isnan", "isinf", "isfinite")
@@ -228,6 +231,11 @@ def _is_exact(dtype: DType) -> bool:
 
 
 def const(value: int | float, dtype: DType) -> Const:
+    return _whole_constant(value, dtype) if isinstance(value, int) else Const(dtype.nearest(value), dtype)
+
+
+@_remembered
+def _whole_constant(value: int, dtype: DType) -> Const:
     return Const(dtype.nearest(value), dtype)
 
 
@@ -492,6 +500,7 @@ def _only_quotient(x: Expr, divisor: int) -> int | None:
     return int(x.lo // divisor) if bounded and x.lo // divisor == x.hi // divisor else None
 
 
+@_remembered
 def _floordiv(x: Expr, divisor: int) -> Expr:
     if (only := _only_quotient(x, divisor)) is not None:
         return const(only, x.dtype)
@@ -508,6 +517,7 @@ def _floordiv(x: Expr, divisor: int) -> Expr:
     return Op("floordiv", (x, const(divisor, x.dtype)), x.dtype)
 
 
+@_remembered
 def _floormod(x: Expr, divisor: int) -> Expr:
     if (only := _only_quotient(x, divisor)) is not None:
         return x - only * divisor
