@@ -37,6 +37,9 @@ def product_with(flaw):
                     acc[i, j] += C[row * BLOCK + i, col * BLOCK + j]
             if flaw == "atomic":
                 T.atomic_add(Count[0], 1)
+            if flaw == "spin-wait":
+                while T.atomic_load(Count[0]) == 0:
+                    pass
             if flaw == "numbered barrier":
                 T.sync_threads(1, 128)
             T.copy(acc, C[row * BLOCK, col * BLOCK])
@@ -93,6 +96,7 @@ OBSTACLES = [
     ("multicast", product_with, "atomic", "cannot be done twice"),
     ("multicast", product_with, "reads its output", "cannot be done twice"),
     ("persistent", product_with, "numbered barrier", "by hand"),
+    ("persistent", product_with, "spin-wait", "wait for another block"),
     ("warp_stores", product_with, "reads its output", "also accesses `C`"),
     ("defer_stores", product_with, "optional loop", "sure to be reached"),
     ("defer_release", product_with, "one stage", "two stages"),

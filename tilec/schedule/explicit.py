@@ -15,11 +15,13 @@ from tilec.ir.expr import Load
 from tilec.ir.scheduled import ProxyFence
 from tilec.ir.stmt import (
     LOOPS,
+    Atomic,
     Barrier,
     Block,
     Collective,
     Extern,
     For,
+    Forever,
     Gemm,
     Jump,
     OnThreads,
@@ -81,6 +83,11 @@ def synchronises_by_hand(body: Block, context: Context) -> str | None:
         return "the program places its own barriers"
     if _has_cluster(context):
         return "the program forms its own clusters"
+    for loop in (stmt for stmt in walk(context.kernel.body) if isinstance(stmt, Forever)):
+        if any(
+            isinstance(stmt, Atomic) and stmt.result and stmt.place.buffer.scope == "global" for stmt in walk(loop.body)
+        ):
+            return f"the loop of line {loop.loc.line} may wait for another block by hand"
     for stmt in walk(body):
         counts_threads = (
             (isinstance(stmt, Barrier) and stmt.number is not None)
