@@ -151,3 +151,30 @@ def test_warps_store_overlapping_boxes_in_the_order_of_the_trips(run):
 def test_a_producer_is_given_up_if_one_wgmma_needs_its_registers(run):
     program = gemm(192, 192, 128, block_M=192, block_N=256, stages=2, threads=384, dtype="float16", out_dtype="float16")
     check(run, "sm_90a", program, A_VALUES, B_VALUES, Out(product_until(128), "float16"))
+
+
+def test_a_loop_keeps_a_register_operand_that_it_never_changes(run):
+    """ptxas 13.0 would give the registers of `q` to `weight`, which shows only on a card."""
+    Square, Tall = T.Tensor((64, 64), "float16"), T.Tensor((192, 64), "float16")
+
+    @T.prim_func
+    def chained(Q: Square, K: Tall, V: Tall, Result: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            k, v = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            q, weight = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
+            score, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(Q, q)
+            T.clear(acc)
+            for trip in T.Pipelined(3, num_stages=2):
+                T.copy(K[64 * trip, 0], k)
+                T.gemm(q, k, score, transpose_B=True, clear_accum=True)
+                T.copy(score, weight)
+                T.copy(V[64 * trip, 0], v)
+                T.gemm(weight, v, acc)
+            T.copy(acc, Result)
+
+    draw = Draw()
+    q, k, v = draw.integers(64, 64), draw.integers(192, 64), draw.integers(192, 64)
+    expected = Out(product(product(q, k.T), v))
+    kernel = check(run, "sm_90a", chained, q, k, v, expected, pass_configs={"tilec.rotate": False})
+    assert ["`q`" in remark.message for remark in kernel.remarks if remark.topic == "live operand"] == [True]

@@ -26,6 +26,7 @@ from tilec.ir.scheduled import (
     DrawTile,
     Hold,
     Instruction,
+    KeepAlive,
     ProxyFence,
     SelfOrdered,
     TensorCopy,
@@ -157,6 +158,8 @@ class _Lowering:
                 return sync.lower_wait(stmt, site)
             case Hold():
                 return sync.lower_hold(stmt, site)
+            case KeepAlive():
+                return (sync.lower_keep_alive(stmt, site),)
             case Turn():
                 return sync.lower_turn(stmt, site)
             case DrawTile():

@@ -10,7 +10,7 @@ from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.ir.context import Threads
 from tilec.ir.expr import Expr, cast, const, eq, op, reinterpret, select
-from tilec.ir.scheduled import Channel, ChannelOp, Hold, Turn, Wait
+from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, Turn, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 
 _COLLECTIVES = {
@@ -22,6 +22,15 @@ _COLLECTIVES = {
 _BARRIER_ARRIVE = helper("""
     DEVICE void pass_turn(int barrier, int threads) {
       asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+    }
+""")
+_KEEP_ALIVE = helper("""
+    // Stores nothing, since no grid is empty. ptxas cannot tell, and so keeps the registers until here.
+    template <int WORDS> DEVICE void keep_alive(const void* words) {
+      #pragma unroll
+      for (int i = 0; i < WORDS; ++i)
+        asm volatile("{ .reg .pred p; .reg .u32 n; mov.u32 n, %%nctaid.x; setp.eq.u32 p, n, 0; "
+                     "@p st.shared.u32 [n], %0; }" :: "r"(((const unsigned*)words)[i]));
     }
 """)
 _MATCH_ALL = helper("""
@@ -77,6 +86,13 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
 def lower_hold(hold: Hold, site: Site) -> Block:
     pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if hold.fragment.dtype.bits == 32 else []
     return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site, False)
+
+
+def lower_keep_alive(stmt: KeepAlive, site: Site) -> Stmt:
+    array = site.context.registers_of(stmt.array) if stmt.array.scope == "fragment" else stmt.array
+    return run(
+        _KEEP_ALIVE(pointer(array[(0,) * len(array.shape)]), template=array.size * array.dtype.bytes // 4), stmt.loc
+    )
 
 
 def lower_turn(turn: Turn, site: Site) -> Block:

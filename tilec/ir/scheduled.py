@@ -142,6 +142,13 @@ class Hold(Stmt):
     fragment: Buffer
 
 
+@dataclass(frozen=True, eq=False)
+class KeepAlive(Stmt):
+    """Uses every register of an array in a way that does nothing, and that ptxas cannot remove."""
+
+    array: Buffer
+
+
 def warp_uniform(value: Expr) -> Expr:
     """Says that all lanes have the same value, which lets ptxas use uniform registers."""
     return Op("warp_uniform", (value,), value.dtype)

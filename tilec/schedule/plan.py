@@ -13,6 +13,7 @@ from tilec.schedule.barriers import insert_barriers
 from tilec.schedule.channels import form_channels
 from tilec.schedule.explicit import demands_of, resolve_explicit
 from tilec.schedule.grid import plan_grid
+from tilec.schedule.live_operands import keep_operands_alive
 from tilec.schedule.map_updates import update_tensor_maps
 from tilec.schedule.multicast import form_clusters
 from tilec.schedule.overlap import hold_waits, take_turns
@@ -40,7 +41,7 @@ BEFORE_ROLES = (
     rotate_loops,
     update_tensor_maps,
 )
-AFTER_BARRIERS = (skip_unit_scaling, take_turns, hold_waits)
+AFTER_BARRIERS = (skip_unit_scaling, take_turns, hold_waits, keep_operands_alive)
 
 
 @dataclass(frozen=True)

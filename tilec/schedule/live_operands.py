@@ -1,0 +1,40 @@
+"""Works around a fault of ptxas 13.0 (13.5 is free of it) with a wgmma's left operand in registers.
+
+If a loop never changes such an operand, ptxas may take it for dead after the trip's wait, and give its registers to
+other values. A use after the loop keeps it. The fault has not been seen where a wgmma reads it before the loop too.
+"""
+
+from __future__ import annotations
+
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.edits import Edits
+from tilec.ir.explicit import WaitGroups
+from tilec.ir.scheduled import KeepAlive, Wait
+from tilec.ir.stmt import LOOPS, Block, Stmt, touched, walk, written
+
+
+def keep_operands_alive(body: Block, context: Context) -> Block:
+    edits = Edits()
+    seen: set[Buffer] = set()
+    for stmt, parents, _ in context.walk(body):
+        seen -= written([stmt]) if not stmt.blocks else set()
+        for operand in _register_operands(stmt):
+            loops = (parent for parent in parents if isinstance(parent, LOOPS) and operand not in written([parent]))
+            if (loop := next(loops, None)) and operand not in seen and _waits_for_gemms(loop):
+                edits.after[loop].append(KeepAlive(operand, loc=loop.loc))
+                reason = f"`{operand.name}` gets a use after the loop, or ptxas 13.0 might overwrite it within"
+                context.remarks.applied("live operand", stmt.loc, reason)
+            seen.add(operand)
+    return edits.apply(body)
+
+
+def _register_operands(stmt: Stmt) -> list[Buffer]:
+    if stmt.queue != "gemm":
+        return []
+    inputs = (buffer for buffer in touched([stmt]) if buffer not in written([stmt]))
+    return [buffer for buffer in inputs if buffer.scope in ("fragment", "local") and buffer.size > 1]
+
+
+def _waits_for_gemms(loop: Stmt) -> bool:
+    return any(isinstance(stmt, Wait | WaitGroups) and stmt.on == "gemm" for stmt in walk([loop]))
