@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 
 from tilec.backends.state import Site, unrolled
-from tilec.dtypes import int32, uint32
-from tilec.hardware.targets import WARP
-from tilec.inference.warp_reductions import shuffled_extents
+from tilec.inference.warp_reductions import butterfly, lane_masks
 from tilec.ir.buffer import Buffer, flatten
-from tilec.ir.expr import Expr, Var, all_of, cast, const, le, lt, op, select
-from tilec.ir.stmt import Block, Collective, Reduce, Stmt, store
+from tilec.ir.expr import Expr, all_of, cast, le, lt, op, select
+from tilec.ir.stmt import Block, Reduce, Stmt, store
 from tilec.layout.fragment import digit_values
 from tilec.passes.reductions import combine, identity
 
@@ -51,16 +49,8 @@ def lower_reduce(reduce: Reduce, site: Site) -> Block:
         total: Expr = running[register, 0]
         for chain in range(1, chains):
             total = joined(total, running[register, chain])
-        steps: list[Stmt] = [store(dst[register,], total, loc)]
-        for stride, lanes in shuffled_extents(layout, dim, site.threads) if reduce.across_lanes else ():
-            for bit in range(lanes.bit_length() - 1):
-                other = Var("other", dst.dtype)
-                operands = const(-1, uint32), dst[register,], const(stride << bit, int32), const(WARP, int32)
-                steps += [
-                    Collective("shfl_xor", operands, other, loc=loc),
-                    store(dst[register,], joined(dst[register,], other), loc),
-                ]
-        return steps
+        masks = lane_masks(layout, dim, site.threads) if reduce.across_lanes else []
+        return [store(dst[register,], total, loc), *butterfly(dst[register,], masks, reduce)]
 
     return (
         *unrolled("r", running.size, lambda r: [store(running[r // chains, r % chains], neutral, loc)], loc),

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.dtypes import int32, uint32
-from tilec.hardware.targets import WARP
-from tilec.inference.warp_reductions import shuffled_extents
+from tilec.inference.warp_reductions import butterfly, lane_masks
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
-from tilec.ir.expr import Const, Expr, Load, Op, Var, const, eq, op, select
-from tilec.ir.stmt import Block, Collective, For, Parallel, Reduce, Stmt, Store, read, reads_of, store, touched, walk
+from tilec.ir.expr import Const, Expr, Load, Op, eq, op, select
+from tilec.ir.stmt import Block, For, Parallel, Reduce, Stmt, Store, read, reads_of, store, touched, walk
 
 
 def join_sums_late(body: Block, context: Context) -> Block:
@@ -25,11 +23,7 @@ def join_sums_late(body: Block, context: Context) -> Block:
         if not isinstance(reduce, Reduce) or reduce.kind != "sum" or not isinstance(loop, For):
             continue
         source = context.fragments[reduce.src.buffer]
-        masks = [
-            stride << bit
-            for stride, n in shuffled_extents(source, reduce.dim, threads)
-            for bit in range(n.bit_length() - 1)
-        ]
+        masks = lane_masks(source, reduce.dim, threads)
         if not masks or not reduce.dst.buffer.dtype.is_float or source.threads != threads.size:
             continue
         parts = _linear_users(reduce, loop, context)
@@ -43,8 +37,10 @@ def join_sums_late(body: Block, context: Context) -> Block:
             edits.replaced[reduce] = [replace(reduce, across_lanes=False)]
             # A value that an outer loop carries round is seen by no statement outside this one, and stays split.
             for fragment in (fragment for fragment in parts if fragment in outside):
-                edits.before[loop] += _split(context.registers_of(fragment), sum(masks), reduce, context)
-                edits.after[loop] += _joined(context.registers_of(fragment), masks, reduce)
+                registers = context.registers_of(fragment)
+                edits.before[loop] += _split(registers, sum(masks), reduce, context)
+                for register in range(registers.size):
+                    edits.after[loop] += butterfly(registers[register,], masks, reduce)
     return edits.apply(body)
 
 
@@ -81,13 +77,3 @@ def _split(registers: Buffer, lanes: int, cause: Stmt, context: Context) -> list
     """The first lane of each group keeps what the sum has reached, and the others start from zero."""
     is_first = eq(op("and", context.kernel.thread, lanes), 0)
     return [store(registers[r,], select(is_first, registers[r,], 0), cause.loc) for r in range(registers.size)]
-
-
-def _joined(registers: Buffer, masks: list[int], cause: Stmt) -> list[Stmt]:
-    steps: list[Stmt] = []
-    for place in (registers[r,] for r in range(registers.size)):
-        for mask in masks:
-            other = Var("other", place.dtype)
-            operands = const(-1, uint32), place, const(mask, int32), const(WARP, int32)
-            steps += [Collective("shfl_xor", operands, other, loc=cause.loc), store(place, place + other, cause.loc)]
-    return steps

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tilec.dtypes import int32, uint32
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Var, as_expr
-from tilec.ir.stmt import Block, For, Reduce, Stmt, parallel, replace_statements, store
+from tilec.ir.expr import Load, Var, as_expr, const
+from tilec.ir.stmt import Block, Collective, For, Reduce, Stmt, parallel, replace_statements, store
 from tilec.layout.fragment import Digit, FragmentLayout
 from tilec.passes.reductions import combine
 
 
-def shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> list[tuple[int, int]]:
+def _shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> list[tuple[int, int]]:
     """For each thread digit, its stride, and how many of its values a butterfly of shuffles joins along `dim`."""
     result, stride = [], 1
     for digit in layout.thread_digits:
@@ -22,6 +23,23 @@ def shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> list
         result.append((stride, math.gcd(digit.extent, WARP // stride) if in_lane_bits else 1))
         stride *= digit.extent
     return result
+
+
+def lane_masks(layout: FragmentLayout, dim: int, threads: Threads) -> list[int]:
+    """The lane bits along `dim`, one for each step of the butterfly."""
+    extents = _shuffled_extents(layout, dim, threads)
+    return [stride << bit for stride, lanes in extents for bit in range(lanes.bit_length() - 1)]
+
+
+def butterfly(place: Load, masks: list[int], reduce: Reduce) -> list[Stmt]:
+    """Combines one register across lanes, as `reduce` combines, and leaves the result in each."""
+    steps: list[Stmt] = []
+    for mask in masks:
+        other = Var("other", place.dtype)
+        operands = const(-1, uint32), place, const(mask, int32), const(WARP, int32)
+        total = combine(reduce.kind, place, other, reduce.nan_propagate)
+        steps += [Collective("shfl_xor", operands, other, loc=reduce.loc), store(place, total, reduce.loc)]
+    return steps
 
 
 def split_warp_reductions(body: Block, context: Context) -> Block:
@@ -35,7 +53,7 @@ def _split(reduce: Reduce, threads: Threads, context: Context) -> list[Stmt]:
     joined = source.without(reduce.dim)
     thread: list[Digit] = []
     groups = 1
-    for digit, (_, lanes) in zip(source.thread_digits, shuffled_extents(source, reduce.dim, threads), strict=True):
+    for digit, (_, lanes) in zip(source.thread_digits, _shuffled_extents(source, reduce.dim, threads), strict=True):
         if digit.step and digit.dim == reduce.dim:
             thread += [Digit(lanes), Digit(digit.extent // lanes, 0, groups)]
             groups *= digit.extent // lanes

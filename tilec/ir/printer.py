@@ -32,10 +32,6 @@ def format_block(block: Iterable[ir.Stmt]) -> str:
     return "\n".join(_Printer().block(block))
 
 
-def format_expr(expr: Expr) -> str:
-    return _Printer().expr(expr)
-
-
 def _indented(lines: Iterable[str]) -> list[str]:
     return [INDENT + line for line in lines] or [INDENT + "pass"]
 

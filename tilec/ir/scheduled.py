@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -66,6 +67,10 @@ class TensorCopy(Stmt):
     multicast: Expr | None = None  # a mask of the cluster's blocks that receive a load
     by_each_warp: bool = False  # each warp stores a box of its own
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.tile.extents) * self.tile.buffer.dtype.bytes
 
     @property
     def queue(self) -> Queue | None:

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, all_of, as_expr, as_int, cast, ceildiv, lt
+from tilec.ir.expr import Expr, Op, Var, all_of, as_expr, as_int, cast, ceildiv, lt
 from tilec.ir.stmt import Block, For, Parallel, Stmt, accesses, guarded, substitute, transform, walk
 
 LARGEST_LOOP = 1 << 17  # iterations
@@ -64,4 +64,4 @@ def _bound(loop: Parallel, var: Var, extent: Expr) -> float:
 
 def _has_select(stmt: Stmt) -> bool:
     nodes = (node for inner in walk([stmt]) for expr in inner.expressions() for node in expr.walk())
-    return any(getattr(node, "name", "") in ("select", "and", "or") and not isinstance(node, Var) for node in nodes)
+    return any(isinstance(node, Op) and node.name in ("select", "and", "or") for node in nodes)

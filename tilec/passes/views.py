@@ -11,7 +11,7 @@ from tilec.errors import ProgramError
 from tilec.ir.buffer import Buffer, Region, flatten, unflatten
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, reinterpret
-from tilec.ir.stmt import Block, Gemm, Stmt, Store, accesses, copy, redirect, transform
+from tilec.ir.stmt import Block, Gemm, Parallel, Stmt, Store, accesses, copy, redirect, transform
 
 
 def resolve_views(body: Block, context: Context) -> Block:
@@ -63,7 +63,7 @@ def _moved_to_shared(body: Block, fragment: Buffer, views: list[Buffer], context
         modes = {access.mode for access in accesses([stmt]) if access.buffer in moved}
         if not modes:
             return (stmt,)
-        if stmt.blocks and not hasattr(stmt, "vars"):
+        if stmt.blocks and not isinstance(stmt, Parallel):
             return (stmt.map_blocks(lambda block: [new for inner in block for new in rule(inner)]),)
         changed = modes != {"read"} or any(a.buffer is fragment and a.mode != "read" for a in accesses([stmt]))
         back = [copy(mirror.whole(), fragment.whole(), stmt.loc)] if changed else []

@@ -101,8 +101,7 @@ def _longest_first(producer: Block, context: Context) -> LongestFirst | None:
         )
         if trips[0] == trips[1]:
             continue
-        copies = (stmt.tile for stmt in walk(loop.body) if isinstance(stmt, TensorCopy))
-        per_trip = sum(math.prod(tile.extents) * tile.buffer.dtype.bytes for tile in copies)
+        per_trip = sum(stmt.nbytes for stmt in walk(loop.body) if isinstance(stmt, TensorCopy))
         longest = loop.extent.hi if len(loop.extent.variables) == 1 else max(trips)
         fit = L2_SHARE // max(per_trip * int(min(longest, max(trips) * 4)), 1)
         others = math.prod(extent.multiple for axis, extent in enumerate(kernel.grid) if axis != axes[0])

@@ -6,7 +6,6 @@ writes, and its address and the control flow around it need nothing that only th
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from tilec.dtypes import int32, uint64
@@ -113,7 +112,7 @@ def _open_channel(
     for together in zip(*fed.values(), strict=True):
         block, users = together[0].block, together[0].users
         fills = sorted((fill for session in together for fill in session.fills), key=block.index)
-        nbytes = sum(math.prod(copies[fill].tile.extents) * copies[fill].tile.buffer.dtype.bytes for fill in fills)
+        nbytes = sum(copies[fill].nbytes for fill in fills)
         edits.before[fills[0]].append(ChannelOp("acquire", channel, nbytes, loc=fills[0].loc))
         edits.after[fills[-1]].append(ChannelOp("commit", channel, loc=fills[-1].loc))
         edits.before[users[0]].append(ChannelOp("wait", channel, loc=users[0].loc))

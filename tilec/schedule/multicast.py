@@ -57,7 +57,7 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
         return body, None
     rank = Var.counter("rank", BLOCKS)
     choices = {axis: _halves(body, list(looped), axis, rank, context) for axis in range(3)}
-    axis = max(choices, key=lambda axis: sum(map(_nbytes, choices[axis])))
+    axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
     halves, loop = choices[axis], next(iter(looped.values()))
     obstacle = _padding_obstacle(body, axis, context) if halves else "no two blocks load the same tile in step"
     names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))
@@ -68,10 +68,6 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     for channel in dict.fromkeys(load.channel for load in halves if load.channel):
         body = with_channel(body, channel, replace(channel, blocks=BLOCKS))
     return body, Cluster(axis, rank)
-
-
-def _nbytes(load: TensorCopy) -> int:
-    return math.prod(load.tile.extents) * load.tile.buffer.dtype.bytes
 
 
 def _halves(
@@ -144,12 +140,12 @@ def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, c
     loops, grid = list(dict.fromkeys(looped.values())), context.kernel.grid
     if not context.target.has(Feature.FAST_MULTICAST):
         return f"multicast is slow on {context.target}"
-    loaded = sum(map(_nbytes, looped))
+    loaded = sum(load.nbytes for load in looped)
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
-    fetched = sum(_nbytes(load) * (1 + _straddles_lines(load, context)) for load in looped)
+    fetched = sum(load.nbytes * (1 + _straddles_lines(load, context)) for load in looped)
     if flops > BUSY_FLOPS_A_BYTE * fetched:
         return f"the loop does {flops // fetched} operations for each byte that it loads, so L2 keeps up"
-    if sum(map(_nbytes, shared)) / BLOCKS < LEAST_SAVING * loaded:
+    if sum(load.nbytes for load in shared) / BLOCKS < LEAST_SAVING * loaded:
         return "it would save few of the bytes loaded"
     if grid[axis].multiple % BLOCKS and grid[axis].lo < 16:
         return f"the grid may be odd and short along {'xyz'[axis]}, so too many blocks would be spare"

@@ -14,7 +14,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Var, lt
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait
-from tilec.ir.slicing import escapes
+from tilec.ir.slicing import escapes, needs
 from tilec.ir.stmt import (
     Assert,
     Barrier,
@@ -105,15 +105,13 @@ def _obstacle(loop: For, early: list[Stmt], late: list[Stmt], context: Context) 
         for other in early:
             if position(one) < position(other) and _depends(one, other, context):
                 return f"line {other.loc.line} must follow line {one.loc.line} within a trip"
-            if not set(other.binds).isdisjoint(_variables(one)):
+            if _uses_binding(one, other):
                 return f"line {one.loc.line} needs a value that line {other.loc.line} binds"
     return None
 
 
-def _variables(stmt: Stmt) -> set[Var]:
-    geometry = (expr for inner in walk([stmt]) for access in inner.accesses() for expr in access.buffer.geometry)
-    operands = (expr for inner in walk([stmt]) for expr in inner.expressions())
-    return {var for expr in (*geometry, *operands) for var in expr.variables}
+def _uses_binding(user: Stmt, binder: Stmt) -> bool:
+    return any(not set(binder.binds).isdisjoint(needs(inner)) for inner in walk([user]))
 
 
 def _depends(first: Stmt, second: Stmt, context: Context) -> bool:
@@ -124,12 +122,11 @@ def _depends(first: Stmt, second: Stmt, context: Context) -> bool:
         return {context.memory(buffer) for buffer in reads}, {context.memory(buffer) for buffer in writes}
 
     (first_reads, first_writes), (second_reads, second_writes) = effects(first), effects(second)
+    stays_put = any(isinstance(stmt, Print | Assert | Extern | Collective) for stmt in walk([first, second]))
     return (
         bool(first_writes & (second_reads | second_writes) or first_reads & second_writes)
-        or not set(first.binds).isdisjoint(_variables(second))
-        or any(
-            isinstance(stmt, Print | Assert | Extern | Collective) for stmt in walk([first, second])
-        )  # these stay put
+        or _uses_binding(second, first)
+        or stays_put
     )
 
 

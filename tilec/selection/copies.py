@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
@@ -31,7 +32,7 @@ class Move:
 def only_store(body: Block) -> Store | None:
     """A body as the one unconditional store that it amounts to."""
     *bindings, last = body or (None,)
-    if not all(isinstance(stmt, Let) for stmt in bindings) or (bindings and read_back(body)):
+    if not all(isinstance(stmt, Let) for stmt in bindings) or (bindings and _reads_back(body)):
         return None
     if isinstance(last, If):
         then, otherwise = only_store(last.then), only_store(last.otherwise)
@@ -41,14 +42,13 @@ def only_store(body: Block) -> Store | None:
         return None
     for binding in reversed(bindings):
         assert isinstance(binding, Let)
-        values = {binding.var: binding.value}
-        last = last.map_operands(lambda expr, values=values: expr.substitute(values))  # type: ignore[misc]
+        last = last.map_operands(partial(Expr.substitute, values={binding.var: binding.value}))
         if last.value.size > 1000:
             return None
     return last
 
 
-def read_back(body: Block) -> bool:
+def _reads_back(body: Block) -> bool:
     changed = written(body)
     return any(a.buffer.root in changed and a.mode == "read" for stmt in body for a in stmt.accesses())
 
@@ -57,16 +57,17 @@ def move_of(body: Block) -> Move | None:
     stmt = only_store(body)
     if stmt is None:
         return None
-    value, condition = stmt.value, TRUE
+    value: Expr = stmt.value
+    condition: Expr = TRUE
     if is_op(value, "select"):
         test, if_true, if_false = value.args
-        value, zero, condition = (if_true, if_false, test) if _is_zero(if_false) else (if_false, if_true, negate(test))  # type: ignore[assignment]
-        if not _is_zero(zero):
+        if not (_is_zero(if_true) or _is_zero(if_false)):
             return None
+        value, condition = (if_true, test) if _is_zero(if_false) else (if_false, negate(test))
     return Move(stmt.place, value, condition) if isinstance(value, Load) else None
 
 
-def _is_zero(value: Expr | None) -> bool:
+def _is_zero(value: Expr) -> bool:
     return isinstance(value, Const) and value.value == 0 and math.copysign(1, value.value) > 0
 
 
