@@ -21,5 +21,5 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
 
 def test_a_missing_nvcc_is_a_message_and_no_traceback(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("TILEC_NVCC", str(tmp_path / "absent"))
-    assert main(["demo"]) == 1
+    assert main(["demo"]) == 2
     assert "nvcc was not found" in capsys.readouterr().err

@@ -3,28 +3,68 @@
 from __future__ import annotations
 
 import argparse
+import difflib
+import importlib
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import tilec
 
 __all__ = ["main"]
 
+# Each is the module of its name in this package, with `add_arguments(parser)` and `run(args) -> exit status`.
+COMMANDS = {
+    "demo": "compile a GEMM with each emitter, run it, and check it against numpy",
+}
+TROUBLE = 2  # as for diff(1) and grep(1), 1 is an answer: they differ, or the check failed
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tilec", description="A tile-level GEMM and attention kernel compiler.")
-    parser.add_argument("--version", action="version", version=f"tilec {tilec.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="compile a GEMM with each emitter, run it, and check it against numpy")
-    demo.add_argument("--simulate", action="store_true", help="use the simulator even if there is a GPU")
-    demo.add_argument("--source", action="store_true", help="also print the generated CUDA")
-    args = parser.parse_args(argv)
-    from tilec.cli.demo import run_demo
-
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = _choose_command(words[:1])
+    command = importlib.import_module(f"tilec.cli.{name}")
+    parser = argparse.ArgumentParser(f"tilec {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.")
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(words[1:])
+    formatter, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
-        return 0 if run_demo(args.simulate, args.source) else 1
-    except tilec.TilecError as error:
+        status: int = command.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (tilec.TilecError, OSError) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
-        return 1
+        return TROUBLE
     except KeyboardInterrupt:
         return 130
+    finally:
+        warnings.formatwarning = formatter
+
+
+def _choose_command(first: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser(
+        "tilec",
+        description="A tile-level GEMM and attention kernel compiler.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tilec {tilec.__version__}")
+    parser.add_argument("command", nargs="?", help="`tilec COMMAND --help` lists its arguments")
+    name: str | None = parser.parse_args(first).command
+    if name is None:
+        parser.exit(TROUBLE, parser.format_help())
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS)
+        advice = f"Did you mean {' or '.join(close)}?" if close else f"The commands are {', '.join(COMMANDS)}."
+        parser.error(f"there is no command {name!r}. {advice}")
+    return name
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
+) -> str:
+    return f"{os.path.basename(filename)}:{lineno}: {category.__name__}: {message}\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import time
 from typing import Any
 
@@ -17,8 +18,12 @@ _EMITTERS = {"mma.sync": "sm_80", "wgmma": "sm_90a"}
 _M, _N, _K = 200, 248, 168  # no tile divides these
 
 
-def run_demo(simulate: bool, show_source: bool) -> bool:
-    """Whether every result was right."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--simulate", action="store_true", help="use the simulator even if there is a GPU")
+    parser.add_argument("--source", action="store_true", help="also print the generated CUDA")
+
+
+def run(args: argparse.Namespace) -> int:
     random = np.random.default_rng(0)
     a, b = (random.integers(-3, 4, shape).astype("float16") for shape in ((_M, _K), (_K, _N)))
     expected = a.astype("float32") @ b.astype("float32")  # small integers keep every sum exact
@@ -28,16 +33,16 @@ def run_demo(simulate: bool, show_source: bool) -> bool:
         started = time.perf_counter()
         kernel = compile(matmul(_M, _N, _K), target=target)
         print(f"\n{emitter} ({target}), compiled in {time.perf_counter() - started:.1f} s")
-        if show_source:
+        if args.source:
             kernel.show_source()
         print("  layouts", *(f"{name}: {words}" for name, words in kernel.layouts.items()), sep="\n    ")
         print("  remarks", *kernel.remarks, sep="\n    ")
-        c, where = _run(kernel, a, b, simulate)
+        c, where = _run(kernel, a, b, args.simulate)
         wrong = np.count_nonzero(c != expected)
         print(f"  {where}")
         print(f"  WRONG: {wrong:,} of {c.size:,} elements differ from numpy" if wrong else "  matches numpy exactly")
         all_right &= not wrong
-    return all_right
+    return 0 if all_right else 1
 
 
 def _run(kernel: JITKernel, a: NDArray[Any], b: NDArray[Any], simulate: bool) -> tuple[NDArray[Any], str]:

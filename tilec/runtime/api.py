@@ -61,6 +61,10 @@ def compile(
     signature = Signature(program, out_idx)
     options = make_options(program, pass_configs, compile_flags, max_sms)
     kernel = JITKernel(func, signature, Variants(program, parse_target(target), options, strict))
+    kernel._keywords = {
+        "out_idx": out_idx, "target": kernel.target, "pass_configs": pass_configs, "compile_flags": compile_flags,
+        "strict": strict, "max_sms": max_sms,
+    }  # fmt: skip
     if verbose:
         print(kernel, *kernel.remarks, sep="\n  ")
     return kernel

@@ -80,6 +80,7 @@ class JITKernel:
         self.latency: float | None = None
         self.ref_latency: float | None = None
         self._signature, self._variants = signature, variants
+        self._keywords: dict[str, Any] = {}  # those of `compile`, with which to compile it again
         self._plans: dict[Hashable, GpuPlan] = {}
         self._launcher: Launcher | None = None
 
