@@ -66,7 +66,7 @@ INFERENCE: tuple[Pass, ...] = (
     choose_swizzles,
 )
 
-REGISTER_HUNGRY = ("hold_operands", "defer_stores", "persistent", "rotate")  # given up in this order
+REGISTER_HUNGRY = ("hold_operands", "defer_stores", "persistent", "rotate", "defer_release")  # given up in this order
 DEFAULT_OPTIONS, NO_FACTS = Options(), Facts()
 
 

@@ -14,7 +14,7 @@ from tilec.dtypes import int32
 from tilec.errors import ResourceError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_expr, cast, ceildiv, le, op
+from tilec.ir.expr import Expr, Var, as_expr, as_int, cast, ceildiv, le, op
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
 from tilec.ir.scheduled import ChannelOp, DrawTile, warp_uniform
 from tilec.ir.slicing import without_dead_code
@@ -180,21 +180,29 @@ def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> 
 
 def _loop_by_counter(grid: Grid, tiles: _Tiles, context: Context) -> None:
     """The producer draws each number and sends it on, and one beyond the last ends both roles."""
-    loc = context.kernel.loc
-    mailbox = Buffer.new("next_tile", (), int32, "shared", loc)
-    context.tiles[mailbox] = SharedLayout((), int32.bytes)
-    channel = new_channel([mailbox], 2, context)
-    slot, own = channel.tiles[0][channel.stage[()],], Buffer.new("own_tile", (), int32, "local", loc)[()]
+    kernel, loc = context.kernel, context.kernel.loc
     number, drawn = Var("tile_number", lo=0), Var("drawn", lo=0)
+    # Dividing by a run-time size is slow, so the producer, which runs ahead, does it for all.
+    divides = any(as_int(extent) is None for extent in tiles.extents)
+    if divides:
+        reason = "the grid's size is known only at launch: each tile's indices are divided out and sent by the producer"
+        context.remarks.declined("constant grid", loc, reason)
+    sent = (number, *kernel.block) if divides else (number,)
+    mailbox = Buffer.new("next_tile", (len(sent),), int32, "shared", loc)
+    context.tiles[mailbox] = SharedLayout(mailbox.extents, int32.bytes)
+    channel = new_channel([mailbox], 2, context)
+    slots = {var: channel.tiles[0][channel.stage[()], as_expr(at)] for at, var in enumerate(sent)}
+    own = Buffer.new("own_tile", (), int32, "local", loc)[()]
     leave = guarded(le(tiles.count, number), [Jump("break", loc=loc)], loc)
-
     step = functools.partial(ChannelOp, channel=channel, loc=loc)
 
     draw = If(le(0, COUNTER_SLOT), (DrawTile(drawn, tiles.count, loc=loc), store(own, drawn, loc)), loc=loc)
-    send = (Let(number, own, loc=loc), step("reserve"), store(slot, number, loc), step("publish"), *leave)
+    send = (step("reserve"), *(store(slot, var, loc) for var, slot in slots.items()), step("publish"), *leave)
+    work = tiles.bound(number, (*send, *grid.producer)) if divides else (*send, *tiles.bound(number, grid.producer))
     grid.producer = (
         store(own, grid.indices[0], loc),
-        Forever((*send, *tiles.bound(number, grid.producer), draw, store(own, own + grid.blocks, loc)), loc=loc),
+        Forever((Let(number, own, loc=loc), *work, draw, store(own, own + grid.blocks, loc)), loc=loc),
     )
-    receive = (step("wait"), Let(number, warp_uniform(slot), loc=loc), step("advance"), step("release"), *leave)
-    grid.consumer = (Forever((*receive, *tiles.bound(number, grid.consumer)), loc=loc),)
+    reads = (Let(var, cast(warp_uniform(slot), var.dtype), loc=loc) for var, slot in slots.items())
+    receive = (step("wait"), *reads, step("advance"), step("release"), *leave)
+    grid.consumer = (Forever((*receive, *(grid.consumer if divides else tiles.bound(number, grid.consumer))), loc=loc),)

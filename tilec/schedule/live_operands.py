@@ -1,7 +1,7 @@
 """Works around a fault of ptxas 13.0 (13.5 is free of it) with a wgmma's left operand in registers.
 
 If a loop never changes such an operand, ptxas may take it for dead after the trip's wait, and give its registers to
-other values. A use after the loop keeps it. The fault has not been seen where a wgmma reads it before the loop too.
+other values. A use after the loop keeps it.
 """
 
 from __future__ import annotations
@@ -16,16 +16,15 @@ from tilec.ir.stmt import LOOPS, Block, Stmt, touched, walk, written
 
 def keep_operands_alive(body: Block, context: Context) -> Block:
     edits = Edits()
-    seen: set[Buffer] = set()
+    kept: set[tuple[Stmt, Buffer]] = set()
     for stmt, parents, _ in context.walk(body):
-        seen -= written([stmt]) if not stmt.blocks else set()
         for operand in _register_operands(stmt):
             loops = (parent for parent in parents if isinstance(parent, LOOPS) and operand not in written([parent]))
-            if (loop := next(loops, None)) and operand not in seen and _waits_for_gemms(loop):
+            if (loop := next(loops, None)) and (loop, operand) not in kept and _waits_for_gemms(loop):
+                kept.add((loop, operand))
                 edits.after[loop].append(KeepAlive(operand, loc=loop.loc))
                 reason = f"`{operand.name}` gets a use after the loop, or ptxas 13.0 might overwrite it within"
                 context.remarks.applied("live operand", stmt.loc, reason)
-            seen.add(operand)
     return edits.apply(body)
 
 
