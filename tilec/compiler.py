@@ -23,6 +23,7 @@ from tilec.inference.warp_reductions import split_warp_reductions
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
+from tilec.ir.journal import Journal
 from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
 from tilec.ir.program import Program
 from tilec.ir.stmt import Block, accesses, touched, walk, written
@@ -42,6 +43,8 @@ from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
 
 Pass = Callable[[Block, Context], Block]
+# Sees each kernel, with its context's journal, before it is printed; and returns what to print.
+Watch = Callable[[Schedule, Lowered, Context], Lowered]
 
 # After each of these the program still means the same to the interpreter.
 TILE_PASSES: tuple[Pass, ...] = (
@@ -71,7 +74,11 @@ DEFAULT_OPTIONS, NO_FACTS = Options(), Facts()
 
 
 def compile_program(
-    program: Program, target: Target, options: Options = DEFAULT_OPTIONS, facts: Facts = NO_FACTS
+    program: Program,
+    target: Target,
+    options: Options = DEFAULT_OPTIONS,
+    facts: Facts = NO_FACTS,
+    watch: Watch | None = None,
 ) -> Compiled:
     remarks, hoped = Remarks(), hoped_divisors(program)
     for name in options.ignored:
@@ -79,9 +86,11 @@ def compile_program(
     helpers: dict[str, Helper] = {}
     sources, launches, layouts, fallbacks = [], list[Launch](), list[tuple[str, str]](), []
     for number, kernel in enumerate(program.kernels):
-        new_context = functools.partial(context_for, program, number, target, facts=facts)
+        new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
         plan, context = _schedule_that_fits(new_context, options)
         lowered = lower(plan, context)
+        if watch:
+            lowered = watch(plan, lowered, context)
         entry = identifier(kernel.name).removesuffix("_kernel") + "_kernel" + f"_{number}" * (number > 0)
         launches.append(launch := _launch(entry, program, plan, lowered, context))
         sources.append(print_kernel(entry, lowered, plan, launch.args, launch.written, context, helpers))
@@ -96,7 +105,9 @@ def compile_program(
     return Compiled(source, flags, tuple(launches), tuple(remarks), tuple(layouts), hoped, fallback)
 
 
-def context_for(program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS) -> Context:
+def context_for(
+    program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS, journal: bool = False
+) -> Context:
     kernel = program.kernels[number]
     if kernel.threads > MAX_THREADS:
         raise ResourceError(
@@ -111,7 +122,8 @@ def context_for(program: Program, number: int, target: Target, options: Options,
         for var in (*divisors, *positive)
     }
     tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
-    return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles)
+    kept = Journal() if journal else None
+    return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles, journal=kept)
 
 
 def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
@@ -132,9 +144,7 @@ def _schedule_that_fits(new_context: Callable[[Options], Context], options: Opti
 
     def attempt(options: Options) -> tuple[Schedule, Context]:
         context = new_context(options)
-        body = context.kernel.body
-        for step in (*TILE_PASSES, *INFERENCE):
-            body = step(body, context)
+        body = context.run((*TILE_PASSES, *INFERENCE), context.kernel.body)
         return schedule(body, context), context
 
     try:

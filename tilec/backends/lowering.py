@@ -134,6 +134,8 @@ class _Lowering:
         result: list[Stmt] = []
         for stmt in block:
             lowered = self.statement(stmt, site)
+            if site.context.journal:
+                site.context.journal.lowered[stmt] = lowered
             is_announced = isinstance(stmt, Parallel | Gemm | Reduce | TensorCopy) or (
                 isinstance(stmt, For) and stmt.stages
             )

@@ -43,29 +43,33 @@ def propagate_layouts(body: Block, context: Context) -> Block:
             source = context.fragment_layout(reduce.src.buffer, threads)
             if source is not None and reduce.dst.buffer not in context.fragments:
                 context.fragments[reduce.dst.buffer] = source.without(reduce.dim)
+                reason = f"this reduction leaves each result with the threads that hold `{reduce.src.buffer.name}`"
+                context.note_layout(reduce.dst.buffer, reduce.loc, reason)
 
     while waiting:
         derive_reductions()
-        loop, layout = _next_determined(waiting, context) or _next_default(waiting, context)
+        loop, layout, origin = _next_determined(waiting, context) or _next_default(waiting, context)
         waiting.remove(loop)
         layouts[loop.stmt] = layout
         for use in loop.uses:
             is_open = use.buffer not in context.fragments and use.buffer not in derived
             if is_open and (held := fragment_layout_from(use, loop.stmt, layout)):
                 context.fragments[use.buffer] = held
+                context.note_layout(use.buffer, loop.stmt.loc, f"this line uses it {origin}")
     for stmt, _, threads in context.walk(body):
         for fragment in touched([stmt]) if isinstance(stmt, Parallel | Reduce) else ():
             if fragment.scope == "fragment" and fragment not in context.fragments and fragment not in derived:
                 context.fragments[fragment] = coalesced(fragment.extents, threads.size)
+                context.note_layout(fragment, stmt.loc, "no use asks for a layout, so it is spread evenly")
     derive_reductions()
     return replace_statements(body, {stmt: [replace(stmt, layout=layout)] for stmt, layout in layouts.items()})
 
 
-def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout] | None:
+def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout, str] | None:
     for loop in waiting:
         given = loop.stmt.layout and loop.stmt.layout.over(loop.threads)
         if given is not None and given.covers_shape:
-            return loop, given
+            return loop, given, "in the layout that the loop was given"
     for loop in waiting:
         # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.
         larger = (
@@ -73,14 +77,14 @@ def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, Fra
         )
         if any(use.buffer not in context.fragments for use in larger):
             break
-        if layout := _layout_from_fragments(loop, context):
-            return loop, layout
+        if found := _layout_from_fragments(loop, context):
+            return loop, found[0], f"beside `{found[1].name}`, whose layout it follows"
     return None
 
 
-def _layout_from_fragments(loop: _Loop, context: Context) -> FragmentLayout | None:
+def _layout_from_fragments(loop: _Loop, context: Context) -> tuple[FragmentLayout, Buffer] | None:
     known = {use: held for use in loop.uses if (held := context.fragment_layout(use.buffer, loop.threads))}
-    best: tuple[int, FragmentLayout] | None = None
+    best: tuple[int, FragmentLayout, Buffer] | None = None
     for use, held in known.items():
         if use in loop.tried or (held.replicas == held.threads and not use.is_write):
             continue
@@ -89,19 +93,20 @@ def _layout_from_fragments(loop: _Loop, context: Context) -> FragmentLayout | No
             clashes: set[Buffer] = {u.buffer for u in known if registers_used(u, loop.stmt, layout, known[u]) is None}
             cost = sum(fragment.size for fragment in clashes)
             if not clashes:
-                return layout
+                return layout, use.buffer
             if use.buffer not in clashes and (best is None or cost < best[0]):
-                best = cost, layout
-    return best[1] if best else None
+                best = cost, layout, use.buffer
+    return best[1:] if best else None
 
 
-def _next_default(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout]:
+def _next_default(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout, str]:
     def urgency(loop: _Loop) -> tuple[int, bool, bool]:
         scopes = {buffer.scope for buffer in touched([loop.stmt])}
         return loop.size, "global" in scopes, "shared" in scopes
 
     loop = max(waiting, key=urgency)
-    return loop, default_layout(loop.stmt, loop.threads, context)
+    origin = "with neighbouring threads on neighbouring elements, as nothing else asks for a layout"
+    return loop, default_layout(loop.stmt, loop.threads, context), origin
 
 
 def default_layout(loop: Parallel, threads: int, context: Context) -> FragmentLayout:

@@ -48,7 +48,7 @@ def choose_swizzles(body: Block, context: Context) -> Block:
     patterns: defaultdict[Buffer, list[_Pattern]] = defaultdict(list)
     copies: defaultdict[Buffer, list[Parallel]] = defaultdict(list)
     issued: defaultdict[Buffer, list[TmaCopy]] = defaultdict(list)
-    pinned = set()  # tiles whose address escapes: code that we cannot see expects them row-major
+    pinned: dict[Buffer, Stmt] = {}  # tiles whose address escapes: code that we cannot see expects them row-major
     for stmt, parents, _ in context.walk(body):
         if any(isinstance(parent, Parallel) for parent in parents):
             continue
@@ -57,9 +57,9 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             patterns[tile].append(pattern)
         for inner in walk([stmt]) if isinstance(stmt, Parallel) else [stmt]:
             if not isinstance(inner, Gemm | Instruction):
-                pinned |= {access.buffer.root for access in inner.accesses() if access.indices is None}
+                pinned |= {access.buffer.root: inner for access in inner.accesses() if access.indices is None}
         if isinstance(stmt, SetDescriptor):
-            pinned.add(stmt.tile.buffer.root)
+            pinned[stmt.tile.buffer.root] = stmt
         elif isinstance(stmt, TmaCopy):
             issued[stmt.tile.buffer].append(stmt)
         elif isinstance(stmt, Parallel):
@@ -82,6 +82,28 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             not layout.is_row_major,
         )
 
+    def origin(tile: Buffer, options: list[SharedLayout]) -> tuple[Loc, str]:
+        """The line that decided among `options`: by a constraint, or by the first part of `cost` that differs."""
+        chosen = context.tiles[tile]
+        if tile in context.panels:
+            reader = next((s for s in walk(body) if isinstance(s, Gemm) and s.queue and tile in touched([s])), tile)
+            return reader.loc, "this GEMM reads it through a matrix descriptor, which can address this swizzle"
+        if tile in pinned:
+            return pinned[tile].loc, "this line takes its address, and so relies on its order"
+        rivals = [layout for layout in options if layout.is_row_major != chosen.is_row_major]
+        if not rivals:
+            return tile.loc, "no other layout fits its shape"
+        rival = min(rivals, key=lambda layout: cost(tile, layout))
+        won, lost = cost(tile, chosen), cost(tile, rival)
+        if won[:2] != lost[:2]:
+            return [*issued[tile], *copies[tile]][0].loc, "TMA copies it best in this layout"
+        if won[2] == lost[2]:
+            return tile.loc, "a swizzle would save no bank conflicts, and row-major addresses cost least"
+        gains = {p.stmt.loc: 0.0 for p in patterns[tile]}
+        for pattern in by_threads(tile, chosen):
+            gains[pattern.stmt.loc] += pattern.weight * (pattern.wavefronts(rival)[0] - pattern.wavefronts(chosen)[0])
+        return max(gains, key=gains.__getitem__), "it has the fewest bank conflicts, and this line gains most by it"
+
     for tile in (
         buffer for buffer in touched(body) if buffer.scope == "shared" and buffer not in context.kernel.mbarriers
     ):
@@ -92,6 +114,8 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             elif tile in pinned:
                 options = [SharedLayout(tile.extents, tile.dtype.bytes)]
             context.tiles[tile] = min(options, key=lambda layout: cost(tile, layout)) if options[1:] else options[0]
+            if context.journal:
+                context.note_layout(tile, *origin(tile, options))
         _report(tile, by_threads(tile, context.tiles[tile]), context)
     return body
 

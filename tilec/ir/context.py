@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from tilec.errors import Loc, Remarks
 from tilec.hardware.targets import VECTOR_BYTES, WARP, Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, cast
+from tilec.ir.journal import WHOLE, Journal
 from tilec.ir.program import Kernel
-from tilec.ir.stmt import OnThreads, Stmt, walk_paths
+from tilec.ir.stmt import Block, OnThreads, Stmt, walk_paths
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 from tilec.options import Options
@@ -52,7 +53,23 @@ class Context:
     mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one
     counters: list[Load] = field(default_factory=list)  # scalars of the schedule's, which are 0 at launch
     taken: set[str] = field(default_factory=set)  # the options of the decisions taken
+    journal: Journal | None = None
     _registers: dict[Buffer, Buffer] = field(default_factory=dict)
+
+    def run(self, passes: Iterable[Callable[[Block, Context], Block]], body: Block, role: str = WHOLE) -> Block:
+        for step in passes:
+            body = step(body, self)
+            self.note_pass(step.__name__, {role: body})
+        return body
+
+    def note_pass(self, name: str, roles: Mapping[str, Block]) -> None:
+        if self.journal:
+            self.journal.after(name, roles, {**self.tiles, **self.fragments})
+
+    def note_layout(self, buffer: Buffer, loc: Loc, reason: str) -> None:
+        """Says which line decided a layout. Without this, `explain` names the pass that did."""
+        if self.journal:
+            self.journal.origins.setdefault(buffer, (loc, reason))
 
     def decide(
         self, option: str, loc: Loc, benefit: str, obstacle: str | None = None, doubt: str | None = None

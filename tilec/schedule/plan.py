@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tilec.hardware.registers import RegisterPlan
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
+from tilec.ir.journal import WHOLE
 from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
 from tilec.ir.stmt import Block, store, walk
 from tilec.schedule.barriers import insert_barriers
@@ -61,22 +62,26 @@ class Schedule:
 
 def schedule(body: Block, context: Context) -> Schedule:
     loc = context.kernel.loc
-    for decide in BEFORE_ROLES:
-        body = decide(body, context)
+    body = context.run(BEFORE_ROLES, body)
     demands = demands_of(body, context)
     body, cluster = form_clusters(body, context)
-    grid = plan_grid(*split_roles(body), cluster, context)
+    context.note_pass("form_clusters", {WHOLE: body})
+    producer, consumer = split_roles(body)
+    context.note_pass("split_roles", {"producer": producer, "consumer": consumer})
+    grid = plan_grid(producer, consumer, cluster, context)
 
     # No block may end while its partner can still free a stage in it, nor while TMA reads its buffers.
     drains = [ChannelOp("drain", channel, loc=loc) for channel in channels_of(grid.producer) if channel.blocks > 1]
     producer, consumer = (*grid.producer, *drains), (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
     if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
         consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
+    context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
 
     storage = plan_storage(consumer, context)
-    consumer = insert_barriers(insert_waits(consumer, storage, context), storage, context)
-    for decide in AFTER_BARRIERS:
-        consumer = decide(consumer, context)
+    for insert in (insert_waits, insert_barriers):
+        consumer = insert(consumer, storage, context)
+        context.note_pass(insert.__name__, {"consumer": consumer})
+    consumer = context.run(AFTER_BARRIERS, consumer, "consumer")
     registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
     dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(storage, context))
     return Schedule(
