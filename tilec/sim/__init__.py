@@ -16,7 +16,7 @@ from tilec.sim.launch import Argument, run_ptx
 from tilec.sim.machine import Order
 from tilec.sim.memory import SharedBuffer
 from tilec.sim.program import Module, parse
-from tilec.sim.report import Report, Traffic
+from tilec.sim.report import Form, Report, Traffic
 from tilec.sim.tensormap import TensorMap
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Argument",
     "DeadlockError",
     "ExitError",
+    "Form",
     "Module",
     "Order",
     "ProtocolError",

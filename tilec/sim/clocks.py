@@ -28,10 +28,13 @@ class Unit(IntEnum):
     CONVERGED = WARP  # reads of any lane, which are over once the warp has run an instruction together
     SYNCED = WARP + 1  # all accesses of any lane, as of the last warp barrier
     CP_ASYNC = WARP + 2
-    MMA = WARP + 3
+    MMA = WARP + 3  # wgmma, or tcgen05.mma and cp
     BULK_READ = WARP + 4
     BULK_WRITE = WARP + 5
     RETURNED = WARP + 6  # loads that have surely brought their data, as of the last proxy fence or block barrier
+    TMEM_LOAD = WARP + 7
+    TMEM_STORE = WARP + 8
+    TCGEN05_FENCE = WARP + 9  # tcgen05 instructions, over or not, as of the last fence::before_thread_sync
 
 
 AGENTS_PER_WARP = WARP + len(Unit)
@@ -94,6 +97,7 @@ class WarpClock:
         self.vector = timeline.new_clock()
         self.known: Array = self.vector[0]
         self.lag: Lag | None = None
+        self.at_tcgen05_fence: Array | None = None  # what it knew at its last fence::after_thread_sync
         self._proxy_fences = np.zeros(WARP, np.int32)  # the serial of each lane's last one
 
     def _publish(self, clock: Array, mask: int) -> None:
@@ -156,6 +160,12 @@ class WarpClock:
         self.await_loads()
         np.maximum(self.vector[1], self.known, out=self.vector[1])
         self._proxy_fences[indices_of(mask)] = self.timeline.serial
+
+    def fence_before_sync(self, mask: int) -> None:
+        self.see_end(Unit.TCGEN05_FENCE, self.timeline.serial, mask, asynchronous_proxy=False)
+
+    def fence_after_sync(self) -> None:
+        self.at_tcgen05_fence = self.known.copy()
 
 
 def learn(clock: Array, agent: int, serial: int, asynchronous_proxy: bool = True) -> None:

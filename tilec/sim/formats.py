@@ -52,6 +52,10 @@ class Format:
             codes = codes & np.uint32(0xFFFFE000)
         return codes.view(f"f{self.bits // 8}").astype(np.float64, copy=False)
 
+    def from_byte(self, padded: Array) -> Array:
+        """The codes of a narrow format that the tensor cores take one to a byte, with the sign in bit 5."""
+        return (padded & 0x3F) >> 6 - self.bits
+
     def round(self, x: Array, mode: str = "rn", finite: bool = False) -> Array:
         """The float64 values `x`, rounded to values of this format."""
         step = np.maximum(np.frexp(x)[1] - 1, self.min_exponent) - self.fraction
@@ -97,8 +101,11 @@ FORMATS = {
     "f16": F16,
     "e5m2": Format(8, 2, -14, 57344.0),
     "e4m3": Format(8, 3, -6, 448.0, has_infinity=False),
+    "e3m2": Format(6, 2, -2, 28.0, has_infinity=False),
+    "e2m3": Format(6, 3, 0, 7.5, has_infinity=False),
     "e2m1": Format(4, 1, 0, 6.0, has_infinity=False),
 }
+POWERS_OF_TWO = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)  # the value of each code of ue8m0
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

@@ -54,6 +54,7 @@ def run_ptx(
     shared_buffers: Sequence[SharedBuffer] = (),
     checks: bool = True,
     fenced_reads: bool = False,
+    strict_tcgen05: bool = True,
     progress: bool | None = None,
     max_instructions: int | None = None,
 ) -> Report:
@@ -72,6 +73,7 @@ def run_ptx(
         shared_buffers: What reports call the parts of dynamic shared memory.
         checks: Whether to look for races, early exits and reads of unwritten memory.
         fenced_reads: Whether to warn where only an mbarrier orders a thread's read before a TMA load to that place.
+        strict_tcgen05: Whether tcgen05 gets only what PTX promises, and not what other compilers rely on besides.
         progress: Whether to show a progress bar. By default a long run on a terminal does.
         max_instructions: Gives up after about this many warp instructions.
     """
@@ -93,7 +95,7 @@ def run_ptx(
     reachable = GlobalMemory((name, array) for name, array in arrays if isinstance(array, np.ndarray))
     draws, starts_early = random.Random(seed), checks and dependent_launch
     launch = Launch(kernel, *shapes, shared_bytes, spans, parameters, reachable, order, draws, checks, starts_early)
-    launch.fenced_reads = fenced_reads
+    launch.fenced_reads, launch.strict_tcgen05 = fenced_reads, strict_tcgen05
     launch.workspace = address_of(workspace) if cooperative else 0
     with np.errstate(all="ignore"), _blas().limit(limits=1), _progress_bar(launch, progress) as show:
 
@@ -221,4 +223,4 @@ def _report(launch: Launch) -> Report:
         lines.setdefault(Loc(loc.file, loc.line), Traffic()).add(traffic)
     in_order = dict(sorted(lines.items(), key=lambda item: (item[0].file, item[0].line)))
     one_for_each_line = {instruction.loc or instruction: text for instruction, text in launch.warnings.items()}
-    return Report(launch.instructions, in_order, list(one_for_each_line.values()))
+    return Report(launch.instructions, in_order, list(one_for_each_line.values()), frozenset(launch.forms))

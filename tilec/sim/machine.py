@@ -20,8 +20,9 @@ from tilec.sim.memory import POISON, RANK_SHIFT, SHARED_START, Access, GlobalMem
 from tilec.sim.patterns import LINE
 from tilec.sim.queues import Work
 from tilec.sim.races import Shadow, mention
-from tilec.sim.report import Traffic
+from tilec.sim.report import Form, Traffic
 from tilec.sim.syntax import Instruction
+from tilec.sim.tmem import TensorMemory
 
 if TYPE_CHECKING:
     from tilec.sim.flow import BasicBlock
@@ -67,11 +68,13 @@ class Launch:
     checks: bool
     starts_early: bool  # while the previous kernel is still running
     fenced_reads: bool = False  # whether an mbarrier arrival is known to overtake its warp's loads
+    strict_tcgen05: bool = True  # whether tcgen05 gets only what PTX promises
     workspace: int = 0  # the address of what the driver lends a cooperative grid for its barrier, or else 0
     instructions: int = 0
     signals: int = 0  # counts the changes that a polling thread may be waiting for
     traffic: defaultdict[Instruction, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     warnings: dict[Instruction, str] = field(default_factory=dict)
+    forms: set[Form] = field(default_factory=set)
 
     def count(self, instruction: Instruction, access: Access) -> None:
         memory = access.memory
@@ -124,6 +127,7 @@ class Cluster:
         self.in_flight.clear()
         for block in self.blocks:
             block.drop_units()
+            del block.tensor_memory
 
 
 class _HasUnits:
@@ -152,6 +156,7 @@ class Block(_HasUnits):
         end = launch.kernel.dynamic_shared_start + launch.shared_bytes
         self.shared = Memory.poisoned("shared", SHARED_START, end, launch.shared_spans)
         self.shared.block = self
+        self.tensor_memory = TensorMemory(self)
         self.mbarriers: dict[int, MBarrier] = {}
         self.meetings: dict[int, Meeting] = {}
         self.spare_registers = 0  # per lane, given up by setmaxnreg
@@ -174,6 +179,7 @@ class Block(_HasUnits):
         self.exited = True
         if not self.cluster.launch.checks:
             return
+        self.tensor_memory.require_released()
         for warp in self.warps:
             for instruction in warp.unawaited.values():
                 raise self._early_exit(instruction, warp)

@@ -14,9 +14,9 @@ BANKS = 32
 CHUNK = 16  # what swizzles, TMA and the tensor cores move as a unit
 
 
-def swizzle(address: Array, span: int, base_offset: int = 0) -> Array:
+def swizzle(address: Array, span: int, base_offset: int = 0, atom: int = CHUNK) -> Array:
     """Where the 128-, 64- or 32-byte swizzle puts an absolute shared address. A span of 16 is no swizzle."""
-    return np.asarray(address ^ ((address >> 7) - base_offset & span // CHUNK - 1) << 4)
+    return np.asarray(address ^ ((address >> 7) - base_offset & span // atom - 1) * atom)
 
 
 class Pattern:

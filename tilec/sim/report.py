@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilec.errors import Loc
 
@@ -24,6 +25,13 @@ class Traffic:
         self.sectors += other.sectors
 
 
+class Form(NamedTuple):
+    """One value of one independent field of the tcgen05 instructions, such as `Form("ld shape", "32x32b")`."""
+
+    field: str
+    value: str
+
+
 @dataclass(slots=True)
 class Report:
     """The result of a run that found no fault."""
@@ -32,6 +40,8 @@ class Report:
     """Warp instructions run. A diverged warp counts once for each of its paths."""
     lines: dict[Loc, Traffic] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    forms: frozenset[Form] = frozenset()
+    """The forms of tcgen05 that the run used."""
 
     @property
     def total(self) -> Traffic:

@@ -10,9 +10,9 @@ from tilec.errors import SimulationError
 from tilec.sim.barriers import MBarrier
 from tilec.sim.faults import DeadlockError, Fault, ProtocolError, RaceError
 from tilec.sim.flow import BasicBlock
-from tilec.sim.instructions.wgmma import Owned, touched_in_flight
 from tilec.sim.lanes import blend, in_lane, lanes_of, name_lanes, ranges
 from tilec.sim.machine import Cluster, Launch, Strand, Warp, unflatten
+from tilec.sim.owned import Owned, touched_in_flight
 from tilec.sim.races import mention
 from tilec.sim.syntax import Instruction
 
@@ -215,8 +215,8 @@ def _merge(strand: Strand, other: Strand) -> None:
         if a.__class__ is Owned or b.__class__ is Owned:
             mine[slot] = a if a.__class__ is Owned else b
             if (b if mine[slot] is a else a) is not storage.initial[slot]:
-                race = RaceError(f"race on a register: some lanes of {strand.warp} change an accumulator in flight")
-                raise race.at(mine[slot].chain.instruction.loc, f"It belongs to {mine[slot].chain.instruction}.")
+                race = RaceError(f"race on a register: some lanes of {strand.warp} change a register in flight")
+                raise race.at(mine[slot].owner.instruction.loc, f"It belongs to {mine[slot].owner.instruction}.")
         elif bits > 8 and (a is storage.initial[slot] or b is storage.initial[slot]):
             mine[slot] = b if a is storage.initial[slot] else a  # never written on one side
         else:

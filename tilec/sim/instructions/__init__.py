@@ -15,6 +15,8 @@ from tilec.sim.instructions import (
     mma,
     moves,
     sync,
+    tcgen05,
+    tcgen05_mma,
     wgmma,
 )
 
@@ -33,5 +35,7 @@ __all__ = [
     "mma",
     "moves",
     "sync",
+    "tcgen05",
+    "tcgen05_mma",
     "wgmma",
 ]

@@ -15,7 +15,7 @@ from tilec.sim.faults import AccessError, ProtocolError, UnsupportedError
 from tilec.sim.formats import F32, TF32
 from tilec.sim.instructions.atomics import OPERATIONS, reduction
 from tilec.sim.instructions.map_updates import use_map
-from tilec.sim.instructions.mbarrier import barrier_at
+from tilec.sim.instructions.mbarrier import barrier_at, multicast_ranks
 from tilec.sim.lanes import Array, in_lane, lanes_of, signed
 from tilec.sim.machine import Step, Strand, Warp
 from tilec.sim.memory import (
@@ -31,6 +31,7 @@ from tilec.sim.memory import (
 from tilec.sim.patterns import CHUNK, LINE, Pattern
 from tilec.sim.queues import CommitGroups, Work
 from tilec.sim.races import Actor, Kind, by_agent, mention
+from tilec.sim.report import Form
 from tilec.sim.syntax import Address, Instruction, Operand
 from tilec.sim.tensormap import MAP_BYTES, Box, MapFields, box_chunks, decode_map
 
@@ -62,6 +63,7 @@ class _Issuer:
     warp: Warp
     lane: int
     instruction: Instruction
+    blocks: int  # with 2, a load may signal the barrier of its target's peer
 
     def as_agent(self, agent: int) -> Actor:
         return by_agent(self.warp, self.instruction, 1 << self.lane, agent)
@@ -89,11 +91,14 @@ class _Issuer:
     def load(self, source: Access | None, pieces: Array, target: Access, barrier: MBarrier) -> None:
         """Starts moving `pieces`, which came from `source`, and has `barrier` count them."""
         cluster, actor, owner = self.warp.block.cluster, self.as_agent(barrier.agent), target.memory.block
-        if owner is not barrier.block:
+        if owner is None or owner.rank // self.blocks != barrier.block.rank // self.blocks:
             raise ProtocolError(f"a copy to {owner} signals {barrier}")
         if source and (shadow := cluster.shadow(source.memory)):
             shadow.touch(source, actor)
-        barrier.block.must_outlive(barrier.agent, actor.serial)
+        for block in (owner, barrier.block):
+            block.must_outlive(barrier.agent, actor.serial)
+        if self.blocks == 2:
+            self.warp.launch.forms.add(Form("TMA load", "cta_group::2"))
         if shadow := cluster.shadow(target.memory):
             shadow.write(target, actor, None)
             if self.warp.launch.fenced_reads and (serial := shadow.overtaken_read(target, actor)):
@@ -140,10 +145,9 @@ class _Issuer:
         """The address and the barrier of a load in each block that it goes to."""
         places = [(target, barrier)]
         if multicast is not None:
-            if not 0 < multicast < 1 << len(self.warp.block.cluster.blocks):
-                raise ProtocolError(f"the multicast mask {multicast:#b} must name blocks of the cluster")
-            ranks = [rank << RANK_SHIFT for rank in lanes_of(multicast)]
-            places = [(rank | target & OFFSET_MASK, rank | barrier & OFFSET_MASK) for rank in ranks]
+            peer = (self.blocks - 1) << RANK_SHIFT  # on pairs, the barrier's address says which of the two counts
+            ranks = [rank << RANK_SHIFT for rank in multicast_ranks(self.warp, multicast)]
+            places = [(rank | target & OFFSET_MASK, rank & ~peer | barrier & (peer | OFFSET_MASK)) for rank in ranks]
         return [(address, barrier_at(self.warp, "shared::cluster", at, 1 << self.lane)) for address, at in places]
 
 
@@ -153,9 +157,11 @@ def _value(op: Op, operand: Operand) -> _InLane:
 
 
 def _each_lane(op: Op, issue: Callable[[Strand, _Issuer], None]) -> Step:
+    blocks = 2 if op.take("cta_group::2") else 1
+
     def step(strand: Strand) -> None:
         for lane in lanes_of(strand.mask):
-            issue(strand, _Issuer(strand.warp, lane, op.instruction))
+            issue(strand, _Issuer(strand.warp, lane, op.instruction, blocks))
 
     return step
 

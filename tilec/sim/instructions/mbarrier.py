@@ -48,6 +48,12 @@ def barrier_at(warp: Warp, space: str, address: int, mask: int) -> MBarrier:
     return barrier
 
 
+def multicast_ranks(warp: Warp, mask: int) -> tuple[int, ...]:
+    if not 0 < mask < 1 << len(warp.block.cluster.blocks):
+        raise ProtocolError(f"the multicast mask {mask:#b} must name blocks of the cluster")
+    return lanes_of(mask)
+
+
 def by_address(strand: Strand, address: Value, offset: int) -> dict[int, int]:
     """The addresses that the active lanes give, each with its lanes."""
     if address.__class__ is int:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from tilec.sim.decode import Op, lanewise, translates
-from tilec.sim.instructions.wgmma import Owned
 from tilec.sim.lanes import UNSIGNED, blend, spread
 from tilec.sim.machine import Step, Strand
 from tilec.sim.memory import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, address_of, as_pieces
+from tilec.sim.owned import Owned
 from tilec.sim.syntax import TYPE_BITS
 
 # Clocks advance with the instructions run. Each name's value is the shift of the part that it reads.
@@ -36,7 +36,7 @@ def _move(op: Op) -> Step:
         registers = strand.registers
         value = registers[d] = registers[a]
         if value.__class__ is Owned:  # ptxas gives both names one register, so this is no access
-            value.chain.slots.add(d)
+            value.owner.slots.add(d)
 
     return step
 
@@ -91,7 +91,7 @@ def _select(op: Op) -> Step:
         else:
             value = registers[d] = registers[a if mask else b]
             if value.__class__ is Owned:
-                value.chain.slots.add(d)
+                value.owner.slots.add(d)
 
     return step
 

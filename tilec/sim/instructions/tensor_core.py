@@ -69,20 +69,30 @@ def encode(sums: Array, kind: str) -> Array:
 
 @lru_cache(maxsize=4096)
 def operand_chunks(
-    start: int, leading: int, stride: int, span: int, base_offset: int, rows: range, mn_major: bool
+    start: int,
+    leading: int,
+    stride: int,
+    span: int,
+    base_offset: int,
+    rows: range,
+    mn_major: bool,
+    element_bytes: int = 2,
+    atom: int = CHUNK,
+    depth: int = 2,
 ) -> Pattern:
-    """The chunks of a 32-byte-deep operand in shared memory.
+    """The chunks of an operand in shared memory that is `depth` chunks deep. Its swizzle moves `atom` bytes as one.
 
-    K-major: the two along k for each of `rows`. MN-major (16-bit types only): for each of the 16 k, those along mn.
+    K-major: those along k for each of `rows`. MN-major: for each k, those along mn.
     """
     if mn_major:
-        k, byte = np.arange(16)[:, None], 2 * np.array(rows[::8])
+        k, group = np.arange(depth * CHUNK // element_bytes)[:, None], 8 * CHUNK // atom
+        byte = element_bytes * np.array(rows[:: CHUNK // element_bytes])
         along_mn, along_k = (stride, leading) if span == CHUNK else (leading, stride)
-        offsets = byte // span * along_mn + byte % span + k // 8 * along_k + k % 8 * span
+        offsets = byte // span * along_mn + byte % span + k // group * along_k + k % group * span
     else:
-        row, chunk = np.array(rows)[:, None], np.arange(2)
+        row, chunk = np.array(rows)[:, None], np.arange(depth)
         offsets = row // 8 * stride + row % 8 * span + chunk * (leading if span == CHUNK else CHUNK)
-    return Pattern(swizzle(start + offsets.ravel(), span, base_offset), CHUNK)
+    return Pattern(swizzle(start + offsets.ravel(), span, base_offset, atom), CHUNK)
 
 
 def operand_matrix(chunks: Array, kind: str, rows: int, mn_major: bool) -> Array:

@@ -1,7 +1,7 @@
 """wgmma. Each warp multiplies its own 16 rows, and a wait covers the same groups of all four warps.
 
 Instructions that follow one another on an accumulator form a `Chain`, which keeps it as a matrix. Until the wait, its
-registers hold `Owned` marks, on which any computation fails; the scheduler turns that failure into a report.
+registers hold `Owned` marks.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
 
 import numpy as np
 
@@ -30,9 +29,10 @@ from tilec.sim.instructions.tensor_core import (
 from tilec.sim.lanes import ALL_LANES, WARP, Array, Value, collapse, ranges, stack
 from tilec.sim.machine import Step, Strand, Wait, Warp
 from tilec.sim.memory import place_in_shared
+from tilec.sim.owned import Owned, Owner
 from tilec.sim.queues import Work
 from tilec.sim.races import Actor, Kind, mention
-from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Variable
+from tilec.sim.syntax import TYPE_BITS, Instruction
 
 WARPGROUP = 4
 _ROWS = 16  # of each warp
@@ -40,26 +40,15 @@ _SPAN_OF_CODE = (16, 128, 64, 32)
 _SWIZZLE_PERIOD = 1024
 
 
-class Owned:
-    """Stands in a register for one row of a chain's result."""
-
-    __slots__ = ("chain", "index")
-    __array_ufunc__ = None
-
-    def __init__(self, chain: Chain, index: int) -> None:
-        self.chain, self.index = chain, index
-
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("an accumulator in flight has no value")
-
-
-class Chain:
+class Chain(Owner):
     def __init__(self, instruction: Instruction, slots: list[int], kind: str, sums: Array) -> None:
-        self.instruction, self.kind, self.sums = instruction, kind, sums
-        self.slots = set(slots)  # every register that a mark may have been moved to
-        self.marks = tuple(Owned(self, index) for index in range(len(slots)))
+        super().__init__(instruction, slots)
+        self.kind, self.sums = kind, sums
         self.products: deque[Callable[[Array], Array]] = deque()  # issued, and not yet added
         self.issued = self.retired = 0
+
+    def used_early(self, warp: Warp) -> RaceError:
+        return _register_race(f"{warp} uses an accumulator", self.instruction)
 
     def compute(self, count: int) -> None:
         """Brings the sums up to the first `count` instructions."""
@@ -71,7 +60,7 @@ class Chain:
         returned = set()
         for slot in self.slots:
             mark = registers[slot]
-            if mark.__class__ is Owned and mark.chain is self:
+            if mark.__class__ is Owned and mark.owner is self:
                 registers[slot] = rows[mark.index]
                 returned.add(mark.index)
         if len(returned) < len(self.marks):
@@ -97,21 +86,6 @@ class _Queue:
 def _register_race(what: str, owner: Instruction) -> RaceError:
     notes = mention("It belongs to", owner)
     return RaceError(f"race on a register: {what} while a wgmma owns it", None, *notes, "Wait for the wgmma first.")
-
-
-def touched_in_flight(strand: Strand, instruction: Instruction) -> RaceError | None:
-    """The report for an instruction that has failed, if that was because it used an accumulator in flight."""
-    storage = strand.warp.launch.kernel.registers
-    for operand in instruction.operands:
-        for name in (
-            operand if isinstance(operand, tuple) else (operand.base if isinstance(operand, Address) else operand,)
-        ):
-            variable = instruction.scope.find(name)
-            if isinstance(variable, Variable) and variable.space == "reg":
-                value = strand.registers[storage.slot(variable, TYPE_BITS[variable.type])]
-                if value.__class__ is Owned:
-                    return _register_race(f"{strand.warp} uses an accumulator", value.chain.instruction)
-    return None
 
 
 class _Tile:
@@ -163,7 +137,7 @@ def _start_chain(
 ) -> Chain:
     for value in values:
         if value.__class__ is Owned:
-            raise _register_race("part of an accumulator was changed", value.chain.instruction)
+            raise _register_race("part of an accumulator was changed", value.owner.instruction)
     if not keep:
         return Chain(instruction, slots, kind, np.zeros((_ROWS, n)))
     sums = decode(codes_of(stack(values, 32), kind).take(fragment("D", _ROWS, n, kind)), kind)
@@ -187,8 +161,8 @@ def _multiply(op: Op) -> Step:
     def chain_for(registers: list[Value], keep: bool) -> Chain:
         values = accumulators(registers)
         chain: Chain
-        if values[0].__class__ is Owned and values == values[0].chain.marks:
-            chain = values[0].chain
+        if values[0].__class__ is Owned and values == values[0].owner.marks:
+            chain = values[0].owner
             chain.instruction = instruction
             return chain
         chain = _start_chain(instruction, values, targets, d_kind, n, keep)
