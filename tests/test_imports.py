@@ -13,10 +13,10 @@ import tilec
 PACKAGE = Path(tilec.__file__).parent
 # A room may import only from the rooms before it.
 ROOMS = [
-    "errors", "math", "options", "dtypes", "layout", "hardware", "ir", "interpreter", "frontend", "language",
+    "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "interpreter", "frontend", "language",
     "passes", "selection", "inference", "schedule", "backends", "intrinsics",
-    "compiler", "toolchain", "sim", "runtime",
-    "profiler", "autotuner", "compat", "testing", "cli", "__init__", "__main__",
+    "compiler", "toolchain", "sim", "explain", "runtime",
+    "profiler", "autotuner", "measuring", "comparing", "compat", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip
 HEAVY = ("torch", "sympy", "cuda", "ml_dtypes", "tqdm", "pytest", "tilec.sim")
 

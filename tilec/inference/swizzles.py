@@ -86,8 +86,9 @@ def choose_swizzles(body: Block, context: Context) -> Block:
         """The line that decided among `options`: by a constraint, or by the first part of `cost` that differs."""
         chosen = context.tiles[tile]
         if tile in context.panels:
-            reader = next((s for s in walk(body) if isinstance(s, Gemm) and s.queue and tile in touched([s])), tile)
-            return reader.loc, "this GEMM reads it through a matrix descriptor, which can address this swizzle"
+            gemms = [s for s in walk((*body, *context.kernel.body)) if isinstance(s, Gemm) and tile in touched([s])]
+            reader = min(gemms, key=lambda gemm: not gemm.queue, default=tile)
+            return reader.loc, "this GEMM's matrix descriptors can address this swizzle"
         if tile in pinned:
             return pinned[tile].loc, "this line takes its address, and so relies on its order"
         rivals = [layout for layout in options if layout.is_row_major != chosen.is_row_major]

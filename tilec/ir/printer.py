@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tilec.ir import stmt as ir
-from tilec.ir.buffer import Buffer, Region
+from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.expr import Const, Expr, Load, Op, Sum, Var
 from tilec.ir.program import Kernel, Program
+from tilec.layout.fragment import FragmentLayout
 
 INDENT = "    "
 # Python's precedence, loosest first.
@@ -32,6 +33,10 @@ def format_block(block: Iterable[ir.Stmt]) -> str:
     return "\n".join(_Printer().block(block))
 
 
+def format_expr(expr: Expr) -> str:
+    return _Printer().expr(expr)
+
+
 def _indented(lines: Iterable[str]) -> list[str]:
     return [INDENT + line for line in lines] or [INDENT + "pass"]
 
@@ -42,6 +47,7 @@ class _Printer:
     def __init__(self) -> None:
         self._names: dict[Var | Buffer, str] = {}
         self._uses: Counter[str] = Counter()
+        self._holders: dict[object, Buffer] = {}  # the first buffer that has each layout
 
     def name(self, thing: Var | Buffer) -> str:
         if thing not in self._names:
@@ -73,6 +79,8 @@ class _Printer:
                 home = f", base={self.name(buffer.base)}" if buffer.base else ""
                 home += f", address={self.expr(buffer.address)}" if buffer.address else ""
                 layout = f"  # {kernel.layouts[buffer][0]}" if buffer in kernel.layouts else ""
+                if buffer in kernel.layouts:
+                    self._holders.setdefault(kernel.layouts[buffer][0], buffer)
                 lines.append(f"{self.name(buffer)} = {buffer.scope}({self.type(buffer)}{home}){layout}")
         yield from _indented([*lines, *self.block(kernel.body)])
 
@@ -135,6 +143,10 @@ class _Printer:
             return self.expr(value)
         if isinstance(value, Buffer):
             return self.name(value)
+        if isinstance(value, Access):
+            return f"{value.mode}({self.name(value.buffer)})"
+        if isinstance(value, FragmentLayout) and value in self._holders:
+            return f"like({self.name(self._holders[value])})"
         if isinstance(value, Region):
             sides = zip(value.start, value.extents, strict=True)
             box = ", ".join(self.expr(at) if n == 1 else f"{self.expr(at)} : {self.expr(at + n)}" for at, n in sides)

@@ -8,13 +8,17 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilec import dtypes
 from tilec.errors import ProgramError
 from tilec.layout.fragment import FragmentLayout, Table, fit_digits
 from tilec.layout.shared import SharedLayout
+
+if TYPE_CHECKING:
+    from tilec.layout.pictures import Picture
 
 IndexFunction = Callable[..., Any]
 # Calls a user's function on the compiler's expressions, and returns its results as such expressions.
@@ -31,12 +35,24 @@ class Layout:
     ([21], [30])
     """
 
+    _itemsize = 2  # what a picture assumes; a layout that was made for a buffer has the buffer's
+
     def __init__(self, shape: Sequence[int] | int, forward_fn: IndexFunction) -> None:
         self._shape = static_shape(shape, "a layout's shape")
         self._function = taking(len(self._shape), forward_fn, "forward_fn")
 
     def __repr__(self) -> str:
         return f"Layout({self.get_input_shape()} -> {self.get_output_shape()})"
+
+    def draw(self, dtype: object = None) -> Picture:
+        """A picture of a shared tile of `dtype` in this layout, coloured by bank. `str` of it is SVG."""
+        from tilec.layout.pictures import draw_banks
+
+        offsets = np.broadcast_to(row_major(self._outputs, self.get_output_shape()), self._shape)
+        return draw_banks(offsets, self._itemsize if dtype is None else itemsize_of(dtype))
+
+    def _repr_svg_(self) -> str:
+        return str(self.draw())
 
     def get_input_shape(self) -> list[int]:
         return list(self._shape)
@@ -120,6 +136,12 @@ class Layout:
             place = self.map_forward_index(clash[0])
             raise ProgramError(f"the layout puts elements {clash[0]} and {clash[1]} in one place, {place}")
         return offsets
+
+
+def itemsize_of(spec: Any) -> int:
+    if (dtype := dtypes.lookup(spec)) is None:
+        raise ProgramError(f"{spec!r} is not an element type")
+    return dtype.bytes
 
 
 def static_shape(shape: Any, what: str) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from tilec.layout.mapping import (
     taking,
 )
 from tilec.layout.shared import SharedLayout
+
+if TYPE_CHECKING:
+    from tilec.layout.pictures import Picture
 
 
 class Fragment(Layout):
@@ -96,6 +99,14 @@ class Fragment(Layout):
 
     def __repr__(self) -> str:
         return f"Fragment({self.get_input_shape()} -> {self.get_thread_size()} threads x {self.get_output_shape()})"
+
+    def draw(self, dtype: object = None) -> Picture:
+        """A picture of which warp, thread and register hold each element, whatever `dtype`. `str` of it is SVG."""
+        from tilec.layout.pictures import draw_owners
+
+        threads = np.broadcast_to(self._threads, (*self._shape, self._replicas))[..., 0]
+        registers = np.broadcast_to(row_major(self._outputs, self.get_output_shape()), self._shape)
+        return draw_owners(threads, registers, self._replicas)
 
     def get_thread_size(self) -> int:
         return int(self._threads.max()) + 1

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from tilec import dtypes
 from tilec.errors import ProgramError
-from tilec.layout.mapping import Layout, row_major, static_shape
+from tilec.layout.mapping import Layout, itemsize_of, row_major, static_shape
 from tilec.layout.shared import CHUNK, LINE
 
 __all__ = [
@@ -27,8 +26,8 @@ _PANELS = (128, 64, 32)  # the bytes in one row of a panel, for each of the hard
 
 def make_linear_layout(buffer: Any) -> Layout:
     """Row-major."""
-    shape, _ = _geometry(buffer)
-    return Layout(shape, lambda *at: row_major(at, shape))
+    shape, itemsize = _geometry(buffer)
+    return _of_items(itemsize, Layout(shape, lambda *at: row_major(at, shape)))
 
 
 def make_full_bank_swizzled_layout(buffer: Any) -> Layout:
@@ -54,7 +53,7 @@ def make_swizzled_layout(buffer: Any, k_major: bool = True, allow_pad: bool = Tr
     if len(shape) < 2 or (panel := _widest_panel(shape[-1] * itemsize)) is None:
         return make_linear_layout(buffer)
     if itemsize == 1 and not k_major:
-        return Layout(shape[-2:], lambda i, j: i * (shape[-1] + CHUNK) + j).expand(shape[:-2])
+        return _of_items(itemsize, Layout(shape[-2:], lambda i, j: i * (shape[-1] + CHUNK) + j).expand(shape[:-2]))
     return _bank_swizzle(buffer, panel)
 
 
@@ -78,8 +77,8 @@ def make_mma_swizzle_layout(buffer: Any, is_smooth: bool = False) -> Layout:
     shape, itemsize = _geometry(buffer)
     panel = _widest_panel(shape[-1] * itemsize) if len(shape) >= 2 and not is_smooth else None
     if panel is None or panel < 64:
-        return Layout(shape, lambda *at: at)
-    return Layout(shape[-2:], lambda i, j: _swizzled(i, j, panel, itemsize)).expand(shape[:-2])
+        return _of_items(itemsize, Layout(shape, lambda *at: at))
+    return _of_items(itemsize, Layout(shape[-2:], lambda i, j: _swizzled(i, j, panel, itemsize)).expand(shape[:-2]))
 
 
 def get_swizzle_layout(
@@ -90,7 +89,7 @@ def get_swizzle_layout(
     >>> get_swizzle_layout(3, 9, 64, "float16")
     (3, 17)
     """
-    itemsize = _itemsize(dtype)
+    itemsize = itemsize_of(dtype)
     row_bytes = static_shape([row_size], "`row_size`")[0] * itemsize
     panel = swizzle_bytes or _widest_panel(row_bytes)
     if panel is None or panel not in _PANELS or row_bytes % panel:
@@ -109,16 +108,15 @@ def make_volta_swizzled_layout(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _itemsize(spec: Any) -> int:
-    if (dtype := dtypes.lookup(spec)) is None:
-        raise ProgramError(f"{spec!r} is not an element type")
-    return dtype.bytes
+def _of_items(itemsize: int, layout: Layout) -> Layout:
+    layout._itemsize = itemsize
+    return layout
 
 
 def _geometry(buffer: Any) -> tuple[tuple[int, ...], int]:
     if not hasattr(buffer, "shape") or not hasattr(buffer, "dtype"):
         raise ProgramError(f"a layout is made for a buffer, not for {buffer!r}")
-    return static_shape(buffer.shape, "a tile's shape"), _itemsize(buffer.dtype)
+    return static_shape(buffer.shape, "a tile's shape"), itemsize_of(buffer.dtype)
 
 
 def _widest_panel(row_bytes: int) -> int | None:
@@ -145,4 +143,4 @@ def _bank_swizzle(buffer: Any, panel: int) -> Layout:
         number, row, column = _swizzled(i, j, panel, itemsize)
         return number, row // 8, row % 8 * (panel // itemsize) + column
 
-    return Layout(shape[-2:], place).expand(shape[:-2])
+    return _of_items(itemsize, Layout(shape[-2:], place).expand(shape[:-2]))

@@ -33,6 +33,8 @@ from tilec.toolchain.nvcc import disassemble
 from tilec.toolchain.report import Usage
 
 if TYPE_CHECKING:
+    from tilec.explain import Explanation
+    from tilec.explain.replay import Replay
     from tilec.frontend import PrimFunc
     from tilec.runtime.profiler import Profiler
     from tilec.sim import Order, Report
@@ -79,6 +81,7 @@ class JITKernel:
         self.config: dict[str, Any] | None = None
         self.latency: float | None = None
         self.ref_latency: float | None = None
+        self.tuning: Any = None  # its report
         self._signature, self._variants = signature, variants
         self._keywords: dict[str, Any] = {}  # those of `compile`, with which to compile it again
         self._plans: dict[Hashable, GpuPlan] = {}
@@ -171,6 +174,32 @@ class JITKernel:
             maps.append(TensorMap.from_arguments(**asdict(arg.at(addresses[arg.buffer]))))
             maps[-1].name = arg.buffer.name
         return maps
+
+    def explain(self) -> Explanation:
+        """Layouts, instructions, bank conflicts, memory, roles, registers and decisions, for aligned arguments."""
+        from tilec.explain.explanation import explain
+
+        built = self._variants.hopeful_build
+        return explain(self._replay, built.binary if built else None, self._variants.hopeful_remarks)
+
+    def get_stage(self, name: str) -> str:
+        """The kernel as text: "ir", "scheduled", "cuda", "ptx" or "sass", or the IR after one of `passes`."""
+        finished = {"cuda": self.get_kernel_source, "ptx": self.get_ptx, "sass": self.get_sass}
+        if name == "ir":
+            return self.prim_func.script() + "\n"
+        return finished[name]() if name in finished else self._replay.ir_after(name)
+
+    @property
+    def passes(self) -> list[str]:
+        """The compiler's passes, in order. Their names may change between releases."""
+        return self._replay.passes
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        from tilec.explain.replay import Replay
+
+        variants, built = self._variants, self._variants.hopeful_build
+        return Replay(variants.program, variants.target, built.options if built else variants.options)
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         from tilec.runtime.profiler import Profiler

@@ -97,6 +97,12 @@ class Variants:
             if strict:
                 raise
             self._announce(self.hopeful.remarks)  # the source and the interpreter serve; a launch will raise again
+        self.hopeful_remarks = tuple(self.remarks)
+
+    @property
+    def hopeful_build(self) -> Variant | None:
+        """None without nvcc."""
+        return self._built.get(HOPEFUL)
 
     @property
     def hopeful(self) -> Compiled:

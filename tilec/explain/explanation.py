@@ -1,0 +1,82 @@
+"""What `kernel.explain()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilec.errors import ArgumentError, Loc, Remark
+from tilec.explain import tables
+from tilec.explain.facts import NOT_IN_JSON, BufferFacts, KernelFacts
+from tilec.explain.gather import gather
+from tilec.explain.replay import Replay
+from tilec.options import Options
+from tilec.toolchain.nvcc import Binary
+
+JSON_VERSION = 1  # keys may be added within a version; none is removed or changes its meaning
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What the compiler made of a program, and why. Print it, or leave it last in a notebook's cell."""
+
+    name: str
+    loc: Loc
+    target: str
+    options: Mapping[str, Any]  # those that are not at their defaults
+    kernels: tuple[KernelFacts, ...]
+    remarks: tuple[Remark, ...]
+    _cuda: str = field(metadata=NOT_IN_JSON)  # with its #line directives
+    _ptx: str | None = field(metadata=NOT_IN_JSON)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self.options.items())
+        parts = [f"{self.name} ({self.loc}) for {self.target}{options}"]
+        for kernel in self.kernels:
+            parts += [f"=== {kernel.entry} ({kernel.loc}) ==="] * (len(self.kernels) > 1)
+            parts += [table.text(self.loc.file) for table in tables.of_kernel(kernel)]
+        return "\n\n".join([*parts, *[tables.decisions(self.remarks).text(self.loc.file)] * bool(self.remarks)])
+
+    def buffer(self, name: str) -> BufferFacts:
+        """The first buffer of that name. In a notebook it draws its layout."""
+        buffers = [buffer for kernel in self.kernels for buffer in kernel.buffers]
+        for buffer in buffers:
+            if buffer.name == name:
+                return buffer
+        names = ", ".join(dict.fromkeys(buffer.name for buffer in buffers))
+        raise ArgumentError(f"{self.name} has no buffer named {name!r}", None, f"Its buffers are {names}.")
+
+    def to_json(self) -> str:
+        return json.dumps({"version": JSON_VERSION, **_plain(self)}, indent=2)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        from tilec.explain.page import explanation_page
+
+        return explanation_page(self)
+
+    def _repr_html_(self) -> str:
+        from tilec.explain.html import framed
+
+        return framed(self.to_html(), f"{self.name} for {self.target}")
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        kept = (part for part in dataclasses.fields(value) if part.metadata != NOT_IN_JSON)
+        return {part.name: _plain(getattr(value, part.name)) for part in kept}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def explain(replay: Replay, binary: Binary | None, remarks: Sequence[Remark]) -> Explanation:
+    defaults = dataclasses.asdict(Options())
+    options = {name: value for name, value in dataclasses.asdict(replay.options).items() if value != defaults[name]}
+    launches = zip(replay.kernels, replay.compiled.launches, strict=True)
+    return Explanation(
+        replay.program.name, replay.program.loc, replay.target.name, options,
+        tuple(gather(watched, launch, binary) for watched, launch in launches), tuple(remarks),
+        replay.compiled.source, binary.ptx if binary else None,
+    )  # fmt: skip

@@ -1,0 +1,35 @@
+"""How many blocks an SM holds at once."""
+
+from __future__ import annotations
+
+from tilec.hardware.targets import REGISTERS_PER_SM, RESERVED_SHARED, WARP, Target
+
+# The most warps and the most blocks on one SM, by compute capability.
+_RESIDENT = {
+    (8, 0): (64, 32), (8, 6): (48, 16), (8, 9): (48, 24), (9, 0): (64, 32),
+    (10, 0): (64, 32), (10, 3): (64, 32), (12, 0): (48, 24),
+}  # fmt: skip
+_PARTITIONS = 4  # each has a quarter of the registers, and holds whole warps
+_REGISTER_UNIT, _SHARED_UNIT = 8, 128
+
+
+def warps_per_sm(target: Target) -> int:
+    return _RESIDENT[target.capability][0]
+
+
+def block_limits(target: Target, threads: int, registers: int, shared_bytes: int) -> dict[str, int]:
+    """The blocks that each resource has room for; the least of them holds.
+
+    >>> from tilec.hardware.targets import TARGETS
+    >>> block_limits(TARGETS["sm_90a"], threads=384, registers=168, shared_bytes=100_000)
+    {'registers': 1, 'shared memory': 2, 'threads': 5, 'the most blocks of an SM': 32}
+    """
+    (most_warps, most_blocks), warps = _RESIDENT[target.capability], -(-threads // WARP)
+    per_warp = max(1, -(-registers // _REGISTER_UNIT)) * _REGISTER_UNIT * WARP
+    per_block = -(-shared_bytes // _SHARED_UNIT) * _SHARED_UNIT + RESERVED_SHARED
+    return {
+        "registers": REGISTERS_PER_SM // _PARTITIONS // per_warp * _PARTITIONS // warps,
+        "shared memory": (target.shared_bytes + RESERVED_SHARED) // per_block,
+        "threads": most_warps // warps,
+        "the most blocks of an SM": most_blocks,
+    }
