@@ -121,7 +121,8 @@ def _allocate(op: Op) -> Step:
 
         def finish() -> None:
             address = np.array([request.first_column], np.uint32)
-            observe(warp, instruction, slot, Kind.WRITE, address)
+            if warp.launch.strict_tcgen05:  # Triton lets TMA overwrite this word with no proxy fence
+                observe(warp, instruction, slot, Kind.WRITE, address)
             slot.write(address)
             warp.clock.sync(strand.mask)
 

@@ -19,10 +19,10 @@ from tilec.sim.clocks import Unit, learn
 from tilec.sim.decode import Op, translates
 from tilec.sim.descriptors import KINDS, ROW_BYTES, Variant
 from tilec.sim.faults import AccessError, ProtocolError, UnsupportedError
-from tilec.sim.formats import F16
+from tilec.sim.formats import F16, FORMATS
 from tilec.sim.instructions.mbarrier import barrier_at, multicast_ranks
 from tilec.sim.instructions.tcgen05 import block_count, cta_group
-from tilec.sim.instructions.tcgen05_operands import Tile, elements, find_tile, scale_values
+from tilec.sim.instructions.tcgen05_operands import Tile, elements, find_tile, scale_values, without_padding
 from tilec.sim.instructions.tensor_core import round_sums
 from tilec.sim.lanes import LANES, WARP, Array, in_lane, lanes_of
 from tilec.sim.machine import Block, Step, Strand, Warp
@@ -73,9 +73,14 @@ class _Issue:
             shadow.touch(access, self.actor)
         return access
 
-    def chunks(self, access: Access) -> Array:
+    def chunks(self, access: Access, padded_bits: int = 0) -> Array:
+        used = (
+            Access(access.memory, access.origin, without_padding(access.pattern, padded_bits))
+            if padded_bits
+            else access
+        )
         chunks = access.read()
-        self.warp.warn_if_unwritten(self.instruction, access, chunks)
+        self.warp.warn_if_unwritten(self.instruction, used, used.read() if padded_bits else chunks)
         return chunks
 
     def start(self, effect: Callable[[], None], signals: MBarrier | None = None) -> None:
@@ -145,16 +150,20 @@ class _Plan:
             yield "flag", "accumulator at lane 16"
         if variant.a_in_tmem:
             yield "A in tensor memory", f"M = {height}"
-            is_padded = self.k == ROW_BYTES and mma.a in ("e2m1", "e2m3", "e3m2")
+            is_padded = self._padded_bits(mma.a)
             yield "A in tensor memory", f"padded {mma.a}" if is_padded else f"{8 * ROW_BYTES // self.k}-bit"
         if mma.scale:
             yield "scales", f"{variant.kind}: {variant.scales} {mma.scale}"
             yield "scaled M", height
             yield from (("A scale byte", mma.a_scale_byte), ("B scale byte", mma.b_scale_byte))
 
-    def matrix(self, chunks: Array, tile: Tile, kind: str) -> Array:
+    def _padded_bits(self, kind: str) -> int:
+        """The width of an element that takes a byte's room though it is narrower, or else 0."""
+        return FORMATS[kind].bits % 8 if self.k == ROW_BYTES and kind in FORMATS else 0
+
+    def matrix(self, thread: _Issue, access: Access, tile: Tile, kind: str) -> Array:
         """The (mn, k) values of an operand in shared memory."""
-        values = elements(chunks, kind, self.k)
+        values = elements(thread.chunks(access, self._padded_bits(kind)), kind, self.k)
         return values.reshape(-1, tile.rows).T if tile.mn_major else values.reshape(tile.rows, -1)
 
     def scales(self, cells: Array, rows: int, first_byte: int) -> Array:
@@ -212,7 +221,10 @@ def _multiply(op: Op) -> Step:
         lane, column = split_address(address)
         plan = _plan(variant, thread.value(descriptor) & 0xFFFFFFFF, lane)
         mma, weight = plan.mma, old_weight * ((thread.registers[keep] ^ flip) >> thread.lane & 1)
-        use, disabled = thread.use((address, mma.m, mma.n, variant.kind)), [thread.value((slot, 0)) for slot in lane_masks]
+        use, disabled = (
+            thread.use((address, mma.m, mma.n, variant.kind)),
+            [thread.value((slot, 0)) for slot in lane_masks],
+        )
         a_column = _column(thread.value(a), "A", lane) if variant.a_in_tmem else 0
         scale_columns = [_column(thread.value(operand), "a block scale") for operand in scales]
         a_tiles, b_tiles = [], []
@@ -232,7 +244,7 @@ def _multiply(op: Op) -> Step:
         launch.forms.update(Form("flag", name) for name, holds in flags.items() if holds)
 
         def land() -> None:
-            halves = [plan.matrix(thread.chunks(tile), plan.b_tile, mma.b) for tile in b_tiles]
+            halves = [plan.matrix(thread, tile, plan.b_tile, mma.b) for tile in b_tiles]
             whole_b = np.concatenate(halves) if halves[1:] else halves[0]
             for index, block in enumerate(thread.group):
                 cells, right = block.tensor_memory.cells, whole_b
@@ -243,7 +255,7 @@ def _multiply(op: Op) -> Step:
                         raw = np.ascontiguousarray(cells[a_column : a_column + _A_COLUMNS, lanes].T)
                         left = elements(raw, mma.a, plan.k, in_tmem=True).reshape(-1, plan.k)
                     else:
-                        left = plan.matrix(thread.chunks(a_tiles[index]), plan.a_tile, mma.a)
+                        left = plan.matrix(thread, a_tiles[index], plan.a_tile, mma.a)
                     if scale_columns:
                         left = left * plan.scales(cells[scale_columns[0] :], len(left), mma.a_scale_byte)
                     if mma.negate_a != mma.negate_b:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from tilec.sim.instructions.tensor_core import codes_of, decode, operand_chunks
 from tilec.sim.lanes import Array
 from tilec.sim.machine import Block
 from tilec.sim.memory import Access, place_in_shared
-from tilec.sim.patterns import CHUNK
+from tilec.sim.patterns import CHUNK, Pattern
 from tilec.sim.report import Form
 
 _SWIZZLE_PERIOD = 1024
@@ -48,11 +48,17 @@ def find_tile(block: Block, bits: int, tile: Tile) -> Access:
         major = f"MN-major {8 * tile.element_bytes}-bit" if tile.mn_major else "K-major"
         forms = block.cluster.launch.forms
         forms.add(Form(f"{tile.name} layout", f"{major}, {swizzle}"))
-        if base_offset:
+        if base_offset and swizzle.span > CHUNK:
             forms.add(Form("descriptor", "base offset"))
         if swizzle.span > CHUNK and start // swizzle.span % (8 * CHUNK // swizzle.atom):
             forms.add(Form("descriptor", "starts between the rows at which its swizzle repeats"))
     return access
+
+
+@lru_cache(maxsize=1024)
+def without_padding(chunks: Pattern, bits: int) -> Pattern:
+    """The words of these chunks that hold elements, if each has 16 of `bits` bits."""
+    return Pattern((chunks.offsets[:, None] + np.arange(0, 2 * bits, 4)).ravel(), 4)
 
 
 @cache
