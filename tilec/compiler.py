@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from tilec.backends.cuda.names import identifier
 from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
 from tilec.backends.lowering import Lowered, lower
 from tilec.errors import Remarks, ResourceError
-from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Target
+from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Feature, Target
 from tilec.inference.conversions import convert_clashes
 from tilec.inference.late_sums import join_sums_late
 from tilec.inference.operands import fix_given_layouts
@@ -140,7 +141,10 @@ def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
 
 
 def _schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Schedule, Context]:
-    """A producer keeps its rings to itself from the start, so a kernel that is too large with one may fit without."""
+    """A producer keeps its rings to itself from the start, so a kernel that is too large with one may fit without.
+
+    Likewise without tcgen05, whose layouts may call for more conversions.
+    """
 
     def attempt(options: Options) -> tuple[Schedule, Context]:
         context = new_context(options)
@@ -150,14 +154,15 @@ def _schedule_that_fits(new_context: Callable[[Options], Context], options: Opti
     try:
         return attempt(options)
     except ResourceError as too_large:
-        try:
-            plan, context = attempt(replace(options, warp_specialize=False))
-        except ResourceError:
-            raise too_large from None
-        context.remarks.slow(
-            "producer", too_large.loc or context.kernel.loc, f"no producer warp, since with one {too_large.message}"
-        )
-        return plan, context
+        retreats = {"producer": ("no producer warp, since with one", replace(options, warp_specialize=False))}
+        if new_context(options).target.has(Feature.TCGEN05):
+            retreats["tcgen05"] = "mma.sync runs, since with tcgen05", replace(options, tcgen05=False)
+        for topic, (words, fewer) in retreats.items():
+            with contextlib.suppress(ResourceError):
+                plan, context = attempt(fewer)
+                context.remarks.slow(topic, too_large.loc or context.kernel.loc, f"{words} {too_large.message}")
+                return plan, context
+        raise too_large from None
 
 
 def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, context: Context) -> Launch:

@@ -15,11 +15,13 @@ class Options:
 
     # The rest change speed only. These are used wherever they are legal, unless switched off.
     wgmma: bool = True
+    tcgen05: bool = True
     tma: bool = True
     warp_specialize: bool = True
     share_sm: bool = True  # limit registers so that two blocks fit an SM
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
+    swap_operands: bool | None = None
     fold_clears: bool | None = None
     guard_masks: bool | None = None
     hold_operands: bool | None = None
@@ -37,6 +39,8 @@ class Options:
     take_turns: bool | None = None
     hold_waits: bool | None = None
     dependent_launch: bool | None = None
+    issuer_warp: bool | None = None
+    double_sums: bool | None = None
 
     max_sms: int | None = None  # the most blocks that a launch may have
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilec.backends import library, mma, wgmma
+from tilec.backends import descriptors, library, mma, wgmma
 from tilec.backends.addresses import registers_of
 from tilec.backends.calls import engine_pointer, pointer, run
 from tilec.backends.loops import lower_parallel
@@ -85,12 +85,12 @@ def _mma_atom(stmt: ir.MmaAtom, site: Site, _: Any) -> Block:
 @lower_instruction.register
 def _set_descriptor(stmt: ir.SetDescriptor, site: Site, _: Any) -> Block:
     corner = engine_pointer(stmt.tile.at(()))
-    return (store(stmt.place, wgmma.descriptor(corner, stmt.panel, stmt.leading, stmt.stride), stmt.loc),)
+    return (store(stmt.place, descriptors.descriptor(corner, stmt.panel, stmt.leading, stmt.stride), stmt.loc),)
 
 
 @lower_instruction.register
 def _move_descriptor(stmt: ir.MoveDescriptor, site: Site, _: Any) -> Block:
-    return (store(stmt.descriptor, wgmma.moved(stmt.descriptor, stmt.nbytes), stmt.loc),)
+    return (store(stmt.descriptor, descriptors.moved(stmt.descriptor, stmt.nbytes), stmt.loc),)
 
 
 @lower_instruction.register
@@ -98,10 +98,13 @@ def _wgmma_atom(stmt: ir.WgmmaAtom, site: Site, _: Any) -> Block:
     if isinstance(stmt.a, Region):
         a = pointer(register(stmt.a, stmt.a_offset, site.context))
     else:
-        a = wgmma.moved(stmt.a, stmt.a_offset)
+        a = descriptors.moved(stmt.a, stmt.a_offset)
     result = pointer(register(stmt.c, stmt.c_first, site.context))
     return (
-        run(wgmma.instruction(stmt.form)(result, a, wgmma.moved(stmt.b, stmt.b_offset), stmt.accumulates), stmt.loc),
+        run(
+            wgmma.instruction(stmt.form)(result, a, descriptors.moved(stmt.b, stmt.b_offset), stmt.accumulates),
+            stmt.loc,
+        ),
     )
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from tilec.backends import clusters, explicit, library, map_updates, mma, sync, wgmma
+from tilec.backends import clusters, explicit, library, map_updates, mma, roles, sync, tcgen05, wgmma
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
 from tilec.backends.loops import lower_parallel
 from tilec.backends.reductions import lower_reduce
 from tilec.backends.state import Emitter, Site, lower_instruction
+from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.backends.tma import lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
-from tilec.dtypes import bool_
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Expr, Load, Op, Var, all_of, as_expr, as_int, is_op, le, lt
+from tilec.ir.expr import Expr, Load, Var, all_of, as_int, eq, is_op, le, lt
 from tilec.ir.launch import COUNTER_SLOT, TensorMapSpec
 from tilec.ir.scheduled import (
     ChannelOp,
@@ -40,7 +40,6 @@ from tilec.ir.stmt import (
     Collective,
     For,
     Gemm,
-    If,
     Let,
     OnThreads,
     Parallel,
@@ -51,10 +50,10 @@ from tilec.ir.stmt import (
     transform,
     walk,
 )
+from tilec.ir.tmem import ByIssuer
 from tilec.schedule.plan import Schedule
-from tilec.schedule.storage import channels_of
 
-EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit}
+EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
 MOST_UNROLLED_TRIPS = 256  # of a loop whose variable picks a register
 _S = TypeVar("_S", bound=Stmt)
 
@@ -66,61 +65,26 @@ class Lowered:
 
 
 def lower(schedule: Schedule, context: Context) -> Lowered:
-    kernel, loc, plan = context.kernel, context.kernel.loc, schedule.registers
+    kernel, loc = context.kernel, context.kernel.loc
     warp, lane = Var.counter("warp", -(-kernel.threads // WARP)), Var.counter("lane", WARP)
     site = Site(context, context.block, warp, lane)
     lowering = _Lowering(schedule)
     producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
+    issuer = lowering.block(schedule.issuer, site)
 
     thread: Expr = library.THREAD_INDEX()
-    feeds_descriptors = bool(producer) or any(stmt.queue == "gemm" for stmt in walk(schedule.consumer))
+    feeds_descriptors = bool(producer or context.columns) or any(s.queue == "gemm" for s in walk(schedule.consumer))
     head: list[Stmt] = [
         Let(kernel.thread, thread, loc=loc),
         Let(warp, library.UNIFORM(thread // WARP) if feeds_descriptors else thread // WARP, loc=loc),
         Let(lane, thread % WARP, loc=loc),
         *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.launched)),
         Let(schedule.launched_blocks, clusters.GRID_SIZE(), loc=loc),
-    ]
-    head += [
+        *tensor_memory.prologue(schedule.storage, site),
         *explicit.prologue(schedule.consumer, site),
         *map_updates.prologue(schedule.producer + schedule.consumer, site),
     ]
-    if producer:
-        # Built without simplifying: `warp` claims to be a consumer's.
-        consumer_warps = as_expr(kernel.threads // WARP)
-        is_consumer = Op("lt", (warp, consumer_warps), bool_)
-        is_loader = all_of([Op("eq", (warp, consumer_warps), bool_), library.ELECT(dtype=bool_)])
-        channels = channels_of(schedule.consumer)
-        setup: list[Stmt] = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
-        setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, kernel.threads // WARP, loc)]
-        meet = [library.SYNC_BLOCK()]
-        if any(channel.blocks > 1 for channel in channels):
-            meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]
-        head.append(If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc))
-        head += [run(call, loc) for call in meet]
-
-        def role(note: str, is_producer: bool, block: Block) -> Block:
-            change, count = (
-                (library.SHRINK_REGISTERS, plan.producer) if is_producer else (library.GROW_REGISTERS, plan.consumer)
-            )
-            ordered = [run(library.DEPENDENT_LAUNCH(), loc)] if schedule.dependent_launch else []
-            block = (
-                *(stmt for channel in channels for stmt in sync.start_position(channel, is_producer, loc)),
-                *ordered,
-                *block,
-            )
-            registers = [run(change(template=count), loc)] if count else []
-            return Comment(note, loc=loc), *registers, *(guarded(is_loader, block, loc) if is_producer else block)
-
-        body = (
-            If(
-                is_consumer,
-                role("the program's own threads", False, body),
-                role("the producer", True, producer),
-                loc=loc,
-            ),
-        )
-
+    body = roles.joined(schedule, site, body, producer, issuer)
     body = transform((*head, *body), lambda stmt: _lower_thread_op(stmt, context))
     return Lowered(guard_global_accesses(body, context), site.tensor_maps)
 
@@ -174,6 +138,9 @@ class _Lowering:
                 return (self.barriers.lower(stmt, site.threads),)
             case Instruction():
                 return lower_instruction(_on_registers(stmt, site.context), site, self.block)
+            case ByIssuer():
+                work = (*self.block(stmt.body, site.inside(stmt)), run(library.SYNC_WARP(), loc))
+                return guarded(eq(site.warp, 0), work, loc)
             case SelfOrdered():
                 return self.block(stmt.body, site.inside(stmt))
             case OnThreads():
@@ -199,7 +166,7 @@ class _Lowering:
 
 
 def _note(stmt: Stmt) -> str:
-    if isinstance(stmt, Gemm) and stmt.plan:
+    if isinstance(stmt, Gemm) and stmt.plan and stmt.plan.emitter != "tcgen05":
         return f"{stmt.plan.warps_m} x {stmt.plan.warps_n} warps"
     return ""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from tilec import dtypes as t
-from tilec.backends import clusters, library, wgmma
+from tilec.backends import clusters, library, tcgen05, wgmma
 from tilec.backends.calls import Helper, helper, pointer, run
 from tilec.backends.state import Site, unrolled
+from tilec.backends.tcgen05.memory import FENCE_AFTER, FENCE_BEFORE
 from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.ir.context import Threads
@@ -41,9 +42,15 @@ _MATCH_ALL = helper("""
 """)
 
 
-def open_barriers(channel: Channel, consumer_warps: int, loc: Loc) -> Block:
+def open_barriers(channel: Channel, readers: dict[Block, int], loc: Loc) -> Block:
+    """`readers` are the roles that may free a stage, each with its warps."""
+    steps = {
+        role: {s.kind for s in walk(role) if isinstance(s, ChannelOp) and s.channel is channel} for role in readers
+    }
+    frees = sum(("release" in kinds) * readers[role] + ("retire" in kinds) for role, kinds in steps.items())
+
     def one_stage(stage: Expr) -> Block:
-        sides = ((channel.full, 1), (channel.empty, consumer_warps * channel.blocks))
+        sides = ((channel.full, 1), (channel.empty, frees * channel.blocks))
         return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
 
     return unrolled("stage", channel.stages, one_stage, loc)
@@ -62,13 +69,20 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
         expect = [run(library.MBARRIER_EXPECT(full, stmt.nbytes), loc)] if stmt.kind == "acquire" else []
         return run(library.MBARRIER_WAIT(empty, phase), loc), *expect
     if stmt.kind == "wait":
-        return (run(library.MBARRIER_WAIT(full, phase), loc),)
+        return run(library.MBARRIER_WAIT(full, phase), loc), *[run(FENCE_AFTER(), loc)] * channel.holds_sums
+    if stmt.kind == "claim":
+        return (run(library.MBARRIER_WAIT(empty, phase ^ 1), loc),)
+    if stmt.kind in ("finish", "retire"):
+        barrier = full if stmt.kind == "finish" else pointer(channel.empty[previous,])
+        return tcgen05.by_one_lane((tcgen05.commit(barrier, channel.blocks, loc),), loc)
     if stmt.kind == "release":
         freed = pointer(channel.empty[previous,])
         if channel.blocks > 1:
             arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(freed, site.lane, template=channel.blocks), loc)
         else:
             arrive = run(library.MBARRIER_ARRIVE(freed, eq(site.lane, 0)), loc)
+        if channel.holds_sums:
+            return run(FENCE_BEFORE(), loc), run(library.SYNC_WARP(), loc), arrive
         # An arrival can overtake the warp's own loads, and TMA then overwrites what they have yet to read.
         finish_reads = run(library.PROXY_FENCE(), loc), run(library.SYNC_WARP(), loc)
         return (*finish_reads, arrive) if has_lane_readers else (arrive,)

@@ -25,6 +25,8 @@ class Feature(enum.Flag):
     WIDE_ATOMICS = enum.auto()  # on bfloat16, and on vectors of float32
     WGMMA = enum.auto()
     FAST_MULTICAST = enum.auto()
+    TCGEN05 = enum.auto()  # with tensor memory
+    TCGEN05_INT8 = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,7 @@ class Target:
 
 
 _SINCE_HOPPER = Feature.MMA_FP8 | Feature.TMA | Feature.STMATRIX | Feature.WIDE_ATOMICS
+_WITH_TCGEN05 = _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05
 
 TARGETS = {
     target.name: target
@@ -51,8 +54,8 @@ TARGETS = {
         Target("sm_86", (8, 6), 99 << 10, Feature.NONE, 84),
         Target("sm_89", (8, 9), 99 << 10, Feature.MMA_FP8, 128),
         Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA | Feature.FAST_MULTICAST, 132),
-        Target("sm_100a", (10, 0), 227 << 10, _SINCE_HOPPER | Feature.FAST_MULTICAST, 148),
-        Target("sm_103a", (10, 3), 227 << 10, _SINCE_HOPPER | Feature.FAST_MULTICAST, 160),
+        Target("sm_100a", (10, 0), 227 << 10, _WITH_TCGEN05 | Feature.TCGEN05_INT8, 148),
+        Target("sm_103a", (10, 3), 227 << 10, _WITH_TCGEN05, 160),
         Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER, 170),
     )
 }

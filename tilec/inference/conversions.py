@@ -50,7 +50,7 @@ def convert_clashes(body: Block, context: Context) -> Block:
             if (fragment, place) not in mirrors:
                 mirror = mirrors[fragment, place] = replace(fragment, name=f"{fragment.name}_shared", scope="shared")
                 home, around = homes.get(fragment, threads), context.threads_of(parents[:depth])
-                if not (is_written and _overwrites(stmt, fragment)):
+                if not (is_written and overwrites(stmt, fragment)):
                     edits.before[place].append(_transfer(fragment, mirror, home, around, stmt, context))
                 if is_written:
                     edits.after[place].append(_transfer(mirror, fragment, home, around, stmt, context))
@@ -97,7 +97,7 @@ def _sees_own_effects(loop: Parallel) -> bool:
     return in_memory or any(isinstance(stmt, Atomic | Extern) and stmt.result for stmt in walk(loop.body))
 
 
-def _overwrites(loop: Stmt, fragment: Buffer) -> bool:
+def overwrites(loop: Stmt, fragment: Buffer) -> bool:
     if not isinstance(loop, Parallel) or fragment in read([loop]) or math.prod(loop.shape) != fragment.size:
         return False
     places: list[tuple[Expr, ...]] = [

@@ -12,9 +12,11 @@ from tilec.ir.expr import TRUE
 from tilec.ir.stmt import TILE_OPS, Block, Gemm, Stmt, copy, replace_statements
 from tilec.layout.fragment import FragmentLayout
 from tilec.selection.gemms import atom_of
+from tilec.selection.tcgen05 import fragment_layouts
 
 # A fragment that single threads only read is replicated up to this size; a larger one is mirrored in shared memory.
 LARGEST_REPLICA = 32
+PRESCRIBED = "this GEMM's instruction prescribes it"
 
 
 def fix_given_layouts(body: Block, context: Context) -> Block:
@@ -31,12 +33,14 @@ def fix_given_layouts(body: Block, context: Context) -> Block:
                 )
             elif access.mode != "read" or (fragment.size <= LARGEST_REPLICA and fragment not in exposed):
                 context.fragments[fragment] = FragmentLayout.replicated(fragment.extents, context.kernel.threads)
+                context.note_layout(fragment, stmt.loc, "this line uses it outside a parallel loop, so all hold all")
 
     for fragment, (layout, loc) in context.kernel.layouts.items():
         if isinstance(layout, FragmentLayout) and fragment in homes:
             problem = f"the layout of `{fragment.name}`, for {layout.threads} threads, does not fit {homes[fragment]}"
             if (fitted := layout.over(homes[fragment].size)) and fragment not in context.fragments:
                 context.fragments[fragment] = fitted
+                context.note_layout(fragment, loc, "the program gives this layout")
             elif fragment in exposed:
                 raise ProgramError(problem, loc, "Give the emitter as many warps as run its atoms.")
             else:
@@ -58,6 +62,7 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
         if fragment.scope != "fragment":
             return region
         if region.is_whole and len(region.extents) == 2 and context.fragments.setdefault(fragment, layout) == layout:
+            context.note_layout(fragment, gemm.loc, PRESCRIBED)
             return region
         if gemm.by_hand:
             raise ProgramError(
@@ -67,16 +72,20 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
             )
         tile = Buffer.new(f"{fragment.name}_operand", layout.shape, fragment.dtype, "fragment", gemm.loc)
         context.fragments[tile] = layout
+        context.note_layout(tile, gemm.loc, PRESCRIBED)
         if not (is_result and gemm.clear == TRUE):
             before.append(copy(region, tile.whole(), gemm.loc))
         if is_result:
             after.append(copy(tile.whole(), region, gemm.loc))
         return tile.whole()
 
-    a, b = atom.operand_a(m, k, *warps), atom.operand_b(n, k, *warps)
+    a, b, c = atom.operand_a(m, k, *warps), atom.operand_b(n, k, *warps), atom.accumulator(m, n, *warps)
+    if gemm.plan.emitter == "tcgen05":
+        c, stored = fragment_layouts(gemm, threads)
+        a = stored or a
     gemm = replace(
         gemm,
-        c=fitted(gemm.c, atom.accumulator(m, n, *warps), is_result=True),
+        c=fitted(gemm.c, c.transposed() if gemm.transpose_c else c, is_result=True),
         a=fitted(gemm.a, a.transposed() if gemm.transpose_a else a),
         b=fitted(gemm.b, b if gemm.transpose_b else b.transposed()),
     )

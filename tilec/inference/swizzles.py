@@ -22,7 +22,7 @@ from tilec.layout.banks import wavefronts
 from tilec.layout.fragment import Table, flat_index
 from tilec.layout.shared import CHUNK, SharedLayout
 from tilec.selection.copies import tensor_copy
-from tilec.selection.gemms import shared_operands
+from tilec.selection.panels import shared_operands
 from tilec.selection.tma_copies import plan_tma_copy
 
 SAMPLES = 4  # of a loop's registers
@@ -87,7 +87,7 @@ def choose_swizzles(body: Block, context: Context) -> Block:
         chosen = context.tiles[tile]
         if tile in context.panels:
             gemms = [s for s in walk((*body, *context.kernel.body)) if isinstance(s, Gemm) and tile in touched([s])]
-            reader = min(gemms, key=lambda gemm: not gemm.queue, default=tile)
+            reader = min(gemms, key=lambda gemm: not gemm.is_asynchronous, default=tile)
             return reader.loc, "this GEMM's matrix descriptors can address this swizzle"
         if tile in pinned:
             return pinned[tile].loc, "this line takes its address, and so relies on its order"
@@ -141,7 +141,7 @@ def _patterns(stmt: Stmt, weight: int, context: Context) -> Iterator[tuple[Buffe
         if isinstance(stmt, MoveAtoms):
             regions = [stmt.matrix] * (stmt.matrix.buffer.scope == "shared" and stmt.matrix.buffer.base is None)
         else:
-            regions = [region for region, _ in shared_operands(stmt) if stmt.queue is None]
+            regions = [region for region, _ in shared_operands(stmt) if not stmt.is_asynchronous]
         for region in regions:
             rows = np.zeros((8, len(region.extents)), np.int64)  # one matrix of an ldmatrix
             rows[:, -2] = np.arange(8)

@@ -45,9 +45,10 @@ def _widened(values: Value, dtype: DType) -> Value:
 def gemm(op: Gemm, lanes: Lanes, memory: BlockMemory) -> None:
     memory.zero_if_never_written(op.c.buffer)
     a, b, c = (_read(region, lanes, memory).reshape(region.extents[-2:]) for region in (op.a, op.b, op.c))
+    c = c.T if op.transpose_c else c
     initial = np.zeros_like(c) if evaluate_uniform(op.clear, lanes) else c
     product = matrix_product(a.T if op.transpose_a else a, b.T if op.transpose_b else b, initial, op.c.buffer.dtype)
-    _write(op.c, product, lanes, memory)
+    _write(op.c, product.T if op.transpose_c else product, lanes, memory)
 
 
 def reduce(op: Reduce, lanes: Lanes, memory: BlockMemory) -> None:

@@ -11,7 +11,7 @@ from tilec.dtypes import DType, int64
 from tilec.errors import NOWHERE, Loc
 from tilec.ir.expr import ZERO, Expr, Load, as_expr, as_int, cast
 
-Scope = Literal["global", "shared", "fragment", "local"]
+Scope = Literal["global", "shared", "fragment", "local", "tmem"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

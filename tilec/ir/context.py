@@ -16,6 +16,7 @@ from tilec.ir.program import Kernel
 from tilec.ir.stmt import Block, OnThreads, Stmt, walk_paths
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
+from tilec.layout.tmem import TmemLayout
 from tilec.options import Options
 
 
@@ -48,6 +49,8 @@ class Context:
     refined: Mapping[Var, Expr]  # each size of which the facts say more, as a variable that knows it
     fragments: dict[Buffer, FragmentLayout] = field(default_factory=dict)
     tiles: dict[Buffer, SharedLayout] = field(default_factory=dict)
+    tmem: dict[Buffer, TmemLayout] = field(default_factory=dict)
+    columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory, once storage is planned
     panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
     scratch: list[Buffer] = field(default_factory=list)  # global buffers that the launch must allocate
     mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one
@@ -64,7 +67,7 @@ class Context:
 
     def note_pass(self, name: str, roles: Mapping[str, Block]) -> None:
         if self.journal:
-            self.journal.after(name, roles, {**self.tiles, **self.fragments})
+            self.journal.after(name, roles, {**self.tiles, **self.fragments, **self.tmem})
 
     def note_layout(self, buffer: Buffer, loc: Loc, reason: str) -> None:
         """Says which line decided a layout. Without this, `explain` names the pass that did."""

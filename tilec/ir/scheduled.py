@@ -11,6 +11,10 @@ from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.expr import Expr, Op, Var
 from tilec.ir.stmt import Block, Queue, Stmt
 
+Step = Literal[
+    "acquire", "commit", "reserve", "publish", "drain", "wait", "advance", "release", "claim", "finish", "retire"
+]
+
 
 @dataclass(frozen=True, eq=False)
 class Channel:
@@ -25,6 +29,7 @@ class Channel:
     phase: Buffer
     previous: Buffer
     blocks: int = 1  # of the cluster, which fill each other's rings and so free a stage together
+    holds_sums: bool = False  # it hands tensor memory from the issuer of tcgen05.mma to the threads, and has no tiles
 
     def __repr__(self) -> str:
         return self.name
@@ -36,9 +41,11 @@ class ChannelOp(Stmt):
 
     Release frees the stage that the last advance left behind, so it may be put off until just before the next.
     A producer that fills a stage with its own stores does reserve and publish. Drain waits until all stages are free.
+    The issuer of tcgen05.mma fills a stage between claim and finish, and retires one in place of a release. Finish and
+    retire take effect when its MMAs are over.
     """
 
-    kind: Literal["acquire", "commit", "reserve", "publish", "drain", "wait", "advance", "release"]
+    kind: Step
     channel: Channel
     nbytes: int = 0  # what an acquire expects to land
 

@@ -237,11 +237,11 @@ class WarpPolicy(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class GemmPlan:
-    """The emitter of a GEMM, and its warps along M and N."""
+    """The emitter of a GEMM, and the warps that issue it, along M and N."""
 
-    emitter: Literal["mma", "wgmma"]
-    warps_m: int
-    warps_n: int
+    emitter: Literal["mma", "wgmma", "tcgen05"]
+    warps_m: int = 1
+    warps_n: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,10 +261,17 @@ class Gemm(Stmt):
     policy: WarpPolicy = WarpPolicy.Square
     plan: GemmPlan | None = None
     by_hand: bool = False
+    transpose_c: bool = False  # `c` is [N, M]; only the compiler sets this
 
     @property
     def mnk(self) -> tuple[int, int, int]:
-        return self.c.extents[-2], self.c.extents[-1], self.a.extents[-2 if self.transpose_a else -1]
+        m, n = self.c.extents[:-3:-1] if self.transpose_c else self.c.extents[-2:]
+        return m, n, self.a.extents[-2 if self.transpose_a else -1]
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether the tensor cores read its tiles by themselves, after it has returned."""
+        return self.plan is not None and self.plan.emitter != "mma"
 
     @property
     def queue(self) -> Queue | None:
@@ -273,7 +280,7 @@ class Gemm(Stmt):
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()
         for operand in (self.a, self.b):
-            yield Access(operand.buffer, "read", async_proxy=self.queue is not None)
+            yield Access(operand.buffer, "read", async_proxy=self.is_asynchronous)
         if self.clear != TRUE:
             yield Access(self.c.buffer, "read")
         yield Access(self.c.buffer, "write")

@@ -9,8 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.dtypes import int32, uint64
+from tilec.errors import Loc
 from tilec.hardware.targets import MAX_THREADS, WARPGROUP, Feature
 from tilec.ir.buffer import Buffer
+from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.expr import as_expr
@@ -26,7 +28,6 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.ir.taint import Taint
-from tilec.schedule.explicit import synchronises_by_hand
 from tilec.schedule.sessions import Session, find_sessions
 from tilec.selection.copies import tensor_copy, tile_load
 
@@ -42,13 +43,7 @@ def form_channels(body: Block, context: Context) -> Block:
         return body
 
     changed = {context.memory(buffer) for buffer in written(body)}
-    taint = Taint(
-        body,
-        [context.kernel.thread],
-        lambda buffer: (
-            buffer.scope in ("shared", "fragment") or (buffer.scope == "global" and context.memory(buffer) in changed)
-        ),
-    )
+    taint = producers_view(body, context)
     copies: dict[Stmt, TensorCopy] = {}
     fed: dict[Buffer, list[Session]] = {}
     for tile in dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))):
@@ -73,6 +68,16 @@ def form_channels(body: Block, context: Context) -> Block:
     for tiles in groups.values():
         _open_channel({tile: fed[tile] for tile in tiles}, copies, edits, context)
     return edits.apply(body)
+
+
+def producers_view(body: Block, context: Context) -> Taint:
+    """Marks what an added warp cannot know: all that depends on the block's own results."""
+    changed = {context.memory(buffer) for buffer in written(body)}
+    return Taint(
+        body,
+        [context.kernel.thread],
+        lambda buffer: context.memory(buffer) in changed if buffer.scope == "global" else buffer.scope != "local",
+    )
 
 
 def _kernel_obstacle(body: Block, context: Context) -> str | None:
@@ -130,11 +135,15 @@ def new_channel(tiles: list[Buffer], stages: int, context: Context) -> Channel:
     rings = tuple(Buffer.new(tile.name, (stages, *tile.extents), tile.dtype, "shared", tile.loc) for tile in tiles)
     for tile, ring in zip(tiles, rings, strict=True):
         context.tiles[ring] = context.tiles[tile].staged(stages)
+    return replace(empty_channel(name, stages, loc), tiles=rings)
+
+
+def empty_channel(name: str, stages: int, loc: Loc) -> Channel:
     full, empty = (Buffer.new(f"{name}_{side}", (stages,), uint64, "shared") for side in ("full", "empty"))
     stage, phase, previous = (
         Buffer.new(f"{name}_{x}", (), int32, "local", loc) for x in ("stage", "phase", "previous")
     )
-    return Channel(name, rings, stages, full, empty, stage, phase, previous)
+    return Channel(name, (), stages, full, empty, stage, phase, previous)
 
 
 def with_channel(body: Block, old: Channel, new: Channel) -> Block:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from tilec.errors import ProgramError
@@ -10,20 +9,15 @@ from tilec.hardware.registers import RegisterPlan
 from tilec.hardware.targets import TARGETS, WARPGROUP, Feature
 from tilec.ir import explicit as ir
 from tilec.ir.buffer import Buffer, Region
+from tilec.ir.by_hand import has_cluster, is_own_schedule
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load
 from tilec.ir.scheduled import ProxyFence
 from tilec.ir.stmt import (
     LOOPS,
-    Atomic,
-    Barrier,
     Block,
-    Collective,
-    Extern,
     For,
-    Forever,
     Gemm,
-    Jump,
     OnThreads,
     Parallel,
     Stmt,
@@ -36,11 +30,6 @@ from tilec.schedule.own_waits import complete_own_waits
 from tilec.selection.copies import cp_async_obstacle
 from tilec.selection.tma_copies import tensor_copy_of
 
-_SYNCHRONISING = (
-    ir.MbarrierOp, ir.NamedArrive, ir.ClusterBarrier, ir.GridBarrier, ir.DependentLaunch, ir.RegisterBudget,
-    ir.RemoteCopy, ir.CommitGroup, ir.WaitGroups, ir.SetDescriptor,
-)  # fmt: skip
-
 
 @dataclass(frozen=True, slots=True)
 class Demands:
@@ -52,13 +41,13 @@ class Demands:
 
 
 def resolve_explicit(body: Block, context: Context) -> Block:
-    if _has_cluster(context) and not context.target.has(Feature.TMA):
+    if has_cluster(context) and not context.target.has(Feature.TMA):
         raise _lacking("clusters", Feature.TMA, None, context)
     for stmt, _, threads in context.walk(body):
         if (needs := _feature_of(stmt)) and not context.target.has(needs[1]):
             raise _lacking(*needs, stmt, context)
         _check(stmt, threads, context)
-    if not any(map(_is_own_schedule, walk(body))):
+    if not any(map(is_own_schedule, walk(body))):
         return body
     for step in (
         _with_traced_descriptors, _without_prefetch, _pinned_before_loops, _across_blocks, check_budgets,
@@ -75,38 +64,6 @@ def demands_of(body: Block, context: Context) -> Demands:
         any(isinstance(stmt, ir.DependentLaunch) and stmt.kind == "wait" for stmt in statements),
         any(isinstance(stmt, ir.GridBarrier) for stmt in statements),
     )
-
-
-def synchronises_by_hand(body: Block, context: Context) -> str | None:
-    """Why the compiler may add no roles, persistence or clusters to this kernel, and overlay none of its tiles."""
-    if not context.options.insert_barriers:
-        return "the program places its own barriers"
-    if _has_cluster(context):
-        return "the program forms its own clusters"
-    for loop in (stmt for stmt in walk(context.kernel.body) if isinstance(stmt, Forever)):
-        if any(
-            isinstance(stmt, Atomic) and stmt.result and stmt.place.buffer.scope == "global" for stmt in walk(loop.body)
-        ):
-            return f"the loop of line {loop.loc.line} may wait for another block by hand"
-    for stmt in walk(body):
-        counts_threads = (
-            (isinstance(stmt, Barrier) and stmt.number is not None)
-            or (isinstance(stmt, Collective) and stmt.name.startswith("block_"))
-            or (isinstance(stmt, Extern) and any("__syncthreads" in text for text in context.kernel.prelude))
-        )
-        if counts_threads or (isinstance(stmt, Jump) and stmt.kind == "return"):
-            return f"line {stmt.loc.line} synchronises or ends the block's threads by hand"
-        if _is_own_schedule(stmt):
-            return f"line {stmt.loc.line} schedules by hand"
-    return None
-
-
-def _is_own_schedule(stmt: Stmt) -> bool:
-    return stmt.by_hand or isinstance(stmt, _SYNCHRONISING)
-
-
-def _has_cluster(context: Context) -> bool:
-    return math.prod(context.kernel.cluster) > 1
 
 
 def _feature_of(stmt: Stmt) -> tuple[str, Feature] | None:
@@ -194,7 +151,7 @@ def _without_prefetch(body: Block, context: Context) -> Block:
     def rule(loop: Stmt) -> Block:
         if not isinstance(loop, For) or not loop.stages:
             return (loop,)
-        if not counts_groups and not any(map(_is_own_schedule, walk(loop.body))):
+        if not counts_groups and not any(map(is_own_schedule, walk(loop.body))):
             return (loop,)
         context.remarks.declined("prefetch", loop.loc, "the program schedules this loop by hand")
         return (replace(loop, stages=0),)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from tilec.dtypes import int32
 from tilec.errors import ResourceError
 from tilec.ir.buffer import Buffer
+from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr, as_int, cast, ceildiv, le, op
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
@@ -24,7 +25,6 @@ from tilec.layout.shared import SharedLayout
 from tilec.schedule.block_order import Order, RowMajor, choose_order
 from tilec.schedule.channels import deepened, new_channel, with_channel
 from tilec.schedule.deferred_stores import defer_stores
-from tilec.schedule.explicit import synchronises_by_hand
 from tilec.schedule.multicast import BLOCKS, Cluster
 from tilec.schedule.registers import two_blocks_fit
 from tilec.schedule.storage import channels_of, plan_storage, spare_shared_bytes

@@ -9,11 +9,14 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
 from tilec.ir.journal import WHOLE
 from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
-from tilec.ir.stmt import Block, store, walk
+from tilec.ir.stmt import Block, store, touched, walk
+from tilec.ir.tmem import is_tcgen05
+from tilec.schedule.accumulators import move_to_tensor_memory
 from tilec.schedule.barriers import insert_barriers
 from tilec.schedule.channels import form_channels
 from tilec.schedule.explicit import demands_of, resolve_explicit
 from tilec.schedule.grid import plan_grid
+from tilec.schedule.handovers import choose_issuer, hand_over
 from tilec.schedule.live_operands import keep_operands_alive
 from tilec.schedule.map_updates import update_tensor_maps
 from tilec.schedule.multicast import form_clusters
@@ -21,11 +24,12 @@ from tilec.schedule.overlap import hold_waits, take_turns
 from tilec.schedule.pointer_loads import map_pointer_loads
 from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
 from tilec.schedule.registers import plan_registers, two_blocks_fit
-from tilec.schedule.roles import split_roles
+from tilec.schedule.roles import split_issuer, split_roles
 from tilec.schedule.rotation import rotate_loops
 from tilec.schedule.scaling import skip_unit_scaling
-from tilec.schedule.storage import Storage, channels_of, plan_storage
+from tilec.schedule.storage import Storage, channels_of, completed, plan_storage
 from tilec.schedule.stores import hint_streaming_stores, store_by_tma
+from tilec.schedule.tmem_lifetime import free_tensor_memory
 from tilec.schedule.waits import insert_waits
 from tilec.schedule.warp_stores import store_by_warps
 
@@ -41,6 +45,8 @@ BEFORE_ROLES = (
     hint_streaming_stores,
     rotate_loops,
     update_tensor_maps,
+    choose_issuer,
+    move_to_tensor_memory,
 )
 AFTER_BARRIERS = (skip_unit_scaling, take_turns, hold_waits, keep_operands_alive)
 
@@ -54,6 +60,7 @@ class Schedule:
     threads: int  # with the producer's
     producer: Block
     consumer: Block
+    issuer: Block  # of tcgen05.mma, if that has a warp of its own
     storage: Storage
     registers: RegisterPlan
     dependent_launch: bool
@@ -70,23 +77,31 @@ def schedule(body: Block, context: Context) -> Schedule:
     context.note_pass("split_roles", {"producer": producer, "consumer": consumer})
     grid = plan_grid(producer, consumer, cluster, context)
 
-    # No block may end while its partner can still free a stage in it, nor while TMA reads its buffers.
-    drains = [ChannelOp("drain", channel, loc=loc) for channel in channels_of(grid.producer) if channel.blocks > 1]
-    producer, consumer = (*grid.producer, *drains), (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
+    # No block may end while its partner or an MMA can still free a stage in it, nor while TMA reads its buffers.
+    by_mma = touched(stmt for stmt in walk(grid.consumer) if is_tcgen05(stmt))
+    freed_late = (c for c in channels_of(grid.producer) if c.blocks > 1 or not by_mma.keys().isdisjoint(c.tiles))
+    producer = (*grid.producer, *(ChannelOp("drain", channel, loc=loc) for channel in freed_late))
+    consumer = (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
     if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
         consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
     context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
 
     storage = plan_storage(consumer, context)
-    for insert in (insert_waits, insert_barriers):
+    for insert in (insert_waits, hand_over, insert_barriers):
         consumer = insert(consumer, storage, context)
         context.note_pass(insert.__name__, {"consumer": consumer})
-    consumer = context.run(AFTER_BARRIERS, consumer, "consumer")
+    storage = completed(storage, consumer, context)
+    context.columns.update(storage.columns)
+    consumer = context.run(AFTER_BARRIERS, free_tensor_memory(consumer, storage, context), "consumer")
     registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
+    issuer: Block = ()
+    if "issuer_warp" in context.taken:
+        issuer, consumer = split_issuer(consumer)
+        context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
     dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(storage, context))
     return Schedule(
         grid.extents, grid.cluster, grid.indices, grid.blocks, context.kernel.threads + registers.producer_threads,
-        producer, consumer, storage, registers, dependent_launch, demands.cooperative,
+        producer, consumer, issuer, storage, registers, dependent_launch, demands.cooperative,
     )  # fmt: skip
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilec.hardware.registers import RegisterPlan, consumer_registers, with_producer
-from tilec.hardware.targets import RESERVED_SHARED, WARPGROUP
+from tilec.hardware.targets import RESERVED_SHARED, WARP, WARPGROUP
+from tilec.hardware.tmem import COLUMNS, aligned
 from tilec.ir.context import Context
 from tilec.ir.stmt import Block, For, Gemm, Stmt, touched, walk
 
@@ -19,12 +22,13 @@ def fragment_registers(block: Block, context: Context) -> int:
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
-    return 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes
+    columns = sum(aligned(layout.columns) for layout in context.tmem.values())
+    return 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes and 2 * columns <= COLUMNS
 
 
 def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
     threads, gemms = context.kernel.threads, [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
-    margin = WGMMA_MARGIN if all(gemm.queue for gemm in gemms) else MMA_MARGIN
+    margin = WGMMA_MARGIN if all(gemm.is_asynchronous for gemm in gemms) else MMA_MARGIN
     needed = max(fragment_registers((loop,), context) for loop in _innermost_work(consumer)) + margin
     # ptxas fits a single wgmma into the registers of the launch, whatever its warps are given later.
     widths = [min(gemm.mnk[1] // gemm.plan.warps_n, 256) for gemm in gemms if gemm.plan and gemm.queue]
@@ -40,6 +44,8 @@ def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, conte
     if context.options.share_sm:
         blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
     plan = with_producer(kernel.threads, blocks)
+    if "issuer_warp" in context.taken:
+        plan = replace(plan, producer_threads=max(plan.producer_threads, 2 * WARP))
     if plan.consumer:
         split = f"the producer keeps {plan.producer} registers and the other threads get {plan.consumer}"
         context.remarks.applied("registers", kernel.loc, split + f", with {blocks} blocks on each SM" * (blocks > 1))

@@ -1,11 +1,12 @@
-"""Splits a kernel into its producer and its consumers. Each keeps the control flow and the scalars that it needs."""
+"""Splits a kernel into its producer, its issuer and its consumers. Each keeps the control flow and scalars it needs."""
 
 from __future__ import annotations
 
 from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import ChannelOp, TensorCopy
 from tilec.ir.slicing import backward_slice, without_dead_code
-from tilec.ir.stmt import Block, Stmt, transform
+from tilec.ir.stmt import Block, Let, Stmt, read, transform, walk
+from tilec.ir.tmem import ByIssuer
 
 
 def _is_producers(stmt: Stmt) -> bool:
@@ -20,3 +21,12 @@ def split_roles(body: Block) -> tuple[Block, Block]:
     """(producer, consumers); the producer is empty if there are no channels."""
     consumers = transform(body, lambda stmt: [] if _is_producers(stmt) else [stmt])
     return backward_slice(body, _is_producers), without_dead_code(consumers)
+
+
+def split_issuer(consumer: Block) -> tuple[Block, Block]:
+    """(issuer, consumers). The issuer also reads the channels that tell it which tile comes next."""
+    own = {stmt for wrapper in walk(consumer) if isinstance(wrapper, ByIssuer) for stmt in walk(wrapper.body)}
+    messages = read(stmt for stmt in walk(backward_slice(consumer, own.__contains__)) if isinstance(stmt, Let))
+    own |= {s for s in walk(consumer) if isinstance(s, ChannelOp) and not messages.isdisjoint(s.channel.tiles)}
+    issuer = transform(backward_slice(consumer, own.__contains__), lambda s: s.body if isinstance(s, ByIssuer) else [s])
+    return issuer, without_dead_code(transform(consumer, lambda stmt: [] if isinstance(stmt, ByIssuer) else [stmt]))

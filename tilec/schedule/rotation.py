@@ -40,12 +40,12 @@ def rotate_loops(body: Block, context: Context) -> Block:
     def rule(loop: Stmt) -> Block:
         if not isinstance(loop, For) or escapes(loop.body) or not any(isinstance(s, ChannelOp) for s in loop.body):
             return (loop,)
-        gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue]
+        gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.is_asynchronous]
         operands = {buffer for gemm in gemms for buffer in touched([gemm]) if buffer.scope == "fragment"}
         if not gemms:
             return (loop,)
         if all(stmt in gemms or operands.isdisjoint(touched([stmt])) for stmt in loop.body):
-            return _release_late(loop, context)
+            return _release_late(loop, context) if any(gemm.queue for gemm in gemms) else (loop,)
         return _rotate(loop, gemms, context) if len(gemms) > 1 else (loop,)
 
     return transform(body, rule)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tilec.dtypes import int32
 from tilec.errors import ResourceError
+from tilec.hardware import tmem
 from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
+from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context
 from tilec.ir.scheduled import Channel, ChannelOp, WarpStore
 from tilec.ir.stmt import LOOPS, Block, For, OnThreads, Parallel, touched, walk, walk_paths
 from tilec.layout.shared import SharedLayout
-from tilec.schedule.explicit import synchronises_by_hand
 
 MBARRIER_BYTES = 8
 ROOM_FOR_BARRIERS = 512
@@ -21,6 +23,12 @@ ROOM_FOR_BARRIERS = 512
 @dataclass(frozen=True)
 class Storage:
     spans: dict[Buffer, range]  # in bytes
+    columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory
+    tmem_address: Buffer | None = None  # where the allocation's address is written
+
+    @property
+    def tmem_allocation(self) -> int:
+        return tmem.allocation(max(span.stop for span in self.columns.values())) if self.columns else 0
 
     @property
     def nbytes(self) -> int:
@@ -63,15 +71,38 @@ def plan_storage(consumer: Block, context: Context) -> Storage:
         if Storage(spans).overlap(a, b):
             early, late = sorted((a, b), key=live.__getitem__)
             context.remarks.applied("storage", late.loc, f"`{late.name}` reuses the shared memory of `{early.name}`")
-    for channel in channels_of(consumer):
-        for barriers in (channel.full, channel.empty):
-            start = -(-Storage(spans).nbytes // MBARRIER_BYTES) * MBARRIER_BYTES
-            spans[barriers] = range(start, start + MBARRIER_BYTES * channel.stages)
-            context.tiles[barriers] = SharedLayout(barriers.extents, MBARRIER_BYTES)
-    storage = Storage(spans)
+    return completed(Storage(spans), consumer, context)
+
+
+def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
+    """With the barriers that have no place yet, and the columns of tensor memory."""
+    spans, columns, address = dict(storage.spans), _columns(consumer, context), storage.tmem_address
+    if columns and address is None:
+        address = Buffer.new("tmem_address", (), int32, "shared")
+    barriers = [side for channel in channels_of(consumer) for side in (channel.full, channel.empty)]
+    for array in (array for array in (*barriers, address) if array is not None and array not in spans):
+        start = -(-Storage(spans).nbytes // MBARRIER_BYTES) * MBARRIER_BYTES
+        context.tiles[array] = SharedLayout(array.extents, array.dtype.bytes)
+        spans[array] = range(start, start + context.tiles[array].nbytes)
+    storage = Storage(spans, columns, address)
     if storage.nbytes > context.target.shared_bytes:
-        raise _too_large(storage, list(live), consumer, context)
+        raise _too_large(storage, list(_live_ranges(consumer, context)), consumer, context)
     return storage
+
+
+def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
+    columns: dict[Buffer, range] = {}
+    end = 0
+    for tile in (buffer for buffer in touched(consumer) if buffer.scope == "tmem"):
+        columns[tile] = range(start := tmem.aligned(end), end := start + context.tmem[tile].columns)
+    if end > tmem.COLUMNS:
+        raise ResourceError(
+            f"the tiles need {end} columns of tensor memory, which has {tmem.COLUMNS}",
+            context.kernel.loc,
+            *(f"`{tile.name}` (line {tile.loc.line}) takes {len(span)}." for tile, span in columns.items()),
+            "Use smaller tiles.",
+        )
+    return columns
 
 
 def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, int]]:

@@ -7,9 +7,10 @@ TMA can store the box, and no other statement touches the tensor.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilec.dtypes import int32, uint32
-from tilec.hardware.mma import MMA_N, Atom
+from tilec.hardware.mma import ATOMS, MMA_N
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
@@ -21,15 +22,12 @@ from tilec.ir.stmt import (
     Barrier,
     Block,
     Collective,
-    Gemm,
-    GemmPlan,
     Let,
     Parallel,
     Stmt,
     parallel,
     read,
     store,
-    walk,
 )
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
@@ -37,10 +35,17 @@ from tilec.schedule.sessions import find_sessions
 from tilec.schedule.storage import channels_of, spare_shared_bytes
 from tilec.schedule.stores import other_user
 from tilec.selection.copies import move_of, only_store, tensor_copy
-from tilec.selection.gemms import atom_of
 
 ROWS = 16  # of a warp's piece
 PIECE_WIDTHS = (128, 64, 32)  # bytes
+ATOM = ATOMS[0].accumulator(ROWS, MMA_N, 1, 1)
+
+
+class _Share(NamedTuple):
+    """What the first warp holds: 16 rows from each of `tops`, and so many columns."""
+
+    tops: list[int]
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class _Result:
 
     source: Parallel
     sink: Parallel
-    plan: GemmPlan
+    share: _Share
     in_loop: bool
 
 
@@ -70,23 +75,25 @@ def _tensor(sink: Parallel) -> Buffer:
 
 
 def _results(body: Block, context: Context) -> list[_Result]:
-    gemms = [(stmt.plan, atom_of(stmt, context)) for stmt in walk(body) if isinstance(stmt, Gemm) and stmt.plan]
     results = []
     for sink, parents, threads in context.walk(body):
         stmt = only_store(sink.body) if isinstance(sink, Parallel) and len(sink.vars) == 2 else None
         if not isinstance(sink, Parallel) or stmt is None or stmt.place.buffer.scope != "global":
             continue
         source = _staged_by(sink, body) or sink
-        plan = next((plan for plan, atom in gemms if _is_accumulator_layout(source.layout, plan, atom)), None)
-        if plan and threads == context.block:
-            results.append(_Result(source, sink, plan, any(isinstance(parent, LOOPS) for parent in parents)))
+        if threads == context.block and (share := _share_of(source.layout)):
+            results.append(_Result(source, sink, share, any(isinstance(parent, LOOPS) for parent in parents)))
     return results
 
 
-def _is_accumulator_layout(layout: FragmentLayout | None, plan: GemmPlan, atom: Atom) -> bool:
-    if layout is None or atom.m != ROWS or len(layout.shape) != 2:
-        return False
-    return layout == atom.accumulator(layout.shape[0], layout.shape[1], plan.warps_m, plan.warps_n)
+def _share_of(layout: FragmentLayout | None) -> _Share | None:
+    """If each warp holds whole 16 x 8 atoms of an accumulator, in bands of adjacent columns."""
+    if layout is None or layout.thread_digits[:2] != ATOM.thread_digits or len(layout.shape) != 2:
+        return None
+    held = set(map(tuple, layout.elements[0].tolist()))
+    tops, columns = sorted({row // ROWS * ROWS for row, _ in held}), max(column for _, column in held) // MMA_N + 1
+    atoms = {(top + i, n * MMA_N + j) for top in tops for n in range(columns) for i, j in ATOM.elements[0].tolist()}
+    return _Share(tops, columns * MMA_N) if held == atoms and layout.replicas == 1 else None
 
 
 def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
@@ -106,11 +113,11 @@ def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
 
 
 def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
-    source, sink, plan, loc = result.source, result.sink, result.plan, result.sink.loc
+    source, sink, (tops, share), loc = result.source, result.sink, result.share, result.sink.loc
     value, target = only_store(source.body), only_store(sink.body)
     assert value is not None and target is not None and source.layout is not None
     tensor, (rows, columns), size = target.place.buffer, source.shape, target.place.dtype.bytes
-    share, warps = columns // plan.warps_n, plan.warps_m * plan.warps_n
+    held, warps = source.layout, source.layout.threads // WARP
     width = next((nbytes for nbytes in PIECE_WIDTHS if nbytes <= share * size), PIECE_WIDTHS[-1]) // size
 
     removed = Edits()
@@ -142,13 +149,15 @@ def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
     def piece(top: int, left: int) -> Stmt:
         def stage(at: tuple[Var, ...]) -> list[Stmt]:
             warp, i, j = at
-            element = packed[top + warp % plan.warps_m * ROWS + i, warp // plan.warps_m * share + left + j]
+            row, column = held.element(warp * WARP, 0)
+            element = packed[row + top + i, column + left + j]
             return [store(staging[warp * buffers + turn, i, j], element, loc)]
 
         warp, corner = context.kernel.thread // WARP, list(box.tensor.start)
         (row_dim, _), (column_dim, _) = box.pairs
-        corner[row_dim] += top + warp % plan.warps_m * ROWS
-        corner[column_dim] += warp // plan.warps_m * share + left
+        row, column = held.element(warp * WARP, 0)
+        corner[row_dim] += row + top
+        corner[column_dim] += column + left
         extents = tuple({row_dim: ROWS, column_dim: width}.get(dim, 1) for dim in range(len(corner)))
         copy = replace(
             box,
@@ -178,7 +187,7 @@ def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
     edits.replaced[source] = []
     edits.replaced[sink] = [
         replace(source, body=(store(packed[source.vars], value.value, source.loc),)),
-        *(piece(top, left) for top in range(0, rows, ROWS * plan.warps_m) for left in lefts),
+        *(piece(top, left) for top in tops for left in lefts),
     ]
     return edits.apply(body)
 

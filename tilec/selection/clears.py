@@ -1,4 +1,4 @@
-"""Lets a wgmma start its accumulator afresh, in place of a loop that sets it first."""
+"""Lets wgmma or tcgen05 start its accumulator afresh, in place of a loop that sets it first."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _is_zero(value: Expr) -> bool:
 
 
 def _adds_to(stmt: Stmt, acc: Buffer) -> bool:
-    if not isinstance(stmt, Gemm) or stmt.queue is None or stmt.clear != FALSE:
+    if not isinstance(stmt, Gemm) or not stmt.is_asynchronous or stmt.clear != FALSE:
         return False
     return stmt.c == acc.whole() and acc not in (stmt.a.buffer, stmt.b.buffer)
 

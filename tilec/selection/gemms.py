@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from tilec.dtypes import float16, float32, uint32
 from tilec.errors import ProgramError
-from tilec.hardware.mma import MMA_N, WGMMA_K_BYTES, WGMMA_M, Atom, atom_for
+from tilec.hardware.mma import MMA_N, WGMMA_M, Atom, atom_for
 from tilec.hardware.targets import WARP, WARPGROUP, Feature
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import TRUE, Expr, Var, as_expr, cast, op, reinterpret
 from tilec.ir.stmt import (
+    LOOPS,
     Block,
     For,
     Gemm,
@@ -29,20 +30,57 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.layout.shared import CHUNK, SharedLayout
+from tilec.selection.panels import shared_operands, usable_panels
+from tilec.selection.tcgen05 import Tcgen05Selector
 
 TF32_BITS = 0xFFFFE000
+Split = tuple[int, int]  # warps along M and along N
 
 
 def select_gemms(body: Block, context: Context) -> Block:
     chained = _chained(body)
-    partitions: dict[Buffer, tuple[int, int]] = {}
+    partitions: dict[Buffer, Split] = {}
     selected: dict[Stmt, list[Stmt]] = {}
-    for gemm, _, threads in context.walk(body):
-        if isinstance(gemm, Gemm):
-            policy = WarpPolicy.FullRow if gemm in chained else gemm.policy
-            selected[gemm] = _select(replace(gemm, policy=policy), threads, partitions, context)
+    tcgen05 = Tcgen05Selector(body, context) if context.target.has(Feature.TCGEN05) else None
+    for gemm, parents, threads in context.walk(body):
+        if not isinstance(gemm, Gemm):
+            continue
+        before, step, after = _widened(gemm, threads, context)
+        if tcgen05 and not gemm.by_hand and (chosen := tcgen05.select(step, gemm, threads)):
+            steps: list[Stmt] = [chosen]
+        else:
+            step = replace(step, policy=WarpPolicy.FullRow) if gemm in chained else step
+            steps = _select(_oriented(step, parents, threads, context), threads, partitions, context)
+        selected[gemm] = [*before, *steps, *after]
     return replace_statements(body, selected)
+
+
+def _widened(gemm: Gemm, threads: Threads, context: Context) -> tuple[list[Stmt], Gemm, list[Stmt]]:
+    """An accumulator of a type that no instruction has is copied to a wider one, and back."""
+    acc, loc, accumulators = gemm.c.buffer, gemm.loc, atom_of(gemm, context).accumulators
+    if acc.dtype in accumulators or not threads.are_whole():
+        return [], gemm, []
+    wide = Buffer.new(f"{acc.name}_wide", gemm.c.extents[-2:], accumulators[0], "fragment", loc).whole()
+    return [] if gemm.clear == TRUE else [copy(gemm.c, wide, loc)], replace(gemm, c=wide), [copy(wide, gemm.c, loc)]
+
+
+def _oriented(gemm: Gemm, parents: tuple[Stmt, ...], threads: Threads, context: Context) -> Gemm:
+    """wgmma needs 64 rows but only 8 columns, so a tile of few rows may run as the transposed product."""
+    if gemm.mnk[0] >= WGMMA_M or gemm.by_hand or not context.target.has(Feature.WGMMA):
+        return gemm
+    swapped = replace(gemm, a=gemm.b, b=gemm.a, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
+    swapped, atom = replace(swapped, transpose_c=True), atom_of(gemm, context)
+    obstacle = _wgmma_obstacle(swapped, atom, threads, context)
+    if not obstacle and gemm.b.buffer.scope != "shared":
+        obstacle = f"`{gemm.b.buffer.name}` is a fragment"
+    if not obstacle and not _wgmma_splits(swapped, atom, threads, context)[1]:
+        obstacle = f"wgmma cannot divide {gemm.mnk[1]} x {gemm.mnk[0]} either"
+    loop = next((parent for parent in reversed(parents) if isinstance(parent, LOOPS)), None)
+    others = (stmt for stmt in walk([loop] if loop else []) if not isinstance(stmt, Gemm) or stmt.c != gemm.c)
+    is_alone = loop and not any(access.buffer is gemm.c.buffer for stmt in others for access in stmt.accesses())
+    doubt = None if is_alone else "its rows would lie across warps, which pays only in a loop that just accumulates"
+    benefit = f"its {gemm.mnk[0]} rows become the columns of a wgmma"
+    return swapped if context.decide("swap_operands", gemm.loc, benefit, obstacle, doubt) else gemm
 
 
 def atom_of(gemm: Gemm, context: Context) -> Atom:
@@ -78,27 +116,20 @@ def _chained(body: Block) -> set[Gemm]:
     return chained
 
 
-def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, int]], context: Context) -> list[Stmt]:
+def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], context: Context) -> list[Stmt]:
     atom, acc, loc = atom_of(gemm, context), gemm.c.buffer, gemm.loc
     if gemm.by_hand and (reason := _wgmma_obstacle(gemm, atom, threads, context)):
         raise _no_wgmma(reason, gemm)
     if not threads.are_whole():
         context.remarks.slow("gemm", loc, f"{threads} are not whole warps, so this GEMM runs without tensor cores")
         return _scalar_gemm(gemm)
-    if acc.dtype not in atom.accumulators:
-        wide = Buffer.new(f"{acc.name}_wide", gemm.c.extents[-2:], atom.accumulators[0], "fragment", loc).whole()
-        before = [] if gemm.clear == TRUE else [copy(gemm.c, wide, loc)]
-        return [*before, *_select(replace(gemm, c=wide), threads, partitions, context), copy(wide, gemm.c, loc)]
 
-    def best(options: list[tuple[int, int]]) -> tuple[int, int]:
+    def best(options: list[Split]) -> Split:
         choice = partitions.get(acc)
         return choice if choice is not None and choice in options else min(options, key=_preference(gemm, atom))
 
-    warps = threads.size // WARP
-    splits = [(warps_m, warps // warps_m) for warps_m in range(1, warps + 1) if warps % warps_m == 0]
     obstacle = _wgmma_obstacle(gemm, atom, threads, context)
-    fitting = [] if obstacle else [split for split in splits if _wgmma_divides(gemm, atom, *split)]
-    addressable = [split for split in fitting if all(_panels(gemm, atom, split[1], context).values())]
+    fitting, addressable = ([], []) if obstacle else _wgmma_splits(gemm, atom, threads, context)
     if addressable:
         if gemm.policy == WarpPolicy.Square:  # each wgmma reads its own operands, so the widest reads least
             gemm = replace(gemm, policy=WarpPolicy.FullRow)
@@ -111,7 +142,7 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, in
         )
         raise _no_wgmma("no matrix descriptor can address its tiles in their layouts" if fitting else undivided, gemm)
     else:
-        plan = GemmPlan("mma", *best(splits))
+        plan = GemmPlan("mma", *best(_splits(threads)))
         name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k}"
         if fitting:
             tiles = " or ".join(
@@ -134,14 +165,25 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, tuple[int, in
     return [replace(gemm, plan=plan)]
 
 
+def _splits(threads: Threads) -> list[Split]:
+    warps = threads.size // WARP
+    return [(warps_m, warps // warps_m) for warps_m in range(1, warps + 1) if warps % warps_m == 0]
+
+
+def _wgmma_splits(gemm: Gemm, atom: Atom, threads: Threads, context: Context) -> tuple[list[Split], list[Split]]:
+    """Those that divide the GEMM into instructions, and those of them whose tiles a descriptor can address."""
+    fitting = [split for split in _splits(threads) if _wgmma_divides(gemm, atom, *split)]
+    return fitting, [split for split in fitting if all(_panels(gemm, atom, split[1], context).values())]
+
+
 def _no_wgmma(reason: str, gemm: Gemm) -> ProgramError:
     return ProgramError(f"this GEMM cannot run as wgmma: {reason}", gemm.loc, "T.gemm falls back to mma.sync.")
 
 
-def _preference(gemm: Gemm, atom: Atom) -> Callable[[tuple[int, int]], tuple[int, ...]]:
+def _preference(gemm: Gemm, atom: Atom) -> Callable[[Split], tuple[int, ...]]:
     """The least padding, and then the program's policy."""
 
-    def key(split: tuple[int, int]) -> tuple[int, ...]:
+    def key(split: Split) -> tuple[int, ...]:
         steps_m, steps_n = atom.steps(*gemm.mnk[:2], *split)
         wishes = {
             WarpPolicy.FullRow: split[1],
@@ -172,12 +214,6 @@ def _wgmma_obstacle(gemm: Gemm, atom: Atom, threads: Threads, context: Context) 
     return None
 
 
-def shared_operands(gemm: Gemm) -> list[tuple[Region, bool]]:
-    """The operands in shared memory, and whether K is the last dimension of each."""
-    operands = [(gemm.a, not gemm.transpose_a), (gemm.b, gemm.transpose_b)]
-    return [(region, k_major) for region, k_major in operands if region.buffer.scope == "shared"]
-
-
 def _wgmma_divides(gemm: Gemm, atom: Atom, warps_m: int, warps_n: int) -> bool:
     m, n, _ = gemm.mnk
     whole = warps_m % (WARPGROUP // WARP) == 0 and m % (atom.m * warps_m) == 0 and n % warps_n == 0
@@ -185,27 +221,7 @@ def _wgmma_divides(gemm: Gemm, atom: Atom, warps_m: int, warps_n: int) -> bool:
 
 
 def _panels(gemm: Gemm, atom: Atom, warps_n: int, context: Context) -> dict[Buffer, set[int]]:
-    """The swizzles of each shared operand that suit this GEMM, the earlier ones and the user."""
-    allowed: dict[Buffer, set[int]] = {}
-    for region, k_major in shared_operands(gemm):
-        tile, size = region.buffer, region.buffer.dtype.bytes
-        layouts = [context.tiles[tile]] if tile in context.tiles else SharedLayout.candidates(tile.extents, size)
-        panels = {layout.panel for layout in layouts if layout.panel}
-        corner = context.multiple(region.start[-1]) * size
-        if k_major:
-            panels = {panel for panel in panels if corner % min(panel, WGMMA_K_BYTES) == 0}
-        else:
-            # An instruction starts at the edge of a panel, or stays within one.
-            width = size * (WGMMA_M if region is gemm.a else atom.wgmma_width(gemm.mnk[1] // warps_n) or 0)
-            alone = width == region.extents[-1] * size
-            panels = {
-                panel
-                for panel in panels
-                if (corner % panel == 0 and (alone or width % panel == 0))
-                or (panel % width == 0 and corner % width == 0 and width >= CHUNK)
-            }
-        allowed[tile] = panels & allowed.get(tile, context.panels.get(tile, panels))
-    return allowed
+    return usable_panels(gemm, WGMMA_M, atom.wgmma_width(gemm.mnk[1] // warps_n) or 0, context)
 
 
 def _scalar_gemm(gemm: Gemm) -> list[Stmt]:

@@ -4,51 +4,22 @@ from __future__ import annotations
 
 import functools
 import textwrap
-from collections.abc import Callable
 
 from tilec import dtypes as t
 from tilec.backends import library
 from tilec.backends.addresses import registers_of
-from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
+from tilec.backends.calls import Helper, helper, pointer, run
+from tilec.backends.descriptors import bind_descriptor
 from tilec.backends.state import Site, unrolled
 from tilec.errors import Loc
-from tilec.hardware.mma import PTX_TYPES, WGMMA_M, WGMMA_SWIZZLE_CODES, descriptor_offsets, operand_type
+from tilec.hardware.mma import PTX_TYPES, WGMMA_M, operand_type
 from tilec.hardware.targets import WARP, WARPGROUP
-from tilec.ir.buffer import Buffer, Region
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.explicit import WgmmaForm
-from tilec.ir.expr import Expr, Var, as_expr, cast, lt, negate, op
-from tilec.ir.stmt import Block, Gemm, Let, Stmt
+from tilec.ir.expr import Expr, lt, negate, op
+from tilec.ir.stmt import Block, Gemm, Stmt
 from tilec.selection.gemms import atom_of
-
-DESCRIPTOR = helper(
-    """
-    // Names a matrix in shared memory. The offsets are in bytes.
-    template <int SWIZZLE, int LEADING, int STRIDE>
-    DEVICE unsigned long long initialize_wgmma_descriptor(const void* start) {
-      const unsigned low = (shared_address(start) & 0x3ffff) >> 4 | LEADING >> 4 << 16;
-      return (unsigned long long)(STRIDE >> 4 | (unsigned)SWIZZLE << 30) << 32 | low;
-    }
-    """,
-    library.SHARED_ADDRESS,
-)
-DESCRIPTOR_AT = helper("""
-    // Only the low word moves, so the high one stays a constant.
-    DEVICE unsigned long long descriptor_at(unsigned long long descriptor, int bytes) {
-      unsigned long long moved;
-      asm("mov.b64 %0, {%1, %2};" : "=l"(moved)
-          : "r"((unsigned)descriptor + (bytes >> 4)), "r"((unsigned)(descriptor >> 32)));
-      return moved;
-    }
-""")
-
-
-def descriptor(corner: Expr, panel: int, leading: int, stride: int) -> Expr:
-    return DESCRIPTOR(corner, dtype=t.uint64, template=f"{WGMMA_SWIZZLE_CODES[panel]}, {leading}, {stride}")
-
-
-def moved(descriptor: Expr, nbytes: Expr) -> Expr:
-    return DESCRIPTOR_AT(descriptor, nbytes, dtype=t.uint64)
 
 
 def pin(fragment: Buffer, context: Context, loc: Loc) -> Stmt:
@@ -66,12 +37,12 @@ def emit(gemm: Gemm, site: Site) -> Block:
     acc, in_registers = context.registers_of(gemm.c.buffer), gemm.a.buffer.scope == "fragment"
     first_row, first_column = site.warp % warps_m // (WARPGROUP // WARP) * WGMMA_M, site.warp // warps_m * columns
 
-    setup, b_at = _descriptor(gemm.b, gemm.transpose_b, first_column, context, loc)
+    setup, b_at = bind_descriptor(gemm.b, gemm.transpose_b, first_column, context, loc)
     if in_registers:
         held, per_step = context.registers_of(gemm.a.buffer), 4 * atom.per_register
         setup.append(pin(gemm.a.buffer, context, loc))
     else:
-        a_setup, a_at = _descriptor(gemm.a, not gemm.transpose_a, first_row, context, loc)
+        a_setup, a_at = bind_descriptor(gemm.a, not gemm.transpose_a, first_row, context, loc)
         setup = a_setup + setup
     a_transposed = None if in_registers else gemm.transpose_a
     types = gemm.a.buffer.dtype, gemm.b.buffer.dtype, acc.dtype
@@ -100,30 +71,6 @@ def emit(gemm: Gemm, site: Site) -> Block:
         *unrolled("k", k // atom.k, one_step, loc),
         run(library.WGMMA_COMMIT(), loc),
     )
-
-
-def _descriptor(
-    region: Region, k_major: bool, first: Expr, context: Context, loc: Loc
-) -> tuple[list[Stmt], Callable[[Expr, Expr], Expr]]:
-    """Binds the descriptor of a warpgroup's share, and moves it by rows or columns, and along K."""
-    layout = context.tiles[region.buffer]
-    assert layout.panel is not None
-
-    def corner(across: Expr | int, k: Expr | int) -> tuple[Expr, ...]:
-        element = region.at((first + across, k) if k_major else (k, first + across))
-        return tuple(cast(index, t.int32) for index in element.args)
-
-    offsets = descriptor_offsets(layout.shape[-2], layout.panel, k_major)
-    bound = Var(f"{region.buffer.name}_descriptor", t.uint64)
-    value = descriptor(engine_pointer(region.buffer[corner(0, 0)]), layout.panel, *offsets)
-
-    def at(across: Expr, k: Expr) -> Expr:
-        distance = as_expr(
-            layout.offset(corner(across, k), swizzled=False) - layout.offset(corner(0, 0), swizzled=False)
-        )
-        return moved(bound, distance * layout.itemsize)
-
-    return [Let(bound, value, loc=loc)], at
 
 
 @functools.cache

@@ -1,0 +1,60 @@
+"""Joins the lowered roles into one kernel body, behind the setup of their channels."""
+
+from __future__ import annotations
+
+from tilec.backends import clusters, library, sync
+from tilec.backends.calls import Comment, Helper, run
+from tilec.backends.state import Site
+from tilec.dtypes import bool_
+from tilec.hardware.targets import WARP
+from tilec.ir.expr import Op, all_of, as_expr
+from tilec.ir.stmt import Block, If, Stmt, guarded
+from tilec.schedule.plan import Schedule
+from tilec.schedule.storage import channels_of
+
+
+def joined(schedule: Schedule, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:
+    """The producer is one thread of the first added warp, and the issuer of tcgen05.mma is the second warp."""
+    loc, plan, warps = site.context.kernel.loc, schedule.registers, site.threads.size // WARP
+    if not (channels := channels_of(schedule.consumer + schedule.issuer)):
+        return consumer
+
+    def is_warp(test: str, number: int) -> Op:
+        """Built without simplifying: `warp` claims to be a consumer's."""
+        return Op(test, (site.warp, as_expr(number)), bool_)
+
+    is_loader = all_of([is_warp("eq", warps if producer else 0), library.ELECT(dtype=bool_)])
+    setup: list[Stmt] = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
+    readers = {schedule.consumer: warps, schedule.issuer: 1}
+    setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, readers, loc)]
+    meet = [library.SYNC_BLOCK()]
+    if any(channel.blocks > 1 for channel in channels):
+        meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]
+    head = If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc), *(run(call, loc) for call in meet)
+
+    def started(scheduled: Block, block: Block) -> Block:
+        own = (channel for channel in channels if channel in channels_of(scheduled))
+        positions = (stmt for channel in own for stmt in sync.start_position(channel, block is producer, loc))
+        return (
+            *positions,
+            *[run(library.DEPENDENT_LAUNCH(), loc)] * (schedule.dependent_launch and bool(producer)),
+            *block,
+        )
+
+    def role(note: str, change: Helper, registers: int | None) -> Block:
+        return Comment(note, loc=loc), *([run(change(template=registers), loc)] if registers else [])
+
+    if not producer:
+        return *head, *started(schedule.consumer, consumer)
+    own = (
+        *role("the program's own threads", library.GROW_REGISTERS, plan.consumer),
+        *started(schedule.consumer, consumer),
+    )
+    added = (
+        *role("the producer", library.SHRINK_REGISTERS, plan.producer),
+        *guarded(is_loader, started(schedule.producer, producer), loc),
+    )
+    if issuer:
+        issues = Comment("the issuer of the MMAs", loc=loc), *started(schedule.issuer, issuer)
+        added += guarded(is_warp("eq", warps + 1), issues, loc)
+    return *head, If(is_warp("lt", warps), own, added, loc=loc)

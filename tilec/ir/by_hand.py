@@ -1,0 +1,46 @@
+"""Whether a program orders its own threads, so that the compiler must keep its hands off the schedule."""
+
+from __future__ import annotations
+
+import math
+
+from tilec.ir import explicit as ir
+from tilec.ir.context import Context
+from tilec.ir.stmt import Atomic, Barrier, Block, Collective, Extern, Forever, Jump, Stmt, walk
+
+_SYNCHRONISING = (
+    ir.MbarrierOp, ir.NamedArrive, ir.ClusterBarrier, ir.GridBarrier, ir.DependentLaunch, ir.RegisterBudget,
+    ir.RemoteCopy, ir.CommitGroup, ir.WaitGroups, ir.SetDescriptor,
+)  # fmt: skip
+
+
+def synchronises_by_hand(body: Block, context: Context) -> str | None:
+    """Why the compiler may add no roles, persistence or clusters to this kernel, and overlay none of its tiles."""
+    if not context.options.insert_barriers:
+        return "the program places its own barriers"
+    if has_cluster(context):
+        return "the program forms its own clusters"
+    for loop in (stmt for stmt in walk(context.kernel.body) if isinstance(stmt, Forever)):
+        if any(
+            isinstance(stmt, Atomic) and stmt.result and stmt.place.buffer.scope == "global" for stmt in walk(loop.body)
+        ):
+            return f"the loop of line {loop.loc.line} may wait for another block by hand"
+    for stmt in walk(body):
+        counts_threads = (
+            (isinstance(stmt, Barrier) and stmt.number is not None)
+            or (isinstance(stmt, Collective) and stmt.name.startswith("block_"))
+            or (isinstance(stmt, Extern) and any("__syncthreads" in text for text in context.kernel.prelude))
+        )
+        if counts_threads or (isinstance(stmt, Jump) and stmt.kind == "return"):
+            return f"line {stmt.loc.line} synchronises or ends the block's threads by hand"
+        if is_own_schedule(stmt):
+            return f"line {stmt.loc.line} schedules by hand"
+    return None
+
+
+def is_own_schedule(stmt: Stmt) -> bool:
+    return stmt.by_hand or isinstance(stmt, _SYNCHRONISING)
+
+
+def has_cluster(context: Context) -> bool:
+    return math.prod(context.kernel.cluster) > 1

@@ -1,0 +1,131 @@
+"""Whether a GEMM into a fragment can run as tcgen05.mma, with its accumulator moved to tensor memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.dtypes import uint8
+from tilec.hardware import tcgen05, tmem
+from tilec.hardware.targets import WARPGROUP
+from tilec.hardware.tcgen05 import Form
+from tilec.ir.buffer import Buffer
+from tilec.ir.by_hand import synchronises_by_hand
+from tilec.ir.context import Context, Threads
+from tilec.ir.stmt import Block, Gemm, GemmPlan
+from tilec.ir.taint import divergence
+from tilec.layout.fragment import FragmentLayout
+from tilec.layout.tmem import TmemLayout
+from tilec.selection.panels import shared_operands, usable_panels
+
+ROW_STEP = 8  # at which a descriptor may start; finer steps are not documented
+
+
+def form_of(gemm: Gemm) -> Form | None:
+    """The largest instruction that divides the GEMM."""
+    m, n, _ = gemm.mnk
+    if (rows := tcgen05.atom_rows(m)) is None:
+        return None
+    a, b, accumulator = (operand.buffer.dtype for operand in (gemm.a, gemm.b, gemm.c))
+    form = Form(a, b, accumulator, rows, n, gemm.transpose_a, not gemm.transpose_b, gemm.a.buffer.scope != "shared")
+    widths = range(tcgen05.MOST_COLUMNS, 0, -form.n_step)
+    return next((replace(form, n=width) for width in widths if n % width == 0), None)
+
+
+def tmem_layouts(gemm: Gemm) -> tuple[TmemLayout, TmemLayout]:
+    """Of the accumulator, and of a left operand that comes from registers."""
+    (m, n, k), rows = gemm.mnk, tcgen05.atom_rows(gemm.mnk[0])
+    assert rows is not None
+    return tcgen05.accumulator_layout((m, n), gemm.c.buffer.dtype, rows), TmemLayout(
+        (m, k), gemm.a.buffer.dtype.bytes, rows
+    )
+
+
+def transfers(gemm: Gemm, threads: int) -> tuple[tmem.Transfer | None, tmem.Transfer | None]:
+    sums, operand = tmem_layouts(gemm)
+    from_registers = gemm.a.buffer.scope == "fragment"
+    return tmem.whole_transfer(sums, threads, True), tmem.whole_transfer(
+        operand, threads, False
+    ) if from_registers else None
+
+
+def fragment_layouts(gemm: Gemm, threads: int) -> tuple[FragmentLayout, FragmentLayout | None]:
+    sums, operand = transfers(gemm, threads)
+    assert sums is not None
+    return sums.layout, operand.layout if operand else None
+
+
+class Tcgen05Selector:
+    """Hands out the columns of tensor memory to a kernel's GEMMs, first come first served."""
+
+    def __init__(self, body: Block, context: Context) -> None:
+        self._context, self._by_hand = context, synchronises_by_hand(body, context)
+        self._divergence = divergence(body, context.kernel.thread)
+        self._columns: dict[tuple[Buffer, bool], int] = {}  # by the fragment, and whether it is an operand
+        self._kinds: dict[Buffer, tuple[str, int]] = {}
+
+    def select(self, gemm: Gemm, original: Gemm, threads: Threads) -> Gemm | None:
+        """The GEMM with its plan, if it can have one. `original` is the program's statement that it stands for."""
+        remarks, chosen = self._context.remarks, self._planned(gemm, original, threads)
+        if isinstance(chosen, Gemm):
+            return chosen
+        has_kind = tcgen05.kind_for(gemm.a.buffer.dtype, gemm.b.buffer.dtype) is not None
+        is_avoidable = self._context.options.tcgen05 and gemm.mnk[0] >= min(tcgen05.ROWS) and has_kind
+        (remarks.slow if is_avoidable else remarks.declined)("tcgen05", gemm.loc, f"{chosen}, so mma.sync runs")
+        return None
+
+    def _planned(self, gemm: Gemm, original: Gemm, threads: Threads) -> Gemm | str:
+        context = self._context
+        if not context.options.tcgen05:
+            return "tcgen05 is switched off"
+        if self._by_hand:
+            return f"{self._by_hand}, and only T.alloc_tmem uses tensor memory in such a kernel"
+        if threads != context.block or not threads.are_whole(WARPGROUP) or self._divergence.controls(original):
+            return f"it is not run by a whole block of whole warpgroups of {WARPGROUP}"
+        if gemm.b.buffer.scope != "shared":
+            return f"`{gemm.b.buffer.name}` is a fragment, and tcgen05 reads B from shared memory"
+        if uint8 in (gemm.a.buffer.dtype, gemm.b.buffer.dtype):
+            return "no other compiler's kernel confirms tcgen05's code for uint8"
+        if obstacle := instruction_obstacle(gemm, context):
+            return obstacle
+        form, (m, n, k) = form_of(gemm), gemm.mnk
+        assert form is not None
+        if self._kinds.get(gemm.c.buffer, (form.kind.name, form.n)) != (form.kind.name, form.n):
+            return f"another kind of instruction adds to `{gemm.c.buffer.name}`, and the two would keep no order"
+        sums, operand = transfers(gemm, threads.size)
+        if sums is None or (form.a_in_tmem and operand is None):
+            return f"{threads.size // WARPGROUP} warpgroups cannot divide {m} x {n if sums is None else k} evenly"
+        layouts = zip(((gemm.c.buffer, False), (gemm.a.buffer, True)), tmem_layouts(gemm), strict=True)
+        wanted = {key: tmem.aligned(layout.columns) for key, layout in layouts if key[0].scope == "fragment"}
+        if (total := sum({**self._columns, **wanted}.values())) > tmem.COLUMNS:
+            return f"the kernel would need {total} columns of tensor memory, which has {tmem.COLUMNS}"
+        self._columns.update(wanted)
+        self._kinds[gemm.c.buffer] = form.kind.name, form.n
+        context.panels.update(usable_panels(gemm, form.m, form.n, context))
+        where = f"`{gemm.c.buffer.name}`" + f" and `{gemm.a.buffer.name}`" * form.a_in_tmem
+        context.remarks.applied("gemm", gemm.loc, f"{form}, with {where} in tensor memory")
+        return replace(gemm, plan=GemmPlan("tcgen05"))
+
+
+def instruction_obstacle(gemm: Gemm, context: Context) -> str | None:
+    """Why no tcgen05.mma takes these types, shapes and tiles."""
+    a, (m, n, k) = gemm.a.buffer, gemm.mnk
+    kind = tcgen05.kind_for(a.dtype, gemm.b.buffer.dtype)
+    if kind is None or not context.target.has(kind.needs):
+        return f"tcgen05 on {context.target} does not take {a.dtype}"
+    if gemm.c.buffer.dtype not in kind.accumulators:
+        return f"tcgen05 does not add products of {a.dtype} in {gemm.c.buffer.dtype}"
+    if (form := form_of(gemm)) is None:
+        return f"no tcgen05 instruction divides {m} x {n}: it has 64 or 128 rows, and columns in steps of 8 or 16"
+    if k % form.k:
+        return f"K = {k} is no multiple of {form.k}"
+    if form.a_in_tmem and gemm.transpose_a:
+        return f"`{a.name}` is transposed, and tcgen05 transposes only what is in shared memory"
+    for region, k_major in shared_operands(gemm):
+        if not k_major and region.buffer.dtype.bits == 32:
+            return f"K is not the last dimension of `{region.buffer.name}`, which has 32-bit elements"
+        if context.multiple(region.start[-2]) % ROW_STEP:
+            return f"the slice of `{region.buffer.name}` may not start at a multiple of {ROW_STEP} rows"
+    for tile, panels in usable_panels(gemm, form.m, form.n, context).items():
+        if not panels:
+            return f"no matrix descriptor can address `{tile.name}` in its layout"
+    return None
