@@ -230,6 +230,28 @@ def test_conversion_to_and_from_four_bits():
     assert_same(result, both.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).ravel())
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("e2m3", ml_dtypes.float6_e2m3fn), ("e3m2", ml_dtypes.float6_e3m2fn)])
+def test_conversion_to_and_from_six_bits(kind, dtype):
+    both = np.random.default_rng(0).integers(-512, 512, (COUNT, 2)).astype(np.float32) / np.float32([16, 128])
+    text = f"{{.reg .b16 t; cvt.rn.satfinite.{kind}x2.f32 t, a, b; cvt.rn.f16x2.{kind}x2 d, t;}}"
+    result = execute(text, [both[:, 1].copy(), both[:, 0].copy()], np.uint32).view(np.float16)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    assert_same(result, both.clip(-largest, largest).astype(dtype).ravel())
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [("rz", [127, 128, 125, 0, 254, 255, 255, 0]), ("rp.satfinite", [127, 129, 126, 0, 254, 254, 255, 0])],
+)
+def test_conversion_to_and_from_block_scales(mode, expected):
+    values = np.float32([1, 3, 0.3, 0, 3e38, np.inf, np.nan, 2.0**-127])
+    codes = execute(f"cvt.{mode}.ue8m0x2.f32 d, a, b", [values[1::2].copy(), values[::2].copy()], np.uint16)
+    assert codes.view(np.uint8).tolist() == expected
+    widened = execute("cvt.rn.bf16x2.ue8m0x2 d, a", [codes], np.uint32)
+    assert_same(widened.view(ml_dtypes.bfloat16), codes.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
+    assert execute(f"cvt.{mode}.ue8m0x2.bf16x2 d, a", [widened], np.uint16).tolist() == codes.tolist()
+
+
 def test_a_warp_transposes_and_reduces_floats():
     matrix, values = np.arange(64, dtype=np.uint16).reshape(8, 8), floats(0, "f32")[:32]
     moved = execute("movmatrix.sync.aligned.m8n8.trans.b16 d, a", [matrix.ravel().view("u4")], np.uint32)

@@ -50,7 +50,8 @@ def test_tensor_map_has_the_drivers_verdict_and_bytes(case):
         assert bytes(tensor_map(array, fields, offset)) == bytes.fromhex(case["bytes"]).ljust(128, b"\0")
     else:
         with pytest.raises(ArgumentError, match="would refuse"):
-            tensor_map(array, fields, offset)
+            hopper = ".target sm_90a\n.entry k(.param .align 64 .b8 map[128]) {}"
+            sim.run_ptx(hopper, [tensor_map(array, fields, offset)], grid=1, block=1)
 
 
 TMA_BYTES = 8192

@@ -10,7 +10,7 @@ pytest.importorskip("triton", minversion="3.9")
 
 from tests.sim.support import ORDERS
 from tests.sim.witnessed import WITNESSED
-from tests.sim.witnesses import WITNESSES
+from tests.sim.witnesses import MX, NVFP4, WITNESSES, scaled_gemm
 from tilec.errors import SimulationError
 from tilec.sim import Form, descriptors, tmem_layouts
 from tilec.sim.instructions import tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
@@ -22,6 +22,11 @@ pytestmark = pytest.mark.filterwarnings("error::tilec.errors.TilecWarning")
 @pytest.mark.parametrize("name", WITNESSES)
 def test_a_witness_is_right_and_draws_no_report(name, order):
     assert WITNESSES[name](order=order).forms
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("e4m3", MX), ("e2m1", MX), ("e2m1", NVFP4)])
+def test_sm_120a_scales_its_blocks_without_tcgen05(kind, scale):
+    assert not scaled_gemm(kind, scale, capability=120).forms
 
 
 @functools.cache
@@ -204,8 +209,8 @@ LAYOUT_FAULTS = {
     **{
         f"the columns of A run backwards, {width}": (
             "A in tensor memory", width, tcgen05_mma, "elements",
-            lambda raw, kind, k, in_tmem=False: tcgen05_operands.elements(
-                raw[:, ::-1].copy() if in_tmem else raw, kind, k, in_tmem
+            lambda raw, kind, k, in_bytes=False: tcgen05_operands.elements(
+                raw[:, ::-1].copy() if in_bytes else raw, kind, k, in_bytes
             ),
         )
         for width in values_of("A in tensor memory")

@@ -193,23 +193,6 @@ def specialised_gemm(a, b, c, k):
 
 
 @triton.jit
-def causal_attention(q, k, v, o, length):
-    rows, dims = 64 * tl.program_id(0) + tl.arange(0, 64), tl.arange(0, 64)[None, :]
-    queries = tl.load(q + rows[:, None] * 64 + dims, rows[:, None] < length, 0.0)
-    top, mass, out = tl.full((64,), -1e30, tl.float32), tl.zeros((64,), tl.float32), tl.zeros((64, 64), tl.float32)
-    for start in range(0, 64 * tl.program_id(0) + 64, 32):
-        keys = start + tl.arange(0, 32)
-        at, inside = keys[:, None] * 64 + dims, keys[:, None] < length
-        scores = tl.dot(queries, tl.load(k + at, inside, 0.0).T) * 0.125
-        scores = tl.where(keys[None, :] <= rows[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        out = tl.dot(weights.to(tl.bfloat16), tl.load(v + at, inside, 0.0), out * shrink[:, None])
-        top, mass = new_top, mass * shrink + tl.sum(weights, 1)
-    tl.store(o + rows[:, None] * 64 + dims, (out / mass[:, None]).to(tl.bfloat16), rows[:, None] < length)
-
-
-@triton.jit
 def scaled_gemm(a, b, a_scales, b_scales, c, k, FORMAT: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr):
     rows, bytes_, groups = tl.arange(0, 128)[:, None], tl.arange(0, 128 // PACKED), tl.arange(0, 128 // BLOCK)
     sums = tl.zeros((128, 128), tl.float32)

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.experimental.gluon import GluonASTSource
 
-from tests.sim import witness_kernels
+from tests.sim import test_triton, witness_kernels
 from tests.sim.support import attention, small_integers
 from tilec import sim
 
@@ -183,9 +183,7 @@ def specialised_gemm(**options):
 def causal_attention(**options):
     q, k, v = np.random.default_rng(0).standard_normal((3, 112, 64)).astype(ml_dtypes.bfloat16)
     o = np.full_like(q, np.nan)
-    report = simulate(
-        compiled(witness_kernels.causal_attention, ["*bf16"] * 4 + ["i32"]), [q, k, v, o, 112], 2, **options
-    )
+    report = simulate(compiled(test_triton.causal_attention, ["*bf16"] * 4 + ["i32"]), [q, k, v, o, 112], 2, **options)
     np.testing.assert_allclose(o.astype(np.float64), attention(q, k, v, causal=True), atol=0.016)
     return report
 

@@ -25,7 +25,7 @@ from tilec.sim.memory import SHARED_START, GlobalMemory, SharedBuffer, Span, add
 from tilec.sim.program import Kernel, Module, parse
 from tilec.sim.report import Report, Traffic
 from tilec.sim.syntax import Variable
-from tilec.sim.tensormap import TensorMap
+from tilec.sim.tensormap import WIDE_ATOMS, TensorMap
 
 Argument = Array | TensorMap | np.generic | int | float | bytes | None
 
@@ -153,6 +153,8 @@ def _parameters(kernel: Kernel, args: Sequence[Argument], names: Sequence[str]) 
         raise ArgumentError(f"`{kernel.name}` takes {len(storage.parameters)} arguments, not {len(args)}")
     data = aligned_zeros(storage.sizes["param"])
     for parameter, arg, name in zip(storage.parameters, args, names, strict=False):
+        if isinstance(arg, TensorMap) and arg.fields.swizzle == WIDE_ATOMS and (kernel.capability or 100) < 100:
+            raise ArgumentError(f"the driver would refuse {name}: sm_{kernel.capability} has no swizzle {WIDE_ATOMS}")
         raw = _argument_bytes(parameter, arg)
         if raw is None or len(raw) != parameter.nbytes:
             given = repr(arg) if isinstance(arg, int | float | np.generic) else type(arg).__name__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,8 +21,11 @@ _CONTROL = ("bra", "brx", "ret", "exit", "call")
 class Kernel:
     """One `.entry`, ready to run."""
 
-    def __init__(self, function: Function, functions: dict[str, Function], data: ModuleData) -> None:
+    def __init__(
+        self, function: Function, functions: dict[str, Function], data: ModuleData, capability: int | None
+    ) -> None:
         self.name, self.directives, self.data = function.name, function.directives, data
+        self.capability = capability  # such as 90, if the PTX names a target
         self.registers = Storage(data, function.parameters)
         self._functions = functions
         self._translated: dict[Instruction, tuple[Step | None, Op]] = {}
@@ -158,7 +162,9 @@ class Module:
 
     def __init__(self, ptx: str) -> None:
         functions, data = read_functions(ptx), ModuleData()
-        self._kernels = {name: Kernel(f, functions, data) for name, f in functions.items() if f.is_entry}
+        target = re.search(r"^\s*\.target\s+sm_(\d+)", ptx, re.M)
+        capability = int(target[1]) if target else None
+        self._kernels = {name: Kernel(f, functions, data, capability) for name, f in functions.items() if f.is_entry}
 
     @property
     def entries(self) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from tilec.sim.patterns import CHUNK, Pattern, swizzle
 
 MAP_BYTES = 128
 _LARGEST_BOX = 233_472
+WIDE_ATOMS = 4  # the code of the 128-byte swizzle that moves 32 bytes as one, which sm_100a brought
 
 
 class Element(NamedTuple):
@@ -56,6 +57,14 @@ class MapFields:
     def element(self) -> Element:
         return ELEMENTS[self.dtype]
 
+    @property
+    def span(self) -> int:
+        return CHUNK << min(self.swizzle, 3)
+
+    @property
+    def atom(self) -> int:
+        return 2 * CHUNK if self.swizzle == WIDE_ATOMS else CHUNK
+
     def _counted_bytes(self) -> int:
         return self.element.size * prod(b // e for b, e in zip(self.box, self.element_strides, strict=True))
 
@@ -69,7 +78,7 @@ class MapFields:
         yield 1 <= rank <= 5, "the rank must be 1 to 5"
         yield len(self.box) == len(self.element_strides) == rank, "box and element_strides need an entry for each axis"
         yield len(self.strides) == rank - 1, "strides needs an entry for each axis but the innermost"
-        for name, last in {"interleave": 2, "swizzle": 3, "l2": 3, "oob_fill": 1}.items():
+        for name, last in {"interleave": 2, "swizzle": WIDE_ATOMS, "l2": 3, "oob_fill": 1}.items():
             yield 0 <= getattr(self, name) <= last, f"{name} must be 0 to {last}"
         align, row = 32 if self.interleave == 2 else 16, self.box[0] * self.element.size
         yield self.address % align == 0 and self.address < 2**57, f"the address must be a multiple of {align}"
@@ -81,7 +90,7 @@ class MapFields:
         if self.interleave:
             yield rank >= 3, "an interleaved map needs rank 3 or more"
         else:
-            yield not self.swizzle or row <= CHUNK << self.swizzle, "a row of the box must fit the swizzle's span"
+            yield not self.swizzle or row <= self.span, "a row of the box must fit the swizzle's span"
         yield self._counted_bytes() <= _LARGEST_BOX, f"the box must hold at most {_LARGEST_BOX} bytes"
         yield not self.oob_fill or "f" in self.element.type, "NaN fill needs a floating-point dtype"
 
@@ -89,7 +98,8 @@ class MapFields:
         def padded(values: Sequence[int], count: int) -> list[int]:
             return [*values, *[0] * (count - len(values))]
 
-        flags = (len(self.dims) - 1) << 4 | self.element.code << 7 | self.interleave << 11 | self.swizzle << 13
+        flags = (len(self.dims) - 1) << 4 | self.element.code << 7 | self.interleave << 11
+        flags |= min(self.swizzle, 3) << 13 | (self.swizzle == WIDE_ATOMS) << 19  # bit 19 is not the driver's choice
         return _LAYOUT.pack(
             self.address,
             flags | self.oob_fill << 15 | self.element.rounds_to_tf32 << 16 | self.l2 << 17,
@@ -99,7 +109,7 @@ class MapFields:
             sum(stride - 1 << 3 * axis for axis, stride in enumerate(self.element_strides)),
             *padded([extent - 1 for extent in self.box], 5),
             self._counted_bytes(),
-            128 << self.swizzle if self.swizzle else CHUNK,
+            8 * self.span if self.swizzle else CHUNK,
         )
 
 
@@ -118,7 +128,7 @@ def decode_map(raw: bytes) -> MapFields:
         box=tuple(extent + 1 for extent in rest[11:16][:rank]),
         element_strides=tuple((rest[10] >> 3 * axis & 7) + 1 for axis in range(rank)),
         interleave=flags >> 11 & 3,
-        swizzle=flags >> 13 & 3,
+        swizzle=(flags >> 13 & 3) + (flags >> 19 & 3) * (flags >> 13 & 3 == 3),
         l2=flags >> 17 & 3,
         oob_fill=flags >> 15 & 1,
     )
@@ -131,7 +141,7 @@ def decode_map(raw: bytes) -> MapFields:
 FIELDS = {
     "global_address": (0, 64, 0), "rank": (68, 3, 0), "elemtype": (71, 4, 0), "interleave_layout": (75, 2, 0),
     "swizzle_mode": (77, 2, 0), "fill_mode": (79, 1, 0), "global_stride": (96, 32, 0), "global_dim": (256, 32, 1),
-    "element_stride": (416, 3, 1), "box_dim": (440, 8, 1),
+    "element_stride": (416, 3, 1), "box_dim": (440, 8, 1), "swizzle_atomicity": (83, 2, 0),
 }  # fmt: skip
 
 
@@ -198,7 +208,13 @@ class Box:
 
 @lru_cache(maxsize=1024)
 def box_chunks(
-    counts: tuple[int, ...], steps: tuple[int, ...], kept: tuple[range, ...], span: int, shared: int, tensor: int
+    counts: tuple[int, ...],
+    steps: tuple[int, ...],
+    kept: tuple[range, ...],
+    span: int,
+    atom: int,
+    shared: int,
+    tensor: int,
 ) -> Box:
     """A box of `counts` chunks and rows, `steps` bytes apart in the tensor, of which those in `kept` are in bounds.
 
@@ -207,7 +223,7 @@ def box_chunks(
     indices = np.indices(counts[::-1]).reshape(len(counts), -1)[::-1]
     pitch = counts[0] * CHUNK if span == CHUNK else span
     rows = np.arange(indices.shape[1]) // counts[0]
-    addresses = swizzle(shared + rows * pitch + indices[0] * CHUNK, span)
+    addresses = swizzle(shared + rows * pitch + indices[0] * CHUNK, span, atom=atom)
     bounds = [(index >= valid.start) & (index < valid.stop) for index, valid in zip(indices, kept, strict=True)]
     inside = np.flatnonzero(np.all(bounds, axis=0))
     if not len(inside):

@@ -174,6 +174,8 @@ class TensorMemory:
             self._written |= cells
 
     def _require_order(self, entry: _Entry, use: Use, verb: str, cells: int) -> None:
+        if entry.use is use:
+            raise ProtocolError(f"an MMA overwrites its own operand, in {self.describe(cells)}")
         if use.warp.launch.checks and (lack := _lack_of_order(entry.use, use)):
             earlier, (cause, advice) = entry.use, lack
             did = "writes" if entry.writes else "reads"
@@ -200,7 +202,7 @@ def _lack_of_order(earlier: Use, later: Use) -> tuple[str, str] | None:
     if not is_over and not (pipelined and is_fenced):
         advice = f"The earlier access is asynchronous, and {_WAITS[earlier.unit]} comes before the later one."
         if later.unit is Unit.MMA is earlier.unit:
-            advice += " Without a wait, an MMA follows only its thread's copies, and MMAs of its accumulator and shape."
+            advice += " Without a wait, an MMA follows only copies, and MMAs of its accumulator, shape and kind."
         return "race", advice
     if not later.warp.launch.strict_tcgen05 or (same_warp and earlier.unit is not Unit.MMA):
         return None

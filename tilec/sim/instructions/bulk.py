@@ -214,7 +214,7 @@ def _place_box(fields: MapFields, coordinates: list[int], shared: int) -> _Place
         first += (start + kept[-1].start * every) * stride
     steps = tuple(stride * every for stride, every in zip(strides, fields.element_strides, strict=True))
     shared &= OFFSET_MASK
-    box = box_chunks(counts, steps, tuple(kept), CHUNK << fields.swizzle, shared % _SWIZZLE_PERIOD, first % LINE)
+    box = box_chunks(counts, steps, tuple(kept), fields.span, fields.atom, shared % _SWIZZLE_PERIOD, first % LINE)
     reaches_end = starts[0] + kept[0].stop == extents[0]
     return _Placed(box, shared & -_SWIZZLE_PERIOD, first & -LINE, -dims[0] * size % CHUNK * reaches_end)
 

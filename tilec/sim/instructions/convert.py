@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilec.sim.decode import Op, dtype_of, lanewise, translates
-from tilec.sim.formats import F32, FORMATS, TO_INTEGER, Format, round_directed, round_to_odd, two_sum
+from tilec.sim.formats import F32, FORMATS, POWERS_OF_TWO, TO_INTEGER, Format, round_directed, round_to_odd, two_sum
 from tilec.sim.instructions.integer import integer_op
 from tilec.sim.lanes import UNSIGNED, Array
 from tilec.sim.machine import Step
@@ -25,6 +25,8 @@ def _is_integer(kind: str) -> bool:
 @translates("cvt")
 def _convert(op: Op) -> Step:
     output, kind = op.types
+    if output == "ue8m0x2":
+        return _to_powers_of_two(op, kind)
     if _is_integer(output):
         return _between_integers(op, output, kind) if _is_integer(kind) else _to_integer(op, output, kind)
     form = FORMATS[output.removesuffix("x2")]
@@ -53,6 +55,23 @@ def _convert(op: Op) -> Step:
     return lanewise(op, function, [kind] * (len(op.operands) - 1), output)
 
 
+def _to_powers_of_two(op: Op, kind: str) -> Step:
+    """A pair of block scales, from the magnitudes."""
+    rounds_up, last, decode = (
+        op.take("rz", "rp") == "rp",
+        254 if op.take("satfinite") else 255,
+        _from_float(kind, False),
+    )
+
+    def function(*operands: Array) -> Array:
+        x = np.abs(np.stack(np.broadcast_arrays(*map(decode, operands[::-1])), axis=1)).ravel()
+        powers = np.append(POWERS_OF_TWO[:-1], np.inf)
+        codes = np.searchsorted(powers, x) if rounds_up else np.searchsorted(powers, x, "right") - 1
+        return np.where(x == x, codes.clip(0, last), 255).astype(np.uint8)
+
+    return lanewise(op, function, [kind] * (len(op.operands) - 1), "ue8m0x2")
+
+
 def _pack_bfloat16(high: Array, low: Array) -> Array:
     """The commonest conversion, done on the bits."""
     both = np.empty(2 * max(len(high), len(low)), np.float32)
@@ -64,9 +83,13 @@ def _pack_bfloat16(high: Array, low: Array) -> Array:
 
 
 def _from_float(kind: str, flush: bool) -> Callable[[Array], Array]:
+    if kind == "ue8m0x2":
+        return lambda bits: POWERS_OF_TWO.take(bits.view(np.uint8)).reshape(-1, 2)
     form = FORMATS[kind.removesuffix("x2")]
 
     def decode(bits: Array) -> Array:
+        if form.bits == 6:
+            return form.decode(form.from_byte(bits.view(np.uint8))).reshape(-1, 2)
         if form.bits == 4:
             return form.decode(np.stack([bits & 15, bits >> 4], axis=1))
         values = form.decode(bits.view(UNSIGNED[form.bits]))

@@ -253,7 +253,7 @@ def _multiply(op: Op) -> Step:
                 for part, lanes in enumerate(plan.parts):
                     if variant.a_in_tmem:
                         raw = np.ascontiguousarray(cells[a_column : a_column + _A_COLUMNS, lanes].T)
-                        left = elements(raw, mma.a, plan.k, in_tmem=True).reshape(-1, plan.k)
+                        left = elements(raw, mma.a, plan.k, in_bytes=True).reshape(-1, plan.k)
                     else:
                         left = plan.matrix(thread, a_tiles[index], plan.a_tile, mma.a)
                     if scale_columns:

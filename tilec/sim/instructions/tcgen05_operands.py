@@ -73,19 +73,18 @@ def _unpad(raw: Array, bits: int) -> Array:
     return np.asarray((chunks[:, byte] | chunks[:, byte + 1] << 8) >> bit & (1 << bits) - 1)
 
 
-def split_nibbles(raw: Array) -> Array:
-    return np.stack([raw & 15, raw >> 4], axis=-1)
+def elements(raw: Array, kind: str, k: int, in_bytes: bool = False) -> Array:
+    """The values, in order, in the contiguous bytes of an operand that is `k` elements deep.
 
-
-def elements(raw: Array, kind: str, k: int, in_tmem: bool = False) -> Array:
-    """The values, in order, in the contiguous bytes of an operand that is `k` elements deep."""
+    With a `k` of 32, narrow elements have a byte each if `in_bytes`, and else lie together at the start of each chunk.
+    """
     form = FORMATS.get(kind)
     if form is None or form.bits >= 8:
         return decode(codes_of(raw, kind), kind)
     raw = raw.view(np.uint8)
     if k > descriptors.ROW_BYTES:
-        return form.decode(split_nibbles(raw))
-    return form.decode(form.from_byte(raw) if in_tmem else _unpad(raw, form.bits))
+        return form.decode(np.stack([raw & 15, raw >> 4], axis=-1))
+    return form.decode(form.from_byte(raw) if in_bytes else _unpad(raw, form.bits))
 
 
 def scale_values(codes: Array, kind: str) -> Array:

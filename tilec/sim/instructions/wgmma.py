@@ -160,9 +160,8 @@ def _multiply(op: Op) -> Step:
 
     def chain_for(registers: list[Value], keep: bool) -> Chain:
         values = accumulators(registers)
-        chain: Chain
-        if values[0].__class__ is Owned and values == values[0].owner.marks:
-            chain = values[0].owner
+        chain = values[0].owner if values[0].__class__ is Owned else None
+        if isinstance(chain, Chain) and values == chain.marks:
             chain.instruction = instruction
             return chain
         chain = _start_chain(instruction, values, targets, d_kind, n, keep)
