@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 import pytest
 
 pytest.importorskip("triton", minversion="3.9")
 
+from tests.sim import witnesses
 from tests.sim.support import ORDERS
 from tests.sim.witnessed import WITNESSED
 from tests.sim.witnesses import MX, NVFP4, WITNESSES, scaled_gemm
 from tilec.errors import SimulationError
-from tilec.sim import Form, descriptors, tmem_layouts
+from tilec.sim import Form, descriptors, parse, tmem_layouts
 from tilec.sim.instructions import tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
 
 pytestmark = pytest.mark.filterwarnings("error::tilec.errors.TilecWarning")
@@ -22,6 +24,20 @@ pytestmark = pytest.mark.filterwarnings("error::tilec.errors.TilecWarning")
 @pytest.mark.parametrize("name", WITNESSES)
 def test_a_witness_is_right_and_draws_no_report(name, order):
     assert WITNESSES[name](order=order).forms
+
+
+def with_all_that_ptx_asks_for(ptx):
+    """Adds the waits and fences that Triton leaves out."""
+    ptx = re.sub(r"tcgen05\.ld\.[^;]*;", r"\g<0> tcgen05.wait::ld.sync.aligned;", ptx)
+    ptx = re.sub(r"tcgen05\.wait::[^;]*;", r"\g<0> tcgen05.fence::before_thread_sync;", ptx)
+    ptx = re.sub(r"(@\S+\s+)?tcgen05\.(mma|ld|st|cp|dealloc)\.", r"tcgen05.fence::after_thread_sync; \g<0>", ptx)
+    return parse(re.sub(r"tcgen05\.relinquish[^;]*;", r"\g<0> fence.proxy.async; bar.sync 0;", ptx))
+
+
+@pytest.mark.parametrize("name", WITNESSES)
+def test_a_witness_keeps_the_strict_rules_once_it_has_every_fence(name, monkeypatch):
+    monkeypatch.setattr(witnesses, "parsed", with_all_that_ptx_asks_for)
+    assert WITNESSES[name](order="random", strict_tcgen05=True).forms
 
 
 @pytest.mark.parametrize(("kind", "scale"), [("e4m3", MX), ("e2m1", MX), ("e2m1", NVFP4)])
