@@ -88,7 +88,7 @@ def compile_program(
     sources, launches, layouts, fallbacks = [], list[Launch](), list[tuple[str, str]](), []
     for number, kernel in enumerate(program.kernels):
         new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
-        plan, context = _schedule_that_fits(new_context, options)
+        plan, context = schedule_that_fits(new_context, options)
         lowered = lower(plan, context)
         if watch:
             lowered = watch(plan, lowered, context)
@@ -140,7 +140,7 @@ def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
     return tuple(hoped.items())
 
 
-def _schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Schedule, Context]:
+def schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Schedule, Context]:
     """A producer keeps its rings to itself from the start, so a kernel that is too large with one may fit without.
 
     Likewise without tcgen05, whose layouts may call for more conversions.

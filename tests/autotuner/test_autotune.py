@@ -1,144 +1,183 @@
-"""The search, with a clock that the tests set: a kernel takes as long as its `mark` says."""
+"""The decorator and the tuner, as TileLang's programs use them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilec
 import tilec.language as T
-from tilec.autotuner import AutoTuner, search, set_autotune_inputs
+from tests.autotuner.support import DELAYS, Watcher, dawdle, double, tuned
+from tilec.autotuner import AutoTuner, set_autotune_inputs
 
 torch = pytest.importorskip("torch")
-MARKS = [{"mark": 3}, {"mark": 1}, {"mark": 2}]
+pytestmark = pytest.mark.usefixtures("card")
 
 
-def add_mark(n, mark=9, threads=32):
-    """Adds 1 to A, in place, and returns `mark`."""
-
-    @T.prim_func
-    def add_mark_kernel(A: T.Tensor((n,), "float32"), Out: T.Tensor((1,), "float32")):
-        with T.Kernel(1, threads=threads):
-            for i in T.Parallel(n):
-                A[i] += 1
-            Out[0] = mark
-
-    return add_mark_kernel
-
-
-def tuned(configs=MARKS, **options):
-    return tilec.autotune(configs=configs, **options)(tilec.jit(add_mark, out_idx=-1))
-
-
-@pytest.fixture
-def timed(monkeypatch):
-    times = []
-
-    def do_bench(work, *budgets, **options):
-        times.append(float(work()[0]))
-        return times[-1]
-
-    monkeypatch.setattr(search.timing, "do_bench", do_bench)
-    monkeypatch.setattr(search, "_runs_on_gpu", lambda kernel, args: True)
-    return times
-
-
-def test_the_fastest_wins_once_for_each_set_of_arguments(timed):
-    function = tuned()
+def test_the_fastest_wins_once_for_each_set_of_arguments():
+    function = tuned(executor=(watcher := Watcher()))
     best = function(32)
-    assert (best.config, best.latency, best.ref_latency) == ({"mark": 1}, 1.0, None)
-    count = len(timed)
-    assert function(n=32) is best and len(timed) == count
-    assert function(64).params[0].shape == (64,) and len(timed) == 2 * count
+    assert (best.config, best.ref_latency, watcher.timings) == ({"delay": 1}, None, 3)
+    assert [each.config["delay"] for each in best.tuning.candidates] == [1, 5, 9]
+    assert best.latency == best.tuning.candidates[0].ms > 0
+    assert function(n=32).config == best.config and function(32) is best and watcher.timings == 3
+    assert function(64).params[0].shape == (64,) and watcher.timings == 6
 
 
-def test_an_argument_can_be_left_out_of_the_key(timed):
-    function = tuned(do_not_specialize=["n"])
-    function(32)
-    count = len(timed)
-    other = function(64)
-    assert (other.params[0].shape, other.config, len(timed)) == ((64,), {"mark": 1}, count)
+def test_an_argument_can_be_left_out_of_the_key():
+    watcher = Watcher()
+    tuned(do_not_specialize=["n"], executor=watcher)(32)
+    other = tuned(do_not_specialize=["n"], executor=watcher)(64)
+    assert (other.params[0].shape, other.config, watcher.timings) == ((64,), {"delay": 1}, 3)
 
 
-def test_passing_a_tuned_parameter_turns_tuning_off(timed):
-    function = tuned()
-    assert function(32, 2)(np.zeros(32, "float32"))[0] == 2
-    assert function(32, mark=9)(np.zeros(32, "float32"))[0] == 9 and not timed
-    assert function(32).config == {"mark": 1}  # although 9 is the default
+def test_passing_a_tuned_parameter_turns_tuning_off():
+    function = tuned(executor=(watcher := Watcher()))
+    assert "For(100)" in function(32, 5).prim_func.script()
+    assert "For(180)" in function(32, delay=9).prim_func.script() and not watcher.timings
 
 
 @pytest.mark.parametrize("zeros", [torch.zeros, lambda n: np.zeros(n, "float32")])
-def test_trials_leave_the_users_tensors_alone(timed, zeros):
-    a = zeros(32)
-    with set_autotune_inputs(a):
-        tuned()(32)
-    assert timed and not a.any()
+def test_trials_and_the_reference_leave_the_users_tensors_alone(zeros):
+    def reference(a):
+        a += 5
+        return 2 * a - 10
+
+    with set_autotune_inputs(a := zeros(32)):
+        assert tuned(ref_prog=reference)(32).latency > 0
+    assert not a.any()
 
 
-def test_an_eager_function_runs_once_on_the_callers_tensors(timed):
-    @tilec.autotune(configs=lambda A: [*MARKS[::2], {"mark": 1, "pass_configs": {"tl.enable_fast_math": True}}])
+def test_an_eager_function_runs_once_on_the_callers_tensors():
+    @tilec.autotune(configs=lambda A: [DELAYS[0], {"delay": 1, "pass_configs": {"tl.enable_fast_math": True}}], rep=5)
     @tilec.jit
-    def eager(A, mark=9):
+    def eager(A, delay=7):
         n = T.const("n")
         A: T.Tensor((n,), "float32")
-        Out = T.empty((1,), "float32")
         with T.Kernel(1, threads=32):
+            dawdle(20 * delay)
             for i in T.Parallel(n):
                 A[i] += 1
-            Out[0] = mark
-        return Out
 
-    a = np.zeros(32, "float32")
-    assert eager(a)[0] == 1
+    eager(a := np.zeros(32, "float32"))
     np.testing.assert_array_equal(a, 1)
     assert "fast_math" in eager.compile(a).get_kernel_source()
 
 
-def test_a_fast_but_wrong_config_is_dropped(timed, caplog):
-    best = tuned(ref_prog=lambda a: torch.full((1,), 2.0, device=a.device))(32)
-    assert (best.config, best.ref_latency) == ({"mark": 2}, 2.0)
-    assert "drops {'mark': 1}: AssertionError" in caplog.text
+def test_the_tuner_without_a_decorator():
+    tuner = AutoTuner.from_kernel(lambda delay: double(32, delay), DELAYS).set_compile_args(out_idx=[-1])
+    tuner.set_profile_args(supply_prog=lambda params: [torch.ones(p.shape, dtype=p.dtype) for p in params])
+    result = tuner.run(warmup=0, rep=5)
+    assert result.config == {"delay": 1} and result.latency > 0
+    assert result.libcode == result.kernel.get_kernel_source()
+    np.testing.assert_array_equal(result.kernel(np.ones(32, "float32")), 2)
 
 
-def test_when_none_works_each_reason_is_given(timed):
-    with pytest.raises(tilec.TilecError, match=r"(?s)none of the 2 configs.*4096.*\{'mark': 1\}: AssertionError"):
-        tuned([{"threads": 4096}, {"mark": 1}], ref_prog=lambda a: a[:1] + 50)(32)
+def test_a_manual_check_decides():
+    def check(ours, theirs):
+        assert torch.allclose(ours[0], 1.5 * theirs[0]), "not thrice"
+
+    best = tuned([{}, {"flaw": "wrong"}], ref_prog=lambda a: 2 * a, manual_check_prog=check)(32)
+    assert best.config == {"flaw": "wrong"} and "not thrice" in best.tuning.candidates[1].reason
 
 
-def test_off_the_gpu_the_first_that_works_is_taken():
-    with set_autotune_inputs([np.zeros(32, "float32")]):
-        best = tuned([{"threads": 4096}, *MARKS])(32)
-    assert (best.config, best.latency) == ({"mark": 3}, None)
-
-
-def test_a_dynamic_size_needs_real_inputs():
-    with pytest.raises(ValueError, match="set_autotune_inputs"):
+def test_inputs_that_cannot_be_made_up_are_asked_for():
+    with pytest.raises(ValueError, match=r"(?s)`n`.*set_autotune_inputs"):
         tuned()(T.dynamic("n"))
+
+    def gather(threads):
+        @T.prim_func
+        def gather_kernel(
+            Where: T.Tensor((32,), "int32"), A: T.Tensor((32,), "float32"), B: T.Tensor((32,), "float32")
+        ):
+            with T.Kernel(1, threads=threads):
+                for i in T.Parallel(32):
+                    B[i] = A[Where[i]]
+
+        return gather_kernel
+
+    with pytest.raises(ValueError, match=r"(?s)`Where` says where.*set_autotune_inputs"):
+        AutoTuner(gather, [{"threads": 32}]).run()
 
 
 @pytest.mark.parametrize(
-    ("decorate", "complaint"),
+    ("use", "complaint"),
     [
-        (lambda: tuned([{"marks": 1}]), "'marks', which is no parameter of add_mark"),
+        (lambda: tuned([{"delai": 1}]), "'delai', which is no parameter of double\n  Did you mean delay?"),
+        (lambda: tuned({"thread": [32]}), "Did you mean threads?"),
+        (lambda: tuned({"delay": [1]}, exhaustiv=True), "Did you mean exhaustive?"),
+        (lambda: tuned(exhaustiv=True), "Did you mean exhaustive?"),
+        (lambda: tuned({"persistant": [True]}), "Did you mean persistent?"),
         (lambda: tuned([]), "one or more dicts"),
+        (lambda: tuned({"delay": []}), "empty: delay has no values"),
+        (lambda: tuned({"delay": 3}), r"Write delay=\[3\]"),
+        (lambda: tuned(where=lambda delay, n: delay > n)(32), "`where` rejects all of its 3"),
+        (lambda: tuned(where=lambda dely: True)(32), "Did you mean delay?"),
+        (lambda: tuned(buckets={"m": [0]}), "whole numbers above 0"),
+        (lambda: tuned(buckets={"N": [64]})(T.dynamic("n")), "Did you mean n?"),
+        (lambda: tuned(max_trials=0), "above 0"),
+        (lambda: tuned(executor=3), "concurrent.futures.Executor"),
         (lambda: tuned(do_not_specialize=["m"]), "'m', which is no parameter"),
-        (lambda: tilec.autotune(configs=MARKS)(add_mark), "above @tilec.jit"),
-        (lambda: AutoTuner(add_mark, MARKS).set_profile_args(warm=1), "unknown option 'warm'"),
+        (lambda: tilec.autotune(configs=DELAYS)(double), "above @tilec.jit"),
+        (lambda: AutoTuner(double, DELAYS).set_profile_args(warm=1), "unknown option 'warm'\n  Did you mean warmup"),
     ],
 )
-def test_a_misuse_is_refused(decorate, complaint):
+def test_a_misuse_is_refused(use, complaint):
     with pytest.raises(tilec.ProgramError, match=complaint):
-        decorate()
+        use()
 
 
-def test_the_tuner_without_a_decorator(timed):
-    tuner = AutoTuner.from_kernel(lambda mark: add_mark(32, mark), MARKS).set_compile_args(out_idx=[-1])
-    result = tuner.set_profile_args(
-        supply_prog=lambda params: [torch.zeros(p.shape, dtype=p.dtype) for p in params]
-    ).run()
-    assert (result.config, result.latency) == ({"mark": 1}, 1.0)
-    assert result.libcode == result.kernel.get_kernel_source()
+SCRIPT = """
+import tilec, tilec.language as T
+from tests.autotuner import support
+tilec.autotuner.machine.this_machine = support.a_card
+print("started")
+factor = 2.0
+
+@tilec.autotune(delay=[9, 1], ref_prog=lambda a: factor * a, results="tuned.json", rep=5, progress=True)
+@tilec.jit(out_idx=-1)
+def scale(n, delay):
+    @T.prim_func
+    def scale_kernel(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+        with T.Kernel(1, threads=32):
+            support.dawdle(20 * delay)
+            for i in T.Parallel(n):
+                B[i] = A[i] * factor
+    return scale_kernel
+
+print(scale(32).config, scale(32).tuning.origin)
+"""
+
+
+def test_a_script_without_a_guard_runs_once_and_a_second_process_needs_no_trial(tmp_path):
+    def run(name, text):
+        (tmp_path / name).write_text(text)
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+        return subprocess.run([sys.executable, name], cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    first = run("first.py", SCRIPT)
+    assert first.stdout == "started\n{'delay': 1} timed\n", first.stderr
+    assert "scale: timing" in first.stderr and "time, us" in first.stderr  # the bar and the table
+    assert run("moved.py", "\n\n" + SCRIPT).stdout == "started\n{'delay': 1} stored\n"
 
 
 @pytest.mark.gpu
-def test_real_timing():
-    best = tuned(warmup=1, rep=2, ref_prog=lambda a: a.new_full((1,), 2.0))(32)
-    assert best.config == {"mark": 2} and best.latency > 0 and best.ref_latency > 0
+@pytest.mark.parametrize("backend", [None, "event"])
+def test_the_reference_is_timed_too(backend):
+    best = tuned(ref_prog=lambda a: 2 * a, backend=backend, early_stop=True)(32)
+    assert best.latency > 0 and best.ref_latency > 0
+
+
+@pytest.mark.gpu
+def test_a_graph_capture_uses_a_stored_result_or_is_refused():
+    a = torch.ones(32, device="cuda")
+    tuned()(32)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = tuned()(32)(a)
+        with pytest.raises(tilec.DeviceError, match="being captured"):
+            tuned()(64)
+    graph.replay()
+    assert (out == 2).all()

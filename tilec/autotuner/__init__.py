@@ -1,7 +1,22 @@
-"""Times a list of configurations of a kernel, and keeps the fastest."""
+"""Finds a kernel's fastest configuration. docs/tuning.md is the manual."""
 
+from tilec.autotuner.buckets import BucketedKernel
 from tilec.autotuner.decorator import autotune
 from tilec.autotuner.inputs import set_autotune_inputs
+from tilec.autotuner.model import CostModel, Estimate
+from tilec.autotuner.report import Candidate, Tuning
+from tilec.autotuner.results import ResultsError
 from tilec.autotuner.tuner import AutoTuner, AutotuneResult
 
-__all__ = ["AutoTuner", "AutotuneResult", "autotune", "set_autotune_inputs"]
+__all__ = [
+    "AutoTuner",
+    "AutotuneResult",
+    "BucketedKernel",
+    "Candidate",
+    "CostModel",
+    "Estimate",
+    "ResultsError",
+    "Tuning",
+    "autotune",
+    "set_autotune_inputs",
+]

@@ -1,174 +1,294 @@
-"""Builds every candidate, checks it, times it, and picks one."""
+"""A search, from its candidates to its result: look it up, or else schedule, rank, build, try and store."""
 
 from __future__ import annotations
 
-import logging
-import math
+import functools
+import json
+import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from tilec.autotuner.inputs import chosen_inputs
-from tilec.errors import DeviceError, ProgramError, TilecError
-from tilec.runtime import driver, timing
-from tilec.runtime.api import JITKernel, in_parallel
-from tilec.runtime.arrays import HOST
-from tilec.runtime.profiler import private_arguments
-from tilec.runtime.supply import TensorSupplyType, make_inputs
+from tilec.autotuner import machine as machines
+from tilec.autotuner import recipes
+from tilec.autotuner.entrants import Entrant, most_promising, standings
+from tilec.autotuner.heats import Heats
+from tilec.autotuner.inputs import Case, follows_addresses, parameter_types
+from tilec.autotuner.jobs import BUILDERS, Job, Jobs, Lane
+from tilec.autotuner.recipes import Recipe, Scheduled, Unfit
+from tilec.autotuner.report import Candidate, Progress, Tuning, reasons
+from tilec.autotuner.results import CHECKS, Entry, Results
+from tilec.autotuner.rigs import SimulatorRig
+from tilec.autotuner.settings import Settings
+from tilec.autotuner.space import Config, Space, spelled
+from tilec.autotuner.workers import Failure, reason_of
+from tilec.errors import ArgumentError, DeviceError, TilecError
+from tilec.hardware.targets import Target
+from tilec.runtime import variants
+from tilec.runtime.supply import SupplyError
+from tilec.toolchain import cache
 
-Config = dict[str, Any]
-_log = logging.getLogger("tilec")
-_INPUT_ADVICE = "Give real inputs with `with set_autotune_inputs(...):`, or pass supply_prog."
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How candidates are checked and timed. See `autotune`."""
-
-    warmup: float = 25
-    rep: float = 100
-    timeout: float = 100
-    supply_type: TensorSupplyType = TensorSupplyType.Auto
-    ref_prog: Callable[..., Any] | None = None
-    supply_prog: Callable[[list[Any]], Sequence[Any]] | None = None
-    rtol: float = 0.01
-    atol: float = 0.01
-    max_mismatched_ratio: float = 0.01
-    skip_check: bool = False
-    manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None
-    cache_input_tensors: bool = False
-    early_stop: bool = False
-    early_stop_factor: float = 2.0
-    backend: str = "event"
+_BUILD_TIMEOUT = 600  # seconds, at least
+_BUILD_ROUNDS = 3
+_MOST_SIMULATED_BYTES = 16 << 20  # that a kernel moves; more would take the simulator minutes
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Times are in milliseconds, and None where nothing was timed."""
+class Subject:
+    """What is tuned. `trace` gets a config and the target to use if the user named none."""
 
-    config: Config
-    latency: float | None = None
-    ref_latency: float | None = None
-
-    def label(self, kernel: JITKernel) -> JITKernel:
-        kernel.config, kernel.latency, kernel.ref_latency = dict(self.config), self.latency, self.ref_latency
-        return kernel
-
-
-def checked_configs(configs: object, name: str, parameters: Sequence[str]) -> list[Config]:
-    if not isinstance(configs, list | tuple) or not configs or not all(isinstance(c, Mapping) for c in configs):
-        raise ProgramError(f"the configs of {name} must be a list of one or more dicts, not {configs!r}")
-    for config in configs:
-        if unknown := [key for key in config if key not in (*parameters, "pass_configs")]:
-            advice = f'A config may set {", ".join(parameters)} and "pass_configs".'
-            raise ProgramError(f"a config sets {unknown[0]!r}, which is no parameter of {name}", None, advice)
-    return [dict(config) for config in configs]
+    name: str
+    space: Space
+    trace: Callable[[Config, Target], Recipe]
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    call_inputs: Callable[[Config], Sequence[Any] | None] = lambda config: None
+    source: str | None = None  # where one result serves several programs, what they have in common
 
 
-def search(
-    configs: Sequence[Config],
-    build: Callable[[Config], JITKernel],
-    settings: Settings,
-    call_inputs: Sequence[Any] | None = None,
-) -> tuple[Choice, JITKernel]:
-    """`call_inputs` are the run-time arguments of the call that started the search, if it has any."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        advice = "Call the function once before the capture, with the same sizes."
-        raise DeviceError("a kernel cannot be tuned while a CUDA graph is being captured", None, advice)
+class Search:
+    def __init__(self, subject: Subject, settings: Settings, bucket: Mapping[str, int] | None = None) -> None:
+        self._subject, self._settings, self._bucket = subject, settings, bucket or {}
+        self._started = time.monotonic()
+        executor = settings.executor
+        probe = machines.this_machine
+        self._machine = executor.submit(probe, os.urandom(8).hex()).result() if executor else probe()
+        self._entrants = [Entrant(config) for config in subject.space.configs]
+        self._cases: dict[object, Case] = {}
+        self._progress = Progress(subject.name, settings.progress)
+        self._first_error: Exception | None = None
+        first = next((each for each in self._entrants if self._trace(each)), None)
+        if first is None or first.recipe is None or first.case is None:
+            raise self._none_works()
+        self._recipe, self._case = first.recipe, first.case
+        self._rates = self._machine.rates(self._recipe.target)
+        is_whole = settings.exhaustive or subject.space.is_list
+        self._max_trials = len(self._entrants) if is_whole else min(int(settings.max_trials), len(self._entrants))
 
-    def try_build(config: Config) -> JITKernel | Exception:
-        try:
-            return build(config)
-        except Exception as error:  # the user's own function may refuse a config in any way
-            return error
+    def _trace(self, entrant: Entrant) -> bool:
+        if entrant.recipe is None and entrant.failure is None:
+            try:
+                entrant.recipe = self._subject.trace(entrant.config, self._machine.target)
+            except Exception as error:  # the user's own function may refuse a config in any way
+                self._refuse(entrant, error)
+                return False
+            key = parameter_types(entrant.recipe.program)
+            try:
+                if key not in self._cases:
+                    inputs = self._subject.call_inputs(entrant.config)
+                    self._cases[key] = Case(entrant.recipe, self._settings, inputs, self._bucket)
+                entrant.case = self._cases[key]
+            except SupplyError:
+                raise
+            except ArgumentError as error:  # the user's inputs may fit other configs
+                self._refuse(entrant, error)
+        return entrant.failure is None
 
-    trials = _Trials(settings, call_inputs)
-    failures: list[tuple[Config, Exception]] = []
-    best: tuple[float, Config, JITKernel] | None = None
-    for config, kernel in zip(configs, in_parallel(try_build, configs), strict=True):
-        outcome = kernel if isinstance(kernel, Exception) else trials.run(kernel, best[0] if best else math.inf)
-        if isinstance(outcome, Exception):
-            failures.append((config, outcome))
-            _log.warning("tilec: autotune drops %s: %s", config, _reason(outcome))
-            continue
-        assert isinstance(kernel, JITKernel)
-        if outcome is None:
-            _log.warning("tilec: nothing can be timed off the GPU, so autotune takes the first that works: %s", config)
-            return Choice(config), kernel
-        _log.info("tilec: autotune times %s at %.4f ms", config, outcome)
-        if best is None or outcome < best[0]:
-            best = outcome, config, kernel
-    if best is None:
-        reasons = [f"{config}: {_reason(error)}" for config, error in failures]
-        raise TilecError(f"none of the {len(configs)} configs works", None, *reasons) from failures[0][1]
-    latency, config, kernel = best
-    return Choice(config, latency, trials.time_reference(kernel)), kernel
+    def _refuse(self, entrant: Entrant, error: Exception) -> None:
+        self._first_error = self._first_error or error
+        entrant.fail(Failure(reason_of(error)))
 
+    def _none_works(self) -> Exception:
+        candidates = [each.as_candidate() for each in self._entrants if each.failure]
+        if isinstance(self._first_error, ArgumentError) and len({each.reason for each in candidates}) == 1:
+            return self._first_error  # the call is at fault, and no config
+        problem = f"none of the {len(self._entrants)} configs of {self._subject.name} works"
+        error = TilecError(problem, None, *reasons(candidates))
+        error.__cause__ = self._first_error
+        return error
 
-def _reason(error: Exception) -> str:
-    text = error.message if isinstance(error, TilecError) else str(error)
-    where = f" ({error.loc})" if isinstance(error, TilecError) and error.loc else ""
-    return f"{type(error).__name__}: {text}{where}"
+    # Stored results
 
+    @functools.cached_property
+    def _results(self) -> Results:
+        subject, recipe = self._subject, self._recipe
+        is_exact = subject.source is None
+        key = {
+            "function": subject.name,
+            "arguments": spelled(subject.arguments),
+            "parameters": list(parameter_types(recipe.program)) if is_exact else [],
+            "sizes": self._case.whole_sizes if is_exact else dict(self._bucket),
+            "card": self._machine.card,
+            "target": recipe.target.name,
+            "toolchain": {"tilec": sys.modules["tilec"].__version__, "nvcc": self._machine.nvcc},
+            "program": subject.source or recipe.fingerprint,
+            "space": cache.key_of(sorted(map(_text, subject.space.configs)))[:16],
+        }
+        return Results(self._settings.results, key)
 
-class _Trials:
-    def __init__(self, settings: Settings, call_inputs: Sequence[Any] | None) -> None:
-        self._settings, self._call_inputs = settings, call_inputs
-        self._made: tuple[object, Sequence[Any]] | None = None
+    @functools.cached_property
+    def _entry(self) -> Entry | None:
+        entry = self._results.load() if self._machine.card or self._settings.results else None
+        return None if self._settings.fresh else entry
 
-    def _inputs(self, kernel: JITKernel) -> Sequence[Any]:
-        settings = self._settings
-        if (chosen := chosen_inputs.get()) is not None:
-            return chosen
-        if settings.supply_prog is None and self._call_inputs is not None:
-            return self._call_inputs
-        params = [param for position, param in enumerate(kernel.params) if position not in kernel.out_idx]
-        if self._made is None or self._made[0] != params or not settings.cache_input_tensors:
-            supply = settings.supply_prog
-            made = supply(params) if supply else make_inputs(kernel._signature, settings.supply_type, {}, _INPUT_ADVICE)
-            self._made = params, made
-        return self._made[1]
-
-    def run(self, kernel: JITKernel, best: float) -> float | Exception | None:
-        """The candidate's time, why it is dropped, or None if it works and runs in the simulator."""
-        settings, inputs = self._settings, self._inputs(kernel)
-        try:
-            started = time.monotonic()
-            if settings.ref_prog and not settings.skip_check:
-                self._check(kernel, settings.ref_prog, inputs)
-            args = private_arguments(kernel, inputs)
-            if not _runs_on_gpu(kernel, args):
-                return None
-            rough = float(timing.do_bench(lambda: kernel(*args), _n_warmup=1, _n_repeat=3, return_mode="min"))
-            if (seconds := time.monotonic() - started) > settings.timeout:
-                return TimeoutError(f"its first runs took {seconds:.3g} s, and the timeout is {settings.timeout} s")
-            if settings.early_stop and rough > settings.early_stop_factor * best:
-                return rough
-            return self._time(lambda: kernel(*args))
-        except (TilecError, AssertionError) as error:
-            return error
-
-    def _check(self, kernel: JITKernel, reference: Callable[..., Any], inputs: Sequence[Any]) -> None:
-        settings, profiler = self._settings, kernel.get_profiler()
-        if settings.manual_check_prog:
-            profiler.manual_assert_close(reference, inputs, settings.manual_check_prog)
-        else:
-            profiler.assert_allclose(reference, inputs, settings.atol, settings.rtol, settings.max_mismatched_ratio)
-
-    def time_reference(self, kernel: JITKernel) -> float | None:
-        if (reference := self._settings.ref_prog) is None:
+    def stored(self) -> Tuning | None:
+        """Of a search at least as wide and as strict as this one would be."""
+        if not (entry := self._entry) or not (best := entry.get("best")) or entry["max_trials"] < self._max_trials:
             return None
-        args = private_arguments(kernel, self._inputs(kernel))
-        return self._time(lambda: reference(*args))
+        if CHECKS.index(entry["checked_against"]) < CHECKS.index(self._settings.check):
+            return None
+        wanted = _text(best["config"])
+        if not (namesakes := [each for each in self._entrants if _text(each.config) == wanted]):
+            raise self._results.damaged(f"the best config of {self._subject.name}, {wanted}, is not in its space")
+        for each in filter(self._trace, namesakes):
+            if each.recipe and (self._subject.source or each.recipe.fingerprint == best["program"]):
+                others = [_as_candidate(trial) for trial in entry["trials"] if _text(trial["config"]) != wanted]
+                winner = Candidate(each.config, "timed", best.get("ms"), is_finalist=True)
+                return self._tuning(
+                    [winner, *others], "stored", ref_latency=best.get("ref_ms"), path=self._results.path
+                )
+        entry["trials"] = []  # the program has changed
+        return None
 
-    def _time(self, work: Callable[[], object]) -> float:
-        settings = self._settings
-        return float(timing.do_bench(work, settings.warmup, settings.rep, backend=settings.backend))
+    def _resume(self) -> None:
+        """What an interrupted or narrower search timed is not timed again, and what killed a worker is not run."""
+        earlier = {_text(trial["config"]): trial for trial in self._entry["trials"]} if self._entry else {}
+        for entrant in self._waiting() if earlier else ():
+            trial = earlier.get(_text(entrant.config), {})
+            entrant.ms = trial.get("ms")
+            if trial.get("killed"):
+                entrant.fail(Failure(trial.get("failure", "it killed its worker"), is_fatal=True))
+
+    def _save(self, ref_ms: float | None = None) -> None:
+        order = [each for each in standings(self._entrants) if each.ms is not None or each.status == "failed"]
+        trials = [_as_stored(each) for each in order]
+        best = None
+        if order and order[0].is_finalist and order[0].recipe:
+            best = trials[0] | {"ref_ms": ref_ms and float(f"{ref_ms:.5g}"), "program": order[0].recipe.fingerprint}
+        how = {"checked_against": self._settings.check, "max_trials": self._max_trials}
+        self._results.save({"best": best, **how, "trials": trials})
+
+    # The search itself
+
+    def rank(self) -> Tuning:
+        """By the cost model alone: nothing is built."""
+        self._case.require_values(scalars_too=False)
+        with Jobs(self._settings.executor) as jobs:
+            self._schedule(jobs)
+        return self._outcome("estimate")
+
+    def run(self) -> Tuning:
+        if stored := self.stored():
+            return stored
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            advice = "Call the function once before the capture, with the same sizes."
+            raise DeviceError("a kernel cannot be tuned while a CUDA graph is being captured", None, advice)
+        self._case.require_values(scalars_too=True)
+        obstacle = self._machine.why_not_timed(self._recipe.target)
+        if obstacle is None and follows_addresses(self._recipe.program):
+            obstacle = "it reaches memory through a table of addresses, which a trial cannot copy"
+        with Jobs(self._settings.executor) as jobs:
+            tuning = self._estimate(jobs, obstacle) if obstacle else self._time(jobs)
+        self._progress.finish(tuning)
+        return tuning
+
+    def _waiting(self) -> list[Entrant]:
+        return [each for each in self._entrants if each.status == "estimated"]
+
+    def _jobs_for(
+        self, function: Callable[..., Any], entrants: Sequence[Entrant], *more: Any
+    ) -> Iterator[tuple[Entrant, Job]]:
+        for each in filter(self._trace, entrants):
+            assert each.case is not None
+            args = each.recipe, each.case.sizes, self._rates, *more
+            yield each, Job(function, args, max(self._settings.timeout, _BUILD_TIMEOUT))
+
+    def _schedule(self, jobs: Jobs) -> None:
+        digests: dict[Entrant, object] = {}
+        count = len(self._entrants)
+        traced = self._progress.over("tracing", self._jobs_for(recipes.schedule, self._entrants), count)
+        for entrant, outcome in self._progress.over("scheduling", jobs.run(BUILDERS, traced), count):
+            if isinstance(outcome, Scheduled):
+                entrant.estimate, digests[entrant] = outcome
+            elif isinstance(outcome, Unfit):
+                entrant.status, entrant.failure = "unfit", Failure(outcome.reason)
+            elif not outcome.is_fatal:  # if only the model has failed, the build will show it
+                entrant.fail(outcome)
+        seen = set()
+        for entrant in () if self._subject.space.is_list else self._waiting():
+            if (digest := digests.get(entrant, entrant)) in seen:
+                entrant.status = "duplicate"
+            seen.add(digest)
+
+    def _shortlist(self, jobs: Jobs, count: int) -> list[Entrant]:
+        """The most promising, built. A build that fails or spills makes room for the next."""
+        for _ in range(_BUILD_ROUNDS):
+            if not (unbuilt := [each for each in most_promising(self._waiting())[:count] if not each.built]):
+                break
+            work = self._jobs_for(recipes.build, unbuilt, cache.is_cache_enabled())
+            # A source hook is the user's code, and so runs in the user's process.
+            here = ((entrant, job.function(*job.args)) for entrant, job in work)
+            outcomes = here if variants._source_hook else jobs.run(BUILDERS, work)
+            for entrant, outcome in self._progress.over("building", outcomes, len(unbuilt)):
+                if isinstance(outcome, Failure):
+                    entrant.fail(Failure(outcome.reason))
+                else:
+                    entrant.built, entrant.estimate = outcome, outcome.estimate or entrant.estimate
+        return most_promising(each for each in self._waiting() if each.built)[:count]
+
+    def _time(self, jobs: Jobs) -> Tuning:
+        machine = self._machine
+        lane = Lane(machine.rig, machine.card, machines.gpus_named(machine.card) if jobs.is_local else None)
+        jobs.warm_up(lane)
+        self._schedule(jobs)
+        self._resume()
+        heats = Heats(jobs, lane, self._settings, is_timed=True)
+        while self._waiting() and not any(each.is_finalist for each in self._entrants):
+            shortlist = self._shortlist(jobs, self._max_trials)
+            for _ in self._progress.over("timing", heats.run(shortlist), len(shortlist)):
+                self._save()
+            heats.final(shortlist)
+        winner = standings(self._entrants)[0]
+        if not winner.is_finalist or winner.case is None:
+            self._results.save(None)
+            raise self._none_works()
+        self._save(ref_ms := winner.case.time_reference())
+        return self._outcome("timed", ref_latency=ref_ms, path=self._results.path)
+
+    def _estimate(self, jobs: Jobs, obstacle: str) -> Tuning:
+        """The first of the ranking that builds, and that matches the reference in the simulator."""
+        self._schedule(jobs)
+        heats = Heats(jobs, Lane(SimulatorRig), self._settings, is_timed=False)
+        while self._machine.nvcc and self._waiting():
+            best = min(self._waiting(), key=lambda each: each.expected_ms)
+            if not best.built:
+                self._shortlist(jobs, 1)
+                continue
+            if self._settings.check == "reference":
+                is_small = best.estimate and best.estimate.l2_bytes <= _MOST_SIMULATED_BYTES
+                if is_small and self._machine.has_torch and not follows_addresses(self._recipe.program):
+                    list(heats.run([best]))
+                else:
+                    obstacle += ", and it was not simulated for ref_prog"
+            if not best.failure:
+                break
+        return self._outcome("estimate", note=obstacle)
+
+    def _outcome(self, origin: str, **details: Any) -> Tuning:
+        candidates = [each.as_candidate() for each in standings(self._entrants)]
+        if candidates[0].status not in ("timed", "estimated"):
+            raise self._none_works()
+        return self._tuning(candidates, origin, **details)
+
+    def _tuning(self, candidates: Sequence[Candidate], origin: Any, **details: Any) -> Tuning:
+        card, seconds = None if origin == "estimate" else self._machine.card, time.monotonic() - self._started
+        target, sizes = self._recipe.target.name, self._case.whole_sizes
+        return Tuning(self._subject.name, candidates, origin, target, card, sizes, seconds, **details)
 
 
-def _runs_on_gpu(kernel: JITKernel, args: Sequence[Any]) -> bool:
-    device = kernel._signature.device(args)
-    return driver.is_available() if device is None else device != HOST
+def _text(config: Config) -> str:
+    return json.dumps(spelled(config), sort_keys=True)
+
+
+def _as_stored(entrant: Entrant) -> dict[str, Any]:
+    trial = {"config": spelled(entrant.config)}
+    if entrant.failure:
+        return trial | {"failure": entrant.failure.reason, "killed": entrant.failure.is_fatal}
+    return trial | {"ms": float(f"{entrant.ms:.5g}")}
+
+
+def _as_candidate(trial: Mapping[str, Any]) -> Candidate:
+    status: Any = "failed" if "failure" in trial else "timed"
+    return Candidate(trial["config"], status, trial.get("ms"), reason=trial.get("failure"))

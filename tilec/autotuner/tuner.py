@@ -8,54 +8,66 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tilec.autotuner.search import Config, Settings, checked_configs, search
-from tilec.errors import ProgramError
+from tilec.autotuner.buckets import BucketedKernel, Buckets
+from tilec.autotuner.decorator import labelled, refuse_unknown
+from tilec.autotuner.recipes import Recipe
+from tilec.autotuner.report import Tuning
+from tilec.autotuner.search import Search, Subject
+from tilec.autotuner.settings import Settings
+from tilec.autotuner.space import Config, Configs, Filter, parameters_of, space_of
+from tilec.hardware.targets import Target
 from tilec.runtime.api import JITKernel, compile
-from tilec.runtime.targets import parse_target
+from tilec.runtime.jit import JITFunction
 
 
 @dataclass(frozen=True)
 class AutotuneResult:
-    kernel: JITKernel
+    """With buckets, `kernel` is a `BucketedKernel`, and the rest describes the last bucket."""
+
+    kernel: Any
     config: Config
     latency: float | None
     ref_latency: float | None
+    tuning: Tuning | None = None
+
+    @property
+    def _last(self) -> JITKernel:
+        return list(self.kernel.kernels.values())[-1] if isinstance(self.kernel, BucketedKernel) else self.kernel
 
     @property
     def libcode(self) -> str:
-        return self.kernel.get_kernel_source()
+        return self._last.get_kernel_source()
 
     @property
     def func(self) -> Any:
-        return self.kernel.prim_func
+        return self._last.prim_func
 
 
 class AutoTuner:
     """`AutoTuner.from_kernel(factory, configs).set_compile_args(...).set_profile_args(...).run()`"""
 
-    def __init__(self, fn: Callable[..., Any], configs: Sequence[Mapping[str, Any]]) -> None:
-        self._factory = fn
-        name = getattr(fn, "__name__", repr(fn))
-        self._configs = checked_configs(configs, name, list(inspect.signature(fn).parameters))
+    def __init__(self, fn: Callable[..., Any], configs: Configs, where: Filter | None = None) -> None:
+        self._factory, self._name = fn, getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+        self._space = space_of(configs, self._name, inspect.signature(fn)).where(where, getattr(fn, "keywords", {}))
         self._compile_args: dict[str, Any] = {}
         self._settings = Settings()
 
     @classmethod
-    def from_kernel(cls, kernel: Callable[..., Any], configs: Sequence[Mapping[str, Any]]) -> Self:
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Configs, where: Filter | None = None) -> Self:
         """`kernel(**config)` returns a `T.prim_func`, or a kernel that is compiled already."""
-        return cls(kernel, configs)
+        return cls(kernel, configs, where)
 
     def set_compile_args(
         self, out_idx: int | Sequence[int] | None = None, target: object = None, **others: Any
     ) -> Self:
         """Takes the options of `tilec.compile`."""
-        _refuse_unknown(others, list(inspect.signature(compile).parameters)[1:])
+        refuse_unknown(others, list(inspect.signature(compile).parameters)[1:])
         self._compile_args = {"out_idx": out_idx, "target": target, **others}
         return self
 
     def set_profile_args(self, **settings: Any) -> Self:
-        """Takes the options of `autotune` that concern checking and timing, and `backend` as in `do_bench`."""
-        _refuse_unknown(settings, [field.name for field in dataclasses.fields(Settings)])
+        """Takes the options of `autotune`."""
+        refuse_unknown(settings, [field.name for field in dataclasses.fields(Settings)])
         self._settings = dataclasses.replace(self._settings, **settings)
         return self
 
@@ -71,22 +83,23 @@ class AutoTuner:
         """The keywords on grouping are accepted for TileLang's sake: configs are always built side by side."""
         budgets: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
         settings = dataclasses.replace(self._settings, **{k: v for k, v in budgets.items() if v is not None})
-        options: dict[str, Any] = {**self._compile_args, "target": parse_target(self._compile_args.get("target"))}
+        subject, buckets, kernels = Subject(self._name, self._space, self._recipe), Buckets(settings.buckets), {}
+        for bucket in buckets.all():
+            tuning = Search(subject, settings, buckets.sizes(bucket)).run()
+            func, keywords = self._traced(tuning.config)
+            kernels[bucket] = labelled(compile(func, **{**keywords, "target": tuning.target}), tuning)
+        kernel = BucketedKernel(buckets, kernels) if buckets.names else kernels[()]
+        return AutotuneResult(kernel, tuning.config, tuning.latency, tuning.ref_latency, tuning)
 
-        def build(config: Config) -> JITKernel:
-            made = self._factory(**{key: value for key, value in config.items() if key != "pass_configs"})
-            if isinstance(made, JITKernel):
-                if "pass_configs" in config:
-                    raise ProgramError("a config has pass_configs, but the function returns a compiled kernel")
-                return made
-            pass_configs = {**(options.get("pass_configs") or {}), **(config.get("pass_configs") or {})}
-            merged: dict[str, Any] = {**options, "pass_configs": pass_configs}
-            return compile(made, **merged)
+    def _traced(self, config: Config) -> tuple[Any, Mapping[str, Any]]:
+        """The program, and the keywords with which to compile it."""
+        factory, keywords = self._factory, self._compile_args
+        if isinstance(factory, JITFunction):
+            made, keywords = factory.get_tir(**parameters_of(config)), factory._compile_options()
+        elif isinstance(made := factory(**parameters_of(config)), JITKernel):
+            made, keywords = made.prim_func, made._keywords
+        pass_configs = {**(keywords.get("pass_configs") or {}), **(config.get("pass_configs") or {})}
+        return made, {**keywords, "pass_configs": pass_configs}
 
-        choice, kernel = search(self._configs, build, settings)
-        return AutotuneResult(choice.label(kernel), choice.config, choice.latency, choice.ref_latency)
-
-
-def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:
-    if unknown := [key for key in given if key not in known]:
-        raise ProgramError(f"unknown option {unknown[0]!r}", None, f"The options are {', '.join(known)}.")
+    def _recipe(self, config: Config, target: Target) -> Recipe:
+        return Recipe.of(*self._traced(config), target)

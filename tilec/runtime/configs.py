@@ -79,6 +79,7 @@ _SWITCHES: dict[str, tuple[str, bool]] = {
 }
 _NOT_SPEED = ("fast_math", "insert_barriers", "compile_flags", "ignored")
 _SPEED = {f"tilec.{field.name}": field for field in dataclasses.fields(Options) if field.name not in _NOT_SPEED}
+SPEED_OPTIONS = tuple(field.name for field in _SPEED.values())
 _TILELANG_KEYS = frozenset(map(str, PassConfigKey))
 
 Flags = str | Sequence[str] | None

@@ -232,6 +232,15 @@ class JITFunction:
             options["pass_configs"] = {**(self._options["pass_configs"] or {}), **(options["pass_configs"] or {})}
         return JITFunction(self.func, self._options | options, self._definition)
 
+    def compile_time_arguments(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A call's values for the parameters that do not go on to the kernel, with the defaults."""
+        self._arguments(args, kwargs)
+        named = {k: v for k, v in kwargs.items() if self._takes_any or k in self.signature.parameters}
+        bound = self.signature.bind_partial(*args, **named)
+        bound.apply_defaults()
+        runtime = self._eager.runtime_parameters if self._eager else ()
+        return {name: value for name, value in bound.arguments.items() if name not in runtime}
+
     def _compile_options(self) -> dict[str, Any]:
         return {name: value for name, value in self._options.items() if name != "debug_root_path"}
 

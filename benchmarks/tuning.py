@@ -1,0 +1,169 @@
+"""How near the autotuner's short search comes to the exhaustive one, and that it survives bad candidates.
+
+For each shape, one search times 16 candidates and another all of them. Their winners are then checked against float32
+and raced by the method of method.py. A figure is the exhaustive winner's time divided by the short search's winner's.
+None of these shapes is among those that fit_model.py fits the cost model on.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import method
+from attention import Attention
+from gemm import Gemm
+
+import tilec
+import tilec.language as T
+from examples.attention import attention
+from examples.gemm import gemm
+
+GEMM_SHAPES = [
+    (512, 3072, 768), (1536, 1536, 6144), (2560, 6912, 2560), (48, 12288, 5120), (6144, 4608, 1152),
+    (320, 5120, 13824), (5000, 3584, 3584), (768, 28672, 8192), (12288, 1280, 5120), (200, 2304, 2048),
+]  # fmt: skip
+ATTENTION_SHAPES = [  # batch, heads, seq, dim, causal
+    (2, 12, 1536, 128, True), (1, 28, 6144, 128, True), (24, 8, 640, 128, True), (1, 8, 12288, 128, True),
+    (3, 40, 2500, 128, True), (6, 12, 1370, 64, False), (2, 24, 4608, 64, False), (48, 16, 384, 64, False),
+    (1, 10, 9216, 64, False), (1, 20, 1500, 64, False),
+]  # fmt: skip
+
+GEMM_SPACE = {
+    "block_M": [32, 64, 128, 192, 256], "block_N": [64, 96, 128, 160, 192, 256], "block_K": [64, 128],
+    "stages": [3, 4, 6], "threads": [128, 256, 384], "multicast": [False, True],
+}  # fmt: skip
+ATTENTION_SPACE = {
+    "block_M": [64, 128, 192], "block_N": [32, 48, 64, 80, 96, 112, 128, 160], "stages": [1, 2, 3],
+    "threads": [128, 256, 384], "rotate": [False, None], "persistent": [False, None],
+}  # fmt: skip
+
+
+def gemm_is_sensible(block_M, block_N, threads):
+    """Whole warpgroups along M, whose accumulators fit their registers."""
+    rows = block_M // (threads // 128)
+    return (rows in (64, 128) or (block_M, threads) == (32, 128)) and rows * block_N <= (128 * 160, 64 * 224)[
+        threads > 256
+    ]
+
+
+def attention_is_sensible(block_M, threads):
+    return threads == 2 * block_M
+
+
+def tunable(kind, shape, is_dynamic):
+    """The tuned factory, its arguments, and the values of its dynamic sizes."""
+    if kind == "gemm":
+        function, names = tilec.autotune(configs=GEMM_SPACE, where=gemm_is_sensible)(tilec.jit(gemm)), "mnk"
+    else:
+        fast = tilec.jit(attention, pass_configs={"tl.enable_fast_math": True})
+        function, names = tilec.autotune(configs=ATTENTION_SPACE, where=attention_is_sensible)(fast), "bhs"
+    if not is_dynamic:
+        return function, shape, {}
+    return function, (*map(T.dynamic, names), *shape[3:]), dict(zip(names, shape, strict=False))
+
+
+def search(kind, shape, is_dynamic, **settings):
+    function, args, sizes = tunable(kind, shape, is_dynamic)
+    started = time.perf_counter()
+    kernel = function.with_settings(sizes=sizes, fresh=True, progress="bar", **settings)(*args)
+    return kernel, time.perf_counter() - started
+
+
+def race(problem, short, exhaustive):
+    problem.rival = exhaustive
+    contest = method.Contest(problem)
+    for kernel in (short, exhaustive):
+        if not (error := contest.error(kernel)) < problem.tolerance:
+            sys.exit(f"{problem.name}: {kernel.config} is WRONG: error {error:.3g}")
+    if short.config == exhaustive.config:
+        return 1.0
+    contest.calibrate()
+    return contest.race({"short": short})[1]["short"]
+
+
+def compare(kind, shapes, args):
+    rows = []
+    for shape in shapes:
+        problem, is_dynamic = (Gemm if kind == "gemm" else Attention)(*shape), kind in args.dynamic
+        short, short_seconds = search(kind, shape, is_dynamic)
+        best, seconds = search(kind, shape, is_dynamic, exhaustive=True)
+        counts = [sum(each.status == "timed" for each in kernel.tuning.candidates) for kernel in (short, best)]
+        ratio = race(problem, short, best)
+        rows.append((ratio, short_seconds, seconds))
+        print(
+            f"{problem.name:<20}{counts[0]:>3} of {counts[1]} timed in {short_seconds:5.1f} s and {seconds:5.1f} s"
+            f"  {ratio:.3f}  {list(short.config.values())} {best.latency * 1e3:.1f} us", flush=True,
+        )  # fmt: skip
+        if args.save:
+            record = {"kind": kind, "shape": shape, "dynamic": is_dynamic, "ratio": ratio}
+            record |= {"short": short.tuning.as_json(), "exhaustive": best.tuning.as_json()}
+            with args.save.open("a") as file:
+                print(json.dumps(record), file=file)
+    ratios, short_seconds, seconds = zip(*rows, strict=True)
+    print(f"{kind}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f};", end=" ")
+    print(f"{sum(short_seconds):.0f} s against {sum(seconds):.0f} s", flush=True)
+
+
+WILD_STORE = "__device__ void wild_store() { *(volatile int*)16 = 1; }"
+
+
+def scale(n, block=1024, flaw=None):
+    @T.prim_func
+    def scale_kernel(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, block), threads=128, prelude=WILD_STORE) as at:
+            if flaw == "hangs":
+                for _ in T.serial(100_000_000):  # minutes, for a value that never comes
+                    if T.atomic_load(A[0]) > 1e30:
+                        break
+            if flaw == "faults":
+                T.call_extern("void", "wild_store")
+            for i in T.Parallel(block):
+                B[at * block + i] = A[at * block + i] * (3 if flaw == "wrong" else 2)
+
+    return scale_kernel
+
+
+def survive():
+    import torch
+
+    configs = [
+        {"block": 512},
+        {"flaw": "hangs"},
+        {"block": 1024},
+        {"flaw": "faults"},
+        {"flaw": "wrong"},
+        {"block": 4096},
+    ]
+    kernel = tilec.autotune(configs=configs, timeout=3, fresh=True, progress="bar")(tilec.jit(scale, out_idx=-1))(
+        1 << 24
+    )
+    print(kernel.tuning, flush=True)
+    a = torch.randn(1 << 24, device="cuda")
+    if sum(each.status == "failed" for each in kernel.tuning.candidates) != 3 or not torch.equal(kernel(a), 2 * a):
+        sys.exit("the search did not survive its bad candidates")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = ["gemm", "attention", "survive"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--dynamic", nargs="*", choices=parts[:2], default=["attention"], help="share builds between shapes"
+    )
+    parser.add_argument("--save", type=Path, metavar="FILE", help="append every timing, as lines of JSON")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", tilec.PerformanceWarning)
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["TILEC_CACHE_DIR"] = empty
+        for part in args.only:
+            survive() if part == "survive" else compare(part, GEMM_SHAPES if part == "gemm" else ATTENTION_SHAPES, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""From a workload to the cycles that its launch takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tilec.autotuner.model.rates import Fit, Rates
+from tilec.autotuner.model.workload import Phase, Workload
+
+
+class Duration(NamedTuple):
+    cycles: float
+    bound: str  # what takes the longest
+
+
+def duration(load: Workload, rates: Rates, fit: Fit) -> Duration:
+    launch = (fit.early_launch if load.starts_early else fit.launch) + fit.cluster * (load.cluster > 1)
+    if not load.tiles:
+        return Duration(launch, "launch")
+    wave = min(load.most_blocks, load.tiles)
+    waves = math.ceil(load.tiles / wave)
+    if load.longest > 1.05 and waves > 1:  # short tiles fill the gaps that long ones leave
+        each, bound = _wave(load, wave, rates, fit)
+        is_sorted = "tile_order" in load.taken
+        cycles = each * max(load.tiles / wave + fit.tail * (1 if is_sorted else 2 * load.longest), load.longest)
+    elif "persistent" in load.taken:  # the fewest blocks that need no more rounds
+        each, bound = _wave(load, math.ceil(load.tiles / waves), rates, fit)
+        cycles = each * waves * load.longest
+    else:
+        each, bound = _wave(load, wave, rates, fit)
+        cycles = each * (waves - 1) + _wave(load, load.tiles - wave * (waves - 1), rates, fit).cycles * load.longest
+    if "persistent" in load.taken:  # what only the first and the last tile wait for
+        cycles += fit.block + fit.latency + fit.store * _busy(load, load.edge, min(wave, rates.sms), rates, fit)["L2"]
+    return Duration(launch + cycles * (1 + fit.spill * load.excess_registers), "launch" if launch > cycles else bound)
+
+
+def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
+    """So many tiles at once. Alone on an SM a tile's phases follow each other; neighbours fill each other's gaps."""
+    together = math.ceil(blocks / rates.sms)
+    loop, edge = (_busy(load, phase, blocks / together, rates, fit) for phase in (load.loop, load.edge))
+    persists = "persistent" in load.taken
+
+    # A warpgroup does one thing after another, unless its loop is rotated.
+    arithmetic = max(loop["arithmetic"], loop["special functions"])
+    hidden = fit.overlap * min(arithmetic, loop["tensor cores"]) * ("rotate" in load.taken)
+    chain = (loop["tensor cores"] + arithmetic - hidden) / load.warpgroups + _waits(load.loop, fit)
+    reading = _norm((chain, loop["tensor cores"], loop["shared memory"], arithmetic), fit.sharpness)
+    held = fit.hold * reading * (1 + ("defer_release" in load.taken)) / max(load.rings, 1)
+    ring = (load.fills * fit.latency + loop["L2"] + held) / load.stages if load.fills else 0
+    looping = _norm((*loop.values(), chain, ring), fit.sharpness)
+
+    computing = edge["tensor cores"] + max(edge["arithmetic"], edge["special functions"]) + edge["shared memory"]
+    exposed = fit.deferred_store if "defer_stores" in load.taken else fit.store
+    start = fit.tile if persists else fit.block + fit.latency * (load.fills > 0 or load.has_producer)
+    outside = fit.epilogue * computing / min(load.warpgroups, 1) + _waits(load.edge, fit) + start
+    alone = looping + outside + exposed * max(edge["L2"], edge["memory"])
+
+    units = {unit: together * (loop[unit] + edge[unit]) for unit in loop}
+    full = _norm(units.values(), fit.sharpness)
+    limits = units | {"latency": max(chain, ring) + outside}
+    cycles = max(alone, full) if together == 1 else _norm((alone, full), fit.sharing)
+    return Duration(cycles, max(limits, key=limits.__getitem__))
+
+
+def _busy(load: Workload, phase: Phase, sms: float, rates: Rates, fit: Fit) -> dict[str, float]:
+    """The cycles for which one tile occupies each unit, while `sms` SMs share L2 and the memory."""
+    fetched = phase.moved - phase.spared + fit.straddle * phase.straddled + phase.stored
+    everything = sum(each.moved + each.stored for each in (load.loop, load.edge))
+    memory = load.memory / load.tiles * (phase.moved + phase.stored) / max(everything, 1)
+    return {
+        "tensor cores": fit.tensor * phase.tensor,
+        "shared memory": fit.shared * phase.shared,
+        "arithmetic": fit.issue * phase.issue,
+        "special functions": fit.special * phase.special,
+        "L2": max((phase.moved + phase.stored) / fit.port, fetched * sms / (fit.l2 * rates.sms)),
+        "memory": fit.memory * memory * sms * rates.hertz / rates.memory,
+    }
+
+
+def _waits(phase: Phase, fit: Fit) -> float:
+    synchronising = fit.sync * phase.syncs + fit.drain * phase.drains + fit.lockstep * phase.locksteps
+    return synchronising + fit.latency * phase.stalls
+
+
+def _norm(times: Iterable[float], power: float) -> float:
+    """Somewhat more than the longest: units that are nearly as busy get in its way."""
+    return float(sum(time**power for time in times) ** (1 / power))

@@ -1,0 +1,77 @@
+"""How fast each kind of GPU works. Everything that the cost model assumes stands here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tilec.hardware.targets import Target
+
+SHARED_BYTES_A_CYCLE = 128
+LANES = 128  # float32 operations that an SM starts in a cycle
+SPECIAL_LANES = 16  # exponentials, roots and the like
+SECTOR = 32  # bytes that memory moves at least
+COPY_SHARE = 0.89  # of a memory's nominal bandwidth, which a plain copy reaches
+
+
+@dataclass(frozen=True)
+class Rates:
+    sms: int
+    hertz: float  # under load
+    memory: float  # bytes a second
+    l2_bytes: int
+    tensor: Mapping[str, int]  # by emitter: an SM's operations a cycle on 16-bit operands
+    float64: int  # the same for float64
+
+
+# By target, for its usual card. Only the H200's row is measured; the others follow NVIDIA's data sheets.
+_RATES = {
+    "sm_80": Rates(108, 1.41e9, 1.8e12, 40 << 20, {"mma": 2048}, 128),  # A100
+    "sm_86": Rates(84, 1.74e9, 0.62e12, 6 << 20, {"mma": 1024}, 4),  # A40
+    "sm_89": Rates(128, 2.52e9, 0.9e12, 72 << 20, {"mma": 512}, 4),  # RTX 4090
+    "sm_90a": Rates(132, 1.6e9, 4.3e12, 60 << 20, {"mma": 2560, "wgmma": 4096}, 256),  # H200
+    "sm_100a": Rates(148, 1.6e9, 7e12, 126 << 20, {"mma": 2048, "tcgen05": 8192}, 128),  # B200
+    "sm_103a": Rates(160, 1.6e9, 7e12, 126 << 20, {"mma": 2048, "tcgen05": 8192}, 4),  # B300
+    "sm_120a": Rates(170, 2.4e9, 1.6e12, 96 << 20, {"mma": 512}, 4),  # RTX 5090
+}
+
+
+def rates_of(target: Target, sms: int | None = None, memory: float | None = None) -> Rates:
+    """`sms` and `memory` are those of a card at hand."""
+    usual = _RATES[target.name]
+    return replace(usual, sms=sms or usual.sms, memory=memory or usual.memory)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What `benchmarks/fit_model.py` found on an H200. Times are in cycles."""
+
+    tensor: float = 1.0  # these scale the cycles for which each unit is busy
+    shared: float = 1.0
+    issue: float = 1.2
+    special: float = 1.0
+    memory: float = 1.0
+    port: float = 50.0  # bytes a cycle between L2 and one SM
+    l2: float = 30.0  # bytes a cycle for each SM, when all of them fetch
+    straddle: float = 0.5  # the extra fetched for rows that start anywhere in a cache line
+    sharpness: float = 5.0  # of the norm that joins the units of an SM; infinity would be the busiest alone
+    sharing: float = 3.0  # the same, for blocks that share an SM
+    latency: float = 900.0  # of a load
+    hold: float = 1.0  # scales the time for which a stage is read
+    sync: float = 20.0  # a wait or a barrier
+    drain: float = 100.0  # waiting until the tensor cores are idle
+    overlap: float = 0.6  # the share of the arithmetic that a rotated loop hides under its own GEMMs
+    epilogue: float = 1.0  # scales the work outside the loops
+    store: float = 0.3  # the share of a store's transfer for which its block waits
+    deferred_store: float = 0.05
+    block: float = 1500.0  # starting a block
+    tile: float = 300.0  # a persistent block's move to its next tile
+    launch: float = 3000.0
+    early_launch: float = 1500.0  # with dependent launch
+    cluster: float = 500.0
+    lockstep: float = 20.0  # for each stage that two blocks free together
+    tail: float = 0.3  # of a tile, which unequal tiles add at the end
+    spill: float = 0.02  # of the time, for each register too many
+
+
+FITTED = Fit()

@@ -1,0 +1,147 @@
+"""A launch, reduced to the numbers that its time depends on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.autotuner.model.census import Census, Ring, Traffic
+from tilec.autotuner.model.rates import Rates
+from tilec.hardware.occupancy import block_limits
+from tilec.hardware.registers import GRANULE
+from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
+from tilec.hardware.tmem import COLUMNS
+from tilec.ir.context import Context
+from tilec.ir.expr import Var
+from tilec.ir.stmt import Block, For, Gemm, OnThreads, walk
+from tilec.schedule.block_order import DEFAULT_PANEL
+from tilec.schedule.plan import Schedule
+from tilec.schedule.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
+
+_L2_KEPT = 0.4  # the share of L2 that keeps a tensor from one wave to the next
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What the average tile does, inside its loops or outside them."""
+
+    tensor: float = 0  # cycles of the tensor cores,
+    shared: float = 0  # of shared memory,
+    issue: float = 0  # of the warp schedulers,
+    special: float = 0  # and of the special-function units
+    moved: float = 0  # bytes that arrive from L2,
+    spared: float = 0  # those of them that another block fetched,
+    straddled: float = 0  # and those that share their cache lines but are not wanted
+    stored: float = 0
+    syncs: float = 0
+    drains: float = 0
+    locksteps: float = 0
+    stalls: float = 0  # loads for which the threads wait
+
+
+@dataclass(frozen=True)
+class Workload:
+    tiles: int
+    loop: Phase
+    edge: Phase
+    longest: float  # the longest tile's loops, over the average
+    memory: float  # bytes to and from the GPU's memory, for the whole launch
+    fills: float  # of a tile's most strained ring,
+    stages: int  # its depth,
+    rings: int  # and how many rings take turns
+    warpgroups: float
+    blocks_per_sm: int
+    most_blocks: int  # at once, on the whole GPU
+    cluster: int
+    excess_registers: int
+    has_producer: bool
+    starts_early: bool
+    taken: frozenset[str]  # the schedule's decisions
+
+
+def measure(plan: Schedule, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:
+    census = Census(plan, context, rates, sizes)
+    means = {key: float(np.mean(amount)) for key, amount in census.tally.items()}
+    loop, edge = (
+        Phase(**{what: x for (in_loop, what), x in means.items() if in_loop is inside and isinstance(what, str)})
+        for inside in (True, False)
+    )
+    length = sum(census.tally.get((True, what), 0) for what in ("tensor", "issue", "shared"))
+    rings = {what: fills for (_, what), fills in means.items() if isinstance(what, Ring) and fills}
+    ring = max(rings, key=lambda ring: rings[ring] / ring.stages, default=Ring(None, 1))
+    needed = _registers_needed(plan.consumer, context)
+    blocks, registers = _occupancy(plan, context, needed)
+    most = min(rates.sms * blocks, context.options.max_sms or math.inf)
+    traffic: dict[Traffic, float] = {}
+    for (_, what), nbytes in means.items():
+        if isinstance(what, Traffic):
+            traffic[what] = traffic.get(what, 0) + nbytes
+    return Workload(
+        tiles=math.prod(census.grid),
+        loop=loop,
+        edge=edge,
+        longest=float(np.max(length) / np.mean(length)) if np.any(length) else 1.0,
+        memory=_memory_bytes(traffic, census, context, rates, int(most)),
+        fills=rings.get(ring, 0),
+        stages=ring.stages,
+        rings=len(rings) if plan.producer else 1,
+        warpgroups=context.kernel.threads / WARPGROUP,
+        blocks_per_sm=blocks,
+        most_blocks=int(most),
+        cluster=math.prod(plan.cluster),
+        excess_registers=max(needed - registers, 0),
+        has_producer=bool(plan.producer),
+        starts_early=plan.dependent_launch,
+        taken=frozenset(context.taken),
+    )
+
+
+def _registers_needed(consumer: Block, context: Context) -> int:
+    """The fragments that one loop around a GEMM, or else one statement, touches are live together."""
+    gemms = [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
+    loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and any(inner in gemms for inner in stmt.body)]
+    innermost = [loop for loop in loops if not any(stmt in loops for stmt in walk(loop.body))]
+    parts = innermost or [stmt for stmt in walk(consumer) if not isinstance(stmt, For | OnThreads)]
+    margin = MMA_MARGIN // 2 if any(not gemm.is_asynchronous for gemm in gemms) else ROTATION_MARGIN
+    return max((fragment_registers((part,), context) for part in parts), default=0) + margin
+
+
+def _occupancy(plan: Schedule, context: Context, needed: int) -> tuple[int, int]:
+    """The blocks that an SM holds, and the registers that each thread may have."""
+    planned = plan.registers
+    limit = min(MAX_REGISTERS, REGISTERS_PER_SM // (plan.threads * (planned.blocks_per_sm or 1)) // GRANULE * GRANULE)
+    used = planned.at_launch or min(limit, needed + ROTATION_MARGIN)
+    blocks = min(block_limits(context.target, plan.threads, used, plan.storage.allocation).values())
+    blocks = min(blocks, COLUMNS // (plan.storage.tmem_allocation or 1))
+    return max(blocks, 1), planned.consumer or limit
+
+
+def _memory_bytes(traffic: Mapping[Traffic, float], census: Census, context: Context, rates: Rates, wave: int) -> float:
+    """A tensor that stays in L2 comes in once. Of a larger one, the tiles that run together share what they can."""
+    window, total = _window(census.grid, context, wave), 0.0
+    for tensor in dict.fromkeys(each.tensor for each in traffic):
+        parts = {
+            each.axes: nbytes * math.prod(census.grid) for each, nbytes in traffic.items() if each.tensor is tensor
+        }
+        shared = sum(n / math.prod(window[a] for a in range(3) if a not in axes) for axes, n in parts.items())
+        size = math.prod(census.number(extent, 1 << 30) for extent in tensor.shape) * tensor.dtype.bytes
+        once = min(size, sum(parts.values()))
+        missed = max(1 - _L2_KEPT * rates.l2_bytes / max(size, 1), 0)
+        total += once + missed * max(shared - once, 0)
+    return total
+
+
+def _window(grid: tuple[int, ...], context: Context, wave: int) -> list[float]:
+    """The extents of the part of the grid that runs at one time."""
+    asked, window, left = context.kernel.block_order, [1.0, 1.0, 1.0], float(wave)
+    if "tile_order" in context.taken and "tile_counter" not in context.taken:
+        down = int(asked is None or asked.order == "row")
+        window[down] = max(min(grid[down], asked.panel if asked else DEFAULT_PANEL), 1)
+        left /= window[down]
+    for axis in range(3):
+        grown = max(min(grid[axis] / window[axis], left), 1)
+        window[axis], left = window[axis] * grown, left / grown
+    return window

@@ -1,0 +1,146 @@
+"""The file of tuning results. docs/tuning.md describes its format."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tilec.errors import TilecError, TilecWarning
+from tilec.toolchain import cache
+
+FORMAT, VERSION = "tilec tuning results", 1
+CHECKS = ("nothing", "each other", "reference")  # weakest first
+Entry = dict[str, Any]
+
+
+class ResultsError(TilecError):
+    """A file of tuning results cannot be read."""
+
+
+class Results:
+    """One key's entry in a file that other keys and other processes share."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, key: Mapping[str, Any]) -> None:
+        self._key, self._is_own = dict(key), path is None
+        self.path = None if path is None else Path(path).expanduser().resolve()
+        if path is None and cache.is_cache_enabled():
+            name = "".join(each for each in key["function"] if each.isalnum() or each == "_")[:60]
+            self.path = cache.directory() / "tuning" / f"{name}-{cache.key_of(self._key)[:16]}.json"
+
+    def load(self) -> Entry | None:
+        """A file that the user named must be whole. A damaged one in the cache only costs the time of a search."""
+        try:
+            entries = read(self.path)["results"] if self.path else []
+        except ResultsError as error:
+            if not self._is_own:
+                raise
+            self._give_up(str(error))
+            return None
+        return next((entry for entry in entries if entry["key"] == self._key), None)
+
+    def save(self, entry: Entry | None) -> None:
+        """Replaces this key's entry, or removes it. A reader sees the old file or the new one, whenever this ends."""
+        if (path := self.path) is None:
+            return
+        private = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(path.parent):
+                whole = read(path)
+                others = [each for each in whole["results"] if each["key"] != self._key]
+                if entry is None and len(others) == len(whole["results"]):
+                    return
+                entries = others if entry is None else [*others, {"key": self._key, **entry}]
+                whole["results"] = sorted(entries, key=lambda each: json.dumps(each["key"]))
+                private.write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
+                if path.exists():
+                    shutil.copymode(path, private)
+                private.replace(path)
+        except (OSError, ResultsError) as error:
+            self._give_up(str(error))
+        finally:
+            with contextlib.suppress(OSError):
+                private.unlink()
+
+    def _give_up(self, why: str) -> None:
+        warnings.warn(f"this tuning result will not be stored: {why}", TilecWarning, stacklevel=1)
+        self.path = None
+
+    def damaged(self, why: str) -> ResultsError:
+        return _damaged(self.path, why)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The folder itself is the lock, so that no file is left to commit by mistake."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # where there are no locks, a writer may lose an entry, but spoils nothing
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """What a later release may have added within this version is kept."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        content = b""
+    except OSError as error:
+        raise ResultsError(f"the tuning results {path} cannot be read: {error.strerror}") from None
+    if not content.strip():
+        return {"format": FORMAT, "version": VERSION, "results": []}
+    try:
+        whole = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        is_conflict = b"\n=======" in content
+        raise _damaged(path, "it has an unresolved merge conflict" if is_conflict else f"not JSON: {error}") from None
+    if not isinstance(whole, dict) or whole.get("format") != FORMAT:
+        raise _damaged(path, f'it lacks "format": "{FORMAT}"')
+    if isinstance(version := whole.get("version"), int) and version > VERSION:
+        problem = f"the tuning results {path} are of version {version}, and this tilec reads up to {VERSION}"
+        raise ResultsError(problem, None, "The file is left as it is. Upgrade tilec, or name another file.")
+    if version != VERSION or not isinstance(whole.get("results"), list):
+        raise _damaged(path, f'it needs "version": {VERSION} and a list of "results"')
+    for number, entry in enumerate(whole["results"], 1):
+        if part := _bad_part(entry):
+            raise _damaged(path, f'result {number} has no valid "{part}"')
+    return whole
+
+
+def _bad_part(entry: Any) -> str | None:
+    def is_time(value: object) -> bool:
+        return value is None or (isinstance(value, int | float) and 0 <= value < math.inf)
+
+    def is_trial(trial: Any) -> bool:
+        has_config = isinstance(trial, dict) and isinstance(trial.get("config"), dict)
+        return has_config and is_time(trial.get("ms")) and isinstance(trial.get("failure", ""), str)
+
+    if not isinstance(entry, dict) or not isinstance(key := entry.get("key"), dict):
+        return "key"
+    best, trials = entry.get("best"), entry.get("trials")
+    is_valid = {
+        "key": all(isinstance(key.get(name), str) for name in ("function", "program", "card", "target", "space")),
+        "sizes": isinstance(sizes := key.get("sizes"), dict) and all(isinstance(n, int) for n in sizes.values()),
+        "best": best is None
+        or (is_trial(best) and isinstance(best.get("program"), str) and is_time(best.get("ref_ms"))),
+        "checked_against": entry.get("checked_against") in CHECKS,
+        "max_trials": isinstance(entry.get("max_trials"), int),
+        "trials": isinstance(trials, list) and all(map(is_trial, trials)),
+    }
+    return next((part for part, valid in is_valid.items() if not valid), None)
+
+
+def _damaged(path: Path | None, why: str) -> ResultsError:
+    advice = "The file is left as it is. Mend it, restore it, or move it away to tune again."
+    return ResultsError(f"the tuning results {path} are damaged: {why}", None, advice)
