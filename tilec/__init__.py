@@ -46,19 +46,23 @@ __all__ = [
     "TilecWarning",
     "ToolchainError",
     "autotune",
+    "bench",
     "cdiv",
+    "check",
     "compile",
+    "diff",
     "disable_cache",
     "enable_cache",
     "is_cache_enabled",
     "jit",
     "next_power_of_2",
     "par_compile",
+    "profile",
     "set_log_level",
 ]
 
 # Everything else is imported when it is first used, which keeps `import tilec` quick.
-_MODULES = ("autotuner", "language", "layout", "profiler", "sim", "testing")
+_MODULES = ("autotuner", "comparing", "explain", "language", "layout", "measuring", "profiler", "sim", "testing")
 _HOMES = {
     "DataType": "language:dtype",
     "Fragment": "layout",
@@ -70,19 +74,25 @@ _HOMES = {
     "TensorMap": "runtime.tensor_map",
     "TensorSupplyType": "profiler",
     "autotune": "autotuner",
+    "bench": "measuring",
+    "check": "measuring",
     "compile": "runtime.api",
+    "diff": "comparing",
     "disable_cache": "toolchain.cache",
     "enable_cache": "toolchain.cache",
     "is_cache_enabled": "toolchain.cache",
     "jit": "runtime.jit",
     "par_compile": "runtime.api",
+    "profile": "measuring",
 }
 
 if _typing.TYPE_CHECKING:
     from tilec.autotuner import autotune
+    from tilec.comparing import diff
     from tilec.hardware.matrix_descriptors import MatrixDescriptor
     from tilec.language import dtype as DataType
     from tilec.layout import Fragment, Layout
+    from tilec.measuring import bench, check, profile
     from tilec.profiler import Profiler, TensorSupplyType
     from tilec.runtime.api import JITKernel, PassConfigKey, compile, par_compile
     from tilec.runtime.jit import jit

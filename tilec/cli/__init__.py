@@ -16,6 +16,15 @@ __all__ = ["main"]
 
 # Each is the module of its name in this package, with `add_arguments(parser)` and `run(args) -> exit status`.
 COMMANDS = {
+    "check": "simulate a kernel on random inputs, against the interpreter or a reference",
+    "show": "print a kernel's IR, CUDA, PTX or SASS",
+    "explain": "say what the compiler made of a kernel, and why",
+    "diff": "compare two kernels, or a kernel with a saved file",
+    "bench": "time a kernel on the GPU",
+    "profile": "show how long each role waits, by Python line",
+    "doctor": "report on the driver, the cards, nvcc and the cache",
+    "cache": "list or clear the cached builds",
+    "tune": "find the fastest values for a kernel's parameters",
     "demo": "compile a GEMM with each emitter, run it, and check it against numpy",
 }
 TROUBLE = 2  # as for diff(1) and grep(1), 1 is an answer: they differ, or the check failed

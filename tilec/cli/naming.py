@@ -58,6 +58,7 @@ class Named:
     pass_configs: Mapping[str, Any] = field(default_factory=dict)
     run_time: Mapping[str, Any] = field(default_factory=dict)  # the other keys: dynamic sizes and scalars, if right
     target: str | None = None
+    lent: frozenset[str] = frozenset()  # keys that were meant for another program, and that this one need not have
 
     def with_settings(self, settings: Mapping[str, Any]) -> Named:
         """A parameter hides an option of its name, which "tilec.NAME" still reaches."""
@@ -73,7 +74,10 @@ class Named:
                 configs[OPTIONS.get(key, key)] = value
             else:
                 (arguments if takes_any else run_time)[key] = value
-        return dataclasses.replace(self, arguments=arguments, pass_configs=configs, run_time=run_time, target=target)
+        return dataclasses.replace(
+            self, arguments=arguments, pass_configs=configs, run_time=run_time, target=target,
+            lent=self.lent - settings.keys(),
+        )  # fmt: skip
 
     @property
     def function(self) -> JITFunction:
@@ -90,6 +94,11 @@ class Named:
         with self._tracing():
             self._checked(function.get_tir(**self.arguments))
         return function.compile(**self.arguments)
+
+    def inputs(self) -> dict[str, Any]:
+        """The dynamic sizes and the scalars."""
+        variables = _variables(self.program())
+        return {key: value for key, value in self.run_time.items() if key in variables}
 
     def _compile_time_names(self) -> list[str]:
         run_time = self.plain._eager.runtime_parameters if self.plain._eager else ()
@@ -109,16 +118,16 @@ class Named:
         except ArgumentError:
             if not missing:
                 raise
-            for key in self.run_time:
+            for key in self.run_time.keys() - self.lent:
                 if near_matches(key, missing):
                     raise self._unknown(key, names) from None
             problem = f"{self.spec} needs a value for {', '.join(missing)}"
             raise ArgumentError(problem, None, f"Add {' '.join(f'{name}=...' for name in missing)}") from None
 
     def _checked(self, func: PrimFunc) -> PrimFunc:
-        variables = [x.name for x in (*func.program.sizes, *func.program.params) if isinstance(x, Var)]
+        variables = _variables(func)
         for key in self.run_time:
-            if key not in variables:
+            if key not in variables and key not in self.lent:
                 raise self._unknown(key, [*self._compile_time_names(), *variables])
         return func
 
@@ -128,6 +137,10 @@ class Named:
         advice += [f"Its parameters are {', '.join(names)}." if names else "It has no parameters."]
         advice += [f"The options are {', '.join(OPTIONS)}."] * (not close)
         return ArgumentError(f"{self.spec} has no parameter or option named `{key}`", None, *advice)
+
+
+def _variables(func: PrimFunc) -> list[str]:
+    return [each.name for each in (*func.program.sizes, *func.program.params) if isinstance(each, Var)]
 
 
 def near_matches(word: str, names: Iterable[str]) -> list[str]:

@@ -13,6 +13,7 @@ from tilec.explain import tables
 from tilec.explain.facts import NOT_IN_JSON, BufferFacts, KernelFacts
 from tilec.explain.gather import gather
 from tilec.explain.replay import Replay
+from tilec.ir.stmt import walk
 from tilec.options import Options
 from tilec.toolchain.nvcc import Binary
 
@@ -31,6 +32,7 @@ class Explanation:
     remarks: tuple[Remark, ...]
     _cuda: str = field(metadata=NOT_IN_JSON)  # with its #line directives
     _ptx: str | None = field(metadata=NOT_IN_JSON)
+    _files: frozenset[str] = field(metadata=NOT_IN_JSON)  # that the CUDA cites
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options.items())
@@ -79,4 +81,5 @@ def explain(replay: Replay, binary: Binary | None, remarks: Sequence[Remark]) ->
         replay.program.name, replay.program.loc, replay.target.name, options,
         tuple(gather(watched, launch, binary) for watched, launch in launches), tuple(remarks),
         replay.compiled.source, binary.ptx if binary else None,
+        frozenset(stmt.loc.file for watched in replay.kernels for stmt in walk(watched.lowered.body)),
     )  # fmt: skip

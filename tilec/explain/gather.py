@@ -13,7 +13,8 @@ from tilec.explain.operations import operation_of
 from tilec.explain.replay import Watched
 from tilec.explain.roles import Roles
 from tilec.hardware.occupancy import block_limits, warps_per_sm
-from tilec.hardware.targets import WARP, Target
+from tilec.hardware.targets import WARP
+from tilec.hardware.tmem import COLUMNS
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, as_int
 from tilec.ir.launch import Launch
@@ -21,6 +22,7 @@ from tilec.ir.printer import format_expr
 from tilec.ir.stmt import touched
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
+from tilec.schedule.storage import channels_of
 from tilec.toolchain.nvcc import Binary
 from tilec.toolchain.report import Usage
 
@@ -41,14 +43,14 @@ def gather(watched: Watched, launch: Launch, binary: Binary | None) -> KernelFac
         threads=launch.threads,
         shared_bytes=launch.shared_bytes,
         shared_limit=context.target.shared_bytes,
-        resources=_resources(context.target, launch, binary.usage[launch.entry]) if binary else None,
+        resources=_resources(watched, launch, binary.usage[launch.entry]) if binary else None,
         roles=tuple(roles.all),
         rings=tuple(_rings(watched, roles, names)),
         buffers=tuple(_buffers(watched, used, names)),
         operations=tuple(by_line),
         accesses=tuple(shared_accesses(watched.lowered.body, plan, context, names)),
         shared_memory=_spans(plan.storage.spans, watched, names),
-        tensor_memory=_spans(getattr(plan.storage, "columns", {}), watched, names),
+        tensor_memory=_spans(plan.storage.columns, watched, names),
         instructions=dict(count_ptx(binary.ptx)[launch.entry].most_common()) if binary else {},
     )
 
@@ -71,8 +73,10 @@ def _unique_names(buffers: Mapping[Buffer, None]) -> dict[Buffer, str]:
     return names
 
 
-def _resources(target: Target, launch: Launch, usage: Usage) -> Resources:
+def _resources(watched: Watched, launch: Launch, usage: Usage) -> Resources:
+    target, columns = watched.context.target, watched.plan.storage.tmem_allocation
     limits = block_limits(target, launch.threads, usage.registers, launch.shared_bytes)
+    limits |= {"tensor memory": COLUMNS // columns} if columns else {}
     blocks = min(limits.values())
     tightest = tuple(resource for resource, limit in limits.items() if limit == blocks)
     occupancy = blocks * -(-launch.threads // WARP) / warps_per_sm(target)
@@ -116,7 +120,7 @@ def _origin(buffer: Buffer, watched: Watched) -> tuple[Loc, str]:
     """A ring has the name, the line and the layout of the tile that it was made from."""
     annotated = watched.context.kernel.layouts
     given = {
-        tile: (loc, "the program gives this layout") for tile, (_, loc) in annotated.items() if tile.scope == "shared"
+        tile: (loc, "the program gives this layout") for tile, (_, loc) in annotated.items() if tile.scope != "fragment"
     }
     origins = {**given, **watched.journal.origins}
     twins = (tile for tile in origins if (tile.name, tile.loc, tile.scope) == (buffer.name, buffer.loc, buffer.scope))
@@ -126,20 +130,28 @@ def _origin(buffer: Buffer, watched: Watched) -> tuple[Loc, str]:
     return _line_of(buffer, watched), f"set by the pass {maker}" if maker else "set while lowering"
 
 
+def _stages(tile: Buffer, watched: Watched) -> int | None:
+    """The channel that hands over sums has the name of their tile."""
+    if isinstance(layout := watched.context.tiles.get(tile), SharedLayout):
+        return layout.stages
+    channels = channels_of(watched.plan.consumer + watched.plan.issuer)
+    return next((channel.stages for channel in channels if channel.holds_sums and channel.name == tile.name), None)
+
+
 def _rings(watched: Watched, roles: Roles, names: Mapping[Buffer, str]) -> Iterator[Ring]:
     accesses = [(access, role) for stmt, role in roles.statements() for access in stmt.accesses()]
-    for tile in watched.plan.storage.spans:
-        if (layout := watched.context.tiles[tile]).stages:
+    for tile in (*watched.plan.storage.spans, *watched.plan.storage.columns):
+        if stages := _stages(tile, watched):
             own = [(access.mode == "read", role) for access, role in accesses if access.buffer.root is tile]
             fillers, readers = (tuple(dict.fromkeys(r for reads, r in own if reads == side)) for side in (False, True))
-            yield Ring(names[tile], layout.stages, layout.stage_bytes, fillers, readers, _line_of(tile, watched))
+            nbytes = tile.size * tile.dtype.bytes // stages
+            yield Ring(names[tile], stages, nbytes, fillers, readers, _line_of(tile, watched))
 
 
 def _spans(spans: Mapping[Buffer, range], watched: Watched, names: Mapping[Buffer, str]) -> tuple[Span, ...]:
     def span_of(tile: Buffer, own: range) -> Span:
         others = (t for t, span in spans.items() if t is not tile and span.start < own.stop and own.start < span.stop)
-        layout = watched.context.tiles.get(tile)
-        stages = layout.stages or 1 if isinstance(layout, SharedLayout) else 1
+        stages = _stages(tile, watched) or 1
         overlays = tuple(names.get(other, other.name) for other in others)
         return Span(names.get(tile, tile.name), own.start, len(own), _line_of(tile, watched), stages, overlays)
 

@@ -6,17 +6,18 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tilec.backends import library
-from tilec.errors import Loc
 from tilec.explain.facts import Operation
 from tilec.explain.opcodes import assembly_of, calls_in, shorten
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Const, Load, is_op
 from tilec.ir.scheduled import Instruction, TensorCopy
 from tilec.ir.stmt import Block, Collective, Gemm, Parallel, Reduce, Stmt, accesses, walk
+from tilec.ir.tmem import TmemMove
 from tilec.selection.copies import move_of, only_store
 
 _PRODUCT = re.compile(r"(mma|wgmma\.mma_async|tcgen05\.mma)\b")
 _MOVE = re.compile(r"(cp\.async\.(c[ag]|bulk\.tensor)|cp\.reduce|ldmatrix|stmatrix|tcgen05\.(ld|st|cp)|red|atom)\b")
+_HOMES = {"fragment": "registers", "tmem": "tensor memory"}
 _VECTOR_BYTES = {f"<{name}>": nbytes for nbytes, name in library.VECTOR_TYPES.items()}
 _STORE_BYTES = {function: nbytes for nbytes, function in library.STORE_GLOBAL.items()}
 
@@ -25,15 +26,16 @@ def operation_of(stmt: Stmt, lowered: Block, role: str, names: Mapping[Buffer, s
     def name(buffer: Buffer) -> str:
         return names.get(buffer.root, buffer.name)
 
-    def made(kind: str, what: str, method: str, loc: Loc = stmt.loc) -> Operation:
-        return Operation(loc, role, kind, what, method)
+    def made(kind: str, what: str, method: str) -> Operation:
+        return Operation(stmt.loc, role, kind, what, method)
 
     moves = ", ".join(dict.fromkeys(_moves(lowered)))
     match stmt:
         case Gemm(plan=plan) if plan is not None:
             what = f"{name(stmt.c.buffer)} from {name(stmt.a.buffer)} and {name(stmt.b.buffer)}"
-            parts = [*_products(lowered), f"{plan.warps_m} x {plan.warps_n} warps"]
-            parts += ["A in registers"] * (stmt.a.buffer.scope == "fragment") + [f"operands by {moves}"] * bool(moves)
+            parts = _products(lowered) + [f"{plan.warps_m} x {plan.warps_n} warps"] * (stmt.c.buffer.scope != "tmem")
+            parts += [f"A in {home}" for scope, home in _HOMES.items() if stmt.a.buffer.scope == scope]
+            parts += ["transposed, with A and B swapped"] * stmt.transpose_c + [f"operands by {moves}"] * bool(moves)
             return made("gemm", what, f"{' x '.join(map(str, stmt.mnk))} by {'; '.join(parts)}")
         case TensorCopy():
             sides = [name(stmt.tensor.buffer), name(stmt.tile.buffer)]
@@ -41,6 +43,9 @@ def operation_of(stmt: Stmt, lowered: Block, role: str, names: Mapping[Buffer, s
             parts += ["multicast"] * (stmt.multicast is not None) + ["by each warp"] * stmt.by_each_warp
             parts += [stmt.eviction] * (stmt.eviction != "evict_normal")
             return made("copy", " to ".join(sides if stmt.channel else sides[::-1]), ", ".join(parts))
+        case TmemMove():
+            sides = [name(stmt.tile.buffer), name(stmt.fragment.buffer)]
+            return made("copy", " to ".join(sides[::-1] if stmt.is_store else sides), moves)
         case Reduce():
             shuffles = any(isinstance(inner, Collective) for inner in walk(lowered))
             what = f"{stmt.kind} of {name(stmt.src.buffer)} into {name(stmt.dst.buffer)}"

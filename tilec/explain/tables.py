@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from tilec.explain.opcodes import NOTABLE
 
 Cell = str | Loc
 VERDICTS = {"slow": "slow", "suspect": "suspect", "applied": "taken", "declined": "declined"}  # in the order shown
+_TINY = 64  # bytes
 _NARROWEST = 24  # characters of a column that wraps
 
 
@@ -61,6 +63,10 @@ def times(numbers: Iterable[object]) -> str:
     return " x ".join(map(str, numbers))
 
 
+def spills(nbytes: int) -> str:
+    return f"{nbytes:,} bytes" if nbytes else "none"
+
+
 def summary(kernel: KernelFacts) -> dict[str, str]:
     facts = {
         "grid": times(kernel.grid),
@@ -73,9 +79,9 @@ def summary(kernel: KernelFacts) -> dict[str, str]:
     }
     if used := kernel.resources:
         facts["registers"] = str(used.registers)
-        facts["spills"] = f"{used.spill_bytes:,} bytes" if used.spill_bytes else "none"
+        facts["spills"] = spills(used.spill_bytes)
         facts["occupancy"] = f"{used.occupancy:.0%}: {used.blocks_per_sm} block{'s' * (used.blocks_per_sm != 1)} an SM"
-        facts["limited by"] = " and ".join(used.limited_by)
+        facts["limited by"] = ", ".join(used.limited_by)
     return {name: value for name, value in facts.items() if value}
 
 
@@ -135,11 +141,20 @@ def accesses(kernel: KernelFacts) -> Table:
 
 
 def memory(title: str, unit: str, spans: Sequence[Span]) -> Table:
-    rows = [
-        (span.name, f"{span.start:,}", f"{span.size:,}", str(span.stages) * (span.stages > 1), ", ".join(span.overlays))
-        for span in spans
-    ]
-    return Table(title, ("name", "start", unit, "stages", "shares room with"), rows, numeric=(1, 2, 3))
+    """Neighbours that are tiny, as mbarriers are, share a row."""
+    rows = []
+    for is_tiny, group in itertools.groupby(
+        spans, lambda span: unit == "bytes" and span.size <= _TINY and not span.overlays
+    ):
+        part = list(group)
+        if is_tiny and part[1:]:
+            size, names = part[-1].start + part[-1].size - part[0].start, ", ".join(span.name for span in part)
+            part = [Span(names, part[0].start, size, part[0].loc)]
+        for span in part:
+            remarks = [f"{span.stages} stages"] * (span.stages > 1)
+            remarks += [f"shares room with {', '.join(span.overlays)}"] * bool(span.overlays)
+            rows.append((f"{span.start:,}", f"{span.size:,}", span.name + f" ({'; '.join(remarks)})" * bool(remarks)))
+    return Table(title, ("start", unit, "holds"), rows, numeric=(0, 1))
 
 
 def instructions(kernel: KernelFacts) -> Table:

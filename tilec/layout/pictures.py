@@ -14,6 +14,7 @@ import numpy as np
 from tilec.layout.banks import BANK_BYTES, BANKS
 from tilec.layout.fragment import FragmentLayout, Table
 from tilec.layout.shared import CHUNK, SharedLayout
+from tilec.layout.tmem import CELL, QUARTER, TmemLayout
 from tilec.markup import as_html, tag
 
 _LANES = 32
@@ -46,7 +47,25 @@ def draw(layout: object) -> Picture | None:
     if isinstance(layout, FragmentLayout):
         numbers = np.arange(np.prod(layout.shape, dtype=int)).reshape(layout.shape)
         return draw_owners(layout.first_holder(numbers), layout.register_of(numbers), layout.replicas)
+    if isinstance(layout, TmemLayout):
+        return _draw_lanes(*layout.tables, layout.itemsize)
     return None
+
+
+def _draw_lanes(lanes: Table, slots: Table, itemsize: int) -> Picture:
+    """Tensor memory, coloured by the warp of a warpgroup that can reach each lane."""
+    lanes, slots = _as_matrix(lanes), _as_matrix(slots)
+    run = _run(16, slots, lanes)
+
+    def cell(row: int, column: int) -> tuple[str, str, str]:
+        lane, start = int(lanes[row, column]), int(slots[row, column]) * itemsize
+        first, last = start // CELL, (start + run * itemsize - 1) // CELL
+        tip = f"row {row}, {_span('column', column, column + run - 1)}: lane {lane}, {_span('cell', first, last)}"
+        return _warp_colour(lane // QUARTER), f"L{lane}:{_range(first, last)}", tip
+
+    cells, width, height = _grid(lanes.shape, run, 8, 64, cell)
+    detail = [_caption("Lane : cells", _corner(lanes.shape, run * 8)), cells]
+    return _with_overview(detail, width, height, lanes // QUARTER, "A tile in tensor memory, coloured by warp")
 
 
 def draw_banks(offsets: Table, itemsize: int) -> Picture:
@@ -67,7 +86,8 @@ def draw_banks(offsets: Table, itemsize: int) -> Picture:
 
 def draw_owners(threads: Table, registers: Table, replicas: int) -> Picture:
     """Each element's first holder, and its register there."""
-    threads, registers = _as_matrix(threads), _as_matrix(registers)
+    # A vector stands upright, as the rows' sums and maxima do that most vectors hold.
+    threads, registers = (table[:, None] if table.ndim == 1 else _as_matrix(table) for table in (threads, registers))
     run = _run(16, registers, threads)
 
     def cell(row: int, column: int) -> tuple[str, str, str]:
@@ -79,10 +99,14 @@ def draw_owners(threads: Table, registers: Table, replicas: int) -> Picture:
     cells, width, height = _grid(threads.shape, run, 8, 64, cell)
     copies = f"; the first of {replicas} replicas" * (replicas > 1)
     detail = [_caption("Thread : registers", _corner(threads.shape, run * 8) + copies), cells]
-    overview, overview_width, overview_height = _warps(threads // _LANES)
+    return _with_overview(detail, width, height, threads // _LANES, "A fragment, coloured by thread")
+
+
+def _with_overview(detail: list[Element], width: int, height: int, warps: Table, label: str) -> Picture:
+    overview, overview_width, overview_height = _warps(warps)
     shift = max(width, 340) + _GAP
     parts = [*detail, tag("g", overview, transform=f"translate({shift})")]
-    return _picture(parts, shift + overview_width, max(height, overview_height), "A fragment, coloured by thread")
+    return _picture(parts, shift + overview_width, max(height, overview_height), label)
 
 
 def _warps(warps: Table) -> tuple[list[Element], int, int]:
@@ -91,7 +115,7 @@ def _warps(warps: Table) -> tuple[list[Element], int, int]:
         warps = warps[: -(-len(warps) // 2)] if len(warps) > 1 else warps[:, : warps.shape[1] // 2]
     rows, columns = warps.shape
     down = min(_ROW_HEIGHT, _ROWS * _ROW_HEIGHT / rows)
-    across = min(_ROW_HEIGHT * 3, _OVERVIEW / columns)
+    across = min(64, _OVERVIEW / columns)
     paths: defaultdict[int, str] = defaultdict(str)
     labels = []
     for warp, row, column, height, width in boxes:
@@ -99,7 +123,7 @@ def _warps(warps: Table) -> tuple[list[Element], int, int]:
         paths[warp] += f"M{x:.1f} {y:.1f}h{dx:.1f}v{dy:.1f}h{-dx:.1f}z"
         if dx >= 16 and dy >= 11:
             labels.append(_text(f"{'warp ' * (dx >= 52)}{warp}", x + dx / 2, y + dy / 2 + 3.5, text_anchor="middle"))
-    areas = [tag("path", tag("title", f"warp {w}"), d=d, fill=_colour(w * 0.382 % 1)) for w, d in paths.items()]
+    areas = [tag("path", tag("title", f"warp {w}"), d=d, fill=_warp_colour(w)) for w, d in paths.items()]
     extent = f"all {rows} x {columns}" if warps.shape == whole else f"the first {rows} x {columns}"
     return [_caption("Warps", extent, 0), *areas, *labels], _OVERVIEW + 12, int(_TOP + rows * down) + 12
 
@@ -158,6 +182,10 @@ def _span(noun: str, first: int, last: int) -> str:
 
 def _colour(hue: float) -> str:
     return "#" + "".join(f"{round(part * 255):02x}" for part in colorsys.hls_to_rgb((0.58 + hue) % 1, 0.8, 0.7))
+
+
+def _warp_colour(warp: int) -> str:
+    return _colour(warp * 0.382 % 1)  # the golden angle keeps neighbours apart
 
 
 def _text(text: str, x: float, y: float, **attributes: object) -> Element:

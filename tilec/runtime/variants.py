@@ -186,11 +186,14 @@ class Variants:
 
     def _compile(self, options: Options, facts: Facts) -> Compiled:
         if (options, facts) not in self._compiled:
-            compiled = _compile_program(self.program, self.target, options, facts)
+            compiled = self._translate(options, facts)
             if self._hook:
                 compiled = dataclasses.replace(compiled, source=self._hook(compiled.source, self.target))
             self._compiled[options, facts] = compiled
         return self._compiled[options, facts]
+
+    def _translate(self, options: Options, facts: Facts) -> Compiled:
+        return _compile_program(self.program, self.target, options, facts)
 
     def _announce(self, remarks: tuple[Remark, ...]) -> None:
         slow = [remark for remark in remarks if remark.verdict == "slow"]

@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from pathlib import Path
 
 _FORMAT = "v1"  # entries of another format lie in another folder
@@ -77,3 +78,11 @@ def store(key: str, payload: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             private.unlink()
+
+
+def entries() -> list[Path]:
+    """The builds of every format, and what interrupted writers left. Nothing else in the folder is the cache's."""
+    files = directory().glob("v[0-9]*/*")
+    return [
+        path for path in files if re.fullmatch(r"v\d+/[0-9a-f]{64}(\.\w+\.tmp)?", f"{path.parent.name}/{path.name}")
+    ]

@@ -39,7 +39,7 @@ class Binary:
 def build(source: str, arch: str, flags: Sequence[str] = ()) -> Binary:
     """Builds `source` for an architecture such as "sm_90a", or takes the result from the cache."""
     nvcc = tools.find("nvcc")
-    options = ["-cubin", "-lineinfo", "-Xptxas=-v", f"-gencode=arch=compute_{arch[3:]},code={arch}", *flags]
+    options = [*_options(arch), *flags]
     if _reads_other_files(source, flags):
         return _run_nvcc(nvcc, source, options)
     key = cache.key_of(source, options, tools.fingerprint(nvcc), [os.environ.get(name) for name in _NVCC_VARIABLES])
@@ -51,24 +51,33 @@ def build(source: str, arch: str, flags: Sequence[str] = ()) -> Binary:
     return binary
 
 
+def assemble(ptx: str, arch: str) -> Binary:
+    """Builds PTX from any compiler. The result is not cached."""
+    return _run_nvcc(tools.find("nvcc"), ptx, _options(arch), "kernel.ptx")
+
+
+def _options(arch: str) -> list[str]:
+    return ["-cubin", "-lineinfo", "-Xptxas=-v", f"-gencode=arch=compute_{arch[3:]},code={arch}"]
+
+
 def _reads_other_files(source: str, flags: Sequence[str]) -> bool:
     """The key does not cover a header's contents, so such a build is never cached."""
     by_flag = any(flag.startswith(("-include", "--pre-include", "-optf", "--options-file")) for flag in flags)
     return by_flag or re.search(r"^\s*#\s*include\b", source, re.MULTILINE) is not None
 
 
-def _run_nvcc(nvcc: Path, source: str, options: Sequence[str]) -> Binary:
+def _run_nvcc(nvcc: Path, source: str, options: Sequence[str], file: str = "kernel.cu") -> Binary:
     try:
         with tempfile.TemporaryDirectory(prefix="tilec-") as name:
             folder = Path(name).resolve()
-            (folder / "kernel.cu").write_text(source, encoding="utf-8")
+            (folder / file).write_text(source, encoding="utf-8")
             # One run serves both devices: --keep leaves behind the PTX that nvcc hands to ptxas.
-            files = ["--keep", f"--keep-dir={folder}", "-o", f"{folder}/kernel.cubin", f"{folder}/kernel.cu"]
+            files = ["--keep", f"--keep-dir={folder}", "-o", f"{folder}/kernel.cubin", f"{folder}/{file}"]
             command = [str(nvcc), *options, *files]
             _log.debug("%s", shlex.join(command))
             succeeded, log = tools.run(command)
             if not succeeded:
-                raise _failure(nvcc, source, options, log.replace(f"{folder}/", ""))
+                raise _failure(nvcc, source, options, log.replace(f"{folder}/", ""), Path(file).suffix)
             if not (ptx_files := list(folder.glob("*.ptx"))):
                 raise ToolchainError(f"nvcc made no PTX with the flags {shlex.join(options)}", None, *log.splitlines())
             ptx = ptx_files[0].read_text(encoding="utf-8", errors="replace")
@@ -80,7 +89,7 @@ def _run_nvcc(nvcc: Path, source: str, options: Sequence[str]) -> Binary:
         raise ToolchainError(f"nvcc's working files could not be handled: {error}", None, advice) from None
 
 
-def _failure(nvcc: Path, source: str, options: Sequence[str], log: str) -> ToolchainError:
+def _failure(nvcc: Path, source: str, options: Sequence[str], log: str, suffix: str) -> ToolchainError:
     lines = [line for line in log.splitlines() if line.strip()]
     if "host compiler properties" in log:
         return tools.MissingToolError(
@@ -88,7 +97,7 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], log: str) -> Toolc
             f"Searched PATH ({os.environ.get('PATH', 'unset')}).",
             "Install them (on Debian and Ubuntu: apt install g++), or set NVCC_CCBIN to the path of a g++.",
         )  # fmt: skip
-    descriptor, kept = tempfile.mkstemp(prefix="tilec-failed-", suffix=".cu")
+    descriptor, kept = tempfile.mkstemp(prefix="tilec-failed-", suffix=suffix)
     with open(descriptor, "w", encoding="utf-8") as file:
         file.write(source)
     again = f"To see all of it, run: {shlex.join([str(nvcc), *options, kept])}"

@@ -1,0 +1,107 @@
+"""A comparison as one HTML page, with the sources side by side."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from xml.etree.ElementTree import Element
+
+from tilec.comparing.difference import Difference, near_changes
+from tilec.comparing.lines import Line
+from tilec.comparing.matching import Row
+from tilec.explain.html import document, header, html_table, section
+from tilec.markup import Content, tag
+
+_CONTEXT = 3
+_ALIKE = 0.6  # of their words, for two lines to be shown as one edited line
+_MOST_COMPARED = 2500  # pairs of lines in one change
+
+
+def difference_page(difference: Difference) -> str:
+    a, b = difference.labels
+    summary = [section(table.title, html_table(table)) for table in difference._tables()]
+    head = tag("thead", tag("tr", tag("th", f"a: {a}", colspan=2), tag("th", f"b: {b}", colspan=2)))
+    columns = tag("colgroup", (tag("col", class_=style) for style in ("at", None, "at", None)))
+    sides = tag("table", columns, head, _bodies(difference._rows), class_="sides")
+    note = "Comments, spacing and the numbers of temporaries do not count. Moved lines are grey."
+    source = section("Source", tag("div", sides, class_="card scroll"), tag("p", note, class_="note"))
+    verdict = difference._verdict().replace(" (from < to >)", "")
+    names = tag(
+        "dl",
+        (
+            tag("div", tag("dt", x), tag("dd", tag("code", label)), class_="card")
+            for x, label in zip("ab", (a, b), strict=True)
+        ),
+        class_="figures",
+    )
+    notes = [tag("p", note, class_="note") for note in difference.notes]
+    main = tag("main", names, notes, tag("div", summary, class_="summary"), source)
+    return document(f"{a} against {b}", header("tilec diff", verdict, [*summary, source]), main)
+
+
+def _bodies(rows: Sequence[Row]) -> Iterator[Element]:
+    for is_shown, group in itertools.groupby(
+        zip(near_changes(rows, _CONTEXT), rows, strict=True), lambda pair: pair[0]
+    ):
+        part = [row for _, row in group]
+        is_folded = not is_shown and len(part) > _CONTEXT
+        if is_folded:
+            heading = part[-1].right.heading if part[-1].right else ""
+            button = tag("button", f"Show {len(part):,} equal lines    {heading}", data_unfold="")
+            yield tag("tbody", tag("tr", tag("td", button, colspan=4)), class_="fold")
+        yield tag("tbody", _table_rows(part), hidden="" if is_folded else None)
+
+
+def _table_rows(rows: Sequence[Row]) -> Iterator[Element]:
+    for is_common, group in itertools.groupby(rows, lambda row: row.is_common):
+        part = list(group)
+        if is_common:
+            yield from (tag("tr", _cells(row.left), _cells(row.right)) for row in part)
+            continue
+        for old, new in _paired([row for row in part if row.left], [row for row in part if row.right]):
+            left, right = old and old.left, new and new.right
+            marked = _marked(left.text, right.text) if left and right else (None, None)
+            styles = ("moved" if row and row.is_moved else style for row, style in ((old, "removed"), (new, "added")))
+            yield tag("tr", map(_cells, (left, right), styles, marked))
+
+
+def _cells(line: Line | None, style: str | None = None, content: Content = None) -> list[Element]:
+    if line is None:
+        return [tag("td", class_="absent"), tag("td", class_="absent")]
+    return [
+        tag("td", str(line.number), class_=f"at {style or ''}".strip()),
+        tag("td", content or line.text, class_=style),
+    ]
+
+
+def _paired(old: Sequence[Row], new: Sequence[Row]) -> Iterator[tuple[Row | None, Row | None]]:
+    """Lines that look alike stand side by side."""
+
+    def likeness(x: Row, y: Row) -> float:
+        assert x.left and y.right
+        return 0 if x.is_moved or y.is_moved else SequenceMatcher(None, x.left.shape, y.right.shape).ratio()
+
+    if 0 < len(old) * len(new) <= _MOST_COMPARED:
+        score, _, i, j = max((likeness(x, y), -i - j, i, j) for i, x in enumerate(old) for j, y in enumerate(new))
+        if score >= _ALIKE:
+            yield from (*_paired(old[:i], new[:j]), (old[i], new[j]), *_paired(old[i + 1 :], new[j + 1 :]))
+            return
+    yield from itertools.zip_longest(old, new)
+
+
+def _marked(old: str, new: str) -> tuple[Content, Content]:
+    words = [re.findall(r"\w+|\s+|.", text) for text in (old, new)]
+    matcher = SequenceMatcher(None, *words, autojunk=False)
+    if matcher.ratio() < _ALIKE:
+        return None, None
+    left, right = (
+        [
+            tag("mark", text) if kind != "equal" and text.strip() else text
+            for kind, *ends in matcher.get_opcodes()
+            for text in ["".join(side[ends[at] : ends[at + 1]])]
+        ]
+        for side, at in zip(words, (0, 2), strict=True)
+    )
+    return left, right
