@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 
 import tilec
+from tests.sim.witnessed import WITNESSED
 
+BLACKWELL = (10, 0)  # from here on, kernels are checked under every completion order
 GUARD = 256  # bytes before and after each tensor
 POISON = 0xFF  # NaN in every float type
 
@@ -69,7 +72,10 @@ def _starting_value(arg):
 def agree(run, kernel, *args, skew=0):
     """Each `Out` ends as expected, and nothing else changes: neither the inputs nor the memory around them."""
     exact = not any(arg.tolerance for arg in args if isinstance(arg, Out))
-    for witness, call in (("interpreter", kernel.interpret), ("built code", lambda *a: run(kernel, *a, exact=exact))):
+    witnesses = {"interpreter": kernel.interpret, "built code": functools.partial(run, kernel, exact=exact)}
+    if kernel.target.capability >= BLACKWELL and "order" not in getattr(run, "keywords", ()):
+        witnesses |= {order: functools.partial(run, kernel, exact=exact, order=order) for order in ("early", "random")}
+    for witness, call in witnesses.items():
         starts = list(map(_starting_value, args))
         placed = [_between_guards(arg, skew) if isinstance(arg, np.ndarray) else (arg, None) for arg in starts]
         before = [None if block is None else block.copy() for _, block in placed]
@@ -89,10 +95,17 @@ def agree(run, kernel, *args, skew=0):
                 assert np.array_equal(block, before[position]), f"{where}: a write to an input, or outside a tensor"
 
 
-def check(run, target, program, *args, skew=0, **options):
-    """Compiles `program`, checks it with `agree`, and returns the kernel."""
+def check(run, target, program, *args, skew=0, unwitnessed=(), **options):
+    """Compiles `program`, checks it with `agree`, and returns the kernel.
+
+    No card vouches for Blackwell code, so that must not spill, and must keep to the forms of tcgen05 that other
+    compilers' kernels confirm.
+    """
     kernel = tilec.compile(program, target=target, **options)
     agree(run, kernel, *args, skew=skew)
+    if kernel.target.capability >= BLACKWELL and kernel.last_report:
+        assert kernel.last_report.forms <= WITNESSED | set(unwitnessed)
+        assert not any(usage.spill_bytes for usage in kernel.usage.values())
     return kernel
 
 

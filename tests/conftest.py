@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilec
+from tilec.hardware.targets import Feature
 from tilec.runtime import arrays, driver, memory
 
 _ALIGNMENT = 256
@@ -20,7 +21,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-@pytest.fixture(params=["sm_80", "sm_90a"])
+@pytest.fixture(params=["sm_80", "sm_90a", "sm_100a", pytest.param("sm_120a", marks=pytest.mark.sweep)])
 def target(request):
     return request.param
 
@@ -62,8 +63,8 @@ def card_runs(target):
     if not driver.is_available():
         return False
     card = driver.current_device()
-    if target.name == "sm_90a":
-        return card.arch == "sm_90a"
+    if target.has(Feature.WGMMA) or target.has(Feature.TCGEN05):
+        return card.arch == target.name
     return min(target.capability, (9, 0)) <= card.capability and target.shared_bytes <= card.shared_bytes
 
 

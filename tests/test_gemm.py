@@ -13,7 +13,15 @@ from tests.checking import Draw, Out, agree, check, product, refused
 from tilec import layout
 
 WGMMA, MMA, TMA = "wgmma.mma_async", "mma.sync", "cp.async.bulk.tensor"
-EMITTERS = {"sm_80": ("sm_80", {}), "wgmma": ("sm_90a", {}), "mma_on_sm_90a": ("sm_90a", {"tl.disable_wgmma": True})}
+TCGEN05 = "tcgen05.mma"
+EMITTERS = {
+    "sm_80": ("sm_80", {}),
+    "wgmma": ("sm_90a", {}),
+    "mma_on_sm_90a": ("sm_90a", {"tl.disable_wgmma": True}),
+    "tcgen05": ("sm_100a", {}),
+    "sm_120a": ("sm_120a", {}),
+}
+BY_DESCRIPTORS = {"wgmma": WGMMA, "tcgen05": TCGEN05}
 HARDWARE_LAYOUTS = {
     "full": layout.make_full_bank_swizzled_layout,
     "half": layout.make_half_bank_swizzled_layout,
@@ -112,10 +120,10 @@ def case_id(case):
 
 def check_variant(run, case):
     ptx = check_matmul(run, block=(case["threads"] // 2, 64, 64), **case)
-    if case["emitter"] != "wgmma":
-        assert MMA in ptx and WGMMA not in ptx
+    if case["emitter"] not in BY_DESCRIPTORS:
+        assert MMA in ptx and WGMMA not in ptx and TCGEN05 not in ptx
     elif case["tiles"] not in OTHER_LAYOUTS and case["scopes"][1] == "s":
-        assert WGMMA in ptx and MMA not in ptx
+        assert BY_DESCRIPTORS[case["emitter"]] in ptx and MMA not in ptx
         assert TMA in ptx
 
 
@@ -138,10 +146,11 @@ def test_the_product_of_all_variants(run, outer):
 
 @pytest.mark.parametrize("mn_major", [False, True])
 @pytest.mark.parametrize("tiles", HARDWARE_LAYOUTS)
-def test_wgmma_reads_every_swizzle_in_both_orientations(run, tiles, mn_major):
+@pytest.mark.parametrize("emitter", BY_DESCRIPTORS)
+def test_descriptors_read_every_swizzle_in_both_orientations(run, emitter, tiles, mn_major):
     options = {"transpose_a": mn_major, "transpose_b": not mn_major, "tiles": tiles, "dtype": "bfloat16"}
-    ptx = check_matmul(run, "wgmma", (128, 128, 128), (128, 128, 256), **options)
-    assert "m64n128k16" in ptx and TMA in ptx
+    ptx = check_matmul(run, emitter, (128, 128, 128), (128, 128, 256), **options)
+    assert ("m64n128k16" if emitter == "wgmma" else TCGEN05) in ptx and TMA in ptx
 
 
 def width(n, transpose_b):
@@ -154,6 +163,19 @@ def test_one_wgmma_takes_every_legal_width(run, n, transpose_b):
     assert f"m64n{n}k16" in check_matmul(run, "wgmma", (64, n, 32), transpose_b=transpose_b)
 
 
+@pytest.mark.parametrize(("n", "transpose_b"), [width(n, t) for n in range(8, 257, 8) for t in (False, True)])
+def test_one_tcgen05_mma_takes_every_legal_width(run, n, transpose_b):
+    ptx = check_matmul(run, "tcgen05", (128, n, 32), transpose_b=transpose_b, threads=256)
+    assert ptx.count(TCGEN05) == 2 and MMA not in ptx
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("m", "n", "threads"), [(8, 64, 128), (16, 128, 128), (40, 128, 256)])
+def test_a_thin_tile_runs_as_the_transposed_product(run, m, n, threads, transposed):
+    sides = {"transpose_a": transposed, "transpose_b": not transposed, "threads": threads}
+    assert f"m64n{m}k16" in check_matmul(run, "wgmma", (m, n, 32), (m + 3, n + 8, 96), **sides)
+
+
 TYPES = [
     ("float16", "float16"),
     ("float8_e4m3fn", "float32"),
@@ -164,12 +186,18 @@ TYPES = [
     ("float64", "float64"),
 ]
 TYPE_AXES = {
-    "emitter": ["sm_80", "wgmma"],
+    "emitter": ["sm_80", "wgmma", "tcgen05", "sm_120a"],
     "transpose_a": [False, True],
     "transpose_b": [True, False],
     "scopes": ["ss", "rs", "sr", "rr"],
 }
-USUAL_TYPE_CASES = [("wgmma", False, True, "ss"), ("sm_80", False, True, "rs"), ("wgmma", True, False, "ss")]
+USUAL_TYPE_CASES = [
+    ("wgmma", False, True, "ss"),
+    ("sm_80", False, True, "rs"),
+    ("wgmma", True, False, "ss"),
+    ("tcgen05", False, True, "rs"),
+    ("tcgen05", True, False, "ss"),
+]
 
 
 @pytest.mark.parametrize(("dtype", "accum"), TYPES)
@@ -185,8 +213,10 @@ def test_element_types(run, dtype, accum, emitter, transpose_a, transpose_b, sco
     k_major = transpose_b and not transpose_a
     if emitter == "wgmma" and k_major and scopes[1] == "s" and dtype != "float64":
         assert WGMMA in ptx
+    elif emitter == "tcgen05" and k_major and scopes[1] == "s" and dtype not in ("float64", "uint8"):
+        assert TCGEN05 in ptx
     else:
-        assert MMA in ptx or WGMMA in ptx
+        assert MMA in ptx or BY_DESCRIPTORS[emitter] in ptx
 
 
 @pytest.mark.parametrize(
@@ -200,7 +230,8 @@ def test_ragged_shapes(run, target, M, N, K, b_is_nk):
     program = gemm(M, N, K, 64, 64, 32, dtype="float16", out_dtype="float16", b_is_nk=b_is_nk)
     kernel = check(run, target, program, a, b.T.copy() if b_is_nk else b, Out(product(a, b), "float16"))
     assert (WGMMA in kernel.get_ptx()) == (target == "sm_90a")
-    assert (TMA in kernel.get_ptx()) == (target == "sm_90a" and K % 8 == 0)
+    assert (TCGEN05 in kernel.get_ptx()) == (target == "sm_100a")
+    assert (TMA in kernel.get_ptx()) == (target != "sm_80" and K % 8 == 0)
 
 
 def test_a_later_call_may_bring_unaligned_tensors(run, target):
@@ -251,7 +282,7 @@ def test_fragments_may_be_sliced_too(run, target):
     check(run, target, main, a, b, Out(np.hstack([1 + product(a[:, 32:], b), product(a[:, :32], b)])))
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_100a", "sm_103a", "sm_120a"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_103a", "sm_120a"])
 def test_one_program_builds_for_every_target(run, target):
     a, b = Draw().integers(2, 64, 96)
     program = gemm(64, 64, 96, 64, 64, 32, dtype="float16", out_dtype="float32")

@@ -266,7 +266,7 @@ def test_a_parallel_loop_that_only_copies_is_a_copy(check, target, a, b, total):
             T.copy(acc, C)
 
     ptx = check(main, a, b, total(range(8))).get_ptx()
-    assert "ld.global" not in ptx and ("cp.async.bulk.tensor" in ptx) == (target == "sm_90a")
+    assert "ld.global" not in ptx and ("cp.async.bulk.tensor" in ptx) == (target != "sm_80")
 
 
 def test_added_warps_change_neither_thread_numbers_nor_barriers(check, a, b, total):

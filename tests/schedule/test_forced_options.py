@@ -18,6 +18,8 @@ FACTORS = [*DECISIONS, "capped", "variant"]
 ROWS = 8
 M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)
+BLOCK_ROWS = {"gemm": 64, "thin": 32}
+CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")] + [("thin", "sm_90a")]
 
 
 def covering_set(seed):
@@ -31,18 +33,18 @@ def covering_set(seed):
 
 
 @functools.cache
-def build(name, seed, row):
+def build(name, target, seed, row):
     factors = covering_set(seed)[row]
-    if name == "gemm":
-        program = gemm(M, N, K, 64, 64, 32, 3, 128, b_is_nk=factors["variant"])
+    if name in BLOCK_ROWS:
+        program = gemm(M, N, K, BLOCK_ROWS[name], 64, 32, 3, 128, b_is_nk=factors["variant"])
     else:
         program = attention(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
     configs = {f"tilec.{decision}": factors[decision] for decision in DECISIONS} | {"tl.enable_fast_math": True}
-    return tilec.compile(program, target="sm_90a", pass_configs=configs, max_sms=3 if factors["capped"] else None)
+    return tilec.compile(program, target=target, pass_configs=configs, max_sms=3 if factors["capped"] else None)
 
 
 def arguments(name, variant):
-    if name == "gemm":
+    if name in BLOCK_ROWS:
         draw = Draw()
         a, b = draw.integers(M, K, dtype=BF16), draw.integers(K, N, dtype=BF16)
         return a, b.T.copy() if variant else b, Out(product(a, b), BF16)
@@ -57,15 +59,15 @@ def test_the_set_covers_every_pair():
 
 
 @pytest.mark.parametrize("row", range(ROWS))
-@pytest.mark.parametrize("name", ["gemm", "attention"])
+@pytest.mark.parametrize(("name", "target"), CASES)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])
-def test_forced_options_change_no_result(run, name, seed, row):
-    kernel, factors = build(name, seed, row), covering_set(seed)[row]
+def test_forced_options_change_no_result(run, name, target, seed, row):
+    kernel, factors = build(name, target, seed, row), covering_set(seed)[row]
     assert all(factors[decision] for decision in applied(kernel).intersection(DECISIONS)), factors
     for order in ("late", "early", "random"):
         agree(functools.partial(run, order=order, seed=row), kernel, *arguments(name, factors["variant"]))
 
 
 def test_every_decision_is_taken_somewhere_in_the_set():
-    kernels = (build(name, 0, row) for name in ("gemm", "attention") for row in range(ROWS))
+    kernels = (build(*case, 0, row) for case in CASES for row in range(ROWS))
     assert set(DECISIONS) - set().union(*map(applied, kernels)) == set()

@@ -9,6 +9,7 @@ from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
 from tilec.backends.state import Site, unrolled
 from tilec.dtypes import bool_, int32, uint64
 from tilec.hardware import tma
+from tilec.hardware.targets import Feature
 from tilec.ir.expr import Expr, Load, Var, cast, eq, op
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.scheduled import TensorCopy
@@ -51,7 +52,10 @@ def issue_boxes(copy: TensorCopy, site: Site, barrier: Load | None) -> Block:
     """One thread's instructions: loads that complete on `barrier`, or without one, stores."""
     loc = copy.loc
     tensor_map = tensor_map_of(copy, site) if copy.map_address is None else _MAP_AT(copy.map_address, dtype=uint64)
-    instruction = _instruction(barrier is not None, len(copy.tensor.extents), copy.eviction, copy.multicast is not None)
+    # Without fast multicast, ptxas makes a call of any load that may reach another block, and then ignores setmaxnreg.
+    space = "cluster" if copy.multicast is not None or site.context.target.has(Feature.FAST_MULTICAST) else "cta"
+    rank = len(copy.tensor.extents)
+    instruction = _instruction(barrier is not None, rank, copy.eviction, copy.multicast is not None, space)
     signals = [pointer(barrier), *([] if copy.multicast is None else [copy.multicast])] if barrier is not None else []
     # A staged tile has one more leading dimension than the tile that the pairs were made for.
     shift = len(copy.tile.extents) - 1 - copy.pairs[-1][1]
@@ -83,7 +87,7 @@ def _coordinate(index: Expr) -> Expr:
 
 
 @functools.cache
-def _instruction(is_load: bool, rank: int, eviction: str, is_multicast: bool) -> Helper:
+def _instruction(is_load: bool, rank: int, eviction: str, is_multicast: bool, space: str) -> Helper:
     operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:
         operands["void* barrier"] = '"r"(shared_address(barrier))'
@@ -95,7 +99,7 @@ def _instruction(is_load: bool, rank: int, eviction: str, is_multicast: bool) ->
     modifiers = ".multicast::cluster" * is_multicast + ".L2::cache_hint" * bool(policy)
     extras = ", %3" * is_multicast + (f", {policy:#x}" if policy else "")
     if is_load:
-        instruction = f"shared::cluster.global.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
+        instruction = f"shared::{space}.global.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
     else:
         instruction = f"global.shared::cta.bulk_group{modifiers} {box}, [%0]{extras};"
     name = f"tma_{'load' if is_load else 'store'}{'_multicast' * is_multicast}_{rank}d" + f"_{eviction}" * bool(policy)

@@ -60,6 +60,8 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
     halves, loop = choices[axis], next(iter(looped.values()))
     obstacle = _padding_obstacle(body, axis, context) if halves else "no two blocks load the same tile in step"
+    if not context.target.has(Feature.FAST_MULTICAST):
+        obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
     names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))
     benefit = f"pairs of blocks along {'xyz'[axis]} each load half of {names} for both"
     if not context.decide("multicast", loop.loc, benefit, obstacle, _doubt(looped, list(halves), axis, context)):
@@ -138,8 +140,6 @@ def _straddles_lines(load: TensorCopy, context: Context) -> bool:
 
 def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, context: Context) -> str | None:
     loops, grid = list(dict.fromkeys(looped.values())), context.kernel.grid
-    if not context.target.has(Feature.FAST_MULTICAST):
-        return f"multicast is slow on {context.target}"
     loaded = sum(load.nbytes for load in looped)
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
     fetched = sum(load.nbytes * (1 + _straddles_lines(load, context)) for load in looped)
