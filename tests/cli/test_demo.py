@@ -8,8 +8,8 @@ def test_the_demo_runs_each_emitter_without_torch():
     script = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('tilec', run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", script, "demo"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("matches numpy exactly") == 2
-    assert all(word in done.stdout for word in ("mma.sync (sm_80)", "wgmma (sm_90a)", "acc: "))
+    assert done.stdout.count("matches numpy exactly") == 3
+    assert all(word in done.stdout for word in ("mma.sync (sm_80)", "wgmma (sm_90a)", "tcgen05 (sm_100a)", "acc: "))
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):

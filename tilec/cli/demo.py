@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilec.cli.demo_gemm import matmul
-from tilec.hardware.targets import Feature
+from tilec.cli.programs import matmul
 from tilec.runtime import driver, memory
 from tilec.runtime.api import JITKernel, compile
 
-_EMITTERS = {"mma.sync": "sm_80", "wgmma": "sm_90a"}
+_EMITTERS = {"mma.sync": "sm_80", "wgmma": "sm_90a", "tcgen05": "sm_100a"}
 _M, _N, _K = 200, 248, 168  # no tile divides these
 
 
@@ -48,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
 def _run(kernel: JITKernel, a: NDArray[Any], b: NDArray[Any], simulate: bool) -> tuple[NDArray[Any], str]:
     c = np.full((_M, _N), np.nan, "float16")
     if not simulate and driver.is_available():
-        card, target = driver.current_device(), kernel.target
-        if card.capability == target.capability if target.has(Feature.WGMMA) else card.capability >= target.capability:
+        card = driver.current_device()
+        if kernel.target.name in ("sm_80", card.arch):
             on_card = [memory.upload(array) for array in (a, b, c)]
             kernel(*on_card)
             return memory.download(on_card[-1]), f"ran on {card.name}"

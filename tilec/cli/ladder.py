@@ -1,0 +1,132 @@
+"""The rungs of `tilec selftest`, each of which adds one thing to those before. Run as a module, it tries one."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilec.cli import programs
+from tilec.errors import PerformanceWarning, TilecError
+from tilec.hardware.targets import TARGETS, Feature, Target
+from tilec.runtime import memory
+from tilec.runtime.api import compile
+
+Array = NDArray[Any]
+RAGGED = (200, 248, 176)  # no tile divides these
+TMA_LOAD = "cp.async.bulk.tensor"
+
+
+@dataclass(frozen=True)
+class Rung:
+    name: str
+    program: Callable[[], Any]
+    reference: Callable[..., Array]
+    instruction: str  # the PTX must hold this, or the rung would not show what it claims to
+    options: Mapping[str, object] = field(default_factory=dict)
+    tolerance: float = 0
+
+
+def _attended(q: Array, k: Array, v: Array) -> Array:
+    scores = np.where(np.tri(len(q), dtype=bool), q @ k.T, -np.inf)
+    weights = np.exp2(scores - scores.max(1, keepdims=True))
+    return np.asarray(weights @ v / weights.sum(1, keepdims=True))
+
+
+def _gemm(
+    name: str, instruction: str, sizes: tuple[int, ...] = RAGGED, options: Mapping[str, object] = {}, **how: Any
+) -> Rung:
+    program = functools.partial(programs.matmul, *sizes, **how)
+    return Rung(name, program, lambda a, b: a @ (b.T if how.get("b_is_nk") else b), instruction, options)
+
+
+def _tcgen05_start() -> list[Rung]:
+    def step(name: str, steps: int, instruction: str) -> Rung:
+        def reference(a: Array, b: Array) -> Array:
+            return np.asarray(a @ b.T if steps == 3 else np.ones((len(a), len(b))))
+
+        return Rung(name, functools.partial(programs.first_steps, steps), reference, instruction)
+
+    return [
+        step("allocate and free tensor memory", 1, "tcgen05.alloc"),
+        step("one MMA, its commit and its wait", 2, "tcgen05.commit"),
+        step("one load from tensor memory", 3, "tcgen05.ld"),
+        Rung("a store to tensor memory", functools.partial(programs.round_trip, 32), np.asarray, "tcgen05.st"),
+    ]
+
+
+def ladder(target: Target) -> list[Rung]:
+    has_tcgen05, has_tma = target.has(Feature.TCGEN05), target.has(Feature.TMA)
+    best = "tcgen05.mma" if has_tcgen05 else "wgmma" if target.has(Feature.WGMMA) else "mma.sync"
+    plain = {"wgmma": False, "tcgen05": False, "warp_specialize": False, "tma": False}
+
+    def doubling(name: str, stages: int, instruction: str, options: Mapping[str, object]) -> Rung:
+        return Rung(name, functools.partial(programs.doubling, 200, 64, stages), lambda x: 2 * x, instruction, options)
+
+    rungs = _tcgen05_start() if has_tcgen05 else []
+    rungs += [
+        doubling("cp.async", 0, "cp.async", plain),
+        _gemm("mma.sync, one tile", "mma.sync", (64, 64, 16, 64, 64, 16), plain),
+        _gemm("mma.sync, pipelined", "mma.sync", options=plain),
+    ]
+    if has_tma:
+        rungs.append(doubling("TMA, with a producer warp", 2, TMA_LOAD, {}))
+    if best != "mma.sync":
+        rungs += [
+            _gemm(f"{best}, 64 rows", best, (64, 64, 16, 64, 64, 16), b_is_nk=True),
+            _gemm(f"{best}, B along N", best, (128, 128, 64, 128, 128, 64)),
+            _gemm(f"{best}, A from registers", best, (128, 64, 64, 128, 64, 64), a_in_registers=True),
+            _gemm(f"{best}, TF32", best, (128, 64, 32, 128, 64, 32), dtype="float32", b_is_nk=True),
+            _gemm(f"{best}, fp8", best, (128, 64, 64, 128, 64, 64), dtype="float8_e4m3fn", b_is_nk=True),
+        ]
+    if target.has(Feature.TCGEN05_INT8):
+        rungs.append(_gemm(f"{best}, int8", "kind::i8", (128, 64, 64, 128, 64, 64), dtype="int8", b_is_nk=True))
+    if has_tcgen05:
+        rungs.append(_gemm("GEMM, issued by its first warp", TMA_LOAD, options={"issuer_warp": False}))
+    rungs.append(_gemm("GEMM", best))
+    if has_tma:
+        rungs.append(_gemm("GEMM, persistent", "nctaid", options={"max_sms": 1}))
+    if target.has(Feature.FAST_MULTICAST):
+        rungs.append(_gemm("GEMM, multicast", "multicast", options={"multicast": True}))
+    return [*rungs, Rung("attention", functools.partial(programs.attention, 300, 64), _attended, best, tolerance=0.01)]
+
+
+def attempt(rung: Rung, target: Target, simulate: bool) -> str | None:
+    """What is wrong, if anything. Inputs are small integers, which keep a GEMM exact."""
+    configs = {f"tilec.{name}": value for name, value in rung.options.items()}
+    kernel = compile(rung.program(), target=target.name, pass_configs=configs)
+    if rung.instruction not in kernel.get_ptx():
+        return f"the kernel has no {rung.instruction}"
+    random = np.random.default_rng(0)
+    arrays = [random.integers(-1, 2, p.shape).astype(p.element_type.as_numpy()) for p in kernel.params]
+    expected, result = rung.reference(*(array.astype(float) for array in arrays[:-1])), arrays[-1]
+    result.view(np.uint8)[...] = 0xFE  # far from any expected value, in every type
+    if simulate:
+        kernel.simulate(*arrays, progress=False)
+    else:
+        on_card = [memory.upload(array) for array in arrays]
+        kernel(*on_card)
+        result = memory.download(on_card[-1])
+    if not (wrong := np.argwhere(~(np.abs(result.astype(float) - expected) <= rung.tolerance))).size:
+        return None
+    first = tuple(wrong[0].tolist())
+    return f"{len(wrong):,} of {result.size:,} values are wrong; {first} is {result[first]:g}, not {expected[first]:g}"
+
+
+def main(number: str, target_name: str, where: str) -> str | None:
+    warnings.simplefilter("ignore", PerformanceWarning)
+    target = TARGETS[target_name]
+    try:
+        return attempt(ladder(target)[int(number)], target, where == "simulator")
+    except TilecError as error:
+        return f"{type(error).__name__}: {error.message}" + (f" ({error.loc})" if error.loc else "")
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
