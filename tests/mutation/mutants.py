@@ -6,8 +6,11 @@ import re
 from tilec.sim.syntax import Instruction, read_functions
 from tilec.toolchain.nvcc import build
 
-# Everything that waits, signals or fences. An instruction of these families without a row in CHANGES is an error.
-SYNCHRONISES = re.compile(r"(bar|barrier|mbarrier|fence|membar)\b|.*\.(wait|wait_group|wait_all|commit_group|fence)\b")
+# Everything that waits, signals, fences or claims tensor memory. One of these without a row in CHANGES is an error.
+SYNCHRONISES = re.compile(
+    r"(bar|barrier|mbarrier|fence|membar)\b|.*\.(wait|wait_group|wait_all|commit_group|fence)\b"
+    r"|tcgen05\.(commit|alloc|dealloc|ld|st)\b"
+)
 
 
 def removed(opcode, operands):
@@ -34,13 +37,43 @@ def last_operand_plus(amount):
     return change
 
 
+def plain_arrival(opcode, operands):
+    if "multicast" not in opcode:
+        return f"mbarrier.arrive.release.cluster.shared::cluster.b64 _, {operands[0]};"
+    arrive = "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [mutated];"
+    return "".join(f"mapa.shared::cluster.u32 mutated, {operands[0][1:-1]}, {rank}; {arrive}" for rank in range(PAIR))
+
+
+def columns_times(factor):
+    return lambda opcode, operands: f"{opcode} {operands[0]}, {int(int(operands[1]) * factor)};"
+
+
+def lane_bits(operation, bits):
+    """Changes the lane, which is the upper half of an address in tensor memory."""
+
+    def change(opcode, operands):
+        (address,) = (operand for operand in operands if operand.startswith("["))
+        changed = ", ".join(operands).replace(address, "[mutated]")
+        return f"{operation}.b32 mutated, {address[1:-1]}, {bits & 0xFFFFFFFF}; {opcode} {changed};"
+
+    return change
+
+
 def counts(what, step):
     return {f"{what} {amount:+}": last_operand_plus(amount) for amount in (step, -step)}
 
 
+PAIR = 2  # the blocks that share a multicast
 REMOVED = {"removed": removed}
 # An opcode's pattern, the fewest operands that it must have, and its changes. The first row that fits is taken.
 CHANGES = [
+    (r"tcgen05\.commit", 1, REMOVED | {"repeated": repeated, "plain arrival": plain_arrival}),
+    (r"tcgen05\.(de)?alloc", 2, REMOVED | {"columns halved": columns_times(0.5), "columns doubled": columns_times(2)}),
+    (
+        r"tcgen05\.(ld|st)",
+        2,
+        {"first warp's lanes": lane_bits("and", ~(96 << 16)), "next warp's lanes": lane_bits("xor", 32 << 16)},
+    ),
     (r"mbarrier\.init", 2, counts("arrivals", 1)),
     (r"mbarrier\.(arrive\.)?expect_tx", 2, REMOVED | counts("bytes", 16)),
     (r"mbarrier\.arrive", 2, REMOVED | {"repeated": repeated}),

@@ -3,14 +3,12 @@
 A rule's docstring is its reason. It must hold wherever the mutated statement runs, in every warp.
 """
 
-import collections
 import itertools
-import math
 import re
 
-from tests.mutation.traces import COLLECTIVES
+from tests.mutation.orders import unmet_needs
+from tests.mutation.traces import BARRIERS, COLLECTIVES
 
-BARRIERS = ("bar.sync", "barrier.sync", "barrier.cluster.wait")
 RULES = []
 
 
@@ -36,10 +34,18 @@ def _is_mutated(event, mutant):
 
 def _runs(mutant, trace):
     """For each run of the statement: its warp's earlier events, latest first, the event, and the later ones."""
-    for events in trace.values():
+    for events in trace.warps.values():
         for index, event in enumerate(events):
             if _is_mutated(event, mutant):
                 yield events[:index][::-1], event, events[index + 1 :]
+
+
+def _changed(mutant, trace):
+    return frozenset(event for event in trace.events if _is_mutated(event, mutant))
+
+
+def _still_ordered(mutant, trace):
+    return not any(unmet_needs(trace, _changed(mutant, trace), made_plain=mutant.change == "plain arrival"))
 
 
 def _until(events, *prefixes):
@@ -57,7 +63,7 @@ def _waited(events):
 
 
 def _awaited(trace):
-    return _waited(itertools.chain(*trace.values()))
+    return _waited(trace.events)
 
 
 def _writes_by_threads(events):
@@ -78,22 +84,30 @@ def waited_already(mutant, trace):
 
 
 @rule(r"mbarrier\.try_wait", "removed")
-def implied_by_another_ring(mutant, trace):
-    """The producer has waited on another ring for a release that each consumer makes later than this one."""
-    arrivals = collections.defaultdict(list)
-    for warp, events in trace.items():
-        for index, event in enumerate(events):
-            for phase in event.phases if event.is_a("mbarrier.arrive") else ():
-                arrivals[phase].append((warp, math.inf if "expect_tx" in event.instruction.opcode else index))
-    for earlier, wait, _ in _runs(mutant, trace):
-        seen = [arrival for phase in _waited(_others(earlier, mutant)) for arrival in arrivals[phase]]
-        for warp, index in (arrival for phase in _waited([wait]) for arrival in arrivals[phase]):
-            if not any(other is warp and index < later < math.inf for other, later in seen):
-                return False
-    return True
+def implied_by_other_waits(mutant, trace):
+    """Other waits and barriers already order all that this wait does."""
+    return _still_ordered(mutant, trace)
 
 
-@rule(r"mbarrier\.arrive", "removed", "repeated")
+@rule(r"tcgen05\.commit", "plain arrival")
+def no_mma_to_await(mutant, trace):
+    """Whoever waits for this commit needs no MMA to be over that another commit does not cover."""
+    return _still_ordered(mutant, trace)
+
+
+@rule(r"tcgen05\.wait::st", "removed")
+def later_wait_for_stores(mutant, trace):
+    """A later wait covers the same stores to tensor memory before anything needs them."""
+    return _still_ordered(mutant, trace)
+
+
+@rule(r"tcgen05\.fence", "removed")
+def nothing_handed_over(mutant, trace):
+    """No tensor memory changes hands across the tcgen05 fence, or another fence covers it too."""
+    return _still_ordered(mutant, trace)
+
+
+@rule(r"mbarrier\.arrive|tcgen05\.commit", "removed", "repeated")
 def last_release(mutant, trace):
     """The arrival frees a stage that is never filled again, so nothing waits for it."""
     return _awaited(trace).isdisjoint(phase for _, arrival, _ in _runs(mutant, trace) for phase in arrival.phases)
@@ -115,77 +129,57 @@ def released_anyway(mutant, trace):
 
 @rule(r"griddepcontrol\.wait", "removed")
 def follows_the_producer(mutant, trace):
-    """The warp touches global memory only after a tile has come from a warp that did wait for the previous kernel."""
-
-    def waits_first(events):
-        before = itertools.takewhile(lambda event: all(touch.is_shared for touch in event.touches), events)
-        return any(phase for event in before if event.is_a("mbarrier.try_wait") for _, phase in event.phases)
-
-    return all(waits_first(later) for _, _, later in _runs(mutant, trace))
+    """The warp touches global memory, if at all, only after a signal from one that did wait for the previous kernel."""
+    return _still_ordered(mutant, trace)
 
 
 @rule(r"fence\.proxy\.async", "removed")
 def nothing_to_fence(mutant, trace):
-    """Since its last proxy fence the warp has written no shared memory, and read none that TMA overwrites later."""
-    return all(
-        not _writes_by_threads(_until(earlier, "fence.proxy.async")) and not any(_overwrites(earlier, fence, trace))
-        for earlier, fence, _ in _runs(mutant, trace)
-    )
+    """The proxy fence orders no access by a thread before one by TMA or an MMA, or another fence does so too."""
+    return _still_ordered(mutant, trace)
 
 
-@rule(r"fence\.proxy\.async", "removed")
-def reads_end_at_a_barrier(mutant, trace):
-    """The fence covers only reads, and TMA overwrites them only after a release that follows a later barrier."""
-    for earlier, fence, later in _runs(mutant, trace):
-        if _writes_by_threads(_until(earlier, "fence.proxy.async")):
-            return False
-        after_barrier = later[len(_until(later, *BARRIERS)) :]
-        releases = {phase for event in after_barrier if event.is_a("mbarrier.arrive") for phase in event.phases}
-        if any(releases.isdisjoint(_waited(before)) for before in _overwrites(earlier, fence, trace)):
-            return False
-    return True
+def _concerns_lanes(event):
+    """Whether it matters that some lanes may be ahead of others. What a tcgen05.mma touches, no lane does."""
+    by_lanes = any(touch.is_shared for touch in event.touches) and not event.is_a("tcgen05.mma")
+    return by_lanes or event.is_a("mbarrier", "cp.async", *COLLECTIVES, *BARRIERS)
 
 
-def _overwrites(earlier, fence, trace):
-    """For each later TMA load into what a warp has read since its last fence, what its issuer has done until then."""
-    by_threads = (event for event in _until(earlier, "fence.proxy.async") if not event.is_a("cp.async", "wgmma"))
-    reads = [touch for event in by_threads for touch in event.touches if touch.is_shared]
-    for events in trace.values():
-        for index, event in enumerate(events):
-            if event.is_a("cp.async.bulk") and event.time > fence.time:
-                if any(touch.conflicts_with(read) for touch in event.touches for read in reads):
-                    yield events[:index]
+def _begins_with(events, *prefixes):
+    return any(event.is_a(*prefixes) for event in itertools.islice(filter(_concerns_lanes, events), 1))
 
 
 @rule(r"bar\.warp\.sync", "removed")
 def lanes_meet_anyway(mutant, trace):
     """The warp barrier publishes no write, and stands next to an instruction at which the lanes meet anyway."""
+    for earlier, _, later in _runs(mutant, trace):
+        # No barrier publishes a cp.async before its wait.
+        done = [event for event in earlier if not event.is_a("cp.async.c")]
+        if _writes_by_threads(_until(done, "bar.warp.sync", *BARRIERS)):
+            return False
+        if not any(_begins_with(side, *COLLECTIVES, *BARRIERS) for side in (done, later)):
+            return False
+    return True
 
-    def meet_first(events):
-        relevant = (
-            e for e in events if e.is_a("mbarrier", "cp.async", *COLLECTIVES) or any(t.is_shared for t in e.touches)
-        )
-        return any(event.is_a(*COLLECTIVES) for event in itertools.islice(relevant, 1))
 
+@rule(r"bar\.warp\.sync", "removed")
+def nobody_listens(mutant, trace):
+    """Until the next barrier or its exit, the warp does nothing but make an arrival that nothing waits for."""
+    awaited = _awaited(trace)
     return all(
-        not _writes_by_threads(_until(earlier, "bar.warp.sync", *BARRIERS)) and any(map(meet_first, (earlier, later)))
-        for earlier, _, later in _runs(mutant, trace)
+        event.is_a("mbarrier.arrive") and awaited.isdisjoint(event.phases)
+        for _, _, later in _runs(mutant, trace)
+        for event in filter(_concerns_lanes, _until(later, *BARRIERS))
     )
 
 
 @rule(r"bar\.sync|barrier\.sync", "removed")
 def nothing_to_separate(mutant, trace):
-    """From the barrier before this one to the barrier after it, no warp needs what another does on its other side."""
-    meetings = collections.defaultdict(list)
-    for warp, events in trace.items():
-        for number, (earlier, _, later) in enumerate(_runs(mutant, {warp: events})):
-            others = _others(earlier, mutant)
-            meetings[warp.block, number].append((_until(others, *BARRIERS), _until(later, *BARRIERS)))
-    return not any(
-        _depends(before, after)
-        for sides in meetings.values()
-        for (before, _), (_, after) in itertools.permutations(sides, 2)
-    )
+    """No warp needs what another does on the other side of the barrier, or other waits and barriers order it too."""
+    changed = _changed(mutant, trace)
+    meetings = {event.meeting for event in changed}
+    all_stay_away = all(event in changed for event in trace.events if event.meeting in meetings)
+    return all_stay_away and _still_ordered(mutant, trace)
 
 
 @rule(r"bar\.sync", "removed")
@@ -193,16 +187,6 @@ def last_turn(mutant, trace):
     """The warpgroup takes the turn that the last trip passed on, for tidiness, and then exits."""
     runs = _runs(mutant, trace)
     return all(not later and any(event.is_a("bar.arrive") for event in earlier) for earlier, _, later in runs)
-
-
-def _depends(before, after):
-    # A cp.async is a write at the wait that lands it, and also at its start for what came before.
-    done = [touch for event in before if not event.is_a("cp.async.c") for touch in event.touches]
-    coming = [touch for event in after if not event.is_a("cp.async.wait") for touch in event.touches]
-    made = {barrier for event in before if event.is_a("mbarrier.init") for barrier, _ in event.phases}
-    uses_mbarrier = any(barrier in made for event in after for barrier, _ in event.phases)
-    is_handshake = any(event.is_a("bar.arrive") for event in (*before, *after))
-    return uses_mbarrier or is_handshake or any(first.conflicts_with(second) for first in done for second in coming)
 
 
 def _progress(events, family, starts, mutant=None):
@@ -227,7 +211,7 @@ def _same_progress(mutant, trace, matters):
     family = mutant.opcode.partition(".commit_group")[0].partition(".wait_group")[0]
     starts = {"cp.async": ("cp.async.c" + kind for kind in "ag"), "wgmma": ["wgmma.mma_async"]}.get(family)
     starts = tuple(starts or (f"cp.async.bulk.tensor.{rank}d.global" for rank in range(1, 6)))
-    for events in trace.values():
+    for events in trace.warps.values():
         intact, mutated = (list(_progress(events, family, starts, which)) for which in (None, mutant))
         differences = [event for event, old, new in zip(events, intact, mutated, strict=True) if old != new]
         if intact[-1][0] != mutated[-1][0] or any(map(matters, differences)):

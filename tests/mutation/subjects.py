@@ -44,10 +44,10 @@ def _gemm(target, M, N, K, block_M, threads, stages=3, **options):
     return Subject(_compile(program, target, options), (a, b), product(a, b.T))
 
 
-def _attention(target, heads, seq, causal, block_M=128, **options):
+def _attention(target, heads, seq, causal, block_M=128, threads=256, **options):
     q, k, v = Draw().normal(3, 1, seq, heads, 64, dtype=BF16)
     expected = support.attention(*(x.swapaxes(1, 2) for x in (q, k, v)), causal).swapaxes(1, 2)
-    program = attention(1, heads, seq, 64, causal, block_M, block_N=32, threads=2 * block_M)
+    program = attention(1, heads, seq, 64, causal, block_M, block_N=32, threads=threads)
     return Subject(_compile(program, target, options), (q, k, v), expected, tolerance=0.02)
 
 
@@ -80,6 +80,12 @@ USUAL = {
     "GEMM, tile counter": lambda: _gemm("sm_90a", 64, 1088, 32, 64, 128, persistent=True, tile_counter=True),
     "attention, persistent, turns": lambda: _attention("sm_90a", 9, 96, False, persistent=True, take_turns=True),
     "reduction across warps": lambda: _reduction("sm_80"),
+    "GEMM, sm_100a, persistent, two accumulators": lambda: _gemm(
+        "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=True, double_sums=True
+    ),
+    "GEMM, sm_100a, first warp issues after cp.async": lambda: _gemm(
+        "sm_100a", 128, 64, 224, 128, 128, tma=False, fold_clears=False
+    ),
 }
 SWEEP = {
     "attention, one tile": lambda: _attention("sm_90a", 1, 352, False),
@@ -88,5 +94,10 @@ SWEEP = {
     "GEMM, wgmma after cp.async": lambda: _gemm("sm_90a", 128, 64, 224, 128, 256, tma=False),
     "GEMM, mma.sync after TMA": lambda: _gemm("sm_90a", 64, 64, 224, 64, 128, wgmma=False),
     "attention, sm_80": lambda: _attention("sm_80", 1, 128, False),
+    "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
+    "attention, sm_100a, causal, tile counter": lambda: _attention(
+        "sm_100a", 13, 96, True, threads=128, persistent=True, tile_counter=True
+    ),
+    "GEMM, sm_120a, persistent": lambda: _gemm("sm_120a", 64, 320, 128, 64, 128, persistent=True),
 }
 SUBJECTS = USUAL | SWEEP

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.mutation.orders import unmet_needs
 from tests.mutation.subjects import SUBJECTS, USUAL
+from tests.mutation.traces import trace
 from tests.mutation.verdicts import judge, verdicts
 
 KERNELS = pytest.mark.parametrize(
@@ -14,6 +16,7 @@ KERNELS = pytest.mark.parametrize(
 def test_the_intact_kernel_is_right_and_draws_no_report(name):
     subject = SUBJECTS[name]()
     assert judge(subject, subject.kernel.get_ptx()) == (None, True)
+    assert list(unmet_needs(trace(subject))) == []
 
 
 @KERNELS
