@@ -14,6 +14,10 @@ for name in (name for name in SUBJECTS if "".join(sys.argv[1:]) in name):
     reported, harmless = sum(bool(v.report) for v in found), sum(bool(v.reason and not v.report) for v in found)
     print(f"| {name} | {len(found)} | {reported} | {harmless} | {len(found) - reported - harmless} |", flush=True)
 
+reported, harmless = sum(bool(v.report) for v in everything), sum(bool(v.reason and not v.report) for v in everything)
+totals = ("All", len(everything), reported, harmless, len(everything) - reported - harmless)
+print("|", " | ".join(f"**{total}**" for total in totals), "|")
+
 print("\n| Reports | Kind |\n|---|---|")
 for kind, count in collections.Counter(type(v.report).__name__ for v in everything if v.report).most_common():
     print(f"| {count} | `{kind}` |")

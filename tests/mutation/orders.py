@@ -6,6 +6,7 @@ The order is reachability in a graph, and takes nothing from the simulator's clo
 import collections
 import functools
 import graphlib
+import itertools
 from typing import NamedTuple
 
 from tests.mutation.traces import BARRIERS
@@ -27,7 +28,7 @@ class Need(NamedTuple):
     first: object
     second: object
     stops: tuple = ()
-    waits: frozenset | None = None  # if given, the need lapses with the last of them
+    wait: object = None  # the wait that has this need, which lapses with it
 
 
 def _end(event):
@@ -43,7 +44,7 @@ def unmet_needs(trace, changed=frozenset(), made_plain=False):
     gone = frozenset() if made_plain else changed
     graph = _Graph(_edges(trace, gone, changed - gone), gone)
     for need in _needs(trace):
-        if (need.waits is None or not need.waits <= gone) and not graph.leads(need.first, need.stops, need.second):
+        if need.wait not in gone and not graph.leads(need.first, need.stops, need.second):
             yield need
 
 
@@ -168,7 +169,7 @@ def _for_data(trace):
 
 
 def _for_mbarriers(trace):
-    """A wait knows only a parity, so it and the signals around it must each fall into the phase that is meant."""
+    """A wait knows only a parity, so it and the signals around it must keep to the phases that are meant."""
     makers, signals, waits = {}, collections.defaultdict(list), collections.defaultdict(list)
     for event in trace.events:
         for barrier, phase in event.phases:
@@ -178,19 +179,19 @@ def _for_mbarriers(trace):
                 waits[barrier].append((event, phase))
             else:
                 signals[barrier, phase].append(event)
-    for (barrier, phase), events in signals.items():
-        misled = frozenset(wait for wait, passed_in in waits[barrier] if passed_in >= phase - 1)
-        for event in events:
-            yield Need("an initialised mbarrier", makers[barrier], event)
-            for earlier in signals.get((barrier, phase - 1), ()):
-                yield Need("a signal in its own phase", _end(earlier), _end(event), waits=misled)
+    for (barrier, _), events in signals.items():
+        yield from (Need("an initialised mbarrier", makers[barrier], event) for event in events)
     for barrier, passes in waits.items():
-        for wait, phase in passes:
-            need = functools.partial(Need, waits=frozenset([wait]))
+        for wait, phase in passes:  # it passed in `phase`, so it waited for the one before
+            need = functools.partial(Need, wait=wait)
+            older, awaited, current, newer = (signals.get((barrier, phase + n), ()) for n in (-2, -1, 0, 1))
             yield need("an initialised mbarrier", makers[barrier], wait)
-            yield from (need("a wait in its own phase", _end(e), wait) for e in signals.get((barrier, phase - 2), ()))
+            yield from (need("a wait that cannot pass a lap early", _end(signal), wait) for signal in older)
+            for first, second in itertools.product(awaited, current):
+                yield need("a phase that the next one's signals cannot end", _end(first), _end(second))
             if phase < barrier.phase:
-                yield need("a wait before the parity returns", End(wait), (barrier, phase))
+                yield need("a wait before its parity returns", End(wait), (barrier, phase))
+                yield from (need("a wait before its parity returns", End(wait), _end(signal)) for signal in newer)
 
 
 def _for_launch_and_exit(trace):

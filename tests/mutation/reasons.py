@@ -9,6 +9,7 @@ import re
 from tests.mutation.orders import unmet_needs
 from tests.mutation.traces import BARRIERS, COLLECTIVES
 
+_MEETINGS = ("bar.warp.sync", *BARRIERS, *COLLECTIVES)  # of a warp's lanes
 RULES = []
 
 
@@ -142,11 +143,12 @@ def nothing_to_fence(mutant, trace):
 def _concerns_lanes(event):
     """Whether it matters that some lanes may be ahead of others. What a tcgen05.mma touches, no lane does."""
     by_lanes = any(touch.is_shared for touch in event.touches) and not event.is_a("tcgen05.mma")
-    return by_lanes or event.is_a("mbarrier", "cp.async", *COLLECTIVES, *BARRIERS)
+    return by_lanes or event.is_a("mbarrier", "cp.async", *_MEETINGS)
 
 
-def _begins_with(events, *prefixes):
-    return any(event.is_a(*prefixes) for event in itertools.islice(filter(_concerns_lanes, events), 1))
+def _meet_first(events, *passed_over):
+    relevant = (event for event in events if _concerns_lanes(event) and not event.is_a(*passed_over))
+    return any(event.is_a(*_MEETINGS) for event in itertools.islice(relevant, 1))
 
 
 @rule(r"bar\.warp\.sync", "removed")
@@ -154,10 +156,11 @@ def lanes_meet_anyway(mutant, trace):
     """The warp barrier publishes no write, and stands next to an instruction at which the lanes meet anyway."""
     for earlier, _, later in _runs(mutant, trace):
         # No barrier publishes a cp.async before its wait.
-        done = [event for event in earlier if not event.is_a("cp.async.c")]
+        done = [event for event in _others(earlier, mutant) if not event.is_a("cp.async.c")]
         if _writes_by_threads(_until(done, "bar.warp.sync", *BARRIERS)):
             return False
-        if not any(_begins_with(side, *COLLECTIVES, *BARRIERS) for side in (done, later)):
+        # No lane depends on another's earlier arrival, or needs another to begin a wait.
+        if not (_meet_first(done, "mbarrier.arrive") or _meet_first(_others(later, mutant), "mbarrier.try_wait")):
             return False
     return True
 
@@ -169,7 +172,7 @@ def nobody_listens(mutant, trace):
     return all(
         event.is_a("mbarrier.arrive") and awaited.isdisjoint(event.phases)
         for _, _, later in _runs(mutant, trace)
-        for event in filter(_concerns_lanes, _until(later, *BARRIERS))
+        for event in filter(_concerns_lanes, _until(_others(later, mutant), *BARRIERS))
     )
 
 

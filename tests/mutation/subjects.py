@@ -94,9 +94,16 @@ SWEEP = {
     "GEMM, wgmma after cp.async": lambda: _gemm("sm_90a", 128, 64, 224, 128, 256, tma=False),
     "GEMM, mma.sync after TMA": lambda: _gemm("sm_90a", 64, 64, 224, 64, 128, wgmma=False),
     "attention, sm_80": lambda: _attention("sm_80", 1, 128, False),
+    "GEMM, sm_100a, one tile, staged": lambda: _gemm("sm_100a", 128, 64, 512, 128, 128, warp_stores=False),
+    "GEMM, sm_100a, first warp issues after TMA": lambda: _gemm(
+        "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=False
+    ),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(
         "sm_100a", 13, 96, True, threads=128, persistent=True, tile_counter=True
+    ),
+    "attention, sm_100a, no added warps": lambda: _attention(
+        "sm_100a", 1, 160, False, threads=128, warp_specialize=False
     ),
     "GEMM, sm_120a, persistent": lambda: _gemm("sm_120a", 64, 320, 128, 64, 128, persistent=True),
 }
