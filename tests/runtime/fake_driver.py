@@ -85,7 +85,7 @@ class FakeDriver:
     def __init__(self):
         self.launches, self.encoded_maps, self.memory = [], 0, []
         self.capturing, self.queries = set(), []
-        self.capability, self.shared_bytes = (9, 0), 227 << 10
+        self.capability, self.shared_bytes, self.version = (9, 0), 227 << 10, 13020
         self.contexts, self._modules, self._functions, self._binaries = Contexts(), [], [], []
         self._simulating = threading.Lock()
 
@@ -131,6 +131,14 @@ class FakeDriver:
     @exported(c_uint)
     def cuInit(self, flags):
         return flags and INVALID_VALUE
+
+    @exported(POINTER(c_int))
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
+
+    @exported(POINTER(c_int))
+    def cuDeviceGetCount(self, count):
+        count[0] = len(CONTEXTS)
 
     @exported(POINTER(c_int), c_int)
     def cuDeviceGet(self, device, index):

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import tilec
+from examples.gemm import gemm
 from tests.runtime.fake_driver import BLOCKS_PER_SM, CLUSTER, CONTEXTS, COOPERATIVE, DEPENDENT, SMS, FakeDriver
 from tests.runtime.launches import launch_probe
 from tests.runtime.programs import axpy, axpy_kernel, gemm_kernel, integers
 from tests.test_tensor_map_updates import RAGGED, automatic, check_groups
 from tilec.cli import main
+from tilec.measuring import racing
 from tilec.runtime import driver, functions, gpu
 from tilec.runtime.kernel import JITKernel
 
@@ -241,3 +243,57 @@ def test_scratch_memory_holds_the_maps_of_a_grouped_gemm():
 def test_the_demo_uses_the_card(capsys):
     assert main(["demo"]) == 0
     assert capsys.readouterr().out.count("ran on Fake GPU") == 2
+
+
+def test_the_doctor_lists_the_cards_and_finds_an_old_driver(capsys, monkeypatch):
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "runs CUDA 13.2" in report and report.count("Fake GPU, sm_90a, 3 SMs") == 2
+    monkeypatch.setattr(fake, "version", 12080)
+    assert main(["doctor"]) == 1
+    assert "runs CUDA 12.8, and nvcc builds for CUDA 13" in capsys.readouterr().out
+
+
+def test_a_profile_brings_the_timers_of_one_run_back_from_the_card():
+    kernel = tilec.compile(gemm(128, 128, 320, stages=2), out_idx=-1, target="sm_80")
+    on_card, simulated = tilec.profile(kernel), tilec.profile(kernel, simulate=True)
+    assert on_card.device == "Fake GPU" and "not times" not in str(on_card)
+    assert {(w.loc, w.what, w.count) for w in on_card.roles[0].waits} == {
+        (w.loc, w.what, w.count) for w in simulated.roles[0].waits
+    }
+
+
+def test_a_race_gives_each_kernel_its_own_arguments_and_its_own_times(monkeypatch):
+    class Rig:
+        def rounds(self, contenders, arguments, budget):
+            first, second = arguments.sets(2)
+            assert first[0][0].data_ptr() != second[0][0].data_ptr()
+            for contender in contenders:
+                contender(*second)
+            (a, b, c), (x, y, out) = (
+                [np.asarray(tensor.as_subclass(torch.Tensor)) for tensor in args] for args in second
+            )
+            np.testing.assert_allclose(c, a.astype("f4") @ b.astype("f4").T, atol=1e-3)
+            np.testing.assert_allclose(out, x.astype("f4") @ y.astype("f4").T, atol=1e-3)
+            return [[1.0, 2.0, 3.0], [4.0, 4.0, 4.0]]
+
+    class Span:
+        def __init__(self, array):
+            self.array = racing.span_of(array)
+
+        def clone(self):
+            return self
+
+        def as_strided(self, shape, strides):
+            return cuda(np.lib.stride_tricks.as_strided(self.array, shape, [n * self.array.itemsize for n in strides]))
+
+    monkeypatch.setattr("tilec.autotuner.rigs.GpuRig", Rig)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(racing, "_upload", Span)
+    a, b = (gemm(128, 128, k, dtype="float16", out_dtype="float32") for k in (64, 128))
+    difference = tilec.diff(a, b, time=True)
+    first, second = difference.timings
+    assert (first.seconds, first.noise, first.flops, second.flops) == (2e-3, 0.25, 2 * 128 * 128 * 64, 2 * 128**3)
+    assert first.nbytes == 2 * 128 * 64 * 2 + 128 * 128 * 4
+    assert "b takes 2.000 times as long as a." in str(difference) and "Time on Fake GPU" in difference.to_html()
+    assert "TFLOP/s" in str(first)

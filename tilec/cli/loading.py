@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import importlib.util
 import linecache
 import sys
 import sysconfig
@@ -56,8 +57,12 @@ def load_module(path: Path) -> types.ModuleType:
 
 @functools.cache
 def _run(path: Path, source: bytes) -> types.ModuleType:
-    if b"\0" in source:
-        raise ProgramError(f"{path} is not UTF-8 text; it may have been saved as UTF-16", None, "Save it as UTF-8.")
+    try:
+        is_text = "\0" not in importlib.util.decode_source(source)
+    except (SyntaxError, UnicodeDecodeError):
+        is_text = False
+    if not is_text:
+        raise ProgramError(f"{path} is not UTF-8 text", None, "Save it as UTF-8.")
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else f"_tilec_file_{len(sys.modules)}"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
@@ -91,10 +96,7 @@ def user_errors(doing: str) -> Iterator[None]:
         raise
     except SyntaxError as error:
         where = Loc(error.filename, error.lineno) if error.filename and error.lineno else None
-        with contextlib.suppress(SyntaxError, UnicodeDecodeError):
-            linecache.getline(error.filename or "", 1)
-            raise ProgramError(f"{doing} failed: {type(error).__name__}: {error.msg}", where) from error
-        raise ProgramError(f"{doing} failed: {error.msg}", None, "Save it as UTF-8.") from error
+        raise ProgramError(f"{doing} failed: {type(error).__name__}: {error.msg}", where) from error
     except (Exception, SystemExit) as error:
         loc = None
         for frame in traceback.extract_tb(error.__traceback__):

@@ -73,7 +73,10 @@ def calls_in(block: Block) -> Iterator[Call]:
 
 def source_lines(ptx: str) -> list[tuple[str, tuple[str, int] | None]]:
     """PTX without its line information, each line with the outermost file and line that it was inlined from."""
-    files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', ptx, re.MULTILINE))
+    escaped = re.findall(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', ptx, re.MULTILINE)
+    files = {
+        n: name.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace") for n, name in escaped
+    }
     outermost: dict[tuple[str, ...], tuple[str, int]] = {}
     lines: list[tuple[str, tuple[str, int] | None]] = []
     current = None

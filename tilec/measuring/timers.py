@@ -23,7 +23,7 @@ from tilec.ir.scheduled import ChannelOp
 from tilec.ir.stmt import Block, Jump, Let, Stmt, transform
 from tilec.schedule.plan import Schedule
 
-ROWS, WARPS, SITES = 128, MAX_THREADS // WARP, 256  # blocks take the rows in turn
+ROWS, WARPS, SITES = 128, MAX_THREADS // WARP, 256  # the SMs take the rows in turn
 CYCLE_BITS = 42  # of a slot; the bits above count the waits
 
 _CLOCK = helper("""
@@ -34,22 +34,24 @@ _CLOCK = helper("""
     }
 """)
 _ADD = helper(f"""
-    DEVICE void add_to_timer(unsigned long long* timer, unsigned long long amount, unsigned other_lanes) {{
-      asm volatile("{{ .reg .pred p; .reg .u32 row, n, m; .reg .u64 place; setp.eq.u32 p, %2, 0; "
-                   "mov.u32 row, %%ctaid.y; mov.u32 n, %%nctaid.x; mov.u32 m, %%ctaid.x; mad.lo.u32 row, row, n, m; "
-                   "mov.u32 m, %%ctaid.z; mad.lo.u32 row, m, 37, row; and.b32 row, row, {ROWS - 1}; "
-                   "mov.u32 n, %%tid.x; shr.u32 n, n, 5; mad.lo.u32 row, row, {WARPS}, n; "
-                   "mad.wide.u32 place, row, {SITES * 8}, %0; @p red.global.add.u64 [place], %1; }}"
-                   :: "l"(timer), "l"(amount), "r"(other_lanes));
+    // The address is worked out anew each time, and seems to depend on `clock`, or ptxas would keep it in registers.
+    template <int SITE>
+    DEVICE void add_to_timer(void* timers, unsigned long long amount, unsigned other_lanes, unsigned clock) {{
+      asm volatile("{{ .reg .pred p; .reg .u32 row, n; .reg .u64 place; setp.eq.u32 p, %2, 0; "
+                   "add.u32 row, %3, 1; clz.b32 row, row; shr.u32 row, row, 5; mov.u32 n, %%smid; add.u32 row, row, n; "
+                   "and.b32 row, row, {ROWS - 1}; mov.u32 n, %%tid.x; mad.lo.u32 row, row, {WARPS * WARP}, n; "
+                   "shr.u32 row, row, 5; mad.wide.u32 place, row, {SITES * 8}, %0; "
+                   "@p red.global.add.u64 [place+%4], %1; }}"
+                   :: "l"(timers), "l"(amount), "r"(other_lanes), "r"(clock), "n"(SITE * 8));
     }}
 """)
 _END_WAIT = helper(
     f"""
-    DEVICE void end_wait(unsigned long long* timer, unsigned since) {{
+    template <int SITE> DEVICE void end_wait(void* timers, unsigned since) {{
       const unsigned cycles = read_clock() - since;
       unsigned below;
       asm volatile("mov.u32 %0, %%lanemask_lt;" : "=r"(below));
-      add_to_timer(timer, 1ull << {CYCLE_BITS} | cycles, __activemask() & below);
+      add_to_timer<SITE>(timers, 1ull << {CYCLE_BITS} | cycles, __activemask() & below, cycles);
     }}
     """,
     _CLOCK,
@@ -58,10 +60,11 @@ _END_WAIT = helper(
 _MARK_LIFE = helper(
     f"""
     // The clock is subtracted at a warp's start and added at its end.
-    template <bool ENDS> DEVICE void mark_life(unsigned long long* timer) {{
+    template <int SITE, bool ENDS> DEVICE void mark_life(void* timers) {{
       unsigned long long now;
-      asm volatile("mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");
-      add_to_timer(timer, ENDS ? now : (1ull << {CYCLE_BITS}) - now, threadIdx.x % {WARP});
+      unsigned lane;
+      asm volatile("mov.u64 %0, %%clock64; mov.u32 %1, %%laneid;" : "=l"(now), "=r"(lane) :: "memory");
+      add_to_timer<SITE>(timers, ENDS ? now : (1ull << {CYCLE_BITS}) - now, lane, now >> 32);
     }}
     """,
     _ADD,
@@ -101,14 +104,14 @@ class Timers:
     def watch(self, plan: Schedule, lowered: Lowered, context: Context) -> Lowered:
         loc, roles = context.kernel.loc, Roles(plan, context)
         self.kernels.append(kernel := TimedKernel(context.kernel.name, roles, self._new_site(loc), {}))
-        meanings = {}
+        timers, meanings = pointer(self.buffer[0, 0, 0]), {}
         for channel in {stmt.channel for stmt, _ in roles.statements() if isinstance(stmt, ChannelOp)}:
             names = ", ".join(f"`{tile.name}`" for tile in channel.tiles or [channel])
             meanings[channel.full] = f"the MMAs into {names}" if channel.holds_sums else f"{names} to be filled"
             meanings[channel.empty] = f"a free stage of {names}"
 
         def mark(ends: bool) -> Stmt:
-            return run(_MARK_LIFE(pointer(self.buffer[0, 0, kernel.life]), template=str(ends).lower()), loc)
+            return run(_MARK_LIFE(timers, template=f"{kernel.life}, {str(ends).lower()}"), loc)
 
         def timed(stmt: Stmt) -> Block:
             if isinstance(stmt, Jump) and stmt.kind == "return":
@@ -118,8 +121,9 @@ class Timers:
                 return (stmt,)
             if (stmt.loc, what) not in kernel.sites:
                 kernel.sites[stmt.loc, what] = self._new_site(stmt.loc)
-            since, timer = Var("since", uint32), pointer(self.buffer[0, 0, kernel.sites[stmt.loc, what]])
-            return Let(since, _CLOCK(dtype=uint32), loc=stmt.loc), stmt, run(_END_WAIT(timer, since), stmt.loc)
+            since = Var("since", uint32)
+            end = _END_WAIT(timers, since, template=kernel.sites[stmt.loc, what])
+            return Let(since, _CLOCK(dtype=uint32), loc=stmt.loc), stmt, run(end, stmt.loc)
 
         body = (Comment("built with timers", loc=loc), mark(False), *transform(lowered.body, timed), mark(True))
         return replace(lowered, body=body)

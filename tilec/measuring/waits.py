@@ -28,7 +28,7 @@ _SIMULATED = (
     "These figures are not times. The simulator's clock counts the instructions that all warps run, so it shows where "
     "each role waits and how often, but not for how long."
 )
-_MEASURED = "Cycles are of the SM's clock, for the average warp. The timers add a few dozen cycles to each wait."
+_MEASURED = "Cycles are of the SM's clock, for the average warp. The timers slow the kernel somewhat."
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tilec.toolchain.report import Usage, parse_report
 _log = logging.getLogger("tilec")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _SHOWN_LINES = 20
+_QUOTE_IN_FILE_NAME = re.compile(r"^#line .*\\042.*", re.MULTILINE)  # ptxas cannot parse one, however it is escaped
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Binary:
 def build(source: str, arch: str, flags: Sequence[str] = ()) -> Binary:
     """Builds `source` for an architecture such as "sm_90a", or takes the result from the cache."""
     nvcc = tools.find("nvcc")
+    source = _QUOTE_IN_FILE_NAME.sub(lambda line: line[0].replace("\\042", "'"), source)
     options = [*_options(arch), *flags]
     if _reads_other_files(source, flags):
         return _run_nvcc(nvcc, source, options)
