@@ -104,6 +104,8 @@ def fit(records):
     groups = []
     for _, entrants in records:
         clean = [each for each in entrants if not each.built.spill_bytes and not each.built.is_serialised]
+        clean.sort(key=lambda each: each.ms)
+        clean = clean[:50] + clean[50::5]
         times = np.array([each.ms for each in clean])
         groups.append((clean, times, (times.min() / times) ** 2))
 

@@ -7,12 +7,13 @@ None of these shapes is among those that fit_model.py fits the cost model on.
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import method
@@ -23,16 +24,19 @@ import tilec
 import tilec.language as T
 from examples.attention import attention
 from examples.gemm import gemm
+from tilec.autotuner.report import in_words
+from tilec.autotuner.space import parameters_of
 
 GEMM_SHAPES = [
     (512, 3072, 768), (1536, 1536, 6144), (2560, 6912, 2560), (48, 12288, 5120), (6144, 4608, 1152),
     (320, 5120, 13824), (5000, 3584, 3584), (768, 28672, 8192), (12288, 1280, 5120), (200, 2304, 2048),
 ]  # fmt: skip
 ATTENTION_SHAPES = [  # batch, heads, seq, dim, causal
-    (2, 12, 1536, 128, True), (1, 28, 6144, 128, True), (24, 8, 640, 128, True), (1, 8, 12288, 128, True),
-    (3, 40, 2500, 128, True), (6, 12, 1370, 64, False), (2, 24, 4608, 64, False), (48, 16, 384, 64, False),
+    (2, 12, 1536, 128, True), (6, 12, 1370, 64, False), (1, 28, 6144, 128, True), (24, 8, 640, 128, True),
+    (1, 8, 12288, 128, True), (3, 40, 2500, 128, True), (2, 24, 4608, 64, False), (48, 16, 384, 64, False),
     (1, 10, 9216, 64, False), (1, 20, 1500, 64, False),
 ]  # fmt: skip
+SHAPES = {"gemm": GEMM_SHAPES, "attention": ATTENTION_SHAPES}
 
 GEMM_SPACE = {
     "block_M": [32, 64, 128, 192, 256], "block_N": [64, 96, 128, 160, 192, 256], "block_K": [64, 128],
@@ -68,46 +72,55 @@ def tunable(kind, shape, is_dynamic):
     return function, (*map(T.dynamic, names), *shape[3:]), dict(zip(names, shape, strict=False))
 
 
-def search(kind, shape, is_dynamic, **settings):
-    function, args, sizes = tunable(kind, shape, is_dynamic)
-    started = time.perf_counter()
-    kernel = function.with_settings(sizes=sizes, fresh=True, progress="bar", **settings)(*args)
-    return kernel, time.perf_counter() - started
+def both_searches(kind, shape, save):
+    """The short search's report and the exhaustive one's."""
+    warnings.simplefilter("ignore", tilec.PerformanceWarning)
+    function, args, sizes = tunable(kind, shape, is_dynamic=kind == "attention")  # which then shares its builds
+    settings = {"sizes": sizes, "fresh": True, "progress": "bar"}
+    short, whole = (function.with_settings(**settings, exhaustive=each)(*args).tuning for each in (False, True))
+    if save:
+        with save.open("a") as file:
+            file.write(json.dumps({"shape": shape, "short": short.as_json(), "exhaustive": whole.as_json()}) + "\n")
+    return short, whole
 
 
-def race(problem, short, exhaustive):
+def race(kind, shape, configs):
+    function, args, _ = tunable(kind, shape, is_dynamic=kind == "attention")
+    short, exhaustive = (
+        function.jit_function.with_options(pass_configs=config["pass_configs"])(*args, **parameters_of(config))
+        for config in configs
+    )
+    problem = (Gemm if kind == "gemm" else Attention)(*shape)
     problem.rival = exhaustive
     contest = method.Contest(problem)
     for kernel in (short, exhaustive):
         if not (error := contest.error(kernel)) < problem.tolerance:
-            sys.exit(f"{problem.name}: {kernel.config} is WRONG: error {error:.3g}")
-    if short.config == exhaustive.config:
+            sys.exit(f"a winner for {problem.name} is WRONG: error {error:.3g}")
+    if configs[0] == configs[1]:
         return 1.0
     contest.calibrate()
     return contest.race({"short": short})[1]["short"]
 
 
-def compare(kind, shapes, args):
-    rows = []
-    for shape in shapes:
-        problem, is_dynamic = (Gemm if kind == "gemm" else Attention)(*shape), kind in args.dynamic
-        short, short_seconds = search(kind, shape, is_dynamic)
-        best, seconds = search(kind, shape, is_dynamic, exhaustive=True)
-        counts = [sum(each.status == "timed" for each in kernel.tuning.candidates) for kernel in (short, best)]
-        ratio = race(problem, short, best)
-        rows.append((ratio, short_seconds, seconds))
-        print(
-            f"{problem.name:<20}{counts[0]:>3} of {counts[1]} timed in {short_seconds:5.1f} s and {seconds:5.1f} s"
-            f"  {ratio:.3f}  {list(short.config.values())} {best.latency * 1e3:.1f} us", flush=True,
-        )  # fmt: skip
-        if args.save:
-            record = {"kind": kind, "shape": shape, "dynamic": is_dynamic, "ratio": ratio}
-            record |= {"short": short.tuning.as_json(), "exhaustive": best.tuning.as_json()}
-            with args.save.open("a") as file:
-                print(json.dumps(record), file=file)
-    ratios, short_seconds, seconds = zip(*rows, strict=True)
-    print(f"{kind}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f};", end=" ")
-    print(f"{sum(short_seconds):.0f} s against {sum(seconds):.0f} s", flush=True)
+def compare(kinds, args):
+    first, *rest = ([(kind, SHAPES[kind][number]) for kind in kinds] for number in range(10))
+    reports = {}
+    for kind, shape in first:  # alone and with an empty cache, for the wall time
+        short, whole = reports[kind, shape] = both_searches(kind, shape, args.save)
+        print(short, f"The exhaustive search takes {whole.seconds:.1f} s.\n", sep="\n", flush=True)
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = {task: pool.submit(both_searches, *task, args.save) for tasks in rest for task in tasks}
+        reports |= {task: future.result() for task, future in futures.items()}
+    for kind in kinds:
+        ratios = []
+        for shape in SHAPES[kind]:
+            short, whole = reports[kind, shape]
+            ratios.append(race(kind, shape, [short.config, whole.config]))
+            tried = [sum(each.status in ("timed", "failed") for each in x.candidates) for x in (short, whole)]
+            failed = sum(each.status == "failed" for each in whole.candidates)
+            print(f"{shape!s:<28}{tried[0]} of {tried[1]} ({failed} failed)  {ratios[-1]:.3f}", end="  ")
+            print(f"{short.latency * 1e3:7.1f} us  {in_words(short.config)}", flush=True)
+        print(f"{kind}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n", flush=True)
 
 
 WILD_STORE = "__device__ void wild_store() { *(volatile int*)16 = 1; }"
@@ -153,16 +166,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = ["gemm", "attention", "survive"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument(
-        "--dynamic", nargs="*", choices=parts[:2], default=["attention"], help="share builds between shapes"
-    )
+    parser.add_argument("--jobs", type=int, default=3, help="shapes that are searched side by side; trials take turns")
     parser.add_argument("--save", type=Path, metavar="FILE", help="append every timing, as lines of JSON")
     args = parser.parse_args()
     warnings.simplefilter("ignore", tilec.PerformanceWarning)
     with tempfile.TemporaryDirectory() as empty:
         os.environ["TILEC_CACHE_DIR"] = empty
-        for part in args.only:
-            survive() if part == "survive" else compare(part, GEMM_SHAPES if part == "gemm" else ATTENTION_SHAPES, args)
+        if kinds := [kind for kind in SHAPES if kind in args.only]:
+            compare(kinds, args)
+        if "survive" in args.only:
+            survive()
 
 
 if __name__ == "__main__":

@@ -68,6 +68,8 @@ class Census:
         kernel = context.kernel
         self.grid = tuple(max(self.number(extent, rates.sms), 0) for extent in kernel.grid)
         self.samples.spread(kernel.block, tuple(max(extent, 1) for extent in self.grid))
+        paired = _paired_indices(plan.producer, kernel.block)
+        self.tiles = math.prod(n + n % 2 * (var in paired) for var, n in zip(kernel.block, self.grid, strict=True))
         self.tally: Tally = {}
         for role in (plan.producer, plan.issuer, plan.consumer):
             _add(self.tally, self._block(self._one_tile(role), _Place(kernel.threads)))
@@ -207,7 +209,7 @@ class Census:
             size = max(self.number(extent, span), 1)
             inside *= size / _round_up(size, span)
         landing = nbytes * (1 + is_multicast)
-        amounts = {"shared": landing / SHARED_BYTES_A_CYCLE, self._traffic(tensor, region.start): nbytes * inside}
+        amounts = {"shared": landing / SHARED_BYTES_A_CYCLE, self._traffic(tensor, region.start): landing * inside}
         if not is_load:
             return amounts | {"stored": nbytes * inside}
         straddles = any(self.number(step, LINE) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
@@ -254,6 +256,15 @@ class Census:
         size = element.buffer.dtype.bytes
         run = spanned(element.args[-1:]) * size
         return spanned(element.args) * size * (max(SECTOR / max(run, 1), 1) if element.buffer.scope == "global" else 1)
+
+
+def _paired_indices(producer: ir.Block, indices: Iterable[Var]) -> set[Var]:
+    """Those along which blocks share loads. Where the grid is odd that way, a spare block runs too."""
+    copies = (stmt for stmt in ir.walk(producer) if isinstance(stmt, scheduled.TensorCopy) and stmt.multicast)
+    ranks = {var for copy in copies for start in copy.tile.start for var in start.variables}
+    return {
+        s.var for s in ir.walk(producer) if isinstance(s, ir.Let) and s.var in indices and ranks & s.value.variables
+    }
 
 
 def _round_up(number: int, unit: int) -> int:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tilec.autotuner.model.rates import Fit, Rates
+from tilec.autotuner.model.rates import SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
 from tilec.autotuner.model.workload import Phase, Workload
 
 
@@ -33,7 +33,7 @@ def duration(load: Workload, rates: Rates, fit: Fit) -> Duration:
         cycles = each * (waves - 1) + _wave(load, load.tiles - wave * (waves - 1), rates, fit).cycles * load.longest
     if "persistent" in load.taken:  # what only the first and the last tile wait for
         cycles += fit.block + fit.latency + fit.store * _busy(load, load.edge, min(wave, rates.sms), rates, fit)["L2"]
-    return Duration(launch + cycles * (1 + fit.spill * load.excess_registers), "launch" if launch > cycles else bound)
+    return Duration(launch + cycles * (1 + SPILL_COST * load.excess_registers), "launch" if launch > cycles else bound)
 
 
 def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
@@ -42,26 +42,36 @@ def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
     loop, edge = (_busy(load, phase, blocks / together, rates, fit) for phase in (load.loop, load.edge))
     persists = "persistent" in load.taken
 
-    # A warpgroup does one thing after another, unless its loop is rotated.
-    arithmetic = max(loop["arithmetic"], loop["special functions"])
-    hidden = fit.overlap * min(arithmetic, loop["tensor cores"]) * ("rotate" in load.taken)
-    chain = (loop["tensor cores"] + arithmetic - hidden) / load.warpgroups + _waits(load.loop, fit)
-    reading = _norm((chain, loop["tensor cores"], loop["shared memory"], arithmetic), fit.sharpness)
-    held = fit.hold * reading * (1 + ("defer_release" in load.taken)) / max(load.rings, 1)
-    ring = (load.fills * fit.latency + loop["L2"] + held) / load.stages if load.fills else 0
-    looping = _norm((*loop.values(), chain, ring), fit.sharpness)
+    # A warpgroup does one thing after another, unless its loop is rotated, and its fellows are only partly out of step.
+    tensor, arithmetic = loop["tensor cores"], _norm((loop["arithmetic"], loop["special functions"]), fit.sharing)
+    overlaps = not load.taken.isdisjoint(("rotate", "issuer_warp"))
+    apart = 1 + fit.stagger * (load.warpgroups - 1) if load.warpgroups > 1 else 1
+    shorter = min(tensor, arithmetic) * (1 - fit.overlap * overlaps)
+    chain = (max(tensor, arithmetic) + shorter / apart) / min(load.warpgroups, 1) + _waits(load.loop, fit) / apart
+    held = fit.hold * chain * (1 + ("defer_release" in load.taken)) / max(load.rings, 1)
+    ring = (load.fills * fit.latency + fit.fill * loop["L2"] + held) / load.stages if load.fills else 0
+    looping = _joined(loop, max(chain - max(tensor, arithmetic), 0), ring, fit)
 
     computing = edge["tensor cores"] + max(edge["arithmetic"], edge["special functions"]) + edge["shared memory"]
     exposed = fit.deferred_store if "defer_stores" in load.taken else fit.store
     start = fit.tile if persists else fit.block + fit.latency * (load.fills > 0 or load.has_producer)
     outside = fit.epilogue * computing / min(load.warpgroups, 1) + _waits(load.edge, fit) + start
+    exposed = 1 if load.edge.stalls else exposed
+    outside *= 1 - SECOND_ACCUMULATOR_HIDES * ("double_sums" in load.taken)
     alone = looping + outside + exposed * max(edge["L2"], edge["memory"])
 
     units = {unit: together * (loop[unit] + edge[unit]) for unit in loop}
-    full = _norm(units.values(), fit.sharpness)
+    full = _joined(units, 0, 0, fit)
     limits = units | {"latency": max(chain, ring) + outside}
     cycles = max(alone, full) if together == 1 else _norm((alone, full), fit.sharing)
     return Duration(cycles, max(limits, key=limits.__getitem__))
+
+
+def _joined(units: Mapping[str, float], gaps: float, ring: float, fit: Fit) -> float:
+    """The busiest unit sets the pace. The others take power from it, and so lower its clock."""
+    computing = max(units["tensor cores"], _norm((units["arithmetic"], units["special functions"]), fit.sharing)) + gaps
+    drag = fit.shared_drag * units["shared memory"] + fit.l2_drag * units["L2"] + fit.issue_drag * units["arithmetic"]
+    return _norm((computing + drag, units["shared memory"], units["L2"], units["memory"], ring), fit.sharpness)
 
 
 def _busy(load: Workload, phase: Phase, sms: float, rates: Rates, fit: Fit) -> dict[str, float]:
@@ -70,12 +80,12 @@ def _busy(load: Workload, phase: Phase, sms: float, rates: Rates, fit: Fit) -> d
     everything = sum(each.moved + each.stored for each in (load.loop, load.edge))
     memory = load.memory / load.tiles * (phase.moved + phase.stored) / max(everything, 1)
     return {
-        "tensor cores": fit.tensor * phase.tensor,
+        "tensor cores": phase.tensor,
         "shared memory": fit.shared * phase.shared,
         "arithmetic": fit.issue * phase.issue,
         "special functions": fit.special * phase.special,
         "L2": max((phase.moved + phase.stored) / fit.port, fetched * sms / (fit.l2 * rates.sms)),
-        "memory": fit.memory * memory * sms * rates.hertz / rates.memory,
+        "memory": memory * sms * rates.hertz / rates.memory,
     }
 
 

@@ -80,7 +80,7 @@ def measure(plan: Schedule, context: Context, rates: Rates, sizes: Mapping[Var, 
         if isinstance(what, Traffic):
             traffic[what] = traffic.get(what, 0) + nbytes
     return Workload(
-        tiles=math.prod(census.grid),
+        tiles=census.tiles,
         loop=loop,
         edge=edge,
         longest=float(np.max(length) / np.mean(length)) if np.any(length) else 1.0,
