@@ -147,8 +147,8 @@ def test_a_file_that_does_not_load_is_reported_by_its_line(tilec, source, messag
 
 
 def test_a_file_saved_on_windows_gives_the_same_kernel(tilec):
-    Path("my kernels.py").write_bytes(KERNELS.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert tilec("diff k.py:eager n=64 --vs 'my kernels.py:eager' --count-moves")[0] == 0
+    Path("My Kernels.PY").write_bytes(KERNELS.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert tilec("diff k.py:eager n=64 --vs 'My Kernels.PY:eager' --count-moves")[0] == 0
 
 
 def test_check_exits_with_its_verdict(tilec):

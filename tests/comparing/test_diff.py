@@ -1,6 +1,7 @@
 import functools
 import random
 import re
+import runpy
 
 import pytest
 
@@ -152,3 +153,23 @@ def test_a_saved_file_cannot_hand_nvcc_a_path(compare, tmp_path):
 def test_a_file_in_another_encoding_is_refused_by_name(compare, encoding):
     with pytest.raises(tilec.ArgumentError, match=r"b\.cu is not UTF-8"):
         compare(CUDA, f"// größe\n{CUDA}".encode(encoding))
+
+
+def test_tritons_ptx_is_counted_and_compared(tmp_path):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    (tmp_path / "theirs.py").write_text(
+        "import triton, triton.language as tl\n"
+        "@triton.jit\n"
+        "def square(x):\n"
+        "    at = x + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]\n"
+        "    tl.store(at, tl.dot(tl.load(at), tl.load(at)).to(tl.float16))\n"
+    )
+    source = triton.compiler.ASTSource(runpy.run_path(str(tmp_path / "theirs.py"))["square"], {"x": "*fp16"})
+    ptx = triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["ptx"]
+    (tmp_path / "theirs.ptx").write_text(ptx)
+    difference = tilec.diff(tmp_path / "theirs.ptx", compiled())
+    assert difference.stage == "ptx" and difference.instructions["mma.sync.m16n8k16"] == (ptx.count("mma.sync"), 0)
+    assert difference.facts["target"] == ("sm_80", "sm_90a")
+    assert not tilec.diff(tmp_path / "theirs.ptx", tmp_path / "theirs.ptx")

@@ -106,12 +106,17 @@ def test_bank_conflicts_are_those_that_the_simulator_meets(stride, dtype, ways):
 
 
 @pytest.mark.parametrize(
-    ("layout", "ways"), [(lambda i, j: (i, j), 32), (lambda i, j: i * 33 + j, 1), (lambda i, j: (i, j ^ i), 1)]
+    ("layout", "ways"),
+    [(lambda i, j: (i, j), 8), (lambda i, j: i * 33 + j, 1), (lambda i, j: (i, j ^ i), 1), (None, 1)],
 )
-def test_an_annotation_decides_the_layout_and_the_conflicts(layout, ways):
-    explanation = tilec.compile(transpose(layout), target="sm_80").explain()
-    assert explanation.buffer("tile").decided_at.line == line_of(transpose, "annotate_layout")
-    assert [(access.mode, access.ways) for access in explanation.kernels[0].accesses] == [("write", 1), ("read", ways)]
+def test_conflicts_follow_the_layout_and_the_loads_that_nvcc_merges(layout, ways):
+    kernel = tilec.compile(transpose(layout), out_idx=1, target="sm_80")
+    explanation = kernel.explain()
+    assert explanation.buffer("tile").decided_at.line == line_of(transpose, "annotate_layout" if layout else "B[j,")
+    write, read = explanation.kernels[0].accesses
+    kernel.simulate(np.zeros((32, 32), "float32"))
+    [traffic] = [traffic for loc, traffic in kernel.last_report.lines.items() if loc.line == read.loc.line]
+    assert write.ways == 1 and read.ways == ways == traffic.wavefronts / traffic.ideal_wavefronts
 
 
 def test_addresses_that_data_picks_are_not_guessed():
@@ -124,9 +129,6 @@ def test_each_layout_names_the_line_that_decided_it():
     for target in TARGETS:
         explanation = compiled(target).explain()
         assert {explanation.buffer(name).decided_at.line for name in ("a", "b", "acc")} == {line_of(gemm, "T.gemm(")}
-    assert tilec.compile(transpose(), target="sm_80").explain().buffer("tile").decided_at.line == line_of(
-        transpose, "B[j,"
-    )
     explanation = tilec.compile(two_kernels(), target="sm_80").explain()
     assert explanation.buffer("x").decided_at.line == line_of(two_kernels, "T.copy(X")
     assert explanation.buffer("total").decided_at.line == line_of(two_kernels, "T.reduce_sum")
@@ -191,7 +193,7 @@ def test_layouts_draw_themselves():
     assert "row 2, columns 6 to 7: thread 11, registers 0 to 1" in tooltips(make_gemm_fragment_8x8())
     # The accumulator of an MMA: a warp's second eight rows are the next two registers of the same lanes.
     assert "row 9, columns 2 to 3: thread 5, registers 2 to 3" in tooltips(compiled("sm_90a").explain().buffer("acc"))
-    assert "row 5, columns 0 to 15: lane 5, cells 0 to 15" in tooltips(compiled("sm_100a").explain().buffer("acc_tmem"))
+    assert "row 5, columns 8 to 15: lane 5, cells 8 to 15" in tooltips(compiled("sm_100a").explain().buffer("acc_tmem"))
 
 
 @pytest.mark.parametrize(("target", "opcodes"), [("sm_80", ("HMMA", "LDGSTS")), ("sm_90a", ("HGMMA", "UTMALDG"))])

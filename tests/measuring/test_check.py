@@ -110,6 +110,7 @@ def test_sizes_scalars_strides_and_updates_in_place():
     for inputs, message in [
         ({"a": 1}, "cannot run without `rows`"),
         ({"row": 5, "a": 1}, "Did you mean rows"),
+        ({"a": 1, "X": [[1], [2, 3]]}, "regular array of numbers"),
         ({"rows": 2.5, "a": 1}, "must be a whole number"),
         ({"rows": 2, "a": "x"}, "`a` must be a number"),
         ({"rows": 2, "a": 1, "Y": np.ones(3)}, r"must have shape \(2, 32\)"),

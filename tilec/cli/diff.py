@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from tilec.cli.output import wants_colour, write
 from tilec.comparing import diff
 from tilec.comparing.sides import Saved
 from tilec.errors import ArgumentError
+from tilec.hardware.targets import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     if (saved[1] and changes) or (all(saved) and settings):
         advice = "Name the program too: --vs FILE.py:NAME key=value."
         raise ArgumentError(f"{specs[1]} is a saved file, which no key=value can change", None, advice)
-    target = args.target or next((Saved(path).target for path in saved if path), None)
+    built_for = (Saved(path).target for path in saved if path)
+    target = args.target or next((name for name in built_for if name in TARGETS), None)
     left = saved[0] or naming.name_kernel(specs[0], settings, target)
     right = saved[1] or _other(specs[1], left, settings, target).with_settings(changes)
     sides = [side.compile() if isinstance(side, Named) else side for side in (left, right)]
@@ -75,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _is_saved(spec: str) -> bool:
-    return ".py:" not in spec and not spec.endswith(".py")
+    return not re.search(r"\.py(:[^/]*)?$", spec, re.IGNORECASE)
 
 
 def _other(spec: str, left: Named | Path, settings: Mapping[str, Any], target: str | None) -> Named:

@@ -62,7 +62,7 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     except (SyntaxError, UnicodeDecodeError):
         is_text = False
     if not is_text:
-        raise ProgramError(f"{path} is not UTF-8 text", None, "Save it as UTF-8.")
+        raise ProgramError(f"{path} is not UTF-8 text, or holds zero bytes", None, "Save it as UTF-8.")
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else f"_tilec_file_{len(sys.modules)}"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)

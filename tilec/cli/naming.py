@@ -93,7 +93,8 @@ class Named:
         function = self.function
         with self._tracing():
             self._checked(function.get_tir(**self.arguments))
-        return function.compile(**self.arguments)
+        kernel: JITKernel = function.compile(**self.arguments)
+        return kernel
 
     def inputs(self) -> dict[str, Any]:
         """The dynamic sizes and the scalars."""

@@ -16,7 +16,7 @@ def write(destination: str, text: str) -> None:
         sys.stdout.write(text)
         return
     path = Path(destination).expanduser()
-    if path.suffix == ".py" or ".py:" in path.name or "=" in path.name:  # the option took the next argument
+    if path.suffix.lower() == ".py" or ".py:" in path.name or "=" in path.name:  # the option took the next argument
         raise ArgumentError(f"{destination!r} looks like an argument, and not like a file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")

@@ -182,14 +182,10 @@ def _summary(
     left: Side, right: Side, stage: str, notes: list[str]
 ) -> tuple[dict[str, tuple[str, str]], dict[str, tuple[int, int]]]:
     """The source can be compared even where nvcc is missing, or refuses a saved file."""
-    facts, counts = {}, {}
-    try:
-        a, b = left.facts(), right.facts()
-        both_live = isinstance(left, Live) and isinstance(right, Live)
-        names = _merged(list(a), list(b)) if both_live else [name for name in a if name in b]
-        facts = {name: (a.get(name, ABSENT), b.get(name, ABSENT)) for name in names if a.get(name) != b.get(name)}
-    except ToolchainError as error:
-        notes.append(f"Registers and spills were not compared, since {error}")
+    a, b, counts = left.facts(notes), right.facts(notes), {}
+    both_live = isinstance(left, Live) and isinstance(right, Live)
+    names = _merged(list(a), list(b)) if both_live else [name for name in a if name in b]
+    facts = {name: (a.get(name, ABSENT), b.get(name, ABSENT)) for name in names if a.get(name) != b.get(name)}
     try:
         x, y = (count_sass(side.text(stage)) if stage == "sass" else instructions_of(side) for side in (left, right))
         counts = {name: (x[name], y[name]) for name in Counter(x | y) if x[name] != y[name]}

@@ -61,10 +61,13 @@ def _table_rows(rows: Sequence[Row]) -> Iterator[Element]:
             yield from (tag("tr", _cells(row.left), _cells(row.right)) for row in part)
             continue
         for old, new in _paired([row for row in part if row.left], [row for row in part if row.right]):
-            left, right = old and old.left, new and new.right
-            marked = _marked(left.text, right.text) if left and right else (None, None)
-            styles = ("moved" if row and row.is_moved else style for row, style in ((old, "removed"), (new, "added")))
-            yield tag("tr", map(_cells, (left, right), styles, marked))
+            left, right = old.left if old else None, new.right if new else None
+            before, after = _marked(left.text, right.text) if left and right else (None, None)
+            yield tag(
+                "tr",
+                _cells(left, "moved" if old and old.is_moved else "removed", before),
+                _cells(right, "moved" if new and new.is_moved else "added", after),
+            )
 
 
 def _cells(line: Line | None, style: str | None = None, content: Content = None) -> list[Element]:
@@ -92,16 +95,15 @@ def _paired(old: Sequence[Row], new: Sequence[Row]) -> Iterator[tuple[Row | None
 
 
 def _marked(old: str, new: str) -> tuple[Content, Content]:
-    words = [re.findall(r"\w+|\s+|.", text) for text in (old, new)]
-    matcher = SequenceMatcher(None, *words, autojunk=False)
+    """Two lines that are alike, with the words that differ marked."""
+    a, b = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
+    matcher = SequenceMatcher(None, a, b, autojunk=False)
     if matcher.ratio() < _ALIKE:
         return None, None
-    left, right = (
-        [
-            tag("mark", text) if kind != "equal" and text.strip() else text
-            for kind, *ends in matcher.get_opcodes()
-            for text in ["".join(side[ends[at] : ends[at + 1]])]
-        ]
-        for side, at in zip(words, (0, 2), strict=True)
-    )
-    return left, right
+
+    def piece(kind: str, words: list[str]) -> Content:
+        text = "".join(words)
+        return tag("mark", text) if kind != "equal" and text.strip() else text
+
+    steps = matcher.get_opcodes()
+    return [piece(kind, a[i:j]) for kind, i, j, _, _ in steps], [piece(kind, b[i:j]) for kind, _, _, i, j in steps]

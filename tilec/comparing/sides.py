@@ -34,7 +34,7 @@ class Live:
     def text(self, stage: str) -> str:
         return self.kernel.get_stage(stage)
 
-    def facts(self) -> dict[str, str]:
+    def facts(self, notes: list[str]) -> dict[str, str]:
         return dict(_facts(self.kernel.explain()))
 
 
@@ -65,12 +65,15 @@ class Saved:
             raise ArgumentError(f"{self.label} holds {self._stage}, and has no stage {stage}", None, advice)
         return self._binary.ptx if stage == "ptx" else nvcc.disassemble(self._binary.cubin)
 
-    def facts(self) -> dict[str, str]:
+    def facts(self, notes: list[str]) -> dict[str, str]:
         facts = {"target": self.target} if self.target else {}
-        if self._stage in ("cuda", "ptx"):
-            usages = list(self._binary.usage.values())
-            for number, usage in enumerate(usages, 1):
-                facts |= {_prefix(number, len(usages)) + name: value for name, value in _usage_facts(usage).items()}
+        try:
+            usages = list(self._binary.usage.values()) if self._stage in ("cuda", "ptx") else []
+        except ToolchainError as error:
+            notes.append(f"Registers and spills were not compared, since {error}")
+            return facts
+        for number, usage in enumerate(usages, 1):
+            facts |= {_prefix(number, len(usages)) + name: value for name, value in _usage_facts(usage).items()}
         return facts
 
     @functools.cached_property

@@ -15,6 +15,7 @@ from tilec.backends.addresses import offset_of
 from tilec.backends.calls import Call
 from tilec.errors import Loc
 from tilec.explain.facts import SharedAccess
+from tilec.explain.opcodes import shared_widths
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
@@ -30,20 +31,29 @@ _MOST_TRIPS = 64  # sampled of a loop
 _VECTOR_BYTES = {name: nbytes for nbytes, name in library.VECTOR_TYPES.items()}
 _LANES = np.arange(WARP)
 
+Widths = dict[tuple[str, int, str], int]  # bytes, by file, line and mode
 Mask = NDArray[np.bool_]  # [sample, lane]
 
 
-def shared_accesses(body: Block, plan: Schedule, context: Context, names: Mapping[Buffer, str]) -> list[SharedAccess]:
-    walker = _Walker(plan, context, names)
+def shared_accesses(
+    body: Block, plan: Schedule, context: Context, names: Mapping[Buffer, str], ptx: str
+) -> list[SharedAccess]:
+    """Where the PTX of a line has only wider accesses than its CUDA, nvcc has merged neighbours, and those count."""
+    walker = _Walker(plan, context, names, {})
     walker.block(body, walker.threads < plan.threads)
+    built = {line: min(widths) for line, widths in shared_widths(ptx).items()}
+    if merged := {line: built[line] for line, widest in walker.widest.items() if built.get(line, 0) > widest}:
+        walker = _Walker(plan, context, names, merged)
+        walker.block(body, walker.threads < plan.threads)
     return sorted(walker.found.values(), key=lambda access: (access.loc.file, access.loc.line))
 
 
 class _Walker:
     """A value is an array that broadcasts to [sample, lane], or None if it may differ between lanes in unknown ways."""
 
-    def __init__(self, plan: Schedule, context: Context, names: Mapping[Buffer, str]) -> None:
-        self.context, self.spans, self.names = context, plan.storage.spans, names
+    def __init__(self, plan: Schedule, context: Context, names: Mapping[Buffer, str], merged: Widths) -> None:
+        self.context, self.spans, self.names, self.merged = context, plan.storage.spans, names, merged
+        self.widest: Widths = {}
         self.random = np.random.default_rng(0)
         self.threads = np.arange(SAMPLES)[:, None] % -(-plan.threads // WARP) * WARP + _LANES
         self.values: dict[Var | Buffer, Any] = {}
@@ -136,9 +146,15 @@ class _Walker:
         tile = element.buffer.root
         if tile not in self.spans or not mask.any():
             return
+        line, alignment = (loc.file, loc.line, mode), 1
+        self.widest[line] = max(self.widest.get(line, 0), nbytes)
+        if line in self.merged:
+            nbytes = alignment = self.merged[line]
+            instruction = f"{nbytes}-byte {'load' if mode == 'read' else 'store'}, merged by nvcc"
         key, taken, ideal, ways = (loc, self.names[tile], mode, instruction), None, None, None
         if (offsets := self.value(offset_of(element, self.context))) is not None:
-            addresses = np.where(mask, self.spans[tile].start + offsets * element.dtype.bytes, -1)[mask.any(1)]
+            starts = (self.spans[tile].start + offsets * element.dtype.bytes) // alignment * alignment
+            addresses = np.where(mask, starts, -1)[mask.any(1)]
             counts = (wavefronts(warp, nbytes) for warp in np.unique(addresses, axis=0))
             taken, ideal = max(counts, key=lambda count: (count[0] / max(count[1], 1), count[0]))
             ways = -(-taken // max(ideal, 1))

@@ -104,7 +104,8 @@ class KernelFacts:
 
     entry: str
     loc: Loc
-    grid: tuple[int | str, ...]
+    grid: tuple[int | str, ...]  # the program's; a dynamic extent is its formula
+    persistent: bool  # as many blocks are launched as the card holds, and they share the grid's tiles
     cluster: tuple[int, ...]
     threads: int
     shared_bytes: int

@@ -17,7 +17,7 @@ from tilec.hardware.targets import WARP
 from tilec.hardware.tmem import COLUMNS
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, as_int
-from tilec.ir.launch import Launch
+from tilec.ir.launch import RESIDENT_BLOCKS, Launch
 from tilec.ir.printer import format_expr
 from tilec.ir.stmt import touched
 from tilec.layout.fragment import FragmentLayout
@@ -38,7 +38,8 @@ def gather(watched: Watched, launch: Launch, binary: Binary | None) -> KernelFac
     return KernelFacts(
         entry=launch.entry,
         loc=launch.loc,
-        grid=tuple(map(_number, launch.grid)),
+        grid=tuple(map(_number, context.kernel.grid)),
+        persistent=any(RESIDENT_BLOCKS in extent.variables for extent in launch.grid),
         cluster=launch.cluster,
         threads=launch.threads,
         shared_bytes=launch.shared_bytes,
@@ -48,7 +49,7 @@ def gather(watched: Watched, launch: Launch, binary: Binary | None) -> KernelFac
         rings=tuple(_rings(watched, roles, names)),
         buffers=tuple(_buffers(watched, used, names)),
         operations=tuple(by_line),
-        accesses=tuple(shared_accesses(watched.lowered.body, plan, context, names)),
+        accesses=tuple(shared_accesses(watched.lowered.body, plan, context, names, binary.ptx if binary else "")),
         shared_memory=_spans(plan.storage.spans, watched, names),
         tensor_memory=_spans(plan.storage.columns, watched, names),
         instructions=dict(count_ptx(binary.ptx)[launch.entry].most_common()) if binary else {},

@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
+from collections.abc import Iterable
 from importlib import resources
+from typing import Any
 from xml.etree.ElementTree import Element
 
 from pygments.lexers import get_lexer_by_name
@@ -56,7 +58,8 @@ def highlighted(text: str, language: str | None) -> list[list[Content]]:
     if language is None:
         return [[line] for line in text.split("\n")]
     lines: list[list[Content]] = [[]]
-    for kind, token in get_lexer_by_name(language, stripnl=False).get_tokens(text):
+    tokens: Iterable[tuple[Any, str]] = get_lexer_by_name(language, stripnl=False).get_tokens(text)
+    for kind, token in tokens:
         style = next((name for family, name in _TOKEN_CLASSES if kind in family), None)
         for number, piece in enumerate(token.split("\n")):
             lines += [[]] * bool(number)

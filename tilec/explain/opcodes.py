@@ -71,6 +71,16 @@ def calls_in(block: Block) -> Iterator[Call]:
     return (node for node in nodes if isinstance(node, Call))
 
 
+def shared_widths(ptx: str) -> dict[tuple[str, int, str], set[int]]:
+    """The bytes of the loads and stores of shared memory, by file, line, and "read" or "write"."""
+    widths: dict[tuple[str, int, str], set[int]] = {}
+    for text, place in source_lines(ptx):
+        if place and (match := re.search(r"\b(ld|st)\.shared(?:\.v(\d))?\.[a-z]+(\d+)", text)):
+            mode = "read" if match[1] == "ld" else "write"
+            widths.setdefault((*place, mode), set()).add(int(match[2] or 1) * int(match[3]) // 8)
+    return widths
+
+
 def source_lines(ptx: str) -> list[tuple[str, tuple[str, int] | None]]:
     """PTX without its line information, each line with the outermost file and line that it was inlined from."""
     escaped = re.findall(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', ptx, re.MULTILINE)

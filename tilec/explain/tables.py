@@ -69,7 +69,7 @@ def spills(nbytes: int) -> str:
 
 def summary(kernel: KernelFacts) -> dict[str, str]:
     facts = {
-        "grid": times(kernel.grid),
+        "grid": times(kernel.grid) + ", on persistent blocks" * kernel.persistent,
         "cluster": times(kernel.cluster) if max(kernel.cluster) > 1 else "",
         "threads": str(kernel.threads),
         "shared memory": f"{kernel.shared_bytes:,} bytes",
@@ -134,7 +134,7 @@ def accesses(kernel: KernelFacts) -> Table:
         (a.loc, a.buffer, a.instruction, str(a.wavefronts or ""), str(a.ideal_wavefronts or ""), conflict(a))
         for a in kernel.accesses
     ]
-    note = "These are the threads' own accesses, as the CUDA has them. TMA and matrix descriptors are not listed."
+    note = "These are the threads' own accesses. TMA and matrix descriptors are not listed."
     note = note if rows else "No thread reads or writes shared memory itself."
     header = ("line", "tile", "instruction", "wavefronts", "ideal", "conflict")
     return Table("Bank conflicts", header, rows, note if kernel.shared_memory else "", (3, 4))

@@ -22,7 +22,7 @@ def block_limits(target: Target, threads: int, registers: int, shared_bytes: int
 
     >>> from tilec.hardware.targets import TARGETS
     >>> block_limits(TARGETS["sm_90a"], threads=384, registers=168, shared_bytes=100_000)
-    {'registers': 1, 'shared memory': 2, 'threads': 5, 'the most blocks of an SM': 32}
+    {'registers': 1, 'shared memory': 2, 'threads': 5, 'block slots': 32}
     """
     (most_warps, most_blocks), warps = _RESIDENT[target.capability], -(-threads // WARP)
     per_warp = max(1, -(-registers // _REGISTER_UNIT)) * _REGISTER_UNIT * WARP
@@ -31,5 +31,5 @@ def block_limits(target: Target, threads: int, registers: int, shared_bytes: int
         "registers": REGISTERS_PER_SM // _PARTITIONS // per_warp * _PARTITIONS // warps,
         "shared memory": (target.shared_bytes + RESERVED_SHARED) // per_block,
         "threads": most_warps // warps,
-        "the most blocks of an SM": most_blocks,
+        "block slots": most_blocks,
     }

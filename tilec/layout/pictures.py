@@ -20,6 +20,7 @@ from tilec.markup import as_html, tag
 _LANES = 32
 _ROWS = 16  # of a picture's cells
 _ROW_HEIGHT, _LEFT, _TOP, _GAP = 18, 34, 46, 28  # pixels
+_CAPTION = 480  # pixels, at most
 _OVERVIEW = 200  # pixels, at most
 _MOST_BOXES = 2048
 _INK, _FAINT = "#1c2230", "#5b6475"
@@ -55,7 +56,7 @@ def draw(layout: object) -> Picture | None:
 def _draw_lanes(lanes: Table, slots: Table, itemsize: int) -> Picture:
     """Tensor memory, coloured by the warp of a warpgroup that can reach each lane."""
     lanes, slots = _as_matrix(lanes), _as_matrix(slots)
-    run = _run(16, slots, lanes)
+    run = _run(8, slots, lanes)
 
     def cell(row: int, column: int) -> tuple[str, str, str]:
         lane, start = int(lanes[row, column]), int(slots[row, column]) * itemsize
@@ -81,7 +82,7 @@ def draw_banks(offsets: Table, itemsize: int) -> Picture:
 
     cells, width, height = _grid(offsets.shape, run, 16, 44, cell)
     caption = _caption("Banks", f"{_corner(offsets.shape, run * 16)}, {itemsize}-byte elements")
-    return _picture([caption, cells], max(width, 340), height, "A shared tile, coloured by bank")
+    return _picture([caption, cells], max(width, _CAPTION), height, "A shared tile, coloured by bank")
 
 
 def draw_owners(threads: Table, registers: Table, replicas: int) -> Picture:
@@ -104,7 +105,7 @@ def draw_owners(threads: Table, registers: Table, replicas: int) -> Picture:
 
 def _with_overview(detail: list[Element], width: int, height: int, warps: Table, label: str) -> Picture:
     overview, overview_width, overview_height = _warps(warps)
-    shift = max(width, 340) + _GAP
+    shift = max(width, _CAPTION) + _GAP
     parts = [*detail, tag("g", overview, transform=f"translate({shift})")]
     return _picture(parts, shift + overview_width, max(height, overview_height), label)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 from collections import defaultdict
 from collections.abc import Mapping
@@ -96,9 +97,10 @@ class Inputs:
         shape, strides = self.signature.geometry(param, self.values)
         array, dtype = poisoned(shape, strides, param.dtype), param.dtype
         if param.name in self._given:
-            if np.shape(values := self._given[param.name]) != shape:
-                problem = f"`{param.name}` must have shape {shape}, but is given with {np.shape(values)}"
-                raise ArgumentError(problem, param.loc)
+            if (values := np.asarray(self._given[param.name])).shape != shape:
+                raise ArgumentError(
+                    f"`{param.name}` must have shape {shape}, but is given with {values.shape}", param.loc
+                )
             array[...] = values
         elif self.is_output(param) and "atomic" in self._modes[param]:
             array[...] = 0
@@ -110,7 +112,14 @@ class Inputs:
 
 
 def _on_host(value: Any, name: str) -> Any:
-    return describe(value.cpu(), name, HOST, None).owner if is_torch(value) else value
+    if is_torch(value):
+        return describe(value.cpu(), name, HOST, None).owner
+    if not isinstance(value, list | tuple | np.ndarray):
+        return value
+    with contextlib.suppress(ValueError):
+        if (array := np.asarray(value)).dtype.kind not in "OSU":
+            return array
+    raise ArgumentError(f"`{name}` is given as something other than a regular array of numbers")
 
 
 def span_of(array: NDArray[Any]) -> NDArray[Any]:
