@@ -85,7 +85,10 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
             return run(FENCE_BEFORE(), loc), run(library.SYNC_WARP(), loc), arrive
         # An arrival can overtake the warp's own loads, and TMA then overwrites what they have yet to read.
         finish_reads = run(library.PROXY_FENCE(), loc), run(library.SYNC_WARP(), loc)
-        return (*finish_reads, arrive) if has_lane_readers else (arrive,)
+        if has_lane_readers:
+            return *finish_reads, arrive
+        # The lanes meet at a wgmma. With tcgen05, one could still be waiting for the phase that lane 0 then ends.
+        return *finish_reads[1:] * bool(site.context.columns), arrive
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
     if stmt.kind == "drain":
