@@ -16,7 +16,7 @@ ROOMS = [
     "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "interpreter", "frontend", "language",
     "passes", "selection", "inference", "schedule", "backends", "intrinsics",
     "compiler", "toolchain", "sim", "explain", "runtime",
-    "profiler", "autotuner", "measuring", "comparing", "compat", "testing", "cli", "__init__", "__main__",
+    "profiler", "autotuner", "measuring", "comparing", "ops", "compat", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip
 HEAVY = ("torch", "sympy", "cuda", "ml_dtypes", "tqdm", "pytest", "tilec.sim")
 

@@ -62,7 +62,7 @@ __all__ = [
 ]
 
 # Everything else is imported when it is first used, which keeps `import tilec` quick.
-_MODULES = ("autotuner", "comparing", "explain", "language", "layout", "measuring", "profiler", "sim", "testing")
+_MODULES = ("autotuner", "comparing", "explain", "language", "layout", "measuring", "ops", "profiler", "sim", "testing")
 _HOMES = {
     "DataType": "language:dtype",
     "Fragment": "layout",

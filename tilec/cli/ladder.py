@@ -42,7 +42,8 @@ def _attended(q: Array, k: Array, v: Array) -> Array:
 def _gemm(
     name: str, instruction: str, sizes: tuple[int, ...] = RAGGED, options: Mapping[str, object] = {}, **how: Any
 ) -> Rung:
-    program = functools.partial(programs.matmul, *sizes, **how)
+    factory: Callable[..., Any] = programs.matmul
+    program = functools.partial(factory, *sizes, **how)
     return Rung(name, program, lambda a, b: a @ (b.T if how.get("b_is_nk") else b), instruction, options)
 
 
@@ -104,7 +105,7 @@ def attempt(rung: Rung, target: Target, simulate: bool) -> str | None:
     if rung.instruction not in kernel.get_ptx():
         return f"the kernel has no {rung.instruction}"
     random = np.random.default_rng(0)
-    arrays = [random.integers(-1, 2, p.shape).astype(p.element_type.as_numpy()) for p in kernel.params]
+    arrays = [random.integers(-1, 2, [*map(int, p.shape)]).astype(p.element_type.as_numpy()) for p in kernel.params]
     expected, result = rung.reference(*(array.astype(float) for array in arrays[:-1])), arrays[-1]
     result.view(np.uint8)[...] = 0xFE  # far from any expected value, in every type
     if simulate:

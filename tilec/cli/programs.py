@@ -1,8 +1,5 @@
 """The programs that `tilec demo` and `tilec selftest` compile. Each writes its last parameter."""
 
-# The annotations of a tile program are values, which no type checker can read.
-# mypy: disable-error-code="valid-type, untyped-decorator, misc"
-
 from typing import Any
 
 import tilec.language as T

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -161,8 +162,11 @@ class Trace:
         value: Any
         with self.builder.tracing():
             for name, arg in self._args.items():
-                if name in self._types:
-                    value = self._parameter(name, self._types[name], Loc(self._definition.loc.file, arg.lineno))
+                loc = Loc(self._definition.loc.file, arg.lineno)
+                if isinstance(types := self._types.get(name), tuple):
+                    value = tuple(map(self._parameter, self._names(name), types, itertools.repeat(loc)))
+                elif name in self._types:
+                    value = self._parameter(name, types, loc)
                 else:
                     value = self._values[name] if name in self._values else Undeclared(name)
                 frame.adopt(name, value)
@@ -170,9 +174,14 @@ class Trace:
             returned = run_program(lambda: body(*arguments, frame))
         return PrimFunc(self._program(returned))
 
+    def _names(self, name: str) -> list[str]:
+        """A starred parameter stands for one of each of its types."""
+        types = self._types.get(name)
+        return [f"{name}[{number}]" for number in range(len(types))] if isinstance(types, tuple) else [name]
+
     def _program(self, returned: Any) -> Program:
         builder, loc = self.builder, self._definition.loc
-        inputs = [builder.params[name] for name in self._args if name in builder.params]
+        inputs = [builder.params[name] for arg in self._args for name in self._names(arg) if name in builder.params]
         results = [] if returned is None else list(returned) if isinstance(returned, tuple | list) else [returned]
         for result in results:
             if not isinstance(result, Tile) or result.source not in builder.outputs:
@@ -214,6 +223,8 @@ def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) 
     in_body, types = annotated_in_body(definition), {}
     for arg in parameters(definition.node):
         annotation = signature_type(definition, arg.arg)
+        if arg is definition.node.args.vararg and isinstance(several := definition.annotation(arg.arg), tuple | list):
+            annotation = tuple(several) if all(map(is_runtime_type, several)) else None
         if annotation is None and arg.arg not in in_body:
             plain = definition.annotation(arg.arg)
             annotation = as_dtype(plain) if plain in (int, float, bool) else None

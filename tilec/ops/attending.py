@@ -1,0 +1,146 @@
+"""`attention`: checks a call, and puts it in the terms of the custom op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.ops import attention_op
+from tilec.ops.recording import record
+from tilec.ops.tensors import autocast, require, require_halves
+
+WIDEST_HEAD = 256
+_WIDEST_WINDOW = 2**30  # positions and windows add up within 32 bits
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window: int | None = None,
+    align_ends: bool = False,
+    query_starts: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    max_query_len: int | None = None,
+    max_key_len: int | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+) -> Any:
+    """As torch's `scaled_dot_product_attention`, on tensors of [..., heads, positions, dim]. docs/ops.md has the rest.
+
+    A row that sees no key gives zeros.
+    """
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    require_halves("attention", {"query": query, "key": key, "value": value})
+    require(query.dim() >= 2 and key.dim() == query.dim() == value.dim(), "query, key and value need one rank, from 2")
+    outer = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    q, k, v = _batched(query, outer), _batched(key, outer), _batched(value, outer)
+    check_heads(q.shape[1], k.shape[1:], v.shape[1:], q.shape[3])
+    if k.shape[1] != q.shape[1] and k.shape[1] != 1:
+        require(enable_gqa, "query and key have different numbers of heads", "Pass enable_gqa=True.")
+    require(0 <= dropout_p < 1, "dropout_p must be from 0 to below 1")
+
+    most_queries = most_keys = 0
+    if query_starts is not None:
+        key_starts = query_starts if key_starts is None else key_starts
+        require(q.shape[0] == 1, "packed sequences come as one batch", "Pass tensors of [heads, tokens, dim].")
+        is_table = query_starts.dim() == 1 and not query_starts.is_floating_point() and query_starts.shape[0] > 0
+        require(
+            is_table and key_starts.shape == query_starts.shape, "the starts must be two equally long integer vectors"
+        )
+        require(attn_mask is None, "packed sequences take no attn_mask", "Use mask_mod.")
+        if max_key_len is None and key_starts is query_starts:
+            max_key_len = max_query_len
+        most_queries, most_keys = _longest(query_starts, max_query_len), _longest(key_starts, max_key_len)
+        query_starts, key_starts = query_starts.to(q.device, torch.int32), key_starts.to(q.device, torch.int32)
+    else:
+        is_unused = key_starts is None and max_query_len is None and max_key_len is None
+        require(is_unused, "key_starts, max_query_len and max_key_len go with query_starts")
+
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if attn_mask is not None:
+        shape = (*outer, *query.shape[-3:-1], k.shape[2])
+        require(torch.broadcast_shapes(attn_mask.shape, shape) == shape, "attn_mask must broadcast to the scores")
+        mask = _batched(attn_mask[None, None] if attn_mask.dim() < 2 else attn_mask, outer, keeps_one=True)
+        if mask.dtype == torch.bool:
+            mask_mod = functools.partial(_and_mask, mask, mask_mod)
+        else:
+            score_mod = functools.partial(_plus_mask, mask, score_mod)
+    if score_mod is None and scale <= 0:  # the kernel would otherwise take the largest score before scaling
+        score_mod = _unchanged
+    captured: list[Tensor] = []
+    score_text, mask_text = record(score_mod, 5, captured), record(mask_mod, 4, captured)
+    seed = torch.randint(2**31, (1,), dtype=torch.int32, device=q.device) if dropout_p else None
+    out, lse = attention_op.forward(
+        q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
+        key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
+        score_text, mask_text, deterministic,
+    )  # fmt: skip
+    rows = (*outer, *query.shape[-3:-1])
+    out = out.view(*rows, v.shape[3])
+    return (out, lse.view(rows)) if return_lse else out
+
+
+def check_heads(heads: int, key: torch.Size, value: torch.Size, dim: int) -> None:
+    """`key` and `value` are shapes of [heads, positions, dim]."""
+    require(key[:2] == value[:2], "key and value must have the same heads and positions")
+    require(key[2] == dim, "query and key must have the same last dimension")
+    require(0 < dim <= WIDEST_HEAD and 0 < value[2] <= WIDEST_HEAD, f"a head has from 1 to {WIDEST_HEAD} dimensions")
+    require(key[0] > 0 and heads % key[0] == 0, "the query's heads must be a multiple of the key's")
+
+
+def checked_sinks(sinks: Tensor | None, heads: int) -> Tensor | None:
+    require(sinks is None or sinks.shape == (heads,), "sinks must have one value for each of the query's heads")
+    return None if sinks is None else sinks.float()
+
+
+def checked_window(window: int | None) -> int:
+    require(window is None or window > 0, "window must be at least 1", "Leave it out for no window.")
+    return 0 if window is None else min(window, _WIDEST_WINDOW)
+
+
+def _batched(tensor: Tensor, outer: torch.Size, keeps_one: bool = False) -> Tensor:
+    """As [batch, heads, positions, dim]."""
+    tensor = tensor[None] if tensor.dim() == 2 else tensor
+    if keeps_one and tensor.shape[:-3].numel() == 1:
+        return tensor.reshape(1, *tensor.shape[-3:])
+    tensor = tensor.expand(*outer, *tensor.shape[-3:])
+    return tensor[None] if tensor.dim() == 3 else tensor.flatten(0, -4)
+
+
+def _longest(starts: Tensor, given: int | None) -> int:
+    """A bound that is too low would leave rows out, so the device checks it."""
+    lengths = starts.diff(prepend=starts[:1])
+    if given is None:
+        return lengths.max().item()  # type: ignore[no-any-return]
+    torch._assert_async((lengths <= given).all(), "a packed sequence is longer than max_query_len or max_key_len")
+    return given
+
+
+def _element(mask: Tensor, place: tuple[Any, ...]) -> Any:
+    return mask[tuple([index * 0 if extent == 1 else index for index, extent in zip(place, mask.shape, strict=True)])]
+
+
+def _and_mask(mask: Tensor, mask_mod: Callable[..., Any] | None, *place: Any) -> Any:
+    return _element(mask, place) if mask_mod is None else mask_mod(*place) & _element(mask, place)
+
+
+def _plus_mask(mask: Tensor, score_mod: Callable[..., Any] | None, score: Any, *place: Any) -> Any:
+    return (score if score_mod is None else score_mod(score, *place)) + _element(mask, place)
+
+
+def _unchanged(score: Any, *place: Any) -> Any:
+    return score

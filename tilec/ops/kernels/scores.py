@@ -1,0 +1,96 @@
+"""What attention's forward and backward kernels share: their tensors, and which keys a query sees, and how."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tilec.language as T
+from tilec.ops.kernels.formula import Formula
+
+LOG2E = math.log2(math.e)
+# The hardware's tanh is off by 2^-11, which a cap of 50 would turn into 2% of a weight.
+_FUNCTIONS = {"tanh": lambda x: 1 - 2 / (T.exp(2 * T.float32(x)) + 1)}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that is compiled in. Batch sizes, lengths, strides, the scale and the window's width are not."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+    dtype: str = "bfloat16"
+    causal: bool = False
+    windowed: bool = False
+    align_ends: bool = False  # the last query lies on the last key, and not the first on the first
+    packed: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    score_mod: str = ""
+    mask_mod: str = ""
+    captured: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def tile_dims(self) -> tuple[int, int]:
+        """Rounded up to whole swizzles. What lies beyond a head reads as zero."""
+        return T.align_up(self.dim, 32), T.align_up(self.value_dim, 32)
+
+
+def strided(name: str, shape: Sequence[Any], dtype: str) -> Any:
+    """A tensor whose last dimension is contiguous."""
+    return T.StridedTensor(shape, (*(T.dynamic(f"{name}_stride_{dim}") for dim in range(len(shape) - 1)), 1), dtype)
+
+
+class Sequences:
+    """Where the queries and the keys of sequence `n` lie, in tensors of [batch, heads, positions, dim]."""
+
+    def __init__(self, variant: Variant, n: Any, Starts: Sequence[Any], lengths: Sequence[Any], window: Any) -> None:
+        self._variant, self._window, self.n = variant, window, n
+        self.batch = 0 if variant.packed else n
+        self.first_query, self.first_key = (starts[n] if variant.packed else 0 for starts in Starts)
+        if variant.packed:
+            lengths = [starts[n + 1] - starts[n] for starts in Starts]
+        self.queries, self.keys = lengths
+        self._shift = self.keys - self.queries if variant.align_ends else 0
+
+    def keys_of(self, top: Any, rows: int) -> tuple[Any, Any]:
+        """The range of keys that these queries may see."""
+        variant, place = self._variant, top + self._shift
+        start = T.max(place - self._window + 1, 0) if variant.windowed else 0
+        reach = 1 if variant.causal else self._window if variant.windowed else None
+        stop = self.keys if reach is None else T.min(place + rows - 1 + reach, self.keys)
+        return start, T.Select(top < self.queries, stop, 0) if variant.packed else stop
+
+    def queries_of(self, left: Any, columns: int) -> tuple[Any, Any]:
+        """The range of queries that may see these keys."""
+        variant, place = self._variant, left - self._shift
+        reach = 1 if variant.causal else self._window if variant.windowed else None
+        start = 0 if reach is None else T.max(place - reach + 1, 0)
+        stop = T.min(place + columns - 1 + self._window, self.queries) if variant.windowed else self.queries
+        return start, T.Select(left < self.keys, stop, 0) if variant.packed else stop
+
+    def in_range(self, query: Any, key: Any) -> Any:
+        variant, ahead = self._variant, key - query - self._shift
+        tests = [key < self.keys, *[ahead <= 0] * variant.causal]
+        if variant.windowed:
+            tests += [-ahead < self._window, *[ahead < self._window] * (not variant.causal)]
+        return functools.reduce(T.And, tests)
+
+
+def formulas(variant: Variant, Captured: Sequence[Any]) -> tuple[Formula, Formula]:
+    return Formula(variant.score_mod, Captured, _FUNCTIONS), Formula(variant.mask_mod, Captured)
+
+
+def dropout_factor(seed: Any, rate: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
+    """0 for a share `rate` of the weights, and otherwise what keeps their mean. It is a hash of the weight's place."""
+    bits = T.uint32(seed)
+    for part in (n, h, query, key):
+        bits = (bits ^ T.uint32(part)) * T.uint32(0x9E3779B1)
+        bits = (bits ^ bits >> 15) * T.uint32(0x85EBCA77)
+        bits = bits ^ bits >> 13
+    return T.Select(T.float32(bits >> 8) < rate * 2**24, 0.0, 1 / (1 - rate))

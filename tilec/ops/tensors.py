@@ -1,0 +1,59 @@
+"""What the ready kernels ask of their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from tilec.errors import ArgumentError
+from tilec.hardware.targets import VECTOR_BYTES
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def require(condition: bool, problem: str, *advice: str) -> None:
+    if not condition:
+        raise ArgumentError(problem, None, *advice)
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def described(tensors: Iterable[torch.Tensor]) -> tuple[tuple[str, int], ...]:
+    return tuple((dtype_name(tensor), tensor.dim()) for tensor in tensors)
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """As torch's own matrix products treat their operands."""
+    device = tensor.device.type
+    is_cast = torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if is_cast else tensor
+
+
+def require_halves(operation: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    dtypes = [tensor.dtype for tensor in tensors.values()]
+    if dtypes[0] not in HALVES or any(dtype != dtypes[0] for dtype in dtypes):
+        told = ", ".join([f"`{name}` is {tensor.dtype}" for name, tensor in tensors.items()])
+        raise ArgumentError(
+            f"{operation} takes all float16 or all bfloat16, but {told}", None, "Or use torch.autocast."
+        )
+
+
+def with_whole_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if its last dimension is not contiguous, or if a copy would be aligned and it is not."""
+    unit, strides = VECTOR_BYTES // tensor.element_size(), tensor.stride()
+    is_skewed = tensor.data_ptr() % VECTOR_BYTES or any(stride % unit for stride in strides[:-1])
+    if strides[-1] == 1 and not (is_skewed and tensor.shape[-1] % unit == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def empty_alike(tensor: torch.Tensor, width: int) -> torch.Tensor:
+    """With rows of this width, and the outer dimensions in the order in which `tensor` stores them."""
+    order: list[int] = []
+    for dim in range(tensor.dim() - 1):  # an insertion sort, since strides may be symbolic
+        order.insert(sum(1 for other in order if tensor.stride(other) >= tensor.stride(dim)), dim)
+    shape, layout = (*tensor.shape[:-1], width), (*order, tensor.dim() - 1)
+    return torch.empty_permuted(shape, layout, dtype=tensor.dtype, device=tensor.device)
