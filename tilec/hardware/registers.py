@@ -18,8 +18,9 @@ class RegisterPlan:
     consumer: int | None = None
 
 
-def with_producer(threads: int, blocks: int) -> RegisterPlan:
-    """
+def with_producer(threads: int, blocks: int, lean: bool = False) -> RegisterPlan:
+    """A lean producer keeps the fewest registers that a thread can have, in which it may spill.
+
     >>> with_producer(threads=256, blocks=1)
     RegisterPlan(producer_threads=128, blocks_per_sm=1, at_launch=168, producer=40, consumer=232)
     """
@@ -29,7 +30,7 @@ def with_producer(threads: int, blocks: int) -> RegisterPlan:
     if at_launch >= MAX_REGISTERS:
         return RegisterPlan(WARPGROUP, blocks)
     pool = at_launch * (threads + WARPGROUP)
-    least_for_producer = 40 if at_launch > 128 else 32 if at_launch > 80 else 24
+    least_for_producer = 24 if lean or at_launch <= 80 else 40 if at_launch > 128 else 32
     consumer = (pool - least_for_producer * WARPGROUP) // threads // GRANULE * GRANULE
     producer = (pool - consumer * threads) // WARPGROUP // GRANULE * GRANULE
     if consumer <= at_launch:

@@ -37,7 +37,8 @@ def _backward_configs(target: Target, variant: Variant, deterministic: bool, lea
         block = (64, 32, 2, 128)
     else:
         block = (128, 32 if variant.score_mod or variant.dropout else 64, 2, 256)
-    return [dict(zip(("block_keys", "block_queries", "stages", "threads"), block, strict=True))]
+    config = dict(zip(("block_keys", "block_queries", "stages", "threads"), block, strict=True))
+    return [{**config, "pass_configs": {"tilec.lean_producer": target.has(Feature.WGMMA) and widest > 96}}]
 
 
 FORWARD, BACKWARD = Family(attention, _forward_configs), Family(attention_backward, _backward_configs)

@@ -43,7 +43,7 @@ def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, conte
         return RegisterPlan(0, kernel.min_blocks_per_sm)
     if context.options.share_sm:
         blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
-    plan = with_producer(kernel.threads, blocks)
+    plan = with_producer(kernel.threads, blocks, context.options.lean_producer)
     if "issuer_warp" in context.taken:
         plan = replace(plan, producer_threads=max(plan.producer_threads, 2 * WARP))
     if plan.consumer:

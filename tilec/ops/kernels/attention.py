@@ -8,7 +8,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.scores import LOG2E, Sequences, Variant, dropout_factor, formulas, strided
+from tilec.ops.kernels.scores import LOG2E, Sequences, Variant, dropout_factor, formulas, strided, tiles
 
 HEADROOM = 8
 
@@ -40,7 +40,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, sequences = (longest, starts - 1) if variant.packed else (queries, batch)
-        with T.Kernel(T.ceildiv(rows, block_M), heads, sequences, threads=threads) as (tile, h, n):
+        with T.Kernel(tiles(rows, block_M), heads, sequences, threads=threads) as (tile, h, n):
             q = T.alloc_shared((block_M, dim), dtype)
             k, v = T.alloc_shared((block_N, dim), dtype), T.alloc_shared((block_N, value_dim), dtype)
             score = T.alloc_fragment((block_M, block_N), "float32")

@@ -8,7 +8,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.scores import LOG2E, Sequences, Variant, dropout_factor, formulas, strided
+from tilec.ops.kernels.scores import LOG2E, Sequences, Variant, dropout_factor, formulas, strided, tiles
 
 PADDING = 128  # rows of the scratch tensors come in multiples of this
 
@@ -75,7 +75,7 @@ def attention_backward(
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, columns, sequences = (most_queries, most_keys, starts - 1) if variant.packed else (queries, keys, batch)
-        padded, mods = T.align_up(T.max(rows, 1), PADDING), formulas(variant, Captured)
+        padded, mods = T.max(tiles(rows, PADDING), 1) * PADDING, formulas(variant, Captured)
         Stats = T.alloc_global((sequences, heads, 2, padded), "float32")  # each query's lse, and its dOut . Out
         Sums = T.alloc_global((sequences, heads, 0 if deterministic else padded, dim), "float32")
         sums = dict(zip(learned, Captured[len(variant.captured) :], strict=True))
@@ -99,7 +99,7 @@ def attention_backward(
             if not deterministic:
                 T.clear(Sums[n, h, top : top + 32, :])
 
-        with T.Kernel(T.ceildiv(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
+        with T.Kernel(tiles(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
             k, v = T.alloc_shared((block_keys, dim), dtype), T.alloc_shared((block_keys, value_dim), dtype)
             q, d_out = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
             stats = T.alloc_shared((2, block_queries), "float32")
@@ -148,7 +148,7 @@ def attention_backward(
                         Gradient[at.batch, kv_head, at.first_key + left + i, j] = result[i, j] * factor
 
         block_rows = threads // 2 if deterministic and dim <= 128 else 64
-        with T.Kernel(T.ceildiv(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
+        with T.Kernel(tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
             d_q, at, top = T.alloc_fragment((block_rows, dim), "float32"), sequence(n), tile * block_rows
             if deterministic:
                 q, d_out = T.alloc_shared((block_rows, dim), dtype), T.alloc_shared((block_rows, value_dim), dtype)

@@ -12,6 +12,7 @@ import tilec.language as T
 from tilec.ops.kernels.formula import Formula
 
 LOG2E = math.log2(math.e)
+LONGEST = 2**29
 # The hardware's tanh is off by 2^-11, which a cap of 50 would turn into 2% of a weight.
 _FUNCTIONS = {"tanh": lambda x: 1 - 2 / (T.exp(2 * T.float32(x)) + 1)}
 
@@ -39,6 +40,12 @@ class Variant:
     def tile_dims(self) -> tuple[int, int]:
         """Rounded up to whole swizzles. What lies beyond a head reads as zero."""
         return T.align_up(self.dim, 32), T.align_up(self.value_dim, 32)
+
+
+def tiles(length: Any, block: int) -> Any:
+    """The bound keeps positions in 32-bit arithmetic."""
+    T.assume(length <= LONGEST)
+    return T.ceildiv(T.min(length, LONGEST), block)
 
 
 def strided(name: str, shape: Sequence[Any], dtype: str) -> Any:
