@@ -14,7 +14,8 @@ from tilec.backends.cuda.names import identifier
 from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
 from tilec.backends.lowering import Lowered, lower
 from tilec.errors import Remarks, ResourceError
-from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Feature, Target
+from tilec.hardware.registers import with_producer
+from tilec.hardware.targets import MAX_REGISTERS, MAX_THREADS, VECTOR_BYTES, Feature, Target
 from tilec.inference.conversions import convert_clashes
 from tilec.inference.late_sums import join_sums_late
 from tilec.inference.operands import fix_given_layouts
@@ -42,6 +43,7 @@ from tilec.schedule.plan import Schedule, schedule
 from tilec.selection.clears import fold_clears
 from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
+from tilec.selection.tmem import select_tensor_memory
 
 Pass = Callable[[Block, Context], Block]
 # Sees each kernel, with its context's journal, before it is printed; and returns what to print.
@@ -56,6 +58,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     shape_loops,
     check_parallel_stores,
     assign_thread_ranges,
+    select_tensor_memory,
     select_gemms,
     fold_clears,
     guard_masks,
@@ -92,7 +95,8 @@ def compile_program(
         lowered = lower(plan, context)
         if watch:
             lowered = watch(plan, lowered, context)
-        entry = identifier(kernel.name).removesuffix("_kernel") + "_kernel" + f"_{number}" * (number > 0)
+        suffix = f"_{number}" * (number > 0)
+        entry = identifier(kernel.name.removesuffix(suffix)).removesuffix("_kernel") + "_kernel" + suffix
         launches.append(launch := _launch(entry, program, plan, lowered, context))
         sources.append(print_kernel(entry, lowered, plan, launch.args, launch.written, context, helpers))
         layouts += _layouts(context)
@@ -189,12 +193,16 @@ def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, cont
 
 
 def _step_back(plan: Schedule, context: Context) -> Options | None:
-    """The options without the decision that asks most of the registers."""
+    """The options with more registers for the consumers, or else without the decision that asks most of them."""
     if plan.producer and plan.registers.blocks_per_sm != 1:
         return replace(context.options, share_sm=False)
+    most = with_producer(context.kernel.threads, 1, lean=True).consumer or 0
+    may_grow = most > (plan.registers.consumer or MAX_REGISTERS) and context.kernel.role_registers is None
+    if plan.producer and may_grow and not context.options.lean_producer:
+        return replace(context.options, lean_producer=True)
     unforced = (name for name in REGISTER_HUNGRY if name in context.taken and getattr(context.options, name) is None)
     changes: dict[str, Any] = dict.fromkeys(itertools.islice(unforced, 1), False)
-    return replace(context.options, **changes) if changes else None
+    return replace(context.options, lean_producer=False, **changes) if changes else None
 
 
 def _layouts(context: Context) -> list[tuple[str, str]]:

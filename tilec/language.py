@@ -27,6 +27,7 @@ from tilec.frontend.reducers import *
 from tilec.frontend.reductions import *
 from tilec.frontend.scalar import Scalar as _Scalar
 from tilec.frontend.tensor_maps import *
+from tilec.frontend.tensor_memory import *
 
 PrimExpr = _Scalar
 

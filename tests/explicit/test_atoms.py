@@ -261,8 +261,6 @@ def test_every_module_path_leads_to_its_emitter():
         assert getattr(importlib.import_module("tilec.cuda.language.intrinsics"), emitter.__name__) is emitter
     for path in ("tilec.cuda.intrinsics", "tilec.intrinsics.mma_macro_generator"):
         assert importlib.import_module(path).TensorCoreIntrinEmitter is Mma
-    with refused("emitters[", "not supported"):
-        emitters["tcgen05"]()
 
 
 def test_what_no_instruction_does_is_refused_at_its_line():

@@ -85,7 +85,8 @@ def _mma_atom(stmt: ir.MmaAtom, site: Site, _: Any) -> Block:
 @lower_instruction.register
 def _set_descriptor(stmt: ir.SetDescriptor, site: Site, _: Any) -> Block:
     corner = engine_pointer(stmt.tile.at(()))
-    return (store(stmt.place, descriptors.descriptor(corner, stmt.panel, stmt.leading, stmt.stride), stmt.loc),)
+    value = descriptors.descriptor(corner, stmt.panel, stmt.leading, stmt.stride, stmt.reader)
+    return (store(stmt.place, value, stmt.loc),)
 
 
 @lower_instruction.register

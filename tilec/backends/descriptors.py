@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Literal
 
 from tilec import dtypes as t
 from tilec.backends import library
 from tilec.backends.calls import Helper, engine_pointer, helper
 from tilec.errors import Loc
 from tilec.hardware.mma import WGMMA_SWIZZLE_CODES, descriptor_offsets
-from tilec.hardware.tcgen05 import DESCRIPTOR_VERSION
+from tilec.hardware.tcgen05 import DESCRIPTOR_VERSION, WIDE_CHUNK_MODE, WIDE_CHUNK_ROWS
 from tilec.ir.buffer import Region
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_expr, cast
+from tilec.ir.explicit import Reader
+from tilec.ir.expr import Expr, Var, as_expr, cast, const, op
 from tilec.ir.stmt import Let, Stmt
-
-Reader = Literal["wgmma", "tcgen05"]
+from tilec.layout.shared import CHUNK
 
 _DESCRIPTOR_AT = helper("""
     // Only the low word moves, so the high one stays a constant.
@@ -65,9 +64,14 @@ def bind_descriptor(
         element = region.at((first + across, k) if k_major else (k, first + across))
         return tuple(cast(index, t.int32) for index in element.args)
 
-    offsets = descriptor_offsets(layout.shape[-2], layout.panel, k_major)
+    leading, stride = descriptor_offsets(layout.shape[-2], layout.panel, k_major)
     bound = Var(f"{region.buffer.name}_descriptor", t.uint64)
-    value = descriptor(engine_pointer(region.buffer[corner(0, 0)]), layout.panel, *offsets, reader)
+    start = engine_pointer(region.buffer[corner(0, 0)])
+    if layout.chunk == CHUNK:
+        value = descriptor(start, layout.panel, leading, stride, reader)
+    else:
+        unswizzled = descriptor(start, CHUNK, leading, WIDE_CHUNK_ROWS * layout.panel, reader)
+        value = op("or", unswizzled, const(WIDE_CHUNK_MODE, t.uint64))
 
     def at(across: Expr, k: Expr) -> Expr:
         distance = as_expr(

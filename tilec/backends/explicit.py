@@ -10,10 +10,11 @@ from typing import Any
 from tilec.backends import atoms, clusters, library, wgmma
 from tilec.backends.addresses import is_inside
 from tilec.backends.calls import Comment, Helper, helper, pointer, run
+from tilec.backends.election import elected
 from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.tma import issue_boxes
-from tilec.dtypes import bool_
-from tilec.hardware.targets import WARP, Feature
+from tilec.hardware.targets import Feature
+from tilec.hardware.tcgen05 import PAIR
 from tilec.ir import explicit as ir
 from tilec.ir.buffer import unflatten
 from tilec.ir.expr import Expr, Var, all_of, eq, lt, op
@@ -83,13 +84,6 @@ def prologue(body: Block, site: Site) -> Block:
     return *(guarded(eq(site.thread, 0), setup, loc) if setup else ()), *(run(call, loc) for call in meet)
 
 
-def _elected(site: Site, scope: int | None = None) -> Expr:
-    """True in one of the site's threads, or in one of each `scope`. After elect.sync, ptxas knows that it is one."""
-    if not (site.threads.are_whole() and site.context.target.has(Feature.TMA)) or (scope or WARP) % WARP:
-        return eq(site.thread if scope is None else site.thread % scope, 0)
-    return all_of([eq(site.warp if scope is None else site.warp % (scope // WARP), 0), library.ELECT(dtype=bool_)])
-
-
 @lower_instruction.register
 def _mbarrier_op(stmt: ir.MbarrierOp, site: Site, _: Any) -> Block:
     barrier, values = pointer(stmt.barrier), [] if stmt.value is None else [stmt.value]
@@ -104,7 +98,7 @@ def _mbarrier_op(stmt: ir.MbarrierOp, site: Site, _: Any) -> Block:
     else:
         call = (library.MBARRIER_ADD_BYTES if stmt.kind == "expect" else library.MBARRIER_EXPECT)(barrier, *values)
     done = (run(call, stmt.loc),)
-    return guarded(_elected(site), done, stmt.loc) if stmt.elected else done
+    return guarded(elected(site), done, stmt.loc) if stmt.elected else done
 
 
 @functools.cache
@@ -148,6 +142,11 @@ def _cluster_barrier(stmt: ir.ClusterBarrier, site: Site, _: Any) -> Block:
 
 
 @lower_instruction.register
+def _epilogue_start(stmt: ir.EpilogueStart, site: Site, _: Any) -> Block:
+    return (Comment("from here on, tiles lie over the earlier ones", loc=site.context.kernel.loc),)
+
+
+@lower_instruction.register
 def _grid_barrier(stmt: ir.GridBarrier, site: Site, _: Any) -> Block:
     return (run(_SYNC_GRID(), stmt.loc),)
 
@@ -186,20 +185,22 @@ def _cp_async(stmt: ir.CpAsync, site: Site, _: Any) -> Block:
 @lower_instruction.register
 def _tma_copy(stmt: ir.TmaCopy, site: Site, _: Any) -> Block:
     copy, loc = tensor_copy_of(stmt, site.context), stmt.loc
-    issue = issue_boxes(copy, site, stmt.barrier)
+    issue = issue_boxes(copy, site, stmt.barrier, stmt.for_pair)
     if stmt.multicast is not None:
         rank, for_all = (
             clusters.CLUSTER_RANK(),
-            issue_boxes(replace(copy, multicast=stmt.multicast), site, stmt.barrier),
+            issue_boxes(replace(copy, multicast=stmt.multicast), site, stmt.barrier, stmt.for_pair),
         )
         alone = guarded(eq(op("and", op("shr", stmt.multicast, rank), 1), 0), issue, loc)
         issue = guarded(eq(op("ffs", stmt.multicast) - 1, rank), for_all, loc, alone)
     if stmt.barrier is None:
         issue = *issue, run(library.TMA_COMMIT(), loc)
     else:
-        nbytes = math.prod(stmt.tile.extents) * stmt.tile.buffer.dtype.bytes
-        issue = run(library.MBARRIER_ADD_BYTES(pointer(stmt.barrier), nbytes), loc), *issue
-    return Comment(loc=loc), *guarded(_elected(site, stmt.scope), issue, loc)
+        blocks = PAIR if stmt.for_pair else 1
+        nbytes = blocks * math.prod(stmt.tile.extents) * stmt.tile.buffer.dtype.bytes
+        expect = run(library.MBARRIER_ADD_BYTES(pointer(stmt.barrier), nbytes), loc)
+        issue = *guarded(eq(clusters.CLUSTER_RANK() % blocks, 0), [expect], loc), *issue
+    return Comment(loc=loc), *guarded(elected(site, stmt.scope), issue, loc)
 
 
 @lower_instruction.register

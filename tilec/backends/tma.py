@@ -14,6 +14,7 @@ from tilec.ir.expr import Expr, Load, Var, cast, eq, op
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.scheduled import TensorCopy
 from tilec.ir.stmt import Block, guarded
+from tilec.layout.shared import CHUNK
 
 _MAP_AT = helper(
     "DEVICE const TensorMap& tensor_map_at(const void* address) { return *(const TensorMap*)address; }\n"
@@ -34,28 +35,31 @@ def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
 
 def tensor_map_of(copy: TensorCopy, site: Site) -> Var:
     """The parameter through which the launch passes the copy's map."""
-    tensor = copy.tensor.buffer
+    tensor, layout = copy.tensor.buffer, site.context.tiles[copy.tile.buffer]
     sizes = {dim: size for (dim, _), size in zip(copy.pairs, copy.box, strict=True)}
     spec = TensorMapSpec(
         tensor.root,
-        tma.DTYPE_CODES[tensor.dtype.bytes],
+        tma.SUM_CODES[tensor.dtype.storage] if copy.adds else tma.DTYPE_CODES[tensor.dtype.bytes],
         tensor.shape[::-1],
         tuple(step * tensor.dtype.bytes for step in tensor.steps[-2::-1]),
         tuple(sizes.get(dim, 1) for dim in reversed(range(len(tensor.shape)))),
-        tma.SWIZZLE_CODES[site.context.tiles[copy.tile.buffer].panel],
+        tma.SWIZZLE_CODES[layout.panel] if layout.chunk == CHUNK else tma.WIDE_CHUNK_SWIZZLE,
         tma.L2_PROMOTION_128_BYTES,
     )
     return site.tensor_maps.setdefault(spec, Var(f"{tensor.name}_map", uint64))
 
 
-def issue_boxes(copy: TensorCopy, site: Site, barrier: Load | None) -> Block:
-    """One thread's instructions: loads that complete on `barrier`, or without one, stores."""
+def issue_boxes(copy: TensorCopy, site: Site, barrier: Load | None, for_pair: bool = False) -> Block:
+    """One thread's instructions: loads that complete on `barrier`, or without one, stores.
+
+    A load `for_pair` completes on that barrier in the even block.
+    """
     loc = copy.loc
     tensor_map = tensor_map_of(copy, site) if copy.map_address is None else _MAP_AT(copy.map_address, dtype=uint64)
     # Without fast multicast, ptxas makes a call of any load that may reach another block, and then ignores setmaxnreg.
     space = "cluster" if copy.multicast is not None or site.context.target.has(Feature.FAST_MULTICAST) else "cta"
-    rank = len(copy.tensor.extents)
-    instruction = _instruction(barrier is not None, rank, copy.eviction, copy.multicast is not None, space)
+    rank, kind = len(copy.tensor.extents), "load" if barrier is not None else "add" if copy.adds else "store"
+    instruction = _instruction(kind, rank, copy.eviction, copy.multicast is not None, space, for_pair)
     signals = [pointer(barrier), *([] if copy.multicast is None else [copy.multicast])] if barrier is not None else []
     # A staged tile has one more leading dimension than the tile that the pairs were made for.
     shift = len(copy.tile.extents) - 1 - copy.pairs[-1][1]
@@ -87,26 +91,28 @@ def _coordinate(index: Expr) -> Expr:
 
 
 @functools.cache
-def _instruction(is_load: bool, rank: int, eviction: str, is_multicast: bool, space: str) -> Helper:
+def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space: str, for_pair: bool) -> Helper:
+    is_load, adds = kind == "load", kind == "add"
     operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:
-        operands["void* barrier"] = '"r"(shared_address(barrier))'
+        operands["void* barrier"] = f'"r"(shared_address(barrier){f" & ~{tma.ODD_BLOCK:#x}u" * for_pair})'
     if is_multicast:
         operands["unsigned short blocks"] = '"h"(blocks)'
     box = f"[%1, {library.operand_list(len(operands), rank)}]"
     operands |= {f"int {name}": f'"r"({name})' for name in "xyzwv"[:rank]}
     policy = tma.EVICTION_POLICIES.get(eviction)
-    modifiers = ".multicast::cluster" * is_multicast + ".L2::cache_hint" * bool(policy)
+    modifiers = ".multicast::cluster" * is_multicast + ".cta_group::2" * for_pair + ".L2::cache_hint" * bool(policy)
     extras = ", %3" * is_multicast + (f", {policy:#x}" if policy else "")
     if is_load:
         instruction = f"shared::{space}.global.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
     else:
-        instruction = f"global.shared::cta.bulk_group{modifiers} {box}, [%0]{extras};"
-    name = f"tma_{'load' if is_load else 'store'}{'_multicast' * is_multicast}_{rank}d" + f"_{eviction}" * bool(policy)
+        instruction = f"global.shared::cta{'.add' * adds}.bulk_group{modifiers} {box}, [%0]{extras};"
+    name = f"tma_{kind}{'_multicast' * is_multicast}_{rank}d" + f"_{eviction}" * bool(policy)
+    name += "_for_pair" * for_pair
     return helper(
         f"""
         DEVICE void {name}({", ".join(operands)}) {{
-          asm volatile("cp.async.bulk.tensor.{rank}d.{instruction}"
+          asm volatile("cp{".reduce" * adds}.async.bulk.tensor.{rank}d.{instruction}"
                        :: {", ".join(operands.values())} : "memory");
         }}""",
         library.SHARED_ADDRESS,

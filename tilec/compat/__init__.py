@@ -59,7 +59,7 @@ _REFUSED = {
             "intrinsics.mma_macro_generator",
             "utils.language",
         ),
-        "tilec.intrinsics has the emitters for mma.sync and wgmma.",
+        "tilec.intrinsics has the emitters for mma.sync, wgmma and tcgen05.",
     ),
     "cache": "Use tilec.disable_cache() and TILEC_CACHE_DIR.",
     **dict.fromkeys(("carver", "carver.arch", "carver.template", "carver.roller"), "Give tilec.autotune a list."),

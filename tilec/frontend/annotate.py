@@ -18,6 +18,7 @@ from tilec.ir.program import BlockOrder
 from tilec.layout import Fragment, Layout
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.mapping import as_list, row_major
+from tilec.layout.tmem import TmemLayout
 
 __all__ = [
     "Fragment", "Layout", "annotate_compile_flags", "annotate_l2_hit_ratio", "annotate_layout",
@@ -53,6 +54,12 @@ def fragment_layout(layout: Any, extents: Sequence[Expr], owner: str) -> Fragmen
     found = _shaped(layout, extents, owner).regular()
     if found is None:
         warn(f"the layout of {owner} is not used: it is not a regular pattern")
+    return found
+
+
+def tmem_layout(tile: Buffer, layout: Layout) -> TmemLayout:
+    found = layout.as_tmem(tile.extents, tile.dtype.bytes, symbolic)
+    found.place([Var.counter("i", extent) for extent in tile.extents])  # fails here, at the user's line, if at all
     return found
 
 
@@ -107,6 +114,8 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             draft.placements[buffer] = _placement(buffer, layout)
         elif buffer.base is not None:
             warn(f"the layout of `{buffer}` is not used, since it is a view", f"Annotate `{buffer.base}` instead.")
+        elif buffer.scope == "tmem":
+            draft.layouts[buffer] = tmem_layout(buffer, layout), here()
         elif buffer.scope == "shared":
             shared = layout.as_shared(buffer.extents, buffer.dtype.bytes, symbolic)
             if shared.formula is not None:

@@ -243,14 +243,21 @@ def warpgroup_fence_operand(buffer: Any, offset: Any = 0, num_regs: Any = None, 
 class Descriptor(Tile):
     """A matrix descriptor in each thread. `skew` is how far into its panel the matrix starts, in bytes."""
 
-    def __init__(self, source: Buffer) -> None:
+    def __init__(self, source: Buffer, reader: ir.Reader) -> None:
         super().__init__(source)
+        self.reader = reader
         self.skew: Expr | None = None
 
 
-def as_descriptor(value: Any) -> Descriptor:
-    if not isinstance(value, Descriptor):
-        raise error(f"`{value!r}` is not a descriptor from T.alloc_wgmma_desc")
+def new_descriptor(dtype: Any, reader: ir.Reader) -> Descriptor:
+    choice("the type of a descriptor", dtype, ("uint64",))
+    return Descriptor(allocate((), uint64, "local"), reader)
+
+
+def as_descriptor(value: Any, reader: ir.Reader | None = None) -> Descriptor:
+    if not isinstance(value, Descriptor) or reader not in (None, value.reader):
+        maker = "T.alloc_tcgen05_smem_desc" if reader == "tcgen05" else "T.alloc_wgmma_desc"
+        raise error(f"`{value!r}` is not a descriptor from {maker}")
     return value
 
 
@@ -264,14 +271,13 @@ def set_descriptor(descriptor: Any, tile: Region, panel: int, leading: Any, stri
     if max(offsets) >= _DESCRIPTOR_FIELD:
         raise error(f"a descriptor's offsets count 16 bytes and lie below {_DESCRIPTOR_FIELD}, unlike {max(offsets)}")
     place, (leading, stride) = Load(as_descriptor(descriptor).source), (offset * CHUNK for offset in offsets)
-    issue("a descriptor", ir.SetDescriptor(place, tile, panel, leading, stride, is_raw, loc=here()))
+    issue("a descriptor", ir.SetDescriptor(place, tile, panel, leading, stride, is_raw, descriptor.reader, loc=here()))
 
 
 @operation
 def alloc_wgmma_desc(dtype: Any = "uint64") -> Descriptor:
     """A matrix descriptor, for an emitter or `initialize_wgmma_descriptor` to fill."""
-    choice("the type of a descriptor", dtype, ("uint64",))
-    return Descriptor(allocate((), uint64, "local"))
+    return new_descriptor(dtype, "wgmma")
 
 
 @operation

@@ -80,8 +80,10 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Tile:
 
 @operation
 def alloc_cluster_barrier(arrive_count: int | Sequence[int]) -> Tile:
-    """The same as `alloc_barrier`: any mbarrier can be reached from the other blocks of a cluster."""
-    return alloc_barrier(arrive_count)
+    """As `alloc_barrier`. Where a pair of blocks multiplies together, both blocks' loads arrive on the even one's."""
+    barriers, mbarriers = alloc_barrier(arrive_count), current().kernel().mbarriers
+    mbarriers[barriers.source] = replace(mbarriers[barriers.source], for_cluster=True)
+    return barriers
 
 
 @operation

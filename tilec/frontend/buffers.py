@@ -199,7 +199,8 @@ class Tile(_Elements):
         return Address(Load(self.source, [ZERO] * len(self.source.shape)))
 
     def scope(self) -> str:
-        return {"shared": "shared.dyn", "fragment": "local.fragment"}.get(self.source.scope, self.source.scope)
+        names = {"shared": "shared.dyn", "fragment": "local.fragment", "tmem": "shared.tmem"}
+        return names.get(self.source.scope, self.source.scope)
 
     def access_ptr(self, access_mask: str = "rw", offset: Any = 0) -> Address:
         use = choice("the use of a pointer", access_mask, ("r", "w", "rw"))

@@ -18,6 +18,7 @@ from tilec.ir.stmt import Block, Jump, Let, ReduceKind, Stmt, walk
 from tilec.layout import Fragment
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
+from tilec.layout.tmem import TmemLayout
 
 ScopeKind = Literal["host", "kernel", "loop", "parallel", "branch"]
 
@@ -59,7 +60,7 @@ class KernelDraft:
     entry: list[Stmt] = field(default_factory=list)
     buffers: set[Buffer] = field(default_factory=set)
     reducers: dict[Buffer, ReduceKind] = field(default_factory=dict)
-    layouts: dict[Buffer, tuple[SharedLayout | FragmentLayout, Loc]] = field(default_factory=dict)
+    layouts: dict[Buffer, tuple[SharedLayout | FragmentLayout | TmemLayout, Loc]] = field(default_factory=dict)
     fragments: dict[Buffer, tuple[Fragment, Loc]] = field(default_factory=dict)  # as given; settled in the end
     mbarriers: dict[Buffer, Mbarriers] = field(default_factory=dict)
     cluster: tuple[int, int, int] = (1, 1, 1)

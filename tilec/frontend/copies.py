@@ -20,7 +20,8 @@ from tilec.ir.stmt import Stmt, Store
 
 __all__ = ["c2d_im2col", "clear", "copy", "fill", "im2col", "transpose"]
 
-_NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
+_NEARNESS = {"global": 0, "shared": 1, "tmem": 1, "fragment": 2, "local": 2}
+_UNCLIPPED = ("global", "tmem")  # an access to a tensor tests its own bounds, and tensor memory moves in whole boxes
 EVICTION = (None, "evict_normal", "evict_first", "evict_last")
 Body = Callable[[Sequence[Expr]], Iterable[Stmt]]
 
@@ -35,7 +36,7 @@ def over(
     variables = [Var.counter("ijklmn"[dim % 6], extent) for dim, extent in enumerate(extents)]
     block = tuple(body(variables))
     # `clipped` keeps a box from passing a tile's end; this keeps it from starting before the tile does.
-    indices = (at for use in stmt.accesses(block) if use.buffer.scope != "global" for at in use.indices or ())
+    indices = (at for use in stmt.accesses(block) if use.buffer.scope not in _UNCLIPPED for at in use.indices or ())
     inside = all_of(dict.fromkeys(le(0, at) for at in indices if not at.variables.isdisjoint(variables)))
     block = stmt.guarded(inside, block, loc)
     if per_thread or builder.in_parallel or any(buffer.scope == "local" for buffer in buffers):
@@ -52,7 +53,7 @@ def clipped(extents: Sequence[Expr], *boxes: Slice) -> list[Expr]:
     """The extents along the boxes' axes, cut short where one might otherwise reach beyond a tile."""
     result = list(extents)
     for box in boxes:
-        if box.source.scope != "global":
+        if box.source.scope not in _UNCLIPPED:
             for position, dim in enumerate(box.axes):
                 result[position] = op("min", result[position], box.source.shape[dim] - box.start[dim])
     return result

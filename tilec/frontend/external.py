@@ -43,7 +43,7 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
     printer = 128 * static_int(warp_group_id, "warp_group_id", least=0) + 32 * static_int(warp_id, "warp_id", least=0)
     if printer >= draft.threads:
         raise error(f"thread {printer} is to print, but the kernel has {draft.threads} threads")
-    if box.source.scope == "fragment":  # no one thread holds it all
+    if box.source.scope in ("fragment", "tmem"):  # no one thread holds it all
         staged = builder.allocate(box.source.name, box.source.extents, box.dtype, "shared")
         copy(Tile(box.source), Tile(staged))
         box = Slice(staged, box.start, box.extents, box.is_sliced)

@@ -29,15 +29,13 @@ _REASONS = [
         "is a raw instruction",
         "Use the emitters of tilec.intrinsics, and T.tma_copy.",
     ),
-    (r"(wgmma|tcgen05|mma)_gemm\w+|tcgen05_gemm|gemm_sp\w*|gemm_blockscaled", _LATER, "Use T.gemm."),
+    (r"(wgmma|tcgen05|mma)_gemm_sp\w*|gemm_sp\w*", _LATER, "Use T.gemm."),
+    (r"(mma_)?gemm_blockscaled", _LATER, "Use T.tcgen05_gemm_blockscaled."),
+    (r"\w*tcgen05_\w+|alloc_descriptor", _LATER, "Use T.tcgen05_gemm, or the emitters of tilec.intrinsics."),
     (r"tma_\w+|ptx_\w+|cp_async\w+", _LATER, "Use T.tma_copy, T.async_copy or T.copy."),
     (r"sync_global", _LATER, "Use T.sync_grid."),
     (r"(__)?(ld|st)[gs]\d*|(add|sub|mul|fma|max|min|abs)2", _LATER, "Plain accesses and arithmetic are vectorised."),
-    (
-        r"\w*tmem|\w*tcgen05_\w+|alloc_descriptor|clc_\w+|annotate_ws_schedule|WS\w+|ws_op|rng_\w+|extract_lane",
-        _LATER,
-        "",
-    ),
+    (r"clc_\w+|annotate_ws_schedule|WS\w+|ws_op|rng_\w+|extract_lane", _LATER, ""),
 ]
 
 

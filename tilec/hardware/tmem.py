@@ -38,7 +38,8 @@ WHOLE_ROWS = Shape("32x32b", 32, 1, lambda t, j: (t + 0 * j, j + 0 * t))
 # These two give a thread the elements that it has of an mma.sync's accumulator, and of its left operand.
 LIKE_SUMS = Shape("16x256b", 16, 8, lambda t, j: (t // 4 + 8 * (j // 2 % 2), 2 * (t % 4) + j % 2 + 8 * (j // 4)))
 LIKE_OPERANDS = Shape("16x128b", 16, 4, lambda t, j: (t // 4 + 8 * (j % 2), t % 4 + 4 * (j // 2)))
-SHAPES = {shape.name: shape for shape in (WHOLE_ROWS, LIKE_SUMS, LIKE_OPERANDS)}
+NARROW = Shape("16x64b", 16, 2, lambda t, j: (t // 4 + 8 * (t % 2) + 0 * j, t // 2 % 2 + 2 * j))
+SHAPES = {shape.name: shape for shape in (WHOLE_ROWS, LIKE_SUMS, LIKE_OPERANDS, NARROW)}
 
 
 def allocation(columns: int) -> int:
@@ -63,7 +64,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfer:
-    """How whole warpgroups move a box of tensor memory. Each warp adds the first of its own lanes to the addresses."""
+    """How some warps move a box of tensor memory. Each warp adds the first of its own lanes to the addresses."""
 
     layout: FragmentLayout
     shape: str
@@ -75,11 +76,16 @@ class Transfer:
         return self.shape
 
 
-def plan_transfer(lanes: Table, slots: Table, itemsize: int, threads: int, shape: Shape) -> Transfer | None:
-    """For elements at these places. Warpgroups divide each warp's lanes first, so that rows stay within warps."""
+def plan_transfer(
+    lanes: Table, slots: Table, itemsize: int, threads: int, shape: Shape, first_warp: int = 0
+) -> Transfer | None:
+    """For elements at these places, and for up to four warps or a multiple of four.
+
+    Warpgroups divide each warp's lanes first, so that rows stay within warps.
+    """
     packs = itemsize == 2 and not (slots % 2).any()
-    per_word, groups = CELL // itemsize, threads // WARPGROUP
-    if not per_word:
+    per_word, groups = CELL // itemsize, -(-threads // WARPGROUP)
+    if not per_word or threads % (WARP if groups == 1 else WARPGROUP):
         return None
     slots = slots // 2 if packs else slots
     bands, words = np.unique(lanes % QUARTER // shape.lanes) * shape.lanes, np.unique(slots // per_word)
@@ -98,7 +104,8 @@ def plan_transfer(lanes: Table, slots: Table, itemsize: int, threads: int, shape
         np.add(shape.cell(np.arange(WARP)[:, None], np.arange(repeats * shape.words)), [[[band]], [[word]]])
         for band, word, repeats in steps
     ]
-    warps = [(band + first, word) for band, word in corners for first in range(0, LANES, QUARTER)]
+    tops = [(first_warp + warp) * QUARTER % LANES for warp in range(threads // groups // WARP)]
+    warps = [(band + top, word) for band, word in corners for top in tops]
     lane, word = np.concatenate([np.concatenate(cells, 2) + np.reshape(warp, (2, 1, 1)) for warp in warps], 1)
     owner = np.full((LANES, int(words[-1]) + 1, per_word), -1)
     owner[lanes, slots // per_word, slots % per_word] = np.arange(lanes.size).reshape(lanes.shape)

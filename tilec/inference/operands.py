@@ -10,6 +10,7 @@ from tilec.ir.context import Context
 from tilec.ir.explicit import ATOMS, atom_fragments
 from tilec.ir.expr import TRUE
 from tilec.ir.stmt import TILE_OPS, Block, Gemm, Stmt, copy, replace_statements
+from tilec.ir.tmem import TmemGemm, TmemMove
 from tilec.layout.fragment import FragmentLayout
 from tilec.selection.gemms import atom_of
 from tilec.selection.tcgen05 import fragment_layouts
@@ -22,7 +23,9 @@ PRESCRIBED = "this GEMM's instruction prescribes it"
 def fix_given_layouts(body: Block, context: Context) -> Block:
     homes, exposed = {}, atom_fragments(body)
     for stmt, parents, threads in context.walk(body):
-        in_tile_op = isinstance(stmt, (*TILE_OPS, *ATOMS)) or any(isinstance(parent, TILE_OPS) for parent in parents)
+        in_tile_op = isinstance(stmt, (*TILE_OPS, *ATOMS, TmemMove)) or any(
+            isinstance(parent, TILE_OPS) for parent in parents
+        )
         for access in (access for access in stmt.accesses() if access.buffer.scope == "fragment"):
             fragment = access.buffer
             if in_tile_op:
@@ -53,6 +56,8 @@ def fix_given_layouts(body: Block, context: Context) -> Block:
 def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[Stmt]:
     """An operand that is a slice, or has another layout already, is copied to one that fits."""
     assert gemm.plan is not None
+    if isinstance(gemm, TmemGemm):
+        return [gemm]
     atom, (m, n, k), warps = atom_of(gemm, context), gemm.mnk, (gemm.plan.warps_m, gemm.plan.warps_n)
     before: list[Stmt] = []
     after: list[Stmt] = []

@@ -15,7 +15,7 @@ from tilec.interpreter.arithmetic import Value
 from tilec.interpreter.collectives import collective
 from tilec.interpreter.lanes import Fault, Lanes, evaluate, evaluate_uniform
 from tilec.interpreter.memory import BlockMemory, GlobalMemory
-from tilec.ir import explicit
+from tilec.ir import explicit, tmem
 from tilec.ir import stmt as ir
 from tilec.ir.expr import Var
 from tilec.ir.map_updates import MapUpdate
@@ -26,11 +26,11 @@ SPIN_CHECK = 256  # trips of a while loop between checks that it still changes s
 # Work ends at once here, so these have nothing to do.
 _ONLY_TIMING = (
     explicit.CommitGroup, explicit.WaitGroups, explicit.WgmmaFence, explicit.PinRegisters, explicit.RegisterBudget,
-    explicit.DependentLaunch, ProxyFence,
+    explicit.DependentLaunch, ProxyFence, tmem.TmemFence, tmem.TmemCommit, tmem.ReleaseTile,
 )  # fmt: skip
 # For these, the order of the statements alone means nothing.
 _NAMES: dict[type[ir.Stmt], str] = {
-    **dict.fromkeys((*explicit.ATOMS, explicit.RoleWarp), "an atom"),
+    **dict.fromkeys((*explicit.ATOMS, explicit.RoleWarp, tmem.Tcgen05Atom), "an atom"),
     **dict.fromkeys((explicit.SetDescriptor, explicit.MoveDescriptor), "an atom's descriptor"),
     explicit.MbarrierOp: "an mbarrier",
     explicit.NamedArrive: "T.named_barrier_arrive",
@@ -39,6 +39,7 @@ _NAMES: dict[type[ir.Stmt], str] = {
     explicit.GridBarrier: "T.sync_grid",
     explicit.TmaCopy: "T.tma_copy",
     explicit.CpAsync: "T.ptx_cp_async",
+    tmem.ScaleCopy: "T.tcgen05_cp_warpx4",
 }
 
 
@@ -111,6 +112,11 @@ class BlockRun:
                 return lanes.where(np.False_)
             case ir.Parallel():
                 self._parallel(stmt, lanes)
+            case tmem.TmemGemm() if stmt.scaling or stmt.blocks_in_group > 1:
+                raise _refusal("T.tcgen05_gemm_blockscaled" if stmt.scaling else "a GEMM on a pair of blocks", stmt)
+            case tmem.TmemMove():
+                sides = (stmt.fragment, stmt.tile) if stmt.is_store else (stmt.tile, stmt.fragment)
+                self._parallel(ir.copy(*sides, stmt.loc), lanes)
             case ir.Gemm():
                 tile_ops.gemm(stmt, lanes, self.memory)
             case ir.Reduce():

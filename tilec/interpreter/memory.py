@@ -96,7 +96,7 @@ class BlockMemory:
         return result
 
     def write(self, buffer: Buffer, indices: Sequence[Value], value: Value, lanes: Lanes) -> None:
-        every_copy = buffer.scope == "shared" or (buffer.scope == "fragment" and lanes.in_tile_op)
+        every_copy = buffer.scope in ("shared", "tmem") or (buffer.scope == "fragment" and lanes.in_tile_op)
         varies = any(x.ndim for x in (value, *indices)) or not lanes.is_everyone
         if buffer.scope != "global" and not every_copy and varies:
             self._give_each_thread_a_copy(buffer.root)

@@ -1,8 +1,9 @@
 """Emitters of single tensor-core instructions, for programs that build their GEMMs themselves."""
 
+from tilec.intrinsics.descriptors import DescriptorParams, SwizzleMode
 from tilec.intrinsics.mma import TensorCoreIntrinEmitter, get_mma_micro_size, mma_store_index_map
 from tilec.intrinsics.tcgen05 import TCGEN05TensorCoreIntrinEmitter
-from tilec.intrinsics.wgmma import DescriptorParams, SwizzleMode, WGMMATensorCoreIntrinEmitter
+from tilec.intrinsics.wgmma import WGMMATensorCoreIntrinEmitter
 from tilec.layout import get_swizzle_layout, make_mma_swizzle_layout
 
 __all__ = [

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from tilec.ir import explicit as ir
 from tilec.ir.context import Context
-from tilec.ir.stmt import Atomic, Barrier, Block, Collective, Extern, Forever, Jump, Stmt, walk
+from tilec.ir.stmt import Atomic, Barrier, Block, Collective, Extern, Forever, Jump, OnThreads, Stmt, walk
+from tilec.ir.tmem import TmemGemm, uses_tensor_memory
 
 _SYNCHRONISING = (
     ir.MbarrierOp, ir.NamedArrive, ir.ClusterBarrier, ir.GridBarrier, ir.DependentLaunch, ir.RegisterBudget,
@@ -15,7 +17,28 @@ _SYNCHRONISING = (
 
 
 def synchronises_by_hand(body: Block, context: Context) -> str | None:
-    """Why the compiler may add no roles, persistence or clusters to this kernel, and overlay none of its tiles."""
+    """Why the compiler may add no roles, persistence or clusters to this kernel."""
+    if uses_tensor_memory(context.kernel.body):
+        return "the program allocates tensor memory itself"
+    return _own_order(body, context)
+
+
+def may_overlay_tiles(body: Block, context: Context) -> bool:
+    """Whether the order of the statements says when each tile is in use."""
+    return _own_order(without_finished_gemms(body), context) is None
+
+
+def without_finished_gemms(block: Block) -> Block:
+    """Drops the GEMMs into tensor memory that all the threads wait for at once, and these waits."""
+    over: set[Stmt] = {stmt for stmt in block if isinstance(stmt, TmemGemm) and stmt.waits and stmt.barrier is None}
+    for gemm, wait in itertools.pairwise(block):
+        if isinstance(gemm, TmemGemm) and isinstance(wait, ir.MbarrierOp) and gemm.blocks_in_group == 1:
+            over |= {gemm, wait} if (wait.kind, wait.barrier) == ("wait", gemm.barrier) else set()
+    left = (stmt for stmt in block if stmt not in over)
+    return tuple(stmt if isinstance(stmt, OnThreads) else stmt.map_blocks(without_finished_gemms) for stmt in left)
+
+
+def _own_order(body: Block, context: Context) -> str | None:
     if not context.options.insert_barriers:
         return "the program places its own barriers"
     if has_cluster(context):

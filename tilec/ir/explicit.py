@@ -18,6 +18,7 @@ from tilec.ir.stmt import Barrier, Block, Collective, Parallel, Queue, Stmt, cop
 from tilec.layout.fragment import FragmentLayout
 
 SMALLEST_BUDGET, LARGEST_BUDGET = 24, 256  # registers of a thread
+Reader = Literal["wgmma", "tcgen05"]  # of a matrix descriptor
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,7 @@ class TmaCopy(Instruction):
     multicast: Expr | None = None
     scope: int | None = None
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
+    for_pair: bool = False  # the bytes of both blocks of a pair arrive on the even one's barrier
 
     @property
     def by_hand(self) -> bool:
@@ -152,6 +154,11 @@ class WaitGroups(Instruction):
 
 
 @dataclass(frozen=True, eq=False)
+class EpilogueStart(Instruction):
+    """All work on the tiles that are used only before this is over."""
+
+
+@dataclass(frozen=True, eq=False)
 class WgmmaFence(Instruction):
     """Orders a thread's accesses to registers before the wgmmas that follow."""
 
@@ -224,6 +231,7 @@ class SetDescriptor(Instruction):
     leading: int
     stride: int
     is_raw: bool = False
+    reader: Reader = "wgmma"
     place_field = "place"
 
     def accesses(self) -> Iterator[Access]:

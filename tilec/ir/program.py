@@ -12,6 +12,7 @@ from tilec.ir.expr import Expr, Var
 from tilec.ir.stmt import Block
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
+from tilec.layout.tmem import TmemLayout
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class Mbarriers:
 
     counts: tuple[int, ...]
     loc: Loc
+    for_cluster: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class Kernel:
     body: Block
     loc: Loc
     # What the user annotated, and the line of each annotation.
-    layouts: Mapping[Buffer, tuple[SharedLayout | FragmentLayout, Loc]] = field(default_factory=dict)
+    layouts: Mapping[Buffer, tuple[SharedLayout | FragmentLayout | TmemLayout, Loc]] = field(default_factory=dict)
     safe_values: Mapping[Buffer, Expr] = field(default_factory=dict)
     block_order: BlockOrder | None = None
     min_blocks_per_sm: int | None = None

@@ -73,6 +73,7 @@ class TensorCopy(Stmt):
     channel: Channel | None = None
     multicast: Expr | None = None  # a mask of the cluster's blocks that receive a load
     by_each_warp: bool = False  # each warp stores a box of its own
+    adds: bool = False  # a store adds to the tensor, atomically
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
 
     @property
@@ -85,7 +86,7 @@ class TensorCopy(Stmt):
 
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()
-        yield Access(self.tensor.buffer, "read" if self.channel else "write", async_proxy=True)
+        yield Access(self.tensor.buffer, "read" if self.channel else "atomic" if self.adds else "write", None, True)
         yield Access(self.tile.buffer, "write" if self.channel else "read", async_proxy=True)
 
 

@@ -57,6 +57,10 @@ def without_dead_code(block: Block) -> Block:
     return backward_slice(block, lambda s: has_effect(s) or (isinstance(s, Store) and s.place.buffer.root in addressed))
 
 
+def is_return(stmt: Stmt) -> bool:
+    return isinstance(stmt, Jump) and stmt.kind == "return"
+
+
 def escapes(block: Block) -> bool:
     """Whether a jump can leave this block."""
     return any(

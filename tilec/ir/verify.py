@@ -11,6 +11,7 @@ from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import ARITY, Expr, Load, Op, Var, as_int
 from tilec.ir.program import Program
+from tilec.ir.tmem import cta_group
 
 
 class MalformedIR(TilecError):
@@ -108,8 +109,9 @@ class _Scope:
         for operand in (gemm.a, gemm.b, gemm.c):
             is_matrix = len(operand.extents) >= 2 and set(operand.extents[:-2]) <= {1}
             self.require(is_matrix, f"`{operand!r}` is no matrix")
-            self.require(operand.buffer.scope in ("shared", "fragment"), f"`{operand!r}` is no tile")
+            self.require(operand.buffer.scope in ("shared", "fragment", "tmem"), f"`{operand!r}` is no tile")
         m, n, k = gemm.mnk
+        n //= cta_group((gemm,))
         wanted = (k, m) if gemm.transpose_a else (m, k), (n, k) if gemm.transpose_b else (k, n)
         given = gemm.a.extents[-2:], gemm.b.extents[-2:]
         self.require(given == wanted, f"a Gemm into {(m, n)} has operands of {given[0]} and {given[1]}")

@@ -16,6 +16,7 @@ from tilec import dtypes
 from tilec.errors import ProgramError
 from tilec.layout.fragment import FragmentLayout, Table, fit_digits
 from tilec.layout.shared import SharedLayout
+from tilec.layout.tmem import LANES, TmemLayout
 
 if TYPE_CHECKING:
     from tilec.layout.pictures import Picture
@@ -113,13 +114,34 @@ class Layout:
 
     def as_shared(self, shape: Sequence[int], itemsize: int, symbolic: Symbolic) -> SharedLayout:
         """The compiler's form of this layout, for a shared tile."""
-        if tuple(shape) != self._shape:
-            advice = "Give the layout the tile's shape, or use its `expand` or `reshape`."
-            raise ProgramError(f"the layout has shape {self._shape}, but the tile has {tuple(shape)}", None, advice)
+        self._check_shape(shape)
         extents = self.get_output_shape()
         return SharedLayout.recognise(
             self._distinct_offsets(), itemsize, lambda indices: row_major(symbolic(self._function, indices), extents)
         )
+
+    def as_tmem(self, shape: Sequence[int], itemsize: int, symbolic: Symbolic) -> TmemLayout:
+        """The compiler's form of this layout, for a tile in tensor memory."""
+        self._check_shape(shape)
+        if len(extents := self.get_output_shape()) != 2 or extents[0] > LANES:
+            raise ProgramError(
+                f"a layout in tensor memory gives a lane below {LANES} and a column, but this one spans {extents}",
+                None,
+                "The column counts elements of the tile's type, as in `lambda i, j: (i, j)`.",
+            )
+        self._distinct_offsets()
+
+        def formula(indices: Sequence[Any]) -> tuple[Any, Any]:
+            lane, slot = symbolic(self._function, indices)
+            return lane, slot
+
+        lanes, slots = (np.broadcast_to(output, self._shape) for output in self._outputs)
+        return TmemLayout.recognise((lanes, slots), itemsize, formula)
+
+    def _check_shape(self, shape: Sequence[int]) -> None:
+        if tuple(shape) != self._shape:
+            advice = "Give the layout the tile's shape, or use its `expand` or `reshape`."
+            raise ProgramError(f"the layout has shape {self._shape}, but the tile has {tuple(shape)}", None, advice)
 
     def _one_for_each_dimension(self, indices: Sequence[Any]) -> list[Any]:
         if len(indices := as_list(indices)) != len(self._shape):

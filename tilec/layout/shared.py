@@ -13,6 +13,7 @@ import numpy as np
 from tilec.layout.fragment import Table
 
 CHUNK = 16  # bytes that a swizzle moves as one
+WIDE_CHUNK = 32  # and in the one swizzle from which tcgen05 transposes 32-bit elements
 LINE = 128  # bytes in one pass over the banks
 # The hardware's layouts, by the width in bytes of their panels.
 SWIZZLE_NAMES = {
@@ -28,7 +29,7 @@ class SharedLayout:
     """A hardware layout if `panel` is set, the user's function if `formula` is, and otherwise row-major.
 
     A hardware layout cuts the last dimension into panels of `panel` bytes, each holding all the rows, and XORs a
-    16-byte chunk's place in its row with the row's number. Leading dimensions are outermost.
+    chunk's place in its row with the row's number. Leading dimensions are outermost.
 
     >>> SharedLayout((8, 64), itemsize=2, panel=128).offset((3, 8))
     208
@@ -41,6 +42,7 @@ class SharedLayout:
     values: Table | None = field(default=None, compare=False, repr=False)  # the formula's, for every element
     stages: int | None = None  # a ring of so many tiles, whose number is one more leading index
     aligned_to: int = field(default=LINE, compare=False)  # bytes, at least
+    chunk: int = CHUNK  # bytes
 
     @staticmethod
     def candidates(shape: tuple[int, ...], itemsize: int) -> list[SharedLayout]:
@@ -101,10 +103,10 @@ class SharedLayout:
         if self.panel is None:
             return offset
         row, column = indices[outer:]
-        width, per_chunk = self.panel // self.itemsize, CHUNK // self.itemsize
+        width, per_chunk = self.panel // self.itemsize, self.chunk // self.itemsize
         chunk = column % width // per_chunk
         if swizzled and self.panel > CHUNK:
-            chunk = chunk ^ (row // (LINE // self.panel) % (self.panel // CHUNK))
+            chunk = chunk ^ (row // (LINE // self.panel) % (self.panel // self.chunk))
         return (
             offset + column // width * (self.shape[-2] * width) + row * width + chunk * per_chunk + column % per_chunk
         )
@@ -130,4 +132,6 @@ class SharedLayout:
         return run
 
     def __str__(self) -> str:
+        if self.chunk != CHUNK:
+            return f"{self.panel}-byte swizzle of {self.chunk}-byte chunks"
         return SWIZZLE_NAMES[self.panel] if self.panel else "row-major" if self.is_row_major else "the user's function"

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from tilec.errors import Loc
+from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE
-from tilec.ir.stmt import Block, Gemm, Stmt, parallel, store, walk
+from tilec.ir.stmt import Block, Gemm, Stmt, parallel, store, walk, written
+from tilec.ir.tmem import cta_group
 
 
 def zero_unset_accumulators(body: Block, context: Context) -> Block:
-    initialised: set[Buffer] = set()
+    # Roles may be written in any order, so whatever sets a tile in tensor memory counts from the start.
+    setters = (stmt for stmt in walk(body) if not stmt.blocks and not (isinstance(stmt, Gemm) and stmt.clear == FALSE))
+    initialised = {buffer for buffer in written(setters) if buffer.scope == "tmem"}
     result: list[Stmt] = []
     for outermost in body:
         for stmt in walk([outermost]):
             if isinstance(stmt, Gemm) and stmt.clear == FALSE and (acc := stmt.c.buffer.root) not in initialised:
+                if cta_group((stmt,)) > 1:
+                    raise ProgramError(f"`{acc.name}` is added to, and nothing sets it", stmt.loc, "Pass clear_accum.")
                 context.remarks.suspect(
                     "accumulator",
                     stmt.loc,

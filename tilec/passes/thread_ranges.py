@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tilec.errors import ProgramError
+from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.evaluate import evaluate, is_enumerable
 from tilec.ir.explicit import ATOMS, RemoteCopy, TmaCopy, atom_fragments
-from tilec.ir.expr import TRUE, all_of, conjuncts, negate
+from tilec.ir.expr import TRUE, Expr, all_of, conjuncts, negate
 from tilec.ir.scheduled import Instruction
-from tilec.ir.slicing import escapes
+from tilec.ir.slicing import escapes, is_return
 from tilec.ir.stmt import (
     TILE_OPS,
     Barrier,
@@ -27,10 +28,12 @@ from tilec.ir.stmt import (
     redirect,
     replace_statements,
     touched,
+    transform,
     walk,
     written,
 )
 from tilec.ir.taint import divergence
+from tilec.ir.tmem import Issued
 from tilec.layout.fragment import FragmentLayout
 
 _HOLDERS = (*TILE_OPS, *ATOMS)  # the statements in which each thread has its own part of a fragment
@@ -49,6 +52,10 @@ def assign_thread_ranges(body: Block, context: Context) -> Block:
                 if isinstance(stmt, TmaCopy)
                 else "Move the test inside a T.Parallel loop, or make its value the same in every thread.",
             )
+    return settle_homes(body, context)
+
+
+def settle_homes(body: Block, context: Context) -> Block:
     if any(isinstance(stmt, (OnThreads, *ATOMS)) for stmt in walk(body)):
         while moves := _moves_home(body, context):
             body = replace_statements(body, moves)
@@ -57,7 +64,7 @@ def assign_thread_ranges(body: Block, context: Context) -> Block:
 
 
 def _is_shared_work(stmt: Stmt) -> bool:
-    return isinstance(stmt, (*TILE_OPS, RemoteCopy)) or (isinstance(stmt, TmaCopy) and stmt.scope is None)
+    return isinstance(stmt, (*TILE_OPS, RemoteCopy, Issued)) or (isinstance(stmt, TmaCopy) and stmt.scope is None)
 
 
 def _is_collective(block: Block) -> bool:
@@ -82,26 +89,40 @@ def _with_ranges(block: Block, threads: Threads, context: Context) -> Block:
     return tuple(result)
 
 
-def _branch_by_range(branch: If, threads: Threads, context: Context) -> list[Stmt] | None:
-    thread, parts = context.kernel.thread, conjuncts(branch.condition)
+def _branch_by_range(branch: If, threads: Threads, context: Context, among: Expr = TRUE) -> list[Stmt] | None:
+    """`among` picks the threads that reach the branch, if they are not a range."""
+    thread, parts, loc = context.kernel.thread, conjuncts(branch.condition), branch.loc
     on_thread = all_of(part for part in parts if is_enumerable(part, [thread]))
     rest = all_of(part for part in parts if not is_enumerable(part, [thread]))
-    if on_thread == TRUE or (rest != TRUE and branch.otherwise) or escapes((branch,)):
+    if on_thread == TRUE or escapes(transform([branch], lambda stmt: [] if is_return(stmt) else [stmt])):
         return None
+    passing, failing = (all_of([among, test]) for test in (on_thread, negate(on_thread)))
+    left: Block = ()  # for the threads that pass the test on their number, and fail the rest
+    if rest != TRUE and branch.otherwise:
+        left = tuple(_by_range(passing, transform(branch.otherwise, lambda s: [replace(s)]), threads, context, loc))
+        if _is_collective(left) and len(_chosen(failing, threads, context)):
+            return None
+        left = branch.otherwise if _is_collective(left) else left
+    arms = (passing, guarded(rest, branch.then, loc, left)), (failing, branch.otherwise)
+    return [stmt for test, body in arms for stmt in _by_range(test, body, threads, context, loc)]
+
+
+def _chosen(test: Expr, threads: Threads, context: Context) -> list[int]:
     numbers = np.arange(threads.first, threads.end)
-    result: list[Stmt] = []
-    for condition, body in ((on_thread, guarded(rest, branch.then, branch.loc)), (negate(on_thread), branch.otherwise)):
-        chosen = numbers[evaluate(condition, {thread: numbers})]
-        if not len(chosen) or not body:
-            continue
-        inner = Threads(int(chosen[0]), len(chosen))
-        if inner == threads:
-            result.extend(_with_ranges(body, threads, context))
-        elif chosen[-1] == inner.end - 1:
-            result.append(OnThreads(*inner, _with_ranges(body, inner, context), loc=branch.loc))
-        else:
-            result.append(If(condition, body, loc=branch.loc))
-    return result
+    return [*numbers[np.broadcast_to(evaluate(test, {context.kernel.thread: numbers}), numbers.shape)].tolist()]
+
+
+def _by_range(test: Expr, body: Block, threads: Threads, context: Context, loc: Loc) -> Sequence[Stmt]:
+    if not (chosen := _chosen(test, threads, context)) or not body:
+        return ()
+    if (inner := Threads(chosen[0], len(chosen))) == threads:
+        return _with_ranges(body, threads, context)
+    if chosen[-1] == inner.end - 1:
+        return [OnThreads(*inner, ranged, loc=loc)] if (ranged := _with_ranges(body, inner, context)) else ()
+    # The next arm of an `elif` may pick a range again.
+    is_arm = len(body) == 1 and _is_collective(body)
+    arms = _branch_by_range(body[0], threads, context, test) if is_arm and isinstance(body[0], If) else None
+    return [If(test, body, loc=loc)] if arms is None else arms
 
 
 def _homes(body: Block, context: Context) -> dict[Buffer, list[Threads]]:

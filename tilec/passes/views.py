@@ -12,10 +12,11 @@ from tilec.ir.buffer import Buffer, Region, flatten, unflatten
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, reinterpret
 from tilec.ir.stmt import Block, Gemm, Parallel, Stmt, Store, accesses, copy, redirect, transform
+from tilec.ir.tmem import is_left_running
 
 
 def resolve_views(body: Block, context: Context) -> Block:
-    views = dict.fromkeys(a.buffer for a in accesses(body) if a.buffer.base is not None and a.buffer.scope != "global")
+    views = dict.fromkeys(a.buffer for a in accesses(body) if _is_resolved(a.buffer))
     if not views:
         return body
     body = transform(body, lambda stmt: _with_plain_operands(stmt) if isinstance(stmt, Gemm) else [stmt])
@@ -25,13 +26,18 @@ def resolve_views(body: Block, context: Context) -> Block:
     return transform(body, lambda stmt: [_on_roots(stmt)])
 
 
+def _is_resolved(buffer: Buffer) -> bool:
+    """A view of tensor memory stays, with a layout of its own."""
+    return buffer.base is not None and buffer.scope not in ("global", "tmem")
+
+
 def _with_plain_operands(gemm: Gemm) -> list[Stmt]:
     before: list[Stmt] = []
     after: list[Stmt] = []
 
     def plain(region: Region, is_result: bool = False) -> Region:
         view, root = region.buffer, region.buffer.root
-        if view is root:
+        if not _is_resolved(view):
             return region
         if view.dtype is root.dtype and view.extents[-2:] == root.extents[-2:]:
             leading = unflatten(flatten(region.start[:-2], view.extents[:-2]), root.extents[:-2])
@@ -39,10 +45,9 @@ def _with_plain_operands(gemm: Gemm) -> list[Stmt]:
         tile = Buffer.new(f"{view.name}_tile", region.extents[-2:], view.dtype, view.scope, gemm.loc).whole()
         if not (is_result and gemm.clear == TRUE):
             before.append(copy(region, tile, gemm.loc))
-        if gemm.by_hand:
-            raise ProgramError(
-                f"T.wgmma_gemm cannot take the view `{view.name}`", gemm.loc, "Use T.gemm, which copies it."
-            )
+        if is_left_running(gemm):
+            problem = f"a GEMM that does not wait cannot take the view `{view.name}`"
+            raise ProgramError(problem, gemm.loc, "Use T.gemm, which copies it.")
         if is_result:
             after.append(copy(tile, region, gemm.loc))
         return tile
@@ -73,9 +78,9 @@ def _moved_to_shared(body: Block, fragment: Buffer, views: list[Buffer], context
 
 
 def _root_element(element: Expr) -> Load | None:
-    if not isinstance(element, Load) or element.buffer.base is None or element.buffer.scope == "global":
+    if not isinstance(element, Load) or not _is_resolved(element.buffer):
         return None
-    view, root = element.buffer, element.buffer.base
+    view, root = element.buffer, element.buffer.root
     if view.dtype is not root.dtype and view.scope != "fragment":
         return None
     return root[unflatten(flatten(element.args, view.extents), root.extents)]

@@ -9,7 +9,7 @@ from tilec.hardware.registers import RegisterPlan
 from tilec.hardware.targets import TARGETS, WARPGROUP, Feature
 from tilec.ir import explicit as ir
 from tilec.ir.buffer import Buffer, Region
-from tilec.ir.by_hand import has_cluster, is_own_schedule
+from tilec.ir.by_hand import has_cluster, is_own_schedule, without_finished_gemms
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load
 from tilec.ir.scheduled import ProxyFence
@@ -25,7 +25,9 @@ from tilec.ir.stmt import (
     walk,
     walk_paths,
 )
+from tilec.ir.tmem import Tcgen05Atom
 from tilec.schedule.budgets import check_budgets, demanded_registers
+from tilec.schedule.epilogues import mark_epilogue
 from tilec.schedule.own_waits import complete_own_waits
 from tilec.selection.copies import cp_async_obstacle
 from tilec.selection.tma_copies import tensor_copy_of
@@ -51,7 +53,7 @@ def resolve_explicit(body: Block, context: Context) -> Block:
         return body
     for step in (
         _with_traced_descriptors, _without_prefetch, _pinned_before_loops, _across_blocks, check_budgets,
-        complete_own_waits,
+        complete_own_waits, mark_epilogue,
     ):  # fmt: skip
         body = step(body, context)
     return body
@@ -69,7 +71,11 @@ def demands_of(body: Block, context: Context) -> Demands:
 def _feature_of(stmt: Stmt) -> tuple[str, Feature] | None:
     match stmt:
         case (
-            ir.WgmmaAtom() | ir.WgmmaFence() | ir.SetDescriptor() | ir.CommitGroup(on="gemm") | ir.WaitGroups(on="gemm")
+            ir.WgmmaAtom()
+            | ir.WgmmaFence()
+            | ir.SetDescriptor(reader="wgmma")
+            | ir.CommitGroup(on="gemm")
+            | ir.WaitGroups(on="gemm")
         ):
             return "wgmma", Feature.WGMMA
         case ir.TmaCopy() | ir.WaitGroups(on="tma_store") | ProxyFence():
@@ -136,7 +142,7 @@ def _with_traced_descriptors(body: Block, context: Context) -> Block:
             context.tiles[tile] = replace(layout, aligned_to=max(layout.aligned_to, 8 * stmt.panel))
 
     def rule(stmt: Stmt) -> Block:
-        if not isinstance(stmt, ir.WgmmaAtom):
+        if not isinstance(stmt, ir.WgmmaAtom | Tcgen05Atom):
             return (stmt,)
         descriptors = [operand.buffer for operand in (stmt.a, stmt.b) if isinstance(operand, Load)]
         return (replace(stmt, tiles=tuple(tile for descriptor in descriptors for tile in tiles.get(descriptor, ()))),)
@@ -151,7 +157,7 @@ def _without_prefetch(body: Block, context: Context) -> Block:
     def rule(loop: Stmt) -> Block:
         if not isinstance(loop, For) or not loop.stages:
             return (loop,)
-        if not counts_groups and not any(map(is_own_schedule, walk(loop.body))):
+        if not counts_groups and not any(map(is_own_schedule, walk(without_finished_gemms(loop.body)))):
             return (loop,)
         context.remarks.declined("prefetch", loop.loc, "the program schedules this loop by hand")
         return (replace(loop, stages=0),)
@@ -169,7 +175,7 @@ def _pinned_before_loops(body: Block, context: Context) -> Block:
         if any(isinstance(stmt, ir.WaitGroups) and (stmt.on, stmt.pending) == ("gemm", 0) for stmt in own):
             return (loop,)
         sums = dict.fromkeys(stmt.c for stmt in own if isinstance(stmt, Gemm | ir.WgmmaAtom) and stmt.by_hand)
-        return *(ir.PinRegisters(registers, loc=loop.loc) for registers in sums), loop
+        return *(ir.PinRegisters(c, loc=loop.loc) for c in sums if c.buffer.scope != "tmem"), loop
 
     return transform(body, rule)
 

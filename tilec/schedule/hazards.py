@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilec.errors import Loc
+from tilec.hardware.targets import WARPGROUP
 from tilec.inference.uses import guarded_accesses, static_counters
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context, Threads
@@ -17,6 +18,7 @@ from tilec.ir.evaluate import evaluate, grid, is_enumerable
 from tilec.ir.expr import Expr, Var, eq, le, linear, lt, terms_of
 from tilec.ir.stmt import LOOPS, Block, Parallel, Stmt, walk_paths
 from tilec.ir.taint import Taint
+from tilec.ir.tmem import is_left_running, uses_tensor_memory
 from tilec.schedule.storage import Storage
 
 LARGEST_FOOTPRINT = 1 << 17
@@ -33,7 +35,7 @@ def may_clash(a: Access, b: Access, storage: Storage, context: Context) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Touch:
-    """An access to shared or global memory, in terms of the thread's number and of counters that it runs through."""
+    """An access to memory that threads share, in terms of the thread's number and of the counters it runs through."""
 
     access: Access
     threads: Threads
@@ -46,8 +48,10 @@ class Touch:
 def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: Context, whole: bool) -> list[Touch]:
     """The touches of a statement; unless `whole`, without those of the statements inside it."""
     touches = []
+    # Tensor memory that the compiler has added changes hands through channels.
+    scopes = ("shared", "global", *["tmem"] * (bool(context.tmem) and uses_tensor_memory(context.kernel.body)))
     for access, owner, inner, conditions in guarded_accesses((stmt if whole else stmt.map_blocks(lambda _: ()),)):
-        if access.buffer.scope not in ("shared", "global") or access.buffer in context.kernel.mbarriers:
+        if access.buffer.scope not in scopes or access.buffer in context.kernel.mbarriers:
             continue
         path, running = (*parents, *inner), context.threads_of([*parents, *inner]) if inner else threads
         counters = dict(reversed(static_counters(path).items()))
@@ -65,7 +69,7 @@ def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: C
                 conditions += [eq(digit, 0) for digit in loop.layout.replica_digits(thread)]
             access = Access(access.buffer, access.mode, tuple(index.substitute(values) for index in access.indices))
             counters = {register: loop.layout.registers, **counters}
-        by_hand = owner.by_hand or any(parent.by_hand for parent in inner)
+        by_hand = is_left_running(owner) or any(parent.by_hand for parent in inner)
         touches.append(Touch(access, running, counters, tuple(conditions), owner.loc, by_hand))
     return touches
 
@@ -85,6 +89,9 @@ class Hazards:
         """Whether two different threads, or a thread and an engine, may meet at one place."""
         if not may_clash(a.access, b.access, self._storage, self._context):
             return False
+        if a.access.buffer.scope == "tmem" and not (a.access.async_proxy or b.access.async_proxy):
+            # Each warp reaches only its own lanes, and has waited for its loads and stores.
+            return max(a.threads.end, b.threads.end) - min(a.threads.first, b.threads.first) > WARPGROUP
         if a.access.indices is None or b.access.indices is None or a.access.buffer is not b.access.buffer:
             return True
         if (a, b) not in self._known:

@@ -24,12 +24,14 @@ from tilec.schedule.overlap import hold_waits, take_turns
 from tilec.schedule.pointer_loads import map_pointer_loads
 from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
 from tilec.schedule.registers import plan_registers, two_blocks_fit
+from tilec.schedule.releases import sink_releases
 from tilec.schedule.roles import split_issuer, split_roles
 from tilec.schedule.rotation import rotate_loops
 from tilec.schedule.scaling import skip_unit_scaling
 from tilec.schedule.storage import Storage, channels_of, completed, plan_storage
 from tilec.schedule.stores import hint_streaming_stores, store_by_tma
 from tilec.schedule.tmem_lifetime import free_tensor_memory
+from tilec.schedule.tmem_order import order_tensor_memory
 from tilec.schedule.waits import insert_waits
 from tilec.schedule.warp_stores import store_by_warps
 
@@ -44,6 +46,7 @@ BEFORE_ROLES = (
     store_by_tma,
     hint_streaming_stores,
     rotate_loops,
+    sink_releases,
     update_tensor_maps,
     choose_issuer,
     move_to_tensor_memory,
@@ -87,7 +90,7 @@ def schedule(body: Block, context: Context) -> Schedule:
     context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
 
     storage = plan_storage(consumer, context)
-    for insert in (insert_waits, hand_over, insert_barriers):
+    for insert in (insert_waits, hand_over, insert_barriers, order_tensor_memory):
         consumer = insert(consumer, storage, context)
         context.note_pass(insert.__name__, {"consumer": consumer})
     storage = completed(storage, consumer, context)

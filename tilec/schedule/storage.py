@@ -10,10 +10,12 @@ from tilec.errors import ResourceError
 from tilec.hardware import tmem
 from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
-from tilec.ir.by_hand import synchronises_by_hand
+from tilec.ir.by_hand import may_overlay_tiles
 from tilec.ir.context import Context
+from tilec.ir.explicit import EpilogueStart
 from tilec.ir.scheduled import Channel, ChannelOp, WarpStore
 from tilec.ir.stmt import LOOPS, Block, For, OnThreads, Parallel, touched, walk, walk_paths
+from tilec.ir.tmem import ReleaseTile
 from tilec.layout.shared import SharedLayout
 
 MBARRIER_BYTES = 8
@@ -24,7 +26,7 @@ ROOM_FOR_BARRIERS = 512
 class Storage:
     spans: dict[Buffer, range]  # in bytes
     columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory
-    tmem_address: Buffer | None = None  # where the allocation's address is written
+    tmem_address: Buffer | None = None  # two words: the allocation's address, and a count of the warps that are done
 
     @property
     def tmem_allocation(self) -> int:
@@ -78,7 +80,7 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
     """With the barriers that have no place yet, and the columns of tensor memory."""
     spans, columns, address = dict(storage.spans), _columns(consumer, context), storage.tmem_address
     if columns and address is None:
-        address = Buffer.new("tmem_address", (), int32, "shared")
+        address = Buffer.new("tmem_address", (2,), int32, "shared")
     barriers = [side for channel in channels_of(consumer) for side in (channel.full, channel.empty)]
     for array in (array for array in (*barriers, address) if array is not None and array not in spans):
         start = -(-Storage(spans).nbytes // MBARRIER_BYTES) * MBARRIER_BYTES
@@ -91,11 +93,19 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
 
 
 def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
+    """Each tile takes the first columns that are free when it is first used."""
     columns: dict[Buffer, range] = {}
-    end = 0
-    for tile in (buffer for buffer in touched(consumer) if buffer.scope == "tmem"):
-        columns[tile] = range(start := tmem.aligned(end), end := start + context.tmem[tile].columns)
-    if end > tmem.COLUMNS:
+    released: set[Buffer] = set()
+    for stmt in walk(consumer) if context.tmem else ():
+        if isinstance(stmt, ReleaseTile):
+            released.add(stmt.tile.buffer)
+        for tile in dict.fromkeys(a.buffer.root for a in stmt.accesses() if a.buffer.scope == "tmem"):
+            start, count = 0, context.tmem[tile].columns
+            for taken in sorted((columns[other] for other in columns.keys() - released), key=lambda span: span.start):
+                if start + count > taken.start:
+                    start = tmem.aligned(taken.stop)
+            columns.setdefault(tile, range(start, start + count))
+    if (end := max((span.stop for span in columns.values()), default=0)) > tmem.COLUMNS:
         raise ResourceError(
             f"the tiles need {end} columns of tensor memory, which has {tmem.COLUMNS}",
             context.kernel.loc,
@@ -108,7 +118,8 @@ def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
 def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, int]]:
     paths = dict(walk_paths(consumer))
     position = {stmt: number for number, stmt in enumerate(paths)}
-    by_hand = synchronises_by_hand(consumer, context) is not None
+    by_hand = not may_overlay_tiles(consumer, context)
+    epilogue = next((number for stmt, number in position.items() if isinstance(stmt, EpilogueStart)), 0)
     live: dict[Buffer, tuple[int, int]] = {}
     for stmt, parents in paths.items():
         # A value may cross a loop's back edge, and ranges of threads run side by side.
@@ -117,8 +128,10 @@ def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, i
         tiles = [access.buffer.root for access in stmt.accesses() if access.buffer.scope == "shared"]
         if isinstance(stmt, ChannelOp):
             first, tiles = 0, list(stmt.channel.tiles)  # the producer runs ahead from the start
+        if by_hand:
+            first, last = (0, epilogue - 1) if position[stmt] < epilogue else (epilogue, len(paths))
         for tile in tiles:
-            is_private = by_hand or any(isinstance(parent, WarpStore) for parent in parents)
+            is_private = tile in context.kernel.mbarriers or any(isinstance(parent, WarpStore) for parent in parents)
             old = (0, len(paths)) if is_private else live.get(tile, (first, last))
             live[tile] = min(old[0], first), max(old[1], last)
     return live

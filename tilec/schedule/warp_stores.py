@@ -1,15 +1,18 @@
 """Stores a GEMM's result warp by warp: stmatrix into a small buffer of the warp's own, then TMA.
 
 No warp waits for another, and a staging tile that the result only passes through is not needed at all. Legal where
-TMA can store the box, and no other statement touches the tensor.
+TMA can store the box, and no other statement touches the tensor. An atomic sum of such a result goes the same way, if
+nothing can tell when it lands.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilec.dtypes import int32, uint32
+from tilec.hardware import tma
 from tilec.hardware.mma import ATOMS, MMA_N
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer, Region
@@ -19,15 +22,18 @@ from tilec.ir.expr import Load, Var, const
 from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore
 from tilec.ir.stmt import (
     LOOPS,
+    Atomic,
     Barrier,
     Block,
     Collective,
     Let,
     Parallel,
     Stmt,
+    Store,
+    accesses,
     parallel,
-    read,
     store,
+    walk,
 )
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
@@ -62,14 +68,30 @@ def store_by_warps(body: Block, context: Context) -> Block:
     if not channels_of(body):
         return body
     done: set[Buffer] = set()
+    rings: dict[Hashable, tuple[Buffer, Load]] = {}
     while result := next((r for r in _results(body, context) if _tensor(r.sink) not in done), None):
         done.add(_tensor(result.sink))
-        body = _stored_by_warps(result, body, context)
+        body = _stored_by_warps(result, rings, body, context)
     return body
 
 
+def _adds(loop: Parallel) -> bool:
+    return bool(loop.body) and isinstance(last := loop.body[-1], Atomic) and last.kind == "add" and _is_plain(last)
+
+
+def _is_plain(atomic: Atomic) -> bool:
+    return atomic.result is None and atomic.order == "relaxed"
+
+
+def _store_of(loop: Parallel) -> Store | None:
+    """For a sum, the store of what it adds."""
+    if not _adds(loop) or not isinstance(last := loop.body[-1], Atomic):
+        return only_store(loop.body)
+    return only_store((*loop.body[:-1], Store(last.place, last.value, loc=last.loc)))
+
+
 def _tensor(sink: Parallel) -> Buffer:
-    stmt = only_store(sink.body)
+    stmt = _store_of(sink)
     assert stmt is not None
     return stmt.place.buffer.root
 
@@ -77,7 +99,7 @@ def _tensor(sink: Parallel) -> Buffer:
 def _results(body: Block, context: Context) -> list[_Result]:
     results = []
     for sink, parents, threads in context.walk(body):
-        stmt = only_store(sink.body) if isinstance(sink, Parallel) and len(sink.vars) == 2 else None
+        stmt = _store_of(sink) if isinstance(sink, Parallel) and len(sink.vars) == 2 else None
         if not isinstance(sink, Parallel) or stmt is None or stmt.place.buffer.scope != "global":
             continue
         source = _staged_by(sink, body) or sink
@@ -112,9 +134,11 @@ def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
     return fill if is_plain and all(isinstance(other, Let) for other in between) else None
 
 
-def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
+def _stored_by_warps(
+    result: _Result, rings: dict[Hashable, tuple[Buffer, Load]], body: Block, context: Context
+) -> Block:
     source, sink, (tops, share), loc = result.source, result.sink, result.share, result.sink.loc
-    value, target = only_store(source.body), only_store(sink.body)
+    value, target = _store_of(source), _store_of(sink)
     assert value is not None and target is not None and source.layout is not None
     tensor, (rows, columns), size = target.place.buffer, source.shape, target.place.dtype.bytes
     held, warps = source.layout, source.layout.threads // WARP
@@ -122,26 +146,35 @@ def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
 
     removed = Edits()
     removed.replaced.update({source: [], sink: []})
-    buffers = min(2, spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size))
+    kind, adds = (tensor.dtype, width), _adds(sink)  # stores of one kind take turns in the same buffers
+    room = spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size)
+    buffers = rings[kind][0].extents[0] // warps if kind in rings else min(2, room)
     box = _box_of(sink, target.place, context)
     obstacle = box if isinstance(box, str) else other_user(tensor, [sink], body, context)
-    if tensor.root in read([source]):
+    if any(access.buffer.root is tensor.root and access.mode == "read" for access in accesses([source])):
         obstacle = f"the loop also reads `{tensor.name}`"
     elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N:
         obstacle = obstacle or f"the warps' shares of {rows} x {columns} do not divide into pieces"
+    elif adds and tensor.dtype.storage not in tma.SUM_CODES:
+        obstacle = obstacle or f"TMA does not add {tensor.dtype}"
+    elif adds and not all(_is_plain(stmt) for stmt in walk(body) if isinstance(stmt, Atomic)):
+        obstacle = obstacle or "other atomics may order these sums among blocks"
     elif buffers < 1:
         obstacle = obstacle or "no shared memory is left for the warps' buffers"
-    benefit = f"each warp stores its own {ROWS} x {width} pieces by TMA, through {buffers} small buffers"
+    verb = "adds" if adds else "stores"
+    benefit = f"each warp {verb} its own {ROWS} x {width} pieces by TMA, through {buffers} small buffers"
     if not context.decide("warp_stores", loc, benefit, obstacle):
         return body
     assert isinstance(box, TensorCopy)
 
     packed = Buffer.new(f"{tensor.name}_tile", source.shape, tensor.dtype, "fragment", loc)
-    staging = Buffer.new(f"{tensor.name}_pieces", (warps * buffers, ROWS, width), tensor.dtype, "shared", loc)
     context.fragments[packed] = source.layout
-    context.tiles[staging] = SharedLayout(staging.extents, size, width * size)
-    turn = Buffer.new(f"{tensor.name}_buffer", (), int32, "local", loc)[()]
-    context.counters.append(turn)
+    if kind not in rings:
+        staging = Buffer.new(f"{tensor.name}_pieces", (warps * buffers, ROWS, width), tensor.dtype, "shared", loc)
+        context.tiles[staging] = SharedLayout(staging.extents, size, width * size)
+        context.counters.append(Buffer.new(f"{tensor.name}_buffer", (), int32, "local", loc)[()])
+        rings[kind] = staging, context.counters[-1]
+    staging, turn = rings[kind]
     thread = [(4, 2, 2), (8, 1, 1), (warps, 0, 1)]
     layout = FragmentLayout.of((warps, ROWS, width), thread, [(2, 2, 1), (2, 1, 8), (width // MMA_N, 2, MMA_N)])
     sync_warp = Collective("sync_warp", (const(-1, uint32),), loc=loc)
@@ -166,9 +199,10 @@ def _stored_by_warps(result: _Result, body: Block, context: Context) -> Block:
             pairs=((row_dim, 1), (column_dim, 2)),
             box=(ROWS, width),
             by_each_warp=True,
+            adds=adds,
         )
         # In the program's own loop a later trip may store to the same place, and must land later.
-        follows_a_trip = result.in_loop and top == left == 0
+        follows_a_trip = result.in_loop and top == left == 0 and not adds
         # Only boxes on a grid of their own size are sure to give each place to the same warp again.
         is_on_grid = box.tensor.start[row_dim].multiple % rows == box.tensor.start[column_dim].multiple % columns == 0
         steps = (

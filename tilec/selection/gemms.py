@@ -43,7 +43,7 @@ def select_gemms(body: Block, context: Context) -> Block:
     selected: dict[Stmt, list[Stmt]] = {}
     tcgen05 = Tcgen05Selector(body, context) if context.target.has(Feature.TCGEN05) else None
     for gemm, parents, threads in context.walk(body):
-        if not isinstance(gemm, Gemm):
+        if not isinstance(gemm, Gemm) or gemm.c.buffer.scope == "tmem":
             continue
         before, step, after = _widened(gemm, threads, context)
         if tcgen05 and not gemm.by_hand and (chosen := tcgen05.select(step, gemm, threads)):

@@ -21,7 +21,7 @@ def usable_panels(gemm: Gemm, rows: int, columns: int, context: Context) -> dict
     for region, k_major in shared_operands(gemm):
         tile, size = region.buffer, region.buffer.dtype.bytes
         layouts = [context.tiles[tile]] if tile in context.tiles else SharedLayout.candidates(tile.extents, size)
-        panels = {layout.panel for layout in layouts if layout.panel}
+        panels = {layout.panel for layout in layouts if layout.panel and (layout.chunk == CHUNK or not k_major)}
         corner = context.multiple(region.start[-1]) * size
         if k_major:
             panels = {panel for panel in panels if corner % min(panel, WGMMA_K_BYTES) == 0}

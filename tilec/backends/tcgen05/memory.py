@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilec import dtypes as t
-from tilec.backends import library
+from tilec.backends import clusters, library
 from tilec.backends.calls import Comment, Helper, helper, pointer, run
 from tilec.backends.state import Site, lower_instruction
 from tilec.hardware.targets import WARP, WARPGROUP
@@ -17,10 +17,11 @@ from tilec.hardware.tmem import LANE_SHIFT, SHAPES
 from tilec.inference.uses import table_lookup
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, eq
-from tilec.ir.stmt import Block, Let, guarded
-from tilec.ir.tmem import TMEM_BASE, FreeTmem, TmemFence, TmemMove
+from tilec.ir.stmt import Block, Let, Stmt, guarded, store
+from tilec.ir.tmem import TMEM_BASE, FreeTmem, TmemFence, TmemMove, cta_group
 from tilec.layout.tmem import CELL, QUARTER
 from tilec.schedule.storage import Storage
+from tilec.schedule.tmem_lifetime import has_return
 
 
 def _bare(name: str, instruction: str) -> Helper:
@@ -31,33 +32,60 @@ FENCE_BEFORE = _bare("tcgen05_before_thread_sync", "fence::before_thread_sync")
 FENCE_AFTER = _bare("tcgen05_after_thread_sync", "fence::after_thread_sync")
 _AWAIT_LOADS = _bare("tmem_await_loads", "wait::ld.sync.aligned")
 _AWAIT_STORES = _bare("tmem_await_stores", "wait::st.sync.aligned")
-_ALLOCATE = helper(
+_IS_FIRST_WARP = helper("DEVICE bool is_first_warp() { return (int(threadIdx.x) >> 5) == 0; }")
+_IS_LAST_WARP_OUT = helper(
     """
-    // Run by one warp. It waits until the columns are free, and writes their address to shared memory.
-    template <int COLUMNS> DEVICE void tmem_allocate(void* address) {
-      asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
-                   :: "r"(shared_address(address)), "n"(COLUMNS) : "memory");
-      asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::: "memory");
+    // Each warp calls this once. The last one is ordered after all that the others did before.
+    template <int WARPS> DEVICE bool is_last_warp_out(void* counter) {
+      unsigned earlier = 0;
+      __syncwarp();
+      if (threadIdx.x % 32 == 0)
+        asm volatile("atom.acq_rel.cta.shared::cta.add.u32 %0, [%1], 1;"
+                     : "=r"(earlier) : "r"(shared_address(counter)) : "memory");
+      __syncwarp();
+      return __shfl_sync(0xffffffff, earlier, 0) == WARPS - 1;
     }
     """,
     library.SHARED_ADDRESS,
 )
-_FREE = helper("""
-    template <int COLUMNS> DEVICE void tmem_free(int address) {
-      asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" :: "r"(address), "n"(COLUMNS) : "memory");
-    }
-""")
+
+
+@functools.cache
+def _allocate(blocks: int) -> Helper:
+    return helper(
+        f"""
+        // Run by one warp. It waits until the columns are free, and writes their address to shared memory.
+        template <int COLUMNS> DEVICE void tmem_allocate{"_pair" * (blocks > 1)}(void* address) {{
+          asm volatile("tcgen05.alloc.cta_group::{blocks}.sync.aligned.shared::cta.b32 [%0], %1;"
+                       :: "r"(shared_address(address)), "n"(COLUMNS) : "memory");
+          asm volatile("tcgen05.relinquish_alloc_permit.cta_group::{blocks}.sync.aligned;" ::: "memory");
+        }}""",
+        library.SHARED_ADDRESS,
+    )
+
+
+@functools.cache
+def _deallocate(blocks: int) -> Helper:
+    return helper(f"""
+        template <int COLUMNS> DEVICE void tmem_free{"_pair" * (blocks > 1)}(int address) {{
+          asm volatile("tcgen05.dealloc.cta_group::{blocks}.sync.aligned.b32 %0, %1;"
+                       :: "r"(address), "n"(COLUMNS) : "memory");
+        }}""")
 
 
 def prologue(storage: Storage, site: Site) -> Block:
-    """What all the launch's threads run first."""
+    """What all the launch's threads run first. A pair allocates together, once both blocks have started."""
     if storage.tmem_address is None:
         return ()
-    slot, loc = storage.tmem_address[()], site.context.kernel.loc
-    allocate = run(_ALLOCATE(pointer(slot), template=storage.tmem_allocation), loc)
+    kernel, slot, blocks = site.context.kernel, storage.tmem_address[0,], cta_group(site.context.kernel.body)
+    loc, in_cluster = kernel.loc, [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] * (blocks > 1)
+    allocate: list[Stmt] = [run(_allocate(blocks)(pointer(slot), template=storage.tmem_allocation), loc)]
+    if has_return(kernel.body):
+        allocate.append(store(storage.tmem_address[1,], 0, loc))
     return (
-        *guarded(eq(library.THREAD_INDEX() // WARP, 0), [allocate], loc),
-        *(run(call(), loc) for call in (FENCE_BEFORE, library.SYNC_BLOCK, FENCE_AFTER)),
+        *(run(call, loc) for call in in_cluster),
+        *guarded(_IS_FIRST_WARP(dtype=t.bool_), allocate, loc),
+        *(run(call, loc) for call in (FENCE_BEFORE(), *(in_cluster or [library.SYNC_BLOCK()]), FENCE_AFTER())),
         Let(TMEM_BASE, library.UNIFORM(slot), loc=loc),
     )
 
@@ -76,7 +104,13 @@ def _fence(stmt: TmemFence, site: Site, _: Any) -> Block:
 
 @lower_instruction.register
 def _free(stmt: FreeTmem, site: Site, _: Any) -> Block:
-    return guarded(eq(site.warp, 0), [run(_FREE(TMEM_BASE, template=stmt.columns), stmt.loc)], stmt.loc)
+    kernel, loc, blocks = site.context.kernel, stmt.loc, cta_group(site.context.kernel.body)
+    free = _deallocate(blocks)(TMEM_BASE, template=stmt.columns)
+    if stmt.counter is None:
+        return guarded(eq(site.warp, 0), [run(free, loc)], loc)
+    is_last = _IS_LAST_WARP_OUT(pointer(stmt.counter), dtype=t.bool_, template=kernel.threads // WARP)
+    with_peer = [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] * (blocks > 1)
+    return run(FENCE_BEFORE(), loc), *guarded(is_last, (run(c, loc) for c in (*with_peer, FENCE_AFTER(), free)), loc)
 
 
 @lower_instruction.register
@@ -84,7 +118,8 @@ def _move(stmt: TmemMove, site: Site, _: Any) -> Block:
     context, transfer, loc, warps = site.context, stmt.transfer, stmt.loc, WARPGROUP // WARP
     registers = context.registers_of(stmt.fragment.buffer)
     starts = np.array(transfer.starts) - min(transfer.starts)
-    own = site.warp % warps * (QUARTER << LANE_SHIFT) + table_lookup(starts, site.warp // warps) + min(transfer.starts)
+    quarter = (site.warp + site.threads.first // WARP) % warps
+    own = quarter * (QUARTER << LANE_SHIFT) + table_lookup(starts, site.warp // warps) + min(transfer.starts)
     address, per_word = Var("address"), CELL // registers.dtype.bytes
     word = "float" if registers.dtype.storage is t.float32 else "unsigned"
     moves = (
