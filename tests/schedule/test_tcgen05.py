@@ -50,6 +50,7 @@ def test_attention_in_tensor_memory(run, block):
     expected = Out(attend(q, k, v), BF16, tolerance=0.04)
     kernel = check(run, "sm_100a", attention(1, 2, 300, 64, True, *block), q, k, v, expected, max_sms=2)
     assert MMA not in kernel.get_ptx()
+    assert {"A in tensor memory", "ld shape", "st shape"} <= {form.field for form in kernel.last_report.forms}
 
 
 @T.macro

@@ -62,6 +62,7 @@ class HostCall:
             report = self._simulate_step(_parse(variant.binary.ptx), step, options)
             total.instructions += report.instructions
             total.warnings += report.warnings
+            total.forms |= report.forms
             for loc, traffic in report.lines.items():
                 total.lines.setdefault(loc, sim.Traffic()).add(traffic)
         return total
