@@ -396,3 +396,50 @@ def test_single_atoms_under_one_warp(run, no_slow_paths):
     on_blackwell(run, kernel, *operands(128, 128, 128, "bfloat16"))
     assert bits == 0x08200490
     assert [(p.swizzle_mode.span, p.leading_byte_offset, p.stride_byte_offset) for p in found] == [(128, 1, 64)] * 2
+
+
+@T.macro
+def by_one_thread(a, b, sums, C):
+    done = T.alloc_barrier(1)
+    if T.get_thread_binding() == 37:
+        T.tcgen05_gemm(a, b, sums, transpose_B=True, clear_accum=True, mbar=done)
+    T.mbarrier_wait_parity(done, 0)
+    T.copy(sums, C)
+
+
+@T.macro
+def continued_in_a_fragment(a, b, sums, C):
+    held = T.alloc_fragment(C.shape, "float32")
+    T.clear(sums)
+    T.gemm(a[:, :16], b[:, :16], sums, transpose_B=True)
+    T.copy(sums, held)
+    T.gemm(a[:, 16:], b[:, 16:], held, transpose_B=True)
+    T.copy(held, C)
+
+
+@T.macro
+def shifted_by_its_maximum(a, b, sums, C):
+    held, largest = T.alloc_fragment(C.shape, "float32"), T.alloc_fragment(128, "float32")
+    T.gemm(a, b, sums, transpose_B=True, clear_accum=True)
+    T.copy(sums, held)
+    T.reduce_max(held, largest)
+    for i, j in T.Parallel(128, 16):
+        sums[i, j] -= largest[i]
+    for i, j in T.Parallel(128, 16):
+        C[i, j] = sums[i, j] + largest[i]
+
+
+@pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("work", "threads"), [(by_one_thread, 128), (continued_in_a_fragment, 128), (shifted_by_its_maximum, 224)]
+)
+def test_tensor_memory_mixes_with_the_rest_of_the_language(run, work, threads):
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 32), "float16"), B: T.Tensor((16, 32), "float16"), C: T.Tensor((128, 16))):
+        with T.Kernel(1, threads=threads):
+            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((16, 32), "float16")
+            T.copy(A, a)
+            T.copy(B, b)
+            work(a, b, T.alloc_tmem((128, 16), "float32"), C)
+
+    on_blackwell(run, kernel, *operands(128, 16, 32, "float16"))
