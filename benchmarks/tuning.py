@@ -26,6 +26,7 @@ from examples.attention import attention
 from examples.gemm import gemm
 from tilec.autotuner.report import in_words
 from tilec.autotuner.space import parameters_of
+from tilec.autotuner.workers import gpu_to_oneself
 
 GEMM_SHAPES = [
     (512, 3072, 768), (1536, 1536, 6144), (2560, 6912, 2560), (48, 12288, 5120), (6144, 4608, 1152),
@@ -73,14 +74,18 @@ def tunable(kind, shape, is_dynamic):
 
 
 def both_searches(kind, shape, save):
-    """The short search's report and the exhaustive one's."""
+    """The short search's report and the exhaustive one's, as JSON."""
     warnings.simplefilter("ignore", tilec.PerformanceWarning)
+    for record in map(json.loads, save.read_text().splitlines() if save and save.exists() else ()):
+        if tuple(record["shape"]) == shape:
+            return record["short"], record["exhaustive"]
     function, args, sizes = tunable(kind, shape, is_dynamic=kind == "attention")  # which then shares its builds
     settings = {"sizes": sizes, "fresh": True, "progress": "bar"}
-    short, whole = (function.with_settings(**settings, exhaustive=each)(*args).tuning for each in (False, True))
+    short, whole = (function.with_settings(**settings, exhaustive=x)(*args).tuning.as_json() for x in (False, True))
+    print(f"{shape}: searched in {short['seconds']:.1f} s and {whole['seconds']:.1f} s", flush=True)
     if save:
         with save.open("a") as file:
-            file.write(json.dumps({"shape": shape, "short": short.as_json(), "exhaustive": whole.as_json()}) + "\n")
+            file.write(json.dumps({"shape": shape, "short": short, "exhaustive": whole}) + "\n")
     return short, whole
 
 
@@ -92,34 +97,32 @@ def race(kind, shape, configs):
     )
     problem = (Gemm if kind == "gemm" else Attention)(*shape)
     problem.rival = exhaustive
-    contest = method.Contest(problem)
-    for kernel in (short, exhaustive):
-        if not (error := contest.error(kernel)) < problem.tolerance:
-            sys.exit(f"a winner for {problem.name} is WRONG: error {error:.3g}")
-    if configs[0] == configs[1]:
-        return 1.0
-    contest.calibrate()
-    return contest.race({"short": short})[1]["short"]
+    with gpu_to_oneself(0):
+        contest = method.Contest(problem)
+        for kernel in (short, exhaustive):
+            if not (error := contest.error(kernel)) < problem.tolerance:
+                sys.exit(f"a winner for {problem.name} is WRONG: error {error:.3g}")
+        if configs[0] == configs[1]:
+            return 1.0
+        contest.calibrate()
+        return contest.race({"short": short})[1]["short"]
 
 
 def compare(kinds, args):
     first, *rest = ([(kind, SHAPES[kind][number]) for kind in kinds] for number in range(10))
-    reports = {}
-    for kind, shape in first:  # alone and with an empty cache, for the wall time
-        short, whole = reports[kind, shape] = both_searches(kind, shape, args.save)
-        print(short, f"The exhaustive search takes {whole.seconds:.1f} s.\n", sep="\n", flush=True)
+    reports = {task: both_searches(*task, args.save) for task in first}  # alone, for the wall time
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         futures = {task: pool.submit(both_searches, *task, args.save) for tasks in rest for task in tasks}
         reports |= {task: future.result() for task, future in futures.items()}
     for kind in kinds:
         ratios = []
         for shape in SHAPES[kind]:
-            short, whole = reports[kind, shape]
-            ratios.append(race(kind, shape, [short.config, whole.config]))
-            tried = [sum(each.status in ("timed", "failed") for each in x.candidates) for x in (short, whole)]
-            failed = sum(each.status == "failed" for each in whole.candidates)
+            short, whole = (report["candidates"] for report in reports[kind, shape])
+            ratios.append(race(kind, shape, [short[0]["config"], whole[0]["config"]]))
+            tried = [sum(each["status"] in ("timed", "failed") for each in x) for x in (short, whole)]
+            failed = sum(each["status"] == "failed" for each in whole)
             print(f"{shape!s:<28}{tried[0]} of {tried[1]} ({failed} failed)  {ratios[-1]:.3f}", end="  ")
-            print(f"{short.latency * 1e3:7.1f} us  {in_words(short.config)}", flush=True)
+            print(f"{short[0]['ms'] * 1e3:7.1f} us  {in_words(short[0]['config'])}", flush=True)
         print(f"{kind}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n", flush=True)
 
 
@@ -166,8 +169,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = ["gemm", "attention", "survive"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--jobs", type=int, default=3, help="shapes that are searched side by side; trials take turns")
-    parser.add_argument("--save", type=Path, metavar="FILE", help="append every timing, as lines of JSON")
+    parser.add_argument("--jobs", type=int, default=1, help="shapes that are searched side by side; trials take turns")
+    parser.add_argument(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="keeps every timing as lines of JSON; a shape that it holds is not searched again",
+    )
     args = parser.parse_args()
     warnings.simplefilter("ignore", tilec.PerformanceWarning)
     with tempfile.TemporaryDirectory() as empty:

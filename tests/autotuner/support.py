@@ -72,17 +72,14 @@ def tuned(configs=DELAYS, **options):
 
 
 class Watcher(ThreadPoolExecutor):
-    """Counts the jobs that pass through it, and can stop the search after some trials."""
+    """Counts the jobs that pass through it."""
 
-    def __init__(self, stop_after=None):
+    def __init__(self):
         super().__init__(2)
-        self.builds, self.timings, self._stop_after = 0, 0, stop_after
+        self.builds = self.timings = 0
 
     def submit(self, function, task):
         job = getattr(task, "job", b"")
         self.builds += b"build" in job[:80]
-        if b"Bench.trial" in job[:80]:
-            if self.timings == self._stop_after:
-                raise KeyboardInterrupt
-            self.timings += b"Budget" in job
+        self.timings += b"Bench.trial" in job[:80] and b"Budget" in job
         return super().submit(function, task)

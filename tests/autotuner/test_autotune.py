@@ -76,6 +76,14 @@ def test_the_tuner_without_a_decorator():
     np.testing.assert_array_equal(result.kernel(np.ones(32, "float32")), 2)
 
 
+@pytest.mark.parametrize(
+    "wrap", [tilec.jit, lambda make, **options: lambda delay: tilec.compile(make(delay), **options)]
+)
+def test_the_tuner_takes_a_function_that_compiles(wrap):
+    result = AutoTuner(wrap(lambda delay: double(32, delay), out_idx=-1), {"delay": [9, 1]}).run(warmup=0, rep=5)
+    assert (result.config, result.kernel.out_idx) == ({"delay": 1}, [1])
+
+
 def test_a_manual_check_decides():
     def check(ours, theirs):
         assert torch.allclose(ours[0], 1.5 * theirs[0]), "not thrice"

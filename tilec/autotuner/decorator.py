@@ -29,7 +29,8 @@ from tilec.runtime.supply import TensorSupplyType
 from tilec.runtime.targets import parse_target
 from tilec.toolchain import cache
 
-Args, Keywords = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
 class _Winner:
@@ -71,7 +72,7 @@ class TunedFunction:
         self._configs = configs if callable(configs) else space_of(configs, self._name, function.signature)
         self._buckets = Buckets(settings.buckets)
         self._tuner_cache: dict[Hashable, dict[Bucket, _Winner]] = {}
-        self._by_program: dict[Hashable, dict[Bucket, _Winner]] = {}
+        self._by_program: dict[tuple[Hashable, tuple[str, ...]], dict[Bucket, _Winner]] = {}
         self._bucketed: dict[tuple[JITKernel, ...], BucketedKernel] = {}
         self._picks: dict[Hashable, _Winner] = {}
 
@@ -168,7 +169,7 @@ class TunedFunction:
     def _tune(self, args: Args, kwargs: Keywords, key: tuple[Hashable, ...]) -> dict[Bucket, _Winner]:
         if (subject := self._subject(args, kwargs)) is None:
             return {(): _Winner(self.jit_function, None)}
-        for (earlier, types), winners in self._by_program.items():  # type: ignore[misc]
+        for (earlier, types), winners in self._by_program.items():
             if earlier == key[0] and types == self._types(winners, args, kwargs):
                 return winners  # only a dynamic size differs
         tunings = {b: Search(subject, self._settings, self._buckets.sizes(b)).run() for b in self._buckets.all()}

@@ -52,7 +52,7 @@ class Entrant:
         return self.estimate.ms * spills * (_SERIALISED_WGMMA if self.built.is_serialised else 1)
 
     def as_candidate(self) -> Candidate:
-        reason = self.failure and self.failure.reason
+        reason = self.failure.reason if self.failure else None
         return Candidate(self.config, self.status, self.ms, self.estimate, reason, self.is_finalist)
 
 

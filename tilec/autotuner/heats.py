@@ -37,7 +37,7 @@ class Heats:
     def run(self, entrants: Sequence[Entrant]) -> Iterator[Entrant]:
         """Yields each when its trial ends. One that has a time already is only checked."""
         for case, members in _by_case(entrants):
-            peer, dissenters = None, []
+            peer, dissenters = None, list[Entrant]()
             while members and peer is None and self._settings.check == "each other":
                 first = members.pop(0)
                 yield from self._trials(case, [first], None, dissenters.append)

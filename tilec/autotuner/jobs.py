@@ -76,7 +76,7 @@ def run_task(task: _Task) -> Any:
     with _pool(task.lane).borrow(task.owner) as worker:
         if task.owner in _dismissed:
             return Failure("the search was stopped")
-        if failure := worker.start(task.lane.rig and shipping.dumps(task.lane.rig.prepare)):
+        if failure := worker.start(shipping.dumps(task.lane.rig.prepare) if task.lane.rig else None):
             raise DeviceError(f"a process for the trials could not be started: {failure.reason}")
         with workers.gpu_to_oneself(worker.gpu):
             return worker.run(task.job, task.timeout, task.token, parcel)
@@ -125,7 +125,9 @@ class Jobs:
     def _task(self, lane: Lane, job: Job, parcel: Parcel | None) -> _Task:
         content = parcel.content if parcel and (self.is_local or len(parcel.content) < _SMALL_PARCEL) else None
         payload = shipping.dumps((job.function, job.args))
-        return _Task(self._owner, next(self._numbers), lane, payload, job.timeout, parcel and parcel.token, content)
+        return _Task(
+            self._owner, next(self._numbers), lane, payload, job.timeout, parcel.token if parcel else None, content
+        )
 
     def _submit(self, task: _Task) -> Future[Any]:
         self._open.add(future := self._executor.submit(run_task, task))

@@ -124,7 +124,9 @@ def _bad_part(entry: Any) -> str | None:
 
     def is_trial(trial: Any) -> bool:
         has_config = isinstance(trial, dict) and isinstance(trial.get("config"), dict)
-        return has_config and is_time(trial.get("ms")) and isinstance(trial.get("failure", ""), str)
+        if not has_config or "failure" in trial:
+            return has_config and isinstance(trial["failure"], str) and "ms" not in trial
+        return trial.get("ms") is not None and is_time(trial["ms"])
 
     if not isinstance(entry, dict) or not isinstance(key := entry.get("key"), dict):
         return "key"
@@ -133,7 +135,12 @@ def _bad_part(entry: Any) -> str | None:
         "key": all(isinstance(key.get(name), str) for name in ("function", "program", "card", "target", "space")),
         "sizes": isinstance(sizes := key.get("sizes"), dict) and all(isinstance(n, int) for n in sizes.values()),
         "best": best is None
-        or (is_trial(best) and isinstance(best.get("program"), str) and is_time(best.get("ref_ms"))),
+        or (
+            is_trial(best)
+            and "failure" not in best
+            and isinstance(best.get("program"), str)
+            and is_time(best.get("ref_ms"))
+        ),
         "checked_against": entry.get("checked_against") in CHECKS,
         "max_trials": isinstance(entry.get("max_trials"), int),
         "trials": isinstance(trials, list) and all(map(is_trial, trials)),

@@ -22,7 +22,7 @@ _FEWEST_ROUNDS = 3
 _ROTATION_BYTES = 1 << 30
 _MOST_SETS = 64
 _SCRUB_BYTES = 192 << 20
-_QUEUEING_CYCLES = 200_000
+_PAUSES = (500_000, 2_000_000, 8_000_000)  # cycles
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,12 @@ class Budget:
 class Arguments(Protocol):
     """Copies of a kernel's arguments, with its outputs."""
 
-    nbytes: int
-    are_updated: bool  # the kernel reads what it writes, so a second run would meet other values
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def are_updated(self) -> bool:
+        """Whether the kernel reads what it writes, so that a second run would meet other values."""
 
     def sets(self, count: int) -> Sequence[Sequence[Any]]: ...
 
@@ -130,15 +134,20 @@ class GpuRig(Rig):
         return graph, launches
 
     def _elapsed(self, work: Callable[[], object], arguments: Arguments) -> float:
+        """The work is queued behind a pause, so that the host's latency is not timed. A late host tries again."""
         cuda = self._torch.cuda
         start, end = (cuda.Event(enable_timing=True) for _ in range(2))
-        arguments.restore()
-        self._scrub.sum()  # evicts what the last contender left in L2
-        cuda._sleep(_QUEUEING_CYCLES)  # the work is queued behind this, so the host's latency is not timed
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
+        for cycles in _PAUSES:
+            arguments.restore()
+            self._scrub.sum()  # evicts what the last contender left in L2
+            cuda._sleep(cycles)
+            start.record()
+            work()
+            end.record()
+            was_late = start.query()
+            end.synchronize()
+            if not was_late:
+                break
         return float(start.elapsed_time(end))
 
     def _by_do_bench(self, kernel: JITKernel, arguments: Arguments, budget: Budget, backend: str) -> float:

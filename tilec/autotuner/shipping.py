@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilec.ir import launch, map_updates
-from tilec.ir.expr import Const, Expr, Load, Op, Sum, Var, as_expr
+from tilec.ir.expr import Const, Load, Op, Sum, Var, as_expr
 from tilec.layout.shared import SharedLayout
+from tilec.layout.tmem import TmemLayout
 
 # The compiler and the runtime know these by their identity.
 _UNIQUE = {
@@ -38,10 +39,13 @@ class _Formula:
     """A layout's function, as the expression that it computes."""
 
     indices: tuple[Var, ...]
-    offset: Expr
+    result: Any  # an expression, or a tuple of them
 
-    def __call__(self, indices: Sequence[Any]) -> Expr:
-        return self.offset.substitute(dict(zip(self.indices, map(as_expr, indices), strict=True)))
+    def __call__(self, indices: Sequence[Any]) -> Any:
+        values = dict(zip(self.indices, map(as_expr, indices), strict=True))
+        if isinstance(self.result, tuple):
+            return tuple(as_expr(each).substitute(values) for each in self.result)
+        return as_expr(self.result).substitute(values)
 
 
 class _Pickler(pickle.Pickler):
@@ -60,10 +64,10 @@ class _Pickler(pickle.Pickler):
                 return Op, (value.name, value.args, value.dtype, value.mode)
             case Load():
                 return Load, (value.buffer, value.args)
-            case SharedLayout() if value.formula and not isinstance(value.formula, _Formula):
+            case SharedLayout() | TmemLayout() if value.formula and not isinstance(value.formula, _Formula):
                 indices = tuple(Var.counter("index", extent) for extent in value.shape)
-                traced = dataclasses.replace(value, formula=_Formula(indices, as_expr(value.formula(indices))))
-                return SharedLayout, tuple(getattr(traced, part.name) for part in dataclasses.fields(traced))
+                traced = dataclasses.replace(value, formula=_Formula(indices, value.formula(indices)))
+                return type(value), tuple(getattr(traced, part.name) for part in dataclasses.fields(traced))
         return (threading.RLock, ()) if isinstance(value, _LOCK) else NotImplemented
 
 

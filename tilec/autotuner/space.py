@@ -137,4 +137,5 @@ def spelled(value: Any) -> Any:
         return [spelled(item) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {part.name: spelled(getattr(value, part.name)) for part in dataclasses.fields(value)}
-    return str(lookup(value) or getattr(value, "__name__", type(value).__name__))
+    name = getattr(value, "__name__", type(value).__name__)
+    return str(lookup(value) or name)

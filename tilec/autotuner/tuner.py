@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from tilec.autotuner.search import Search, Subject
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.space import Config, Configs, Filter, parameters_of, space_of
 from tilec.hardware.targets import Target
-from tilec.runtime.api import JITKernel, compile
+from tilec.runtime.api import JITKernel, compile, in_parallel
 from tilec.runtime.jit import JITFunction
 
 
@@ -51,6 +52,7 @@ class AutoTuner:
         self._space = space_of(configs, self._name, inspect.signature(fn)).where(where, getattr(fn, "keywords", {}))
         self._compile_args: dict[str, Any] = {}
         self._settings = Settings()
+        self._compiled: dict[int, Any] = {}
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Configs, where: Filter | None = None) -> Self:
@@ -96,10 +98,25 @@ class AutoTuner:
         factory, keywords = self._factory, self._compile_args
         if isinstance(factory, JITFunction):
             made, keywords = factory.get_tir(**parameters_of(config)), factory._compile_options()
-        elif isinstance(made := factory(**parameters_of(config)), JITKernel):
-            made, keywords = made.prim_func, made._keywords
+        elif isinstance(made := self._call(config), JITKernel):
+            self._compile_the_rest()
+            keywords, made = made._keywords, made.prim_func
         pass_configs = {**(keywords.get("pass_configs") or {}), **(config.get("pass_configs") or {})}
         return made, {**keywords, "pass_configs": pass_configs}
 
     def _recipe(self, config: Config, target: Target) -> Recipe:
         return Recipe.of(*self._traced(config), target)
+
+    def _call(self, config: Config) -> Any:
+        return self._compiled.get(id(config)) or self._factory(**parameters_of(config))
+
+    def _compile_the_rest(self) -> None:
+        """A function that compiles its own kernels would do so one by one."""
+
+        def attempt(config: Config) -> Any:
+            with contextlib.suppress(Exception):  # the search meets it again, and reports it
+                return self._call(config)
+
+        if not self._compiled:
+            configs = self._space.configs
+            self._compiled = dict(zip(map(id, configs), in_parallel(attempt, configs), strict=True))

@@ -62,7 +62,7 @@ def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
 
     units = {unit: together * (loop[unit] + edge[unit]) for unit in loop}
     full = _joined(units, 0, 0, fit)
-    limits = units | {"latency": max(chain, ring) + outside}
+    limits = units | {"latency": max(_waits(load.loop, fit) + outside, ring)}
     cycles = max(alone, full) if together == 1 else _norm((alone, full), fit.sharing)
     return Duration(cycles, max(limits, key=limits.__getitem__))
 
@@ -81,7 +81,7 @@ def _busy(load: Workload, phase: Phase, sms: float, rates: Rates, fit: Fit) -> d
     memory = load.memory / load.tiles * (phase.moved + phase.stored) / max(everything, 1)
     return {
         "tensor cores": phase.tensor,
-        "shared memory": fit.shared * phase.shared,
+        "shared memory": phase.shared * (fit.shared if "wgmma" in rates.tensor else 1),
         "arithmetic": fit.issue * phase.issue,
         "special functions": fit.special * phase.special,
         "L2": max((phase.moved + phase.stored) / fit.port, fetched * sms / (fit.l2 * rates.sms)),

@@ -49,7 +49,7 @@ def rates_of(target: Target, sms: int | None = None, memory: float | None = None
 class Fit:
     """What `benchmarks/fit_model.py` found on an H200. Times are in cycles."""
 
-    shared: float = 0.531  # these three scale the cycles for which a unit is busy
+    shared: float = 0.531  # these three scale the cycles for which a unit is busy; this one only with wgmma
     issue: float = 2.09
     special: float = 0.349
     shared_drag: float = 0.00937  # these three are the share of its cycles that a unit costs the busiest

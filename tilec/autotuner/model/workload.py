@@ -16,7 +16,7 @@ from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
 from tilec.hardware.tmem import COLUMNS
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
-from tilec.ir.stmt import Block, For, Gemm, OnThreads, walk
+from tilec.ir.stmt import Block, For, Gemm, OnThreads, Stmt, walk
 from tilec.schedule.block_order import DEFAULT_PANEL
 from tilec.schedule.plan import Schedule
 from tilec.schedule.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
@@ -103,7 +103,7 @@ def _registers_needed(consumer: Block, context: Context) -> int:
     """The fragments that one loop around a GEMM, or else one statement, touches are live together."""
     gemms = [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
     loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and any(inner in gemms for inner in stmt.body)]
-    innermost = [loop for loop in loops if not any(stmt in loops for stmt in walk(loop.body))]
+    innermost: list[Stmt] = [loop for loop in loops if not any(stmt in loops for stmt in walk(loop.body))]
     parts = innermost or [stmt for stmt in walk(consumer) if not isinstance(stmt, For | OnThreads)]
     margin = MMA_MARGIN // 2 if any(not gemm.is_asynchronous for gemm in gemms) else ROTATION_MARGIN
     return max((fragment_registers((part,), context) for part in parts), default=0) + margin
