@@ -83,6 +83,8 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
             arrive = run(library.MBARRIER_ARRIVE(freed, eq(site.lane, 0)), loc)
         if channel.holds_sums:
             return run(FENCE_BEFORE(), loc), run(library.SYNC_WARP(), loc), arrive
+        if stmt.is_fenced:
+            return (arrive,)
         # An arrival can overtake the warp's own loads, and TMA then overwrites what they have yet to read.
         finish_reads = run(library.PROXY_FENCE(), loc), run(library.SYNC_WARP(), loc)
         if has_lane_readers:

@@ -48,6 +48,7 @@ class ChannelOp(Stmt):
     kind: Step
     channel: Channel
     nbytes: int = 0  # what an acquire expects to land
+    is_fenced: bool = False  # a release that follows a proxy fence and a barrier
 
     @property
     def position_effects(self) -> tuple[set[Buffer], set[Buffer]]:

@@ -10,7 +10,7 @@ from tilec.hardware.targets import Feature, Target
 from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.attention import attention
 from tilec.ops.kernels.attention_backward import attention_backward
-from tilec.ops.kernels.scores import Variant
+from tilec.ops.kernels.scores import WHOLE, Variant
 from tilec.ops.tensors import described, dtype_name, empty_alike, require, with_whole_rows
 
 
@@ -24,7 +24,7 @@ def _forward_configs(target: Target, variant: Variant) -> list[Config]:
         blocks = [(128, 96, 2, 256), (64, 64, 2, 128)]
     else:
         three_groups = widest <= 64 and is_plain and target.has(Feature.WGMMA)
-        blocks = [(128, 128, 2, 256), *[(192, 128, 2, 384)] * three_groups, (64, 64, 2, 128)]
+        blocks = [*[(192, 128, 2, 384)] * three_groups, (128, 128, 2, 256), (64, 64, 2, 128)]
     return [dict(zip(("block_M", "block_N", "stages", "threads"), block, strict=True)) for block in blocks]
 
 
@@ -41,16 +41,17 @@ def _backward_configs(target: Target, variant: Variant, deterministic: bool, lea
     return [{**config, "pass_configs": {"tilec.lean_producer": target.has(Feature.WGMMA) and widest > 96}}]
 
 
-FORWARD, BACKWARD = Family(attention, _forward_configs), Family(attention_backward, _backward_configs)
+FORWARD, BACKWARD = Family(attention, _forward_configs, margin=0.1), Family(attention_backward, _backward_configs)
 
 
 def _variant(
     q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor | None, sinks: Tensor | None, captured: Sequence[Tensor],
     rate: float, window: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
 ) -> Variant:  # fmt: skip
+    packed = query_starts is not None
     return Variant(
-        q.shape[1], k.shape[1], q.shape[3], v.shape[3], dtype_name(q), causal, window > 0, align_ends,
-        query_starts is not None, sinks is not None, rate > 0, score_mod, mask_mod, described(captured),
+        q.shape[1], k.shape[1], q.shape[3], v.shape[3], dtype_name(q), causal, window > 0, align_ends, packed,
+        not packed and k.shape[2] % WHOLE == 0, sinks is not None, rate > 0, score_mod, mask_mod, described(captured),
     )  # fmt: skip
 
 

@@ -89,10 +89,12 @@ class Family:
     """The kernels of one factory. All configs give the same parameters, so a call's arguments suit each of them.
 
     `configs(target, *fixed)` lists the block shapes worth trying. Those that do not fit the target are dropped.
+    The first is kept unless another's estimate is better by the share `margin`.
     """
 
     factory: Callable[..., Any]
     configs: Callable[..., Sequence[Config]]
+    margin: float = 0
     _candidates: dict[Hashable, list[_Candidate]] = field(default_factory=dict)
     _chosen: dict[Hashable, JITKernel] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
@@ -133,7 +135,9 @@ class Family:
             rounded = {var.name: bucket(work.get(var.name, 0)) for var in variables_of(program)}
             sizes = {name: rounded[name] if name in work else x for name, x in values.items() if isinstance(x, int)}
             stored = self._tuned(fixed, candidates, target, rounded, args)
-            best = stored or min(candidates, key=lambda each: each.model.estimate(**sizes).ms)
+            best = stored or min(
+                candidates, key=lambda x: x.model.estimate(**sizes).ms * (1 - self.margin * (x is best))
+            )
         if best.kernel is None:
             best.kernel = compile(best.program, target=target, pass_configs=best.config.get("pass_configs"))
         return best.kernel

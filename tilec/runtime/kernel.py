@@ -135,15 +135,23 @@ class JITKernel:
         checks: bool = True,
         progress: bool | None = None,
         resident_blocks: int | None = None,
+        strict_tcgen05: bool = True,
     ) -> Any:
         """Runs the kernel's PTX on the CPU, looking for races, deadlocks and bad accesses. See `last_report` after.
 
         `order` says when asynchronous work completes: "late", "early", or "random" by `seed`. `memory` lists the
         arrays that the kernel reaches only through a table of addresses. `resident_blocks` is how many blocks the
-        simulated card holds at once; by default a persistent kernel gets two clusters.
+        simulated card holds at once; by default a persistent kernel gets two clusters. `strict_tcgen05=False`
+        grants tcgen05 the order that other compilers count on.
         """
         call = HostCall(self._signature, args, memory)
-        options = {"order": order, "seed": seed, "checks": checks, "progress": progress}
+        options = {
+            "order": order,
+            "seed": seed,
+            "checks": checks,
+            "progress": progress,
+            "strict_tcgen05": strict_tcgen05,
+        }
         self.last_report = call.simulate(self._variants, resident_blocks, options)
         return call.result()
 

@@ -34,7 +34,7 @@ def choose_issuer(body: Block, context: Context) -> Block:
         return body
     taint = producers_view(body, context)
     hidden = next((gemm for gemm in gemms if taint.controls(gemm) or taint.in_operands(gemm)), None)
-    obstacle = hidden and f"the GEMM of line {hidden.loc.line} is steered by the block's own results"
+    obstacle = None if hidden is None else f"the block's own results steer the GEMM of line {hidden.loc.line}"
     obstacle = obstacle if channels_of(body) else "there is no producer beside which it could run"
     reason = obstacle and f"the program's first warp issues the MMAs, since {obstacle}"
     context.decide("issuer_warp", gemms[0].loc, "an added warp issues the MMAs", reason)

@@ -18,7 +18,7 @@ from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
-from tilec.ir.expr import Load, Var, const
+from tilec.ir.expr import Expr, Load, Var, const
 from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore
 from tilec.ir.stmt import (
     LOOPS,
@@ -142,18 +142,20 @@ def _stored_by_warps(
     assert value is not None and target is not None and source.layout is not None
     tensor, (rows, columns), size = target.place.buffer, source.shape, target.place.dtype.bytes
     held, warps = source.layout, source.layout.threads // WARP
-    width = next((nbytes for nbytes in PIECE_WIDTHS if nbytes <= share * size), PIECE_WIDTHS[-1]) // size
+    adds = _adds(sink)  # then no two pieces may overlap
+    fitting = (n for n in PIECE_WIDTHS if n <= share * size and not (adds and share * size % n))
+    width = next(fitting, PIECE_WIDTHS[-1]) // size
 
     removed = Edits()
     removed.replaced.update({source: [], sink: []})
-    kind, adds = (tensor.dtype, width), _adds(sink)  # stores of one kind take turns in the same buffers
+    kind = tensor.dtype, width  # stores of one kind take turns in the same buffers
     room = spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size)
     buffers = rings[kind][0].extents[0] // warps if kind in rings else min(2, room)
     box = _box_of(sink, target.place, context)
     obstacle = box if isinstance(box, str) else other_user(tensor, [sink], body, context)
     if any(access.buffer.root is tensor.root and access.mode == "read" for access in accesses([source])):
         obstacle = f"the loop also reads `{tensor.name}`"
-    elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N:
+    elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N or (adds and share % width):
         obstacle = obstacle or f"the warps' shares of {rows} x {columns} do not divide into pieces"
     elif adds and tensor.dtype.storage not in tma.SUM_CODES:
         obstacle = obstacle or f"TMA does not add {tensor.dtype}"
@@ -179,12 +181,14 @@ def _stored_by_warps(
     layout = FragmentLayout.of((warps, ROWS, width), thread, [(2, 2, 1), (2, 1, 8), (width // MMA_N, 2, MMA_N)])
     sync_warp = Collective("sync_warp", (const(-1, uint32),), loc=loc)
 
-    def piece(top: int, left: int) -> Stmt:
+    def piece(top: int, left: int, slot: Expr) -> tuple[Stmt, Stmt]:
+        """Its loop into the buffer, and its copy out."""
+
         def stage(at: tuple[Var, ...]) -> list[Stmt]:
             warp, i, j = at
             row, column = held.element(warp * WARP, 0)
             element = packed[row + top + i, column + left + j]
-            return [store(staging[warp * buffers + turn, i, j], element, loc)]
+            return [store(staging[warp * buffers + slot, i, j], element, loc)]
 
         warp, corner = context.kernel.thread // WARP, list(box.tensor.start)
         (row_dim, _), (column_dim, _) = box.pairs
@@ -195,33 +199,42 @@ def _stored_by_warps(
         copy = replace(
             box,
             tensor=Region(tensor, tuple(corner), extents),
-            tile=Region(staging, (warp * buffers + turn, const(0, int32), const(0, int32)), (1, ROWS, width)),
+            tile=Region(staging, (warp * buffers + slot, const(0, int32), const(0, int32)), (1, ROWS, width)),
             pairs=((row_dim, 1), (column_dim, 2)),
             box=(ROWS, width),
             by_each_warp=True,
             adds=adds,
         )
+        return replace(parallel(layout.shape, stage, loc), layout=layout), copy
+
+    def batch(corners: list[tuple[int, int]]) -> Stmt:
+        loops, copies = zip(*(piece(*corner, turn ^ 1 if n else turn) for n, corner in enumerate(corners)), strict=True)
         # In the program's own loop a later trip may store to the same place, and must land later.
-        follows_a_trip = result.in_loop and top == left == 0 and not adds
+        follows_a_trip = result.in_loop and corners[0] == (0, 0) and not adds
         # Only boxes on a grid of their own size are sure to give each place to the same warp again.
-        is_on_grid = box.tensor.start[row_dim].multiple % rows == box.tensor.start[column_dim].multiple % columns == 0
+        is_on_grid = all(
+            box.tensor.start[dim].multiple % n == 0 for (dim, _), n in zip(box.pairs, source.shape, strict=True)
+        )
         steps = (
-            Wait("tma_store", 0 if follows_a_trip else buffers - 1, reads_only=not follows_a_trip, loc=loc),
+            Wait("tma_store", 0 if follows_a_trip else buffers - len(corners), reads_only=not follows_a_trip, loc=loc),
             Barrier(loc=loc) if follows_a_trip and not is_on_grid else sync_warp,
-            replace(parallel(layout.shape, stage, loc), layout=layout),
+            *loops,
             ProxyFence(loc=loc),
             replace(sync_warp),
-            copy,
-            *([store(turn, turn ^ 1, loc)] if buffers > 1 else []),
+            *copies,
+            *([store(turn, turn ^ 1, loc)] if buffers > len(corners) else []),
         )
         return WarpStore(steps, loc=loc)
 
     lefts = [min(left, share - width) for left in range(0, share, width)]  # the last may overlap its neighbour
+    places = [(top, left) for top in tops for left in lefts]
+    # In a loop, pieces that all fit the buffers share one fence: the last trip's have long been read.
+    batches = [places] if adds and result.in_loop and len(places) <= buffers else [[place] for place in places]
     edits = Edits()
     edits.replaced[source] = []
     edits.replaced[sink] = [
         replace(source, body=(store(packed[source.vars], value.value, source.loc),)),
-        *(piece(top, left) for top in tops for left in lefts),
+        *map(batch, batches),
     ]
     return edits.apply(body)
 

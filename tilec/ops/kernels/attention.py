@@ -65,7 +65,8 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                     for i, j in T.Parallel(block_M, block_N):
                         score[i, j] = score_mod(score[i, j] * scale, n, h, top + i, left + j)
                 for i, j in T.Parallel(block_M, block_N):
-                    score[i, j] = score[i, j] if at.in_range(top + i, left + j) else -T.infinity("float32")
+                    if not at.in_range(top + i, left + j, block_N):
+                        score[i, j] = -T.infinity("float32")
                 if variant.mask_mod:
                     for i, j in T.Parallel(block_M, block_N):
                         score[i, j] = score[i, j] if mask_mod(n, h, top + i, left + j) else -T.infinity("float32")

@@ -3,6 +3,7 @@
 Each block adds its share of dQ atomically. With `deterministic`, a second walk, by tiles of queries, sums dQ in order.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ def attention_backward(
             else:
                 score[i, j] = T.exp2(score[i, j] * (scale * LOG2E) - stats[0, row])
         for i, j in T.Parallel(*score.shape):
-            score[i, j] = score[i, j] if at.in_range(*place(i, j)[1:]) else 0.0
+            if not at.in_range(*place(i, j)[1:], math.lcm(block_keys, block_queries)):
+                score[i, j] = 0.0
         if variant.mask_mod:
             for i, j in T.Parallel(*score.shape):
                 score[i, j] = score[i, j] if mods[1](at.n, h, *place(i, j)[1:]) else 0.0

@@ -13,6 +13,7 @@ from tilec.ops.kernels.formula import Formula
 
 LOG2E = math.log2(math.e)
 LONGEST = 2**29
+WHOLE = 128
 # The hardware's tanh is off by 2^-11, which a cap of 50 would turn into 2% of a weight.
 _FUNCTIONS = {"tanh": lambda x: 1 - 2 / (T.exp(2 * T.float32(x)) + 1)}
 
@@ -30,6 +31,7 @@ class Variant:
     windowed: bool = False
     align_ends: bool = False  # the last query lies on the last key, and not the first on the first
     packed: bool = False
+    whole_keys: bool = False  # their number is a multiple of WHOLE, so no tile of them is ragged
     sinks: bool = False
     dropout: bool = False
     score_mod: str = ""
@@ -81,12 +83,13 @@ class Sequences:
         stop = T.min(place + columns - 1 + self._window, self.queries) if variant.windowed else self.queries
         return start, T.Select(left < self.keys, stop, 0) if variant.packed else stop
 
-    def in_range(self, query: Any, key: Any) -> Any:
+    def in_range(self, query: Any, key: Any, tile: int) -> Any:
+        """For keys that come in tiles of this size."""
         variant, ahead = self._variant, key - query - self._shift
-        tests = [key < self.keys, *[ahead <= 0] * variant.causal]
+        tests = [key < self.keys] * (not variant.whole_keys or WHOLE % tile > 0) + [ahead <= 0] * variant.causal
         if variant.windowed:
             tests += [-ahead < self._window, *[ahead < self._window] * (not variant.causal)]
-        return functools.reduce(T.And, tests)
+        return functools.reduce(T.And, tests) if tests else True
 
 
 def formulas(variant: Variant, Captured: Sequence[Any]) -> tuple[Formula, Formula]:
