@@ -27,6 +27,7 @@ class Options:
     guard_masks: bool | None = None
     hold_operands: bool | None = None
     defer_release: bool | None = None
+    early_loads: bool | None = None
     rotate: bool | None = None
     warp_stores: bool | None = None
     multicast: bool | None = None

@@ -8,8 +8,9 @@ import pytest
 
 import tilec
 from examples.attention import attention
+from examples.fp8_block_scaled import fp8_block_scaled
 from examples.gemm import gemm
-from tests.checking import Draw, Out, agree, product
+from tests.checking import Draw, Out, agree, product, wide
 from tests.schedule.decisions import BF16, DECISIONS, applied, attend
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
@@ -19,7 +20,8 @@ ROWS = 8
 M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)
 BLOCK_ROWS = {"gemm": 64, "thin": 32}
-CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")] + [("thin", "sm_90a")]
+CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")]
+CASES += [("thin", "sm_90a"), ("scaled", "sm_90a")]
 
 
 def covering_set(seed):
@@ -37,6 +39,8 @@ def build(name, target, seed, row):
     factors = covering_set(seed)[row]
     if name in BLOCK_ROWS:
         program = gemm(M, N, K, BLOCK_ROWS[name], 64, 32, 3, 128, b_is_nk=factors["variant"])
+    elif name == "scaled":
+        program = fp8_block_scaled(M, N, 2 * K - 48, 64, out_dtype="float32")
     else:
         program = attention(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
     configs = {f"tilec.{decision}": factors[decision] for decision in DECISIONS} | {"tl.enable_fast_math": True}
@@ -48,6 +52,12 @@ def arguments(name, variant):
         draw = Draw()
         a, b = draw.integers(M, K, dtype=BF16), draw.integers(K, N, dtype=BF16)
         return a, b.T.copy() if variant else b, Out(product(a, b), BF16)
+    if name == "scaled":
+        draw, depth = Draw(), 2 * K - 48
+        a, b = (draw.integers(rows, depth, dtype="float8_e4m3fn") for rows in (M, N))
+        scale_a, scale_b = (draw.integers(rows, 5, dtype="float32") for rows in (M, 3))
+        of_a, of_b = scale_a.repeat(64, 1)[:, :depth], scale_b.repeat(64, 0).repeat(64, 1)[:N, :depth]
+        return a, b, scale_a, scale_b, Out(product(wide(a) * of_a, (wide(b) * of_b).T), "float32")
     q, k, v = Draw().normal(3, *SHAPE, dtype=BF16)
     return q, k, v, Out(attend(q, k, v, causal=variant), BF16, tolerance=0.04)
 

@@ -9,6 +9,7 @@ from tilec.backends import clusters, explicit, library, map_updates, mma, roles,
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
+from tilec.backends.divisions import divide_by_reciprocals
 from tilec.backends.loops import lower_parallel
 from tilec.backends.reductions import lower_reduce
 from tilec.backends.state import Emitter, Site, lower_instruction
@@ -71,6 +72,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
     lowering = _Lowering(schedule)
     producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
     issuer = lowering.block(schedule.issuer, site)
+    producer, body, issuer = (divide_by_reciprocals(role, context) for role in (producer, body, issuer))
 
     thread: Expr = library.THREAD_INDEX()
     feeds_descriptors = bool(producer or context.columns) or any(s.queue == "gemm" for s in walk(schedule.consumer))

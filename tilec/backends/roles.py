@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilec.backends import clusters, library, sync
 from tilec.backends.calls import Comment, Helper, run
 from tilec.backends.state import Site
 from tilec.dtypes import bool_
 from tilec.hardware.targets import WARP
-from tilec.ir.expr import Op, all_of, as_expr
-from tilec.ir.stmt import Block, If, Stmt, guarded
+from tilec.ir.expr import Op, all_of, as_expr, eq
+from tilec.ir.launch import RESIDENT_BLOCKS
+from tilec.ir.scheduled import DrawTile, TensorCopy
+from tilec.ir.stmt import Block, For, If, Stmt, guarded, transform, walk_paths
 from tilec.schedule.plan import Schedule
 from tilec.schedule.storage import channels_of
 
@@ -35,6 +39,8 @@ def joined(schedule: Schedule, site: Site, consumer: Block, producer: Block, iss
     def started(scheduled: Block, block: Block) -> Block:
         own = (channel for channel in channels if channel in channels_of(scheduled))
         positions = (stmt for channel in own for stmt in sync.start_position(channel, block is producer, loc))
+        if block is producer and schedule.dependent_launch and (loop := _only_loading_loop(schedule)):
+            return *positions, *_waiting_in(loop, block)
         return (
             *positions,
             *[run(library.DEPENDENT_LAUNCH(), loc)] * (schedule.dependent_launch and bool(producer)),
@@ -58,3 +64,24 @@ def joined(schedule: Schedule, site: Site, consumer: Block, producer: Block, iss
         issues = Comment("the issuer of the MMAs", loc=loc), *started(schedule.issuer, issuer)
         added += guarded(is_warp("eq", warps + 1), issues, loc)
     return *head, If(is_warp("lt", warps), own, added, loc=loc)
+
+
+def _only_loading_loop(schedule: Schedule) -> For | None:
+    """The loop that holds all of the producer's accesses to global memory, if its tiles depend on run-time sizes.
+
+    Finding those takes hundreds of cycles, which can pass before the wait for the previous kernel.
+    """
+    paths = dict(walk_paths(schedule.producer))
+    users = [s for s in paths if isinstance(s, DrawTile) or any(a.buffer.scope == "global" for a in s.accesses())]
+    if not users or not all(isinstance(s, TensorCopy) and s.map_address is None and paths[s] for s in users):
+        return None
+    loop, *others = {paths[user][-1] for user in users}
+    is_dynamic = any(extent.variables - {RESIDENT_BLOCKS} for extent in schedule.grid)
+    return loop if isinstance(loop, For) and not others and is_dynamic else None
+
+
+def _waiting_in(loop: For, producer: Block) -> Block:
+    wait = guarded(eq(loop.var, 0), [run(library.DEPENDENT_LAUNCH(), loop.loc)], loop.loc)
+    return transform(
+        producer, lambda s: [replace(s, body=(*wait, *s.body)) if isinstance(s, For) and s.var is loop.var else s]
+    )

@@ -41,9 +41,14 @@ class Panels:
         panel = named("panel", in_plane // (width * self.height))
         within = named("within", in_plane % (width * self.height))
         rows = named("rows", op("max", op("min", height - panel * self.height, self.height), 1))
-        along = select(eq(panel % 2, 0), within // rows, width - 1 - within // rows)
-        down = panel * self.height + within % rows
-        return [*((along, down) if self.across == 0 else (down, along)), number // (width * height)]
+        column, row = within // rows, within % rows
+        if as_int(height) is None:  # only the last panel is short, so both divisors are the same for every tile
+            short = op("max", height % self.height, 1)
+            column = named("column", select(eq(rows, self.height), within // self.height, within // short))
+            row = named("in_column", select(eq(rows, self.height), within % self.height, within % short))
+        along, down = select(eq(panel % 2, 0), column, width - 1 - column), panel * self.height + row
+        layer = number * 0 if as_int(grid[2]) == 1 else number // (width * height)
+        return [*((along, down) if self.across == 0 else (down, along)), layer]
 
 
 @dataclass(frozen=True)

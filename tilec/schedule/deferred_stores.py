@@ -1,6 +1,6 @@
 """In a persistent block, writes a tile's result during the next tile's loop, one piece on each trip.
 
-Legal since nothing else touches the tensor, and the pieces read only their packed fragment and their corner.
+Legal since nothing else touches the tensor, and the pieces read only their packed fragment and their bounds.
 """
 
 from __future__ import annotations
@@ -46,7 +46,9 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
             reason = "only the stores are deferred: this arithmetic runs between tiles, while the tensor cores are idle"
             context.remarks.declined("epilogue", stmt.loc, reason)
 
-    variables = dict.fromkeys(node for at in corners for node in at.walk() if isinstance(node, Var))
+    bound = {var for stmt in walk(pieces) for var in stmt.binds}
+    cuts = [stmt.condition for stmt in walk(pieces) if isinstance(stmt, If)]
+    variables = dict.fromkeys(x for at in (*corners, *cuts) for x in at.walk() if isinstance(x, Var) and x not in bound)
     saved = {
         var: Buffer.new(f"last_{var.name}", (), var.dtype, "local", loc)[()]
         for var in variables

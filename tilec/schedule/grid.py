@@ -161,6 +161,8 @@ def _double_single_stages(grid: Grid, context: Context) -> None:
         nbytes = sum(context.tiles[ring].stage_bytes for ring in channel.tiles)
         if channel.stages == 1 and spans_a_loop and nbytes <= spare_shared_bytes(grid.consumer, context):
             deeper = deepened(channel, 2, context)
+            reason = f"`{channel.name}` gets a second stage, so that the next tile's can land early"
+            context.remarks.applied("tma", channel.tiles[0].loc, reason)
             grid.producer, grid.consumer = (
                 with_channel(role, channel, deeper) for role in (grid.producer, grid.consumer)
             )

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import Context
+from tilec.ir.expr import TRUE
 from tilec.ir.scheduled import ChannelOp, Hold, Turn, Wait
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Barrier, Block, For, Gemm, Parallel, Stmt, replace_statements, touched, walk
+from tilec.ir.stmt import Barrier, Block, For, Gemm, If, Parallel, Stmt, replace_statements, touched, walk
 
 FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
 
@@ -22,32 +23,37 @@ def take_turns(body: Block, context: Context) -> Block:
         issues = (
             [n for n, s in enumerate(loop.body) if isinstance(s, Gemm) and s.queue] if isinstance(loop, For) else []
         )
-        if (
-            not isinstance(loop, For)
-            or len(issues) < 2
-            or groups < 2
-            or threads != context.block
-            or "rotate" not in context.taken
-        ):
+        if not isinstance(loop, For) or not issues or groups < 2 or threads != context.block:
             continue
-        turn = loop.body[issues[0] : issues[-1] + 1]
-        waits = escapes(turn) or any(isinstance(stmt, Barrier | Wait) for stmt in walk(turn))
+        if len(issues) > 1 and "rotate" in context.taken:
+            turns = [(issues[0], issues[-1] + 1)]
+        elif _is_promoted(loop, issues):
+            turns = [(issue, issue + 1) for issue in issues]
+        else:
+            continue
+        held = tuple(stmt for first, end in turns for stmt in loop.body[first:end])
+        waits = escapes(held) or any(isinstance(stmt, Barrier | Wait) for stmt in walk(held))
         obstacle = "a warpgroup would wait for something while it has the turn" if waits else None
         doubt = f"{groups} warpgroups overlap well enough without" if groups < FEWEST_FOR_TURNS else None
         if context.decide("take_turns", loop.loc, "the warpgroups take turns to issue their GEMMs", obstacle, doubt):
-            steps = (*loop.body[: issues[0]], Turn("take", loc=loop.loc), *turn, Turn("pass", loc=loop.loc))
-            changed[loop] = [replace(loop, body=(*steps, *loop.body[issues[-1] + 1 :]))]
+            steps = list(loop.body)
+            for first, end in reversed(turns):
+                steps[first:end] = Turn("take", loc=loop.loc), *steps[first:end], Turn("pass", loc=loop.loc)
+            changed[loop] = [replace(loop, body=tuple(steps))]
     loc = context.kernel.loc
     return (Turn("start", loc=loc), *replace_statements(body, changed), Turn("end", loc=loc)) if changed else body
+
+
+def _is_promoted(loop: For, issues: list[int]) -> bool:
+    """Whether each GEMM starts afresh in one accumulator, which the threads take over before the next."""
+    gemms = [stmt for at in issues if isinstance(stmt := loop.body[at], Gemm)]
+    return len({gemm.c for gemm in gemms}) == 1 and all(gemm.clear == TRUE for gemm in gemms)
 
 
 def hold_waits(body: Block, context: Context) -> Block:
     """ptxas lifts a wgmma wait to the top of its basic block, above the work that hides it. This ends the block."""
     changed: dict[Stmt, list[Stmt]] = {}
     benefit = "the wait for this GEMM stays behind the elementwise work"
-    doubt = (
-        "a loop that mostly skips its scaling runs better with the wait early" if "skip_ones" in context.taken else None
-    )
     for loop in (stmt for stmt in walk(body) if isinstance(stmt, For)):
         waits = [n for n, stmt in enumerate(loop.body) if isinstance(stmt, Wait) and stmt.on == "gemm"]
         for earlier, wait in itertools.pairwise(waits):
@@ -58,6 +64,9 @@ def hold_waits(body: Block, context: Context) -> Block:
             is_hidden = results and not any(isinstance(stmt, Gemm) for stmt in between)
             if not is_hidden or not isinstance(advance, ChannelOp) or advance.kind != "advance":
                 continue
+            # After a branch, such as a mask's, the wait would be lifted above all of the work.
+            is_straight = "skip_ones" in context.taken and not any(isinstance(stmt, If) for stmt in between)
+            doubt = "a loop that mostly skips its scaling runs better with the wait early" if is_straight else None
             if context.decide("hold_waits", advance.loc, benefit, doubt=doubt):
                 largest = max(results, key=lambda fragment: fragment.size)
                 changed[advance] = [Hold(advance.channel, largest, loc=advance.loc), advance]

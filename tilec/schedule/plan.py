@@ -14,6 +14,7 @@ from tilec.ir.tmem import is_tcgen05
 from tilec.schedule.accumulators import move_to_tensor_memory
 from tilec.schedule.barriers import insert_barriers
 from tilec.schedule.channels import form_channels
+from tilec.schedule.early_loads import load_early
 from tilec.schedule.explicit import demands_of, resolve_explicit
 from tilec.schedule.grid import plan_grid
 from tilec.schedule.handovers import choose_issuer, hand_over
@@ -23,8 +24,9 @@ from tilec.schedule.multicast import form_clusters
 from tilec.schedule.overlap import hold_waits, take_turns
 from tilec.schedule.pointer_loads import map_pointer_loads
 from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
+from tilec.schedule.ragged_stores import store_ragged_rows
 from tilec.schedule.registers import plan_registers, two_blocks_fit
-from tilec.schedule.releases import sink_releases
+from tilec.schedule.releases import share_fences, sink_releases
 from tilec.schedule.roles import split_issuer, split_roles
 from tilec.schedule.rotation import rotate_loops
 from tilec.schedule.scaling import skip_unit_scaling
@@ -42,7 +44,9 @@ BEFORE_ROLES = (
     form_channels,
     prefetch_loads,
     make_loads_asynchronous,
+    load_early,
     store_by_warps,
+    store_ragged_rows,
     store_by_tma,
     hint_streaming_stores,
     rotate_loops,
@@ -51,7 +55,7 @@ BEFORE_ROLES = (
     choose_issuer,
     move_to_tensor_memory,
 )
-AFTER_BARRIERS = (skip_unit_scaling, take_turns, hold_waits, keep_operands_alive)
+AFTER_BARRIERS = (share_fences, skip_unit_scaling, take_turns, hold_waits, keep_operands_alive)
 
 
 @dataclass(frozen=True)
