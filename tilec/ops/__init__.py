@@ -6,6 +6,18 @@ Their programs are in `tilec.ops.kernels`. They are there to be read and copied,
 from tilec.ops.attending import attention
 from tilec.ops.blocks import options
 from tilec.ops.decoding import decode_attention
+from tilec.ops.grouping import grouped_matmul
 from tilec.ops.hugging_face import register_with_transformers
+from tilec.ops.multiplying import gated_matmul, matmul
+from tilec.ops.scaling import scaled_matmul
 
-__all__ = ["attention", "decode_attention", "options", "register_with_transformers"]
+__all__ = [
+    "attention",
+    "decode_attention",
+    "gated_matmul",
+    "grouped_matmul",
+    "matmul",
+    "options",
+    "register_with_transformers",
+    "scaled_matmul",
+]

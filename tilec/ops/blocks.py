@@ -94,6 +94,7 @@ class Family:
 
     factory: Callable[..., Any]
     configs: Callable[..., Sequence[Config]]
+    rounded: Callable[[int], int] = bucket
     margin: float = 0
     _candidates: dict[Hashable, list[_Candidate]] = field(default_factory=dict)
     _chosen: dict[Hashable, JITKernel] = field(default_factory=dict)
@@ -104,7 +105,7 @@ class Family:
 
         `fixed` are the factory's first arguments. `work` has the sizes and scalars that the choice depends on.
         """
-        key = fixed, args[0].device, _options, *map(bucket, work.values())
+        key = fixed, args[0].device, _options, *map(self.rounded, work.values())
         if (kernel := self._chosen.get(key)) is None:
             with self._lock, warnings.catch_warnings():
                 warnings.simplefilter("ignore", PerformanceWarning)  # they would name lines that the user never wrote
@@ -132,7 +133,7 @@ class Family:
         if candidates[1:]:
             program = best.program.program
             values = {var.name: value for var, value in bind(Signature(program, None), args).values.items()}
-            rounded = {var.name: bucket(work.get(var.name, 0)) for var in variables_of(program)}
+            rounded = {var.name: self.rounded(work.get(var.name, 0)) for var in variables_of(program)}
             sizes = {name: rounded[name] if name in work else x for name, x in values.items() if isinstance(x, int)}
             stored = self._tuned(fixed, candidates, target, rounded, args)
             best = stored or min(

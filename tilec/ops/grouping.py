@@ -1,0 +1,95 @@
+"""`grouped_matmul`, and its custom ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.ops.kernels.grouped_matmul import grouped_rows, grouped_sums
+from tilec.ops.kernels.product import Product
+from tilec.ops.matmul_blocks import families, grouped_configs
+from tilec.ops.multiplying import matmul, require_same_depth
+from tilec.ops.operands import require_one_device, stored, with_aligned_rows
+from tilec.ops.tensors import autocast, dtype_name, require, require_halves
+
+ROWS, SUMS = families(grouped_rows, grouped_configs), families(grouped_sums, grouped_configs)
+
+
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor | None = None) -> Tensor:
+    """As `torch._grouped_mm`. Group g ends before `offsets[g]`, along M, N or K:
+
+    - [M, K] by [groups, K, N] gives [M, N], and [groups, M, K] by [K, N] does too. What no group covers is zero.
+    - [M, K] by [K, N] gives [groups, M, N].
+    """
+    a, b = autocast(a), autocast(b)
+    require_halves("grouped_matmul", {"a": a, "b": b})
+    require(a.dim() in (2, 3) and b.dim() in (2, 3), "grouped_matmul takes tensors of 2 or 3 dimensions")
+    require_same_depth(a, b)
+    if a.dim() == b.dim() == 3:
+        require(offsets is None and a.shape[0] == b.shape[0], "two batches need the same length, and no offsets")
+        return matmul(a, b)
+    is_table = offsets is not None and offsets.dim() == 1 and offsets.dtype in (torch.int32, torch.int64)
+    require(is_table, "offsets must be a vector of integers, with the end of each group")
+    assert offsets is not None
+    require_one_device("grouped_matmul", a, b, offsets)
+    require(all(x.dim() == 2 or x.shape[0] == offsets.shape[0] for x in (a, b)), "each group needs one offset")
+    ends = offsets.to(torch.int32)
+    out: Tensor = (
+        by_rows(b.T, a.mT, ends).T if a.dim() == 3 else by_rows(a, b, ends) if b.dim() == 3 else sums(a, b, ends)
+    )
+    return out
+
+
+@torch.library.custom_op("tilec::grouped_matmul", mutates_args=())
+def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """[M, K] by [groups, K, N]."""
+    out = _rows_output(a, b, ends)
+    if not (a.numel() and b.numel()):
+        return out.zero_()
+    b, b_is_nk = stored(b)
+    product = Product(dtype_name(a), b_is_nk=b_is_nk)
+    ROWS(a.shape[0] // ends.shape[0])((product,), {}, with_aligned_rows(a[None]), b, ends.contiguous(), out)
+    return out
+
+
+@by_rows.register_fake
+def _rows_output(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[2]))
+
+
+@torch.library.custom_op("tilec::grouped_sums", mutates_args=())
+def sums(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """[M, K] by [K, N], with the groups along K."""
+    out = _sums_output(a, b, ends)
+    if not (out.numel() and a.numel()):
+        return out.zero_()
+    operands = with_aligned_rows(a.T[None]), with_aligned_rows(b[None])
+    SUMS(a.shape[0])((Product(dtype_name(a)),), {}, *operands, ends.contiguous(), out)
+    return out
+
+
+@sums.register_fake
+def _sums_output(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty((ends.shape[0], a.shape[0], b.shape[1]))
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate_rows(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, ends = ctx.saved_tensors
+    d_a, d_b = by_rows(d_out, b.mT, ends) if ctx.needs_input_grad[0] else None, None
+    if ctx.needs_input_grad[1]:  # stored as the weights are
+        d_b = sums(d_out.T, a, ends).mT if b.stride(1) == 1 else sums(a.T, d_out, ends)
+    return d_a, d_b, None
+
+
+def _differentiate_sums(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, ends = ctx.saved_tensors
+    d_a = by_rows(b, d_out.mT, ends).T if ctx.needs_input_grad[0] else None
+    return d_a, by_rows(a.T, d_out, ends) if ctx.needs_input_grad[1] else None, None
+
+
+by_rows.register_autograd(_differentiate_rows, setup_context=_remember)
+sums.register_autograd(_differentiate_sums, setup_context=_remember)

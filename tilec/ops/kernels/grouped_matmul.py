@@ -1,0 +1,94 @@
+"""Products over ragged groups. Group g ends before `Ends[g]`, which only the device knows."""
+
+from typing import Any
+
+import tilec.language as T
+from tilec.ops.kernels.product import Product, corner, matrices, shared_tile
+from tilec.ops.kernels.scores import LONGEST, tiles
+
+LISTED = 128  # tiles that a block of the first kernel looks up
+
+
+def grouped_rows(
+    product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256
+) -> Any:
+    """C[rows of g] = A[rows of g] @ B[g]. The rows after the last group are zeros. A first kernel lists the tiles."""
+    M, N, K, groups = T.dynamic("M, N, K, groups")
+    dtype, b_is_nk = product.dtype, product.b_is_nk
+
+    @T.prim_func
+    def grouped_rows_kernel(
+        A: matrices("a", 1, (M, K), dtype),
+        B: matrices("b", None, (K, N), dtype, b_is_nk),
+        Ends: T.Tensor((groups,), "int32"),
+        C: T.Tensor((M, N), dtype),
+    ) -> None:
+        most, steps = tiles(M, block_M) + T.min(T.min(groups, M), LONGEST), tiles(K, block_K)
+        Tiles = T.alloc_global((most, 3), "int32")  # a group, its first row here, and the row after its last
+
+        with T.Kernel(T.ceildiv(most, LISTED), threads=LISTED) as block:
+            tile = block * LISTED + T.get_thread_binding()
+            before, start = T.alloc_var("int32", tile), T.alloc_var("int32", 0)
+            found, top, stop = T.alloc_var("int32", groups), T.alloc_var("int32", M), T.alloc_var("int32", M)
+            for group in T.unroll(groups + 1, unroll_factor=8):
+                end = T.clamp(T.Select(group < groups, Ends[group], M), start, M)
+                count = T.ceildiv(end - start, block_M)
+                if 0 <= before < count:
+                    found, top, stop = group, start + before * block_M, end
+                before, start = before - count, end
+            Tiles[tile, 0], Tiles[tile, 1], Tiles[tile, 2] = found, top, stop
+
+        with T.Kernel(tiles(N, block_N), most, threads=threads) as (col, row):
+            a, b = T.alloc_shared((block_M, block_K), dtype), shared_tile((block_K, block_N), dtype, b_is_nk)
+            acc = T.alloc_fragment((block_M, block_N), "float32")
+            own, first, last, left = Tiles[row, 0], T.clamp(Tiles[row, 1], 0, LONGEST), Tiles[row, 2], col * block_N
+            T.use_swizzle(8)
+            T.clear(acc)
+            for step in T.Pipelined(T.Select(own < groups, steps, 0), num_stages=stages):
+                T.copy(A[0, first, step * block_K], a)
+                T.copy(corner(B, own, step * block_K, left, b_is_nk), b)
+                T.gemm(a, b, acc, transpose_B=b_is_nk)
+            for i, j in T.Parallel(block_M, block_N):
+                if first + i < last:
+                    C[first + i, left + j] = acc[i, j]
+
+    return grouped_rows_kernel
+
+
+def grouped_sums(
+    product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256
+) -> Any:
+    """C[g] = A[rows of g].T @ B[rows of g], which is the gradient of the weights above."""
+    M, N, K, groups = T.dynamic("M, N, K, groups")
+    dtype = product.dtype
+
+    @T.prim_func
+    def grouped_sums_kernel(
+        A: matrices("a", 1, (K, M), dtype),
+        B: matrices("b", 1, (K, N), dtype),
+        Ends: T.Tensor((groups,), "int32"),
+        C: T.Tensor((groups, M, N), dtype),
+    ) -> None:
+        with T.Kernel(tiles(N, block_N), tiles(M, block_M), groups, threads=threads) as (col, row, group):
+            a, b = T.alloc_shared((block_K, block_M), dtype), T.alloc_shared((block_K, block_N), dtype)
+            acc = T.alloc_fragment((block_M, block_N), "float32")
+            top, left = row * block_M, col * block_N
+            start = T.clamp(Ends[group - 1], 0, LONGEST)  # before the first lies a zero
+            length = T.clamp(T.min(Ends[group], K), start, LONGEST) - start
+            T.use_swizzle(8)
+            T.clear(acc)
+            for step in T.Pipelined(length // block_K, num_stages=stages):
+                T.copy(A[0, start + step * block_K, top], a)
+                T.copy(B[0, start + step * block_K, left], b)
+                T.gemm(a, b, acc, transpose_A=True)
+            if length % block_K:
+                T.copy(A[0, start + length - length % block_K, top], a)
+                T.copy(B[0, start + length - length % block_K, left], b)
+                for tile in (a, b):  # both, since the next group's rows may hold NaN
+                    for k, j in T.Parallel(*tile.shape):
+                        if k >= length % block_K:
+                            tile[k, j] = 0
+                T.gemm(a, b, acc, transpose_A=True)
+            T.copy(acc, C[group, top, left])
+
+    return grouped_sums_kernel

@@ -1,0 +1,73 @@
+"""What the matrix products share: how their operands are stored, and what is done to a finished sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tilec.language as T
+from tilec.ops.kernels.formula import Formula
+from tilec.ops.kernels.scores import LOG2E
+
+# The hardware's exponential and reciprocal are far finer than a 16-bit result, in a fifth of the instructions.
+FUNCTIONS = {"sigmoid": lambda x: T.fast_rcp(1 + T.__exp2(T.float32(x) * -LOG2E))}
+
+
+@dataclass(frozen=True)
+class Product:
+    """All that is compiled in. No size and no stride is."""
+
+    dtype: str = "bfloat16"
+    a_is_km: bool = False  # A is stored [K, M]
+    b_is_nk: bool = True  # B is stored [N, K], as a linear layer's weight is
+    batched: bool = False
+    bias: tuple[str, int] | None = None  # its type and rank: [N], or [batch, M, N]
+    epilogue: str = ""
+    captured: tuple[tuple[str, int], ...] = ()
+    keeps: bool = False  # what the epilogue was given is stored too, for the gradient
+
+
+def matrices(name: str, count: Any, shape: Sequence[Any], dtype: str, is_transposed: bool = False) -> Any:
+    """So many matrices, with contiguous rows as stored. A count of None is the tensor's own."""
+    count = T.dynamic(f"{name}_count") if count is None else count
+    strides = T.dynamic(f"{name}_stride"), T.dynamic(f"{name}_pitch"), 1
+    return T.StridedTensor((count, *(shape[::-1] if is_transposed else shape)), strides, dtype)
+
+
+def shared_tile(shape: tuple[int, int], dtype: str, is_transposed: bool) -> Any:
+    return T.alloc_shared(shape[::-1] if is_transposed else shape, dtype)
+
+
+def corner(Matrices: Any, n: Any, row: Any, column: Any, is_transposed: bool) -> Any:
+    """A lone matrix serves the whole batch."""
+    return Matrices[T.min(n, Matrices.shape[0] - 1), *((column, row) if is_transposed else (row, column))]
+
+
+def bias_type(product: Product, batch: Any, M: Any, N: Any) -> Any:
+    dtype, rank = product.bias or (product.dtype, 1)
+    return T.Tensor((N,), dtype) if rank == 1 else matrices("bias", batch, (M, N), dtype)
+
+
+def finisher(product: Product, Bias: Any, Kept: Any, Captured: Sequence[Any], rows: Any) -> Callable[..., None]:
+    """Where a batch has been stacked into one matrix, the epilogue counts within each `rows` of it."""
+    epilogue = Formula(product.epilogue, Captured, FUNCTIONS)
+
+    @T.macro
+    def finish(acc: Any, C: Any, n: Any, top: Any, left: Any) -> None:
+        if product.bias and product.bias[1] == 1:
+            bias = T.alloc_fragment(acc.shape[1:], Bias.dtype)
+            T.copy(Bias[left], bias)
+            for i, j in T.Parallel(*acc.shape):
+                acc[i, j] += bias[j]
+        elif product.bias:
+            for i, j in T.Parallel(*acc.shape):
+                acc[i, j] += Bias[n, top + i, left + j]
+        if product.keeps:
+            T.copy(acc, Kept[n, top, left])
+        if product.epilogue:
+            for i, j in T.Parallel(*acc.shape):
+                acc[i, j] = epilogue(acc[i, j], (top + i) % rows, left + j)
+        T.copy(acc, C[n, top, left])
+
+    return finish

@@ -1,0 +1,167 @@
+"""The custom ops behind `matmul` and `gated_matmul`, on tensors of [batch, rows, columns]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.ops.blocks import Family
+from tilec.ops.kernels.epilogue_backward import epilogue_backward
+from tilec.ops.kernels.gated_matmul import gated_matmul
+from tilec.ops.kernels.matmul import matmul
+from tilec.ops.kernels.product import Product
+from tilec.ops.matmul_blocks import families, gated_configs, matmul_configs
+from tilec.ops.operands import loadable_bias, skew, stored, with_aligned_rows, with_some_depth
+from tilec.ops.tensors import described, dtype_name, require
+
+MATMUL, GATED = families(matmul, matmul_configs), families(gated_matmul, gated_configs)
+BACKWARD = Family(epilogue_backward, lambda *_: [{}])
+
+
+@torch.library.custom_op("tilec::matmul", mutates_args=())
+def forward(
+    a: Tensor, b: Tensor, bias: Tensor | None, captured: Sequence[Tensor], epilogue: str, rows: int, keeps: bool,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The result, and if `keeps`, what the epilogue was given. The epilogue counts within each `rows` rows."""
+    out, kept = _outputs(a, b, bias, captured, epilogue, rows, keeps)
+    if out.numel():
+        a, b = with_some_depth(a, b)
+        (batch, m, n), k = out.shape, a.shape[2]
+        (a, a_is_km), (b, b_is_nk), (bias, kind) = stored(a), stored(b), loadable_bias(bias)
+        product = Product(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps)
+        work = {"M": m, "N": n, "K": k, "batch": batch, "skew": skew(a) | skew(b)}
+        MATMUL(m)((product,), work, a, b, bias, out, kept if keeps else None, rows, *captured)
+    return out, kept
+
+
+@forward.register_fake
+def _outputs(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    captured: Sequence[Tensor],
+    epilogue: str,
+    rows: int,
+    keeps: bool,
+    *_: Any,
+) -> tuple[Tensor, Tensor]:
+    shape = *a.shape[:2], b.shape[2]
+    return a.new_empty(shape), a.new_empty(shape if keeps else (0,))
+
+
+@torch.library.custom_op("tilec::gated_matmul", mutates_args=())
+def gated(
+    a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, deterministic: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For a batch of one. The result, and if `keeps`, the two products."""
+    out, *kept = _gated_outputs(a, gate, up, captured, activation, keeps)
+    if out.numel():
+        (_, up), (a, gate) = with_some_depth(a, up), with_some_depth(a, gate)
+        (_, m, n), k = out.shape, a.shape[2]
+        (a, a_is_km), (gate, b_is_nk) = stored(a), stored(gate)
+        up = with_aligned_rows(up.mT if b_is_nk else up)
+        product = Product(dtype_name(a), a_is_km, b_is_nk, False, None, activation, described(captured), keeps)
+        work = {"M": m, "N": n, "K": k, "skew": skew(a) | skew(gate)}
+        GATED(m)((product,), work, a, gate, up, out, *(kept if keeps else (None, None)), *captured)
+    return out, kept[0], kept[1]
+
+
+@gated.register_fake
+def _gated_outputs(
+    a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = *a.shape[:2], gate.shape[2]
+    return a.new_empty(shape), a.new_empty(shape if keeps else (0,)), a.new_empty(shape if keeps else (0,))
+
+
+@torch.library.custom_op("tilec::epilogue_backward", mutates_args=())
+def backward(
+    d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor], learned: Sequence[int], epilogue: str,
+    rows: int, deterministic: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of `kept` and `up`, and in float32 those of the captured tensors that `learned` numbers."""
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    problem = "the gradient of a captured tensor is summed in no fixed order"
+    require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
+    d_kept, d_up, *sums = gradients = _gradients(d_out, kept, up, captured, learned)
+    for each in sums:
+        each.zero_()
+    if kept.numel():
+        product = Product(dtype_name(kept), epilogue=epilogue, captured=described(captured))
+        tensors = d_out, kept, up, d_kept, None if up is None else d_up
+        matrices = (None if tensor is None else tensor.contiguous().flatten(0, 1) for tensor in tensors)
+        BACKWARD((product, up is not None, tuple(learned)), {}, *matrices, rows, *captured, *sums)
+    return gradients
+
+
+@backward.register_fake
+def _gradients(
+    d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor], learned: Sequence[int], *_: Any
+) -> list[Tensor]:
+    sums = (kept.new_empty(captured[slot].shape, dtype=torch.float32) for slot in learned)
+    return [kept.new_empty(kept.shape), kept.new_empty((0,) if up is None else kept.shape), *sums]
+
+
+def _through_epilogue(
+    ctx: Any, d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    d_kept, d_up, *sums = backward(d_out, kept, up, captured, ctx.learned, *ctx.settings)
+    by_slot = dict(zip(ctx.learned, sums, strict=True))
+    return d_kept, d_up, [by_slot[slot].to(x.dtype) if slot in by_slot else None for slot, x in enumerate(captured)]
+
+
+def _product_like(like: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
+    """a @ b + addend, stored by columns if `like` is, which spares autograd a copy."""
+    if like.stride(1) == 1 and like.stride(2) != 1:
+        return forward(b.mT, a.mT, None if addend is None else addend.mT, [], "", 1, False, False)[0].mT
+    return forward(a, b, addend, [], "", 1, False, False)[0]
+
+
+def _note(ctx: Any, kept: Sequence[Tensor], captured: Sequence[Tensor], *settings: Any) -> None:
+    ctx.mark_non_differentiable(*kept)
+    ctx.set_materialize_grads(False)
+    ctx.learned, ctx.settings = [slot for slot, tensor in enumerate(captured) if tensor.requires_grad], settings
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    a, b, bias, captured, epilogue, rows, _, deterministic = inputs
+    ctx.save_for_backward(a, b, output[1], *captured)
+    ctx.bias = None if bias is None else (bias.dtype, bias.dim())
+    _note(ctx, output[1:], captured, epilogue, rows, deterministic)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Any, ...]:
+    a, b, kept, *captured = ctx.saved_tensors
+    d_a = d_b = d_bias = None
+    d_captured: list[Tensor | None] = [None] * len(captured)
+    if d_out is not None:
+        if ctx.settings[0]:
+            d_out, _unused, d_captured = _through_epilogue(ctx, d_out, kept, None, captured)
+        d_a = _product_like(a, d_out, b.mT) if ctx.needs_input_grad[0] else None
+        d_b = _product_like(b, a.mT, d_out) if ctx.needs_input_grad[1] else None
+        if ctx.needs_input_grad[2]:
+            d_bias = (d_out.sum((0, 1), dtype=torch.float32) if ctx.bias[1] == 1 else d_out).to(ctx.bias[0])
+    return d_a, d_b, d_bias, d_captured, None, None, None, None
+
+
+def _remember_gated(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    a, gate, up, captured, activation, _, deterministic = inputs
+    ctx.save_for_backward(a, gate, up, *output[1:], *captured)
+    _note(ctx, output[1:], captured, activation, 1, deterministic)
+
+
+def _differentiate_gated(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Any, ...]:
+    a, gate, up, kept_gate, kept_up, *captured = ctx.saved_tensors
+    if d_out is None:
+        return None, None, None, [None] * len(captured), None, None, None
+    of_gate, of_up, d_captured = _through_epilogue(ctx, d_out, kept_gate, kept_up, captured)
+    d_a = _product_like(a, of_gate, gate.mT, _product_like(a, of_up, up.mT)) if ctx.needs_input_grad[0] else None
+    d_gate = _product_like(gate, a.mT, of_gate) if ctx.needs_input_grad[1] else None
+    d_up = _product_like(up, a.mT, of_up) if ctx.needs_input_grad[2] else None
+    return d_a, d_gate, d_up, d_captured, None, None, None
+
+
+forward.register_autograd(_differentiate, setup_context=_remember)
+gated.register_autograd(_differentiate_gated, setup_context=_remember_gated)

@@ -1,0 +1,78 @@
+"""`matmul` and `gated_matmul`: they check a call, and put it in the terms of the custom ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.ops import matmul_op
+from tilec.ops.operands import checked_bias, require_one_device
+from tilec.ops.recording import record
+from tilec.ops.tensors import autocast, require, require_halves
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    *,
+    deterministic: bool = False,
+) -> Tensor:
+    """`epilogue(torch.matmul(a, b) + bias, row, column)`, rounded once. docs/matmul.md has the rest."""
+    a, b = autocast(a), autocast(b)
+    require_halves("matmul", {"a": a, "b": b})
+    require_one_device("matmul", a, b, bias)
+    require(a.dim() > 0 and b.dim() > 0, "a and b need at least one dimension each")
+    left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
+    require_same_depth(left, right)
+    sides = zip(left.shape[-3::-1], right.shape[-3::-1], strict=False)
+    require(all(x == y or x == 1 or y == 1 for x, y in sides), "the batch dimensions of a and b do not broadcast")
+    outer, (m, k), n = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
+    batch, shape = math.prod(outer), (*outer, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+    if math.prod(right.shape[:-2]) == 1:  # one matrix serves the batch, whose rows are stacked
+        left, right = left.reshape(1, batch * m, k), right.reshape(1, k, n)
+    else:
+        left, right = left.expand(*outer, m, k).reshape(batch, m, k), right.expand(*outer, k, n).reshape(batch, k, n)
+    bias = checked_bias(bias, shape, (left.shape[0], left.shape[1], n))
+    captured: list[Tensor] = []
+    text = record(epilogue, 3, captured)
+    keeps = epilogue is not None and _needs_gradient(a, b, bias, *captured)
+    captured = [tensor.to(a.device) for tensor in captured]
+    out: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic)[0]
+    return out.view(shape)
+
+
+def gated_matmul(
+    a: Tensor, gate: Tensor, up: Tensor, activation: Callable[..., Any] | None = None, *, deterministic: bool = False
+) -> Tensor:
+    """`activation(a @ gate) * (a @ up)` for two weights of [K, N]. The activation is SiLU unless another is given."""
+    a, gate, up = autocast(a), autocast(gate), autocast(up)
+    require_halves("gated_matmul", {"a": a, "gate": gate, "up": up})
+    require_one_device("gated_matmul", a, gate, up)
+    require(a.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape, "gate and up must be matrices of one shape")
+    require_same_depth(a, gate)
+    captured: list[Tensor] = []
+    text = record(_silu if activation is None else activation, 1, captured)
+    keeps, rows = _needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
+    captured = [tensor.to(a.device) for tensor in captured]
+    out: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic)[0]
+    return out.view(*a.shape[:-1], gate.shape[1])
+
+
+def require_same_depth(a: Tensor, b: Tensor) -> None:
+    if a.shape[-1] != b.shape[-2]:
+        problem = f"rows of {a.shape[-1]} elements cannot be multiplied by columns of {b.shape[-2]}"
+        require(False, problem, "Pass a linear layer's weight as `weight.T`.")
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _silu(x: Any) -> Any:
+    return x * x.sigmoid()

@@ -1,0 +1,92 @@
+"""`scaled_matmul`, and its custom op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.ops.kernels.product import Product
+from tilec.ops.kernels.scaled_matmul import GROUP, LEAST_BOX, Scaling
+from tilec.ops.kernels.scaled_matmul import scaled_matmul as factory
+from tilec.ops.matmul_blocks import families, scaled_configs
+from tilec.ops.multiplying import require_same_depth
+from tilec.ops.operands import checked_bias, loadable_bias, require_one_device, skew, with_aligned_rows, with_some_depth
+from tilec.ops.recording import record
+from tilec.ops.tensors import HALVES, described, dtype_name, require
+
+_EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALED = families(factory, scaled_configs)
+
+
+def scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """`(a * scale_a) @ (b * scale_b)` on 8-bit floats of [M, K] and [K, N], as `torch._scaled_mm`; then as `matmul`.
+
+    `scale_a` has one element, or the shape [M, 1] or [M, K / 128]. `scale_b` has one, or [1, N] or [K / 128, N / 128].
+    """
+    require(a.dtype in _EIGHTS and b.dtype in _EIGHTS, "scaled_matmul takes float8_e4m3fn or float8_e5m2")
+    require(out_dtype in (*HALVES, torch.float32), "out_dtype must be float16, bfloat16 or float32")
+    require(scale_a.dtype == scale_b.dtype == torch.float32, "the scales must be float32")
+    require(a.dim() == b.dim() == 2, "scaled_matmul takes two matrices")
+    require_one_device("scaled_matmul", a, b, scale_a, scale_b, bias)
+    require_same_depth(a, b)
+    (m, k), n = a.shape, b.shape[1]
+    steps, blocks = (k + GROUP - 1) // GROUP, (n + GROUP - 1) // GROUP
+    if scale_a.numel() == 1 or scale_a.shape == (m, 1):
+        scale_a = scale_a.reshape(-1).expand(m)
+    else:
+        require(scale_a.shape == (m, steps), "scale_a must have one element, or the shape [M, 1] or [M, K / 128]")
+    if scale_b.numel() == 1 or scale_b.shape == (1, n):
+        scale_b = scale_b.reshape(-1).expand(n)
+    else:
+        problem = "scale_b must have one element, or the shape [1, N] or [K / 128, N / 128]"
+        require(scale_b.shape == (steps, blocks), problem, "Transpose it along with the weight.")
+    require(
+        not use_fast_accum or scale_a.dim() == scale_b.dim() == 1, "use_fast_accum does not go with scales by block"
+    )
+    captured: list[Tensor] = []
+    text, bias = record(epilogue, 3, captured), checked_bias(bias, (m, n), (1, m, n))
+    captured = [tensor.to(a.device) for tensor in captured]
+    out: Tensor = forward(a, b, scale_a, scale_b, bias, captured, text, out_dtype, use_fast_accum)
+    return out
+
+
+@torch.library.custom_op("tilec::scaled_matmul", mutates_args=())
+def forward(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, captured: Sequence[Tensor],
+    epilogue: str, out_dtype: torch.dtype, fast_accum: bool,
+) -> Tensor:  # fmt: skip
+    """A scale is a matrix if it goes by block, and otherwise a vector."""
+    out = _output(a, b, scale_a, scale_b, bias, captured, epilogue, out_dtype)
+    if out.numel():
+        m, n = out.shape
+        if not a.shape[1]:
+            (a, b), scale_a, scale_b = with_some_depth(a, b), scale_a.new_ones(m), scale_b.new_ones(n)
+        scaling = Scaling(dtype_name(a), dtype_name(b), scale_a.dim() == 2, scale_b.dim() == 2, fast_accum)
+        a, b, (bias, kind) = with_aligned_rows(a[None]), with_aligned_rows(b.T[None]), loadable_bias(bias)
+        if scaling.a_by_block:  # with whole vectors of rows, so that no number of tokens needs a kernel of its own
+            scale_a = torch.nn.functional.pad(scale_a.T, (0, -m % LEAST_BOX)) if m % LEAST_BOX else scale_a.T
+            scale_a = with_aligned_rows(scale_a[None])[0]
+        scale_b = with_aligned_rows(scale_b.T[None])[0] if scaling.b_by_block else scale_b
+        product = Product(dtype_name(out), bias=kind, epilogue=epilogue, captured=described(captured))
+        work = {"M": m, "N": n, "K": a.shape[2], "skew": skew(a) | skew(b)}
+        SCALED(m)((product, scaling), work, a, b, scale_a, scale_b, bias, out[None], *captured)
+    return out
+
+
+@forward.register_fake
+def _output(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, captured: Sequence[Tensor],
+    epilogue: str, out_dtype: torch.dtype, *_: Any,
+) -> Tensor:  # fmt: skip
+    return a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
