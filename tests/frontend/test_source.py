@@ -8,6 +8,7 @@ import pytest
 
 import tilec
 import tilec.language as T
+from tests import checking
 from tests.frontend.tracing import run
 
 SOURCE = '''\
@@ -132,3 +133,27 @@ def test_the_users_own_exception_passes():
         @T.prim_func
         def program():
             raise ValueError("mine")
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_names_of_cpp_and_of_the_generated_code_are_free_to_use(tmp_path, run, target):
+    source = """
+import tilec.language as T
+
+@T.prim_func
+def elect_one(register: T.Tensor((64, 96), "float16"), größe: T.int32, float: T.Tensor((64, 64))):
+    with T.Kernel(1) as threadIdx:
+        shared_memory, DEVICE = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+        T.clear(DEVICE)
+        for warp in T.Pipelined(3, num_stages=2):
+            mbarrier_wait = 32 * warp + threadIdx
+            T.copy(register[0, mbarrier_wait], shared_memory)
+            T.gemm(shared_memory, shared_memory, DEVICE, transpose_B=True)
+        for lane, NULL in T.Parallel(64, 64):
+            tensor_memory, __syncthreads, min, unix = DEVICE[lane, NULL], register[0, 0], register[0, 1], register[0, 2]
+            float[lane, NULL] = tensor_memory + größe + T.min(__syncthreads, min) + unix
+"""
+    (path := tmp_path / "names.py").write_text(source, encoding="utf-8")
+    a = checking.Draw().integers(64, 96)
+    expected = checking.Out(checking.product(a, a.T) + 5 + a[0, :2].min() + a[0, 2])
+    checking.check(run, target, runpy.run_path(str(path))["elect_one"], a, 5, expected)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from tilec.dtypes import DType
 from tilec.errors import Loc, ProgramError
+from tilec.frontend import limits
 from tilec.frontend.diagnostics import error, here
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
@@ -97,6 +98,8 @@ class Builder:
         self.prelude: list[str] = []
         self.may_alias: set[Buffer] = set()
         self.unnamed: set[Var | Buffer] = set()  # these take the first name that the user gives them
+        self.statements = self.macro_depth = 0
+        self.copies = 1  # that the open unrolled loops make of a line
         self.clock = 0  # advances whenever memory may have changed
         # An eager function's caller supplies these: the value of a `T.const`, and what to do at a kernel's start.
         self.constant: Callable[[str, DType], Any] | None = None
@@ -142,6 +145,7 @@ class Builder:
 
     def open(self, kind: ScopeKind, variables: Iterable[Var] = ()) -> Scope:
         self.scope = Scope(kind, here(), self.scope, variables=list(variables))
+        limits.NESTING.check(sum(scope.kind not in ("host", "kernel") for scope in self.scope.lineage()))
         self.visible.update(self.scope.variables)
         self.clock += kind in ("loop", "parallel")  # a later trip sees what this one stores
         return self.scope
@@ -177,6 +181,8 @@ class Builder:
 
     def append(self, *statements: Stmt) -> None:
         """Adds statements whose parts have been checked."""
+        self.statements += len(statements)
+        limits.STATEMENTS.check(self.statements)
         self.scope.statements += statements
         self.clock += not all(isinstance(stmt, Let) for stmt in statements)
 
@@ -218,6 +224,8 @@ class Builder:
 
     def allocate(self, name: str, shape: Iterable[int], dtype: DType, scope: Any) -> Buffer:
         buffer = Buffer.new(name, tuple(shape), dtype, scope, here())
+        if scope != "shared":  # the target limits those, and says by how much
+            limits.ELEMENTS.check(buffer.size)
         self.kernel("an allocation").buffers.add(buffer)
         return buffer
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilec.dtypes import DType, int64
 from tilec.errors import Loc, ProgramError
+from tilec.frontend import limits
 from tilec.frontend.buffers import Element, Tile, Variable
 from tilec.frontend.builder import Builder, active
 from tilec.frontend.diagnostics import error, here, operation, run_program
@@ -276,6 +277,11 @@ def macro(func: Callable[..., Any] | None = None) -> Any:
             place = value.place
             arguments.append(Variable(Load(place.buffer, [builder.snapshot(at) for at in place.args])))
             frame.adopt(name, arguments[-1])
-        return body(*arguments, frame)
+        builder.macro_depth += 1
+        try:
+            limits.MACRO_DEPTH.check(builder.macro_depth)
+            return body(*arguments, frame)
+        finally:
+            builder.macro_depth -= 1
 
     return expand

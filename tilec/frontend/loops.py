@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tilec.errors import Loc
+from tilec.frontend import limits
 from tilec.frontend.annotate import fragment_layout
 from tilec.frontend.builder import Builder
 from tilec.frontend.diagnostics import error, here, hints, operation
@@ -71,7 +72,12 @@ class Range(Loop):
             return
         var = _counter(builder, "i", extent)
         builder.open("loop", [var])
+        outer = builder.copies
+        trips = 1 if self._kind == "serial" else as_int(extent) or 1
+        builder.copies *= min(self._factor or trips, trips)
+        limits.UNROLLED.check(builder.copies)
         yield Scalar(start + var * step)
+        builder.copies = outer
         builder.append(For(var, extent, builder.close(), self._kind, self._stages, self._factor, loc=loc))
 
 

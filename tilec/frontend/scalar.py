@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilec.dtypes import DType, bool_, float32, int32, int64, uint64
+from tilec.frontend import limits
 from tilec.frontend.builder import Moment, active
 from tilec.frontend.diagnostics import error
 from tilec.frontend.element_types import as_dtype, promote
@@ -36,6 +37,8 @@ class Scalar:
     __array_ufunc__ = None  # makes numpy's numbers defer to the reflected operators
 
     def __init__(self, expr: Expr) -> None:
+        limits.OPERATIONS.check(expr.size)
+        limits.FORMULA_DEPTH.check(expr.depth)
         self._expr = expr
         builder = active() if expr.reads_memory else None
         self._moment = None if builder is None else Moment(builder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -22,7 +23,7 @@ class _Loop:
     uses: list[Use]  # writes first, then larger fragments first
     tried: set[Use] = field(default_factory=set)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.stmt.shape)
 
@@ -70,12 +71,11 @@ def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, Fra
         given = loop.stmt.layout and loop.stmt.layout.over(loop.threads)
         if given is not None and given.covers_shape:
             return loop, given, "in the layout that the loop was given"
+    # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.
+    open_uses = ((loop, use) for loop in waiting for use in loop.uses if use.buffer not in context.fragments)
+    least = next((loop.size for loop, use in open_uses if use.buffer.size < loop.size), 0)
     for loop in waiting:
-        # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.
-        larger = (
-            use for other in waiting if other.size > loop.size for use in other.uses if use.buffer.size < other.size
-        )
-        if any(use.buffer not in context.fragments for use in larger):
+        if loop.size < least:
             break
         if found := _layout_from_fragments(loop, context):
             return loop, found[0], f"beside `{found[1].name}`, whose layout it follows"

@@ -47,7 +47,7 @@ ARITY: dict[str, int] = {
 class Expr:
     """An immutable scalar. `==` compares structure; `lt`, `eq` and their kin build conditions."""
 
-    __slots__ = ("_hash", "_key", "args", "dtype", "hi", "lo", "multiple", "reads_memory", "size", "variables")
+    __slots__ = ("_hash", "_key", "args", "depth", "dtype", "hi", "lo", "multiple", "reads_memory", "size", "variables")
 
     def __init__(self, key: object, dtype: DType, args: tuple[Expr, ...], lo: Bound, hi: Bound, multiple: int) -> None:
         self._key = (key, dtype, args)
@@ -58,6 +58,7 @@ class Expr:
         self.lo, self.hi = lo, hi
         self.multiple = multiple  # 0 only for the constant zero
         self.size: int = 1 + sum(arg.size for arg in args)
+        self.depth: int = 1 + max([arg.depth for arg in args], default=0)
         self.reads_memory: bool = any(arg.reads_memory for arg in args)
         self.variables: frozenset[Var] = frozenset().union(*(arg.variables for arg in args))
 

@@ -70,6 +70,10 @@ class Stmt:
         for expr in self.expressions():
             yield from reads_of(expr)
 
+    @functools.cached_property
+    def _accesses(self) -> tuple[Access, ...]:
+        return tuple(self.accesses())
+
     def elements(self) -> Iterator[Load]:
         """Every element that this statement names, whether to read it, to write it or for its address."""
         if self.place_field:
@@ -445,7 +449,7 @@ def redirect(block: Iterable[Stmt], buffers: Mapping[Buffer, Buffer], prefix: tu
 
 
 def accesses(block: Iterable[Stmt]) -> Iterator[Access]:
-    return (access for stmt in walk(block) for access in stmt.accesses())
+    return (access for stmt in walk(block) for access in stmt._accesses)
 
 
 def touched(block: Iterable[Stmt]) -> dict[Buffer, None]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
+from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import (
     ClusterBarrier,
@@ -26,6 +27,8 @@ from tilec.ir.stmt import (
     Barrier,
     Block,
     Collective,
+    For,
+    Forever,
     If,
     Jump,
     Let,
@@ -49,6 +52,7 @@ from tilec.schedule.storage import Storage
 # For each access that some thread may not have seen yet, the ranges of threads that have met since.
 Pending = dict[Touch, frozenset[Threads]]
 FENCED = Threads(0, 0)  # stands among those ranges once the access has passed a proxy fence
+MOST_PENDING = 256  # beyond this a barrier starts afresh, since each access is compared with all that are pending
 
 
 def insert_barriers(body: Block, storage: Storage, context: Context) -> Block:
@@ -63,6 +67,7 @@ def insert_barriers(body: Block, storage: Storage, context: Context) -> Block:
 class _Placer:
     def __init__(self, body: Block, storage: Storage, context: Context) -> None:
         self.context = context
+        self.is_by_hand = synchronises_by_hand(body, context) is not None
         self.taint = divergence(body, context.kernel.thread)
         self.hazards = Hazards(body, self.taint, storage, context)
         self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
@@ -78,6 +83,7 @@ class _Placer:
         self.rewrites: dict[Stmt, Block] = {}
         self._touches: dict[tuple[Stmt, bool], list[Touch]] = {}
         self._at_jumps: list[Pending] = []
+        self._loops: dict[Hashable, tuple[Stmt, Pending]] = {}
 
     def touches(self, stmt: Stmt, parents: tuple[Stmt, ...], whole: bool = True) -> list[Touch]:
         if (stmt, whole) not in self._touches:
@@ -100,6 +106,8 @@ class _Placer:
                 state = self._barrier(stmt, state, threads, result)
                 result += [ProxyFence(loc=stmt.loc)] * (stmt in self.fenced_waits)
                 continue
+            if len(state) > MOST_PENDING and threads == self.context.block and not self.is_by_hand:
+                state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
             is_leaf = not stmt.blocks or isinstance(stmt, Parallel) or self.taint.steers(stmt)
             own = self.touches(stmt, parents, whole=is_leaf)
             # A barrier before a loop is met once; before a range of threads, it is met by the others too.
@@ -154,6 +162,11 @@ class _Placer:
             body, state = self.block(stmt.body, state, inner)
             return replace(stmt, body=body), state
         assert isinstance(stmt, LOOPS)
+        if (key := (stmt, frozenset(state.items()))) not in self._loops:  # or each level would double the work
+            self._loops[key] = self._settled(stmt, state, inner)
+        return self._loops[key]
+
+    def _settled(self, stmt: For | Forever, state: Pending, inner: tuple[Stmt, ...]) -> tuple[Stmt, Pending]:
         while True:
             outer_jumps, self._at_jumps = self._at_jumps, []
             body, out = self.block(stmt.body, state, inner)

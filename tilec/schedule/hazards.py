@@ -94,6 +94,8 @@ class Hazards:
             return max(a.threads.end, b.threads.end) - min(a.threads.first, b.threads.first) > WARPGROUP
         if a.access.indices is None or b.access.indices is None or a.access.buffer is not b.access.buffer:
             return True
+        if any(x.hi < y.lo or y.hi < x.lo for x, y in zip(a.access.indices, b.access.indices, strict=True)):
+            return False
         if (a, b) not in self._known:
             self._known[a, b] = self._threads_meet(a, b)
         return self._known[a, b]

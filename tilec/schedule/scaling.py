@@ -38,7 +38,9 @@ def skip_unit_scaling(body: Block, context: Context) -> Block:
 def _is_chosen(factors: Buffer, loop: Stmt) -> bool:
     """Whether a select or a branch has a say in the factors, through fragments of their own size."""
     sources, steps = {factors}, [stmt for stmt in walk([loop]) if isinstance(stmt, Parallel)]
-    for _ in steps:
+    known = 0
+    while known < len(sources):
+        known = len(sources)
         feeding = [step for step in steps if written([step]) & sources]
         sources |= {buffer for buffer in read(feeding) if buffer.scope == "fragment" and buffer.size == factors.size}
     statements = list(walk(step for step in steps if written([step]) & sources))

@@ -118,13 +118,14 @@ def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
 def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, int]]:
     paths = dict(walk_paths(consumer))
     position = {stmt: number for number, stmt in enumerate(paths)}
+    ends = {outer: position[stmt] for stmt, parents in paths.items() for outer in (*parents, stmt)}
     by_hand = not may_overlay_tiles(consumer, context)
     epilogue = next((number for stmt, number in position.items() if isinstance(stmt, EpilogueStart)), 0)
     live: dict[Buffer, tuple[int, int]] = {}
     for stmt, parents in paths.items():
         # A value may cross a loop's back edge, and ranges of threads run side by side.
         outer = next((parent for parent in parents if isinstance(parent, (*LOOPS, Parallel, OnThreads))), stmt)
-        first, last = position[outer], position[outer] + sum(1 for _ in walk([outer])) - 1
+        first, last = position[outer], ends[outer]
         tiles = [access.buffer.root for access in stmt.accesses() if access.buffer.scope == "shared"]
         if isinstance(stmt, ChannelOp):
             first, tiles = 0, list(stmt.channel.tiles)  # the producer runs ahead from the start

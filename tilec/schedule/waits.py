@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from tilec.errors import Loc
@@ -65,6 +65,7 @@ class _Waits:
     context: Context
     at_once: bool
     hands_over: Callable[[Stmt], bool]
+    _loops: dict[Hashable, tuple[Stmt, InFlight]] = field(default_factory=dict)  # or each level would double the work
 
     def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
         result: list[Stmt] = []
@@ -101,11 +102,13 @@ class _Waits:
 
     def _compound(self, stmt: Stmt, state: InFlight) -> tuple[Stmt, InFlight]:
         if isinstance(stmt, LOOPS):
-            while True:
+            key = stmt, frozenset(state.items())
+            while key not in self._loops:
                 body, out = self.block(stmt.body, state)
                 if (joined := _join(state, out)) == state:
-                    return replace(stmt, body=body), state
+                    self._loops[key] = replace(stmt, body=body), state
                 state = joined
+            return self._loops[key]
         if isinstance(stmt, OnThreads):
             body, out = self.block(stmt.body, {})
             return replace(stmt, body=body + self.drain(out, stmt.loc)), state
