@@ -174,3 +174,23 @@ def test_a_missing_gcc_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(tilec.ToolchainError, match=r"(?s)needs gcc.*apt install g\+\+"):
         nvcc.build(SOURCE, "sm_80")
+
+
+def test_the_cache_keeps_to_its_size_by_dropping_what_was_used_least_recently(cache_folder, monkeypatch):
+    monkeypatch.setenv("TILEC_CACHE_MB", "0.0035")
+    keys, others = [cache.key_of(number) for number in range(4)], cache_folder / "tuning" / "kept.json"
+    others.parent.mkdir(parents=True)
+    others.write_bytes(bytes(9000))
+    for age, key in enumerate(keys[:3]):
+        cache.store(key, bytes(1000))
+        os.utime(cache._path(key), (age, age))
+    assert cache.load(keys[0])
+    cache.store(keys[3], bytes(1000))
+    assert [cache.load(key) is not None for key in keys] == [True, False, True, True] and others.exists()
+
+
+@pytest.mark.parametrize("text", ["2 GB", "-1", "inf", "nan"])
+def test_a_size_limit_that_is_no_number_is_named(builds, monkeypatch, text):
+    monkeypatch.setenv("TILEC_CACHE_MB", text)
+    with pytest.raises(tilec.ToolchainError, match="TILEC_CACHE_MB"):
+        nvcc.build(SOURCE, "sm_80")

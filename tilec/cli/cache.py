@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     note = f"{len(builds) - len(shown):,} older ones are listed by --all." * (len(shown) < len(builds))
     tuned = [(_when(status), _size(status.st_size), path.name) for path, status in tunings.items()]
     for table in (
-        Table("Builds", ("built", "size", "target", "kernels"), rows, note, (1,)),
+        Table("Builds", ("used", "size", "target", "kernels"), rows, note, (1,)),
         Table("Tuning results", ("saved", "size", "file"), tuned, numeric=(1,)),
     ):
         if table.rows:

@@ -10,7 +10,11 @@ import os
 import re
 from pathlib import Path
 
+from tilec.errors import ToolchainError
+
 _FORMAT = "v1"  # entries of another format lie in another folder
+_DEFAULT_MB = 2000
+_LOOKS = 50  # at the size of the folder, while as many bytes as it may hold are written: the keys are random
 _log = logging.getLogger("tilec")
 _enabled = True
 
@@ -60,6 +64,8 @@ def load(key: str) -> bytes | None:
     if checksum != _checksum(key, payload):
         _log.info("the cache entry %s is damaged, and is built again", _path(key))
         return None
+    with contextlib.suppress(OSError):
+        os.utime(_path(key))  # the least recently used go first
     return payload
 
 
@@ -67,7 +73,7 @@ def store(key: str, payload: bytes) -> None:
     """Publishes the entry with one rename, so a reader sees all of it or nothing, and no lock is needed."""
     if not _enabled:
         return
-    path = _path(key)
+    path, limit = _path(key), size_limit()
     private = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,6 +84,30 @@ def store(key: str, payload: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             private.unlink()
+    if int.from_bytes(_checksum(key, b"")) % (limit // _LOOKS + 1) <= len(payload):
+        _shrink_to(limit)
+
+
+def size_limit() -> int:
+    """In bytes."""
+    text = os.environ.get("TILEC_CACHE_MB") or str(_DEFAULT_MB)
+    try:
+        if (limit := int(float(text) * 1e6)) >= 0:
+            return limit
+    except (ValueError, OverflowError):
+        pass
+    raise ToolchainError(f"TILEC_CACHE_MB must be a number of megabytes, such as {_DEFAULT_MB}, but is {text!r}")
+
+
+def _shrink_to(limit: int) -> None:
+    found = []
+    for path in entries():
+        with contextlib.suppress(OSError):  # other processes shrink it too
+            found.append((path.stat(), path))
+    for status, path in sorted(found, key=lambda entry: -entry[0].st_mtime):
+        if (limit := limit - status.st_size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def entries() -> list[Path]:
