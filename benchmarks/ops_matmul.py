@@ -23,6 +23,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import method
 import torch
+import torch._dynamo  # a custom op's first call would import it, in each process
 import torch.nn.functional as F
 from gemm import SHAPES
 
@@ -277,7 +278,7 @@ def _process_of(part, problem):
     """Problems that build the same kernels share a process."""
     rows = problem.size[0]
     if part in ("ten", "layers"):
-        return (rows > 16) + (rows > 256)
+        return sum(rows > most for most in (16, 64, 256, 1024))
     return type(problem), part == "errors", part == "errors" and rows < 16
 
 
@@ -300,13 +301,12 @@ def main():
     parser, parts = argparse.ArgumentParser(usage=__doc__), problems()
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     only, started, shares = parser.parse_args().only, time.perf_counter(), {}
-    if not driver.is_available():
+    if not torch.cuda.device_count():  # this does not start CUDA, which would not survive the fork
         sys.exit("This benchmark needs a GPU.")
     pairs = [(part, problem) for part in only for problem in parts[part]]
     for pair in pairs:
         shares.setdefault(_process_of(*pair), []).append(pair)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch._dynamo"])  # torch is imported once for all
+    context = multiprocessing.get_context("fork")
     with context.Manager() as manager, ProcessPoolExecutor(len(shares), context) as pool:
         all_built, gpu = manager.Barrier(len(shares)), manager.Lock()
         futures = [(share, pool.submit(run_share, share, all_built, gpu)) for share in shares.values()]

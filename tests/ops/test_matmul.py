@@ -59,7 +59,7 @@ def test_every_target_multiplies_with_the_models_choice(on_target):
 @pytest.mark.parametrize("layouts", [*itertools.product((False, True), repeat=2)], ids=str)
 def test_every_block_shape_in_every_layout(on_target, one_block, target, layouts):
     product = matmul_op.Product(a_is_km=layouts[0], b_is_nk=layouts[1])
-    tables = (matmul_blocks.blocks_for(most, parse_target(target), product) for most in matmul_blocks.MOST_ROWS)
+    tables = (matmul_blocks.blocks_for(most, parse_target(target), product) for most in matmul_blocks.MATMUL_ROWS)
     for block in dict.fromkeys(itertools.chain(*tables)):
         one_block(block)
         a, b = normal(block.rows + 8, 328), normal(328, block.columns + 24)

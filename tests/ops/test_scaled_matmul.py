@@ -38,7 +38,7 @@ def test_scales_by_block_on_every_target(on_target):
 
 
 def test_a_tile_of_two_blocks_and_any_number_of_tokens(monkeypatch):
-    hold_to(Block(128, 256, threads=256, pairs=True), monkeypatch)
+    hold_to(Block(128, 256, 128, 256, pairs=True, turns=True), monkeypatch)
     for tokens in (132, 1, 6):
         tensors = operands(tokens, 392, 656)
         assert_near(ops.scaled_matmul(*tensors), exact(*tensors))
@@ -55,7 +55,7 @@ def test_a_tile_of_two_blocks_and_any_number_of_tokens(monkeypatch):
     ],
 )
 def test_other_scales_with_a_bias_and_an_epilogue(kinds, keywords, monkeypatch):
-    hold_to(Block(64, 64), monkeypatch)
+    hold_to(Block(64, 64, 256), monkeypatch)
     (a, b, *scales), bias = operands(70, 136, 200, kinds, (E5, E4)), normal(136)
     out = ops.scaled_matmul(a, b.contiguous(), *scales, bias, lambda x, i, j: x.relu(), **keywords)
     assert out.dtype == keywords.get("out_dtype", torch.bfloat16)
@@ -63,7 +63,7 @@ def test_other_scales_with_a_bias_and_an_epilogue(kinds, keywords, monkeypatch):
 
 
 def test_opcheck_compile_and_empty_operands(monkeypatch):
-    hold_to(Block(64, 64), monkeypatch)
+    hold_to(Block(64, 64, 256), monkeypatch)
     tensors = operands(20, 136, 256)
     # The check of the schema compares 8-bit floats, which torch cannot.
     checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"

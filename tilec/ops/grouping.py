@@ -7,12 +7,13 @@ from torch import Tensor
 
 from tilec.ops.kernels.grouped_matmul import grouped_rows, grouped_sums
 from tilec.ops.kernels.product import Product
-from tilec.ops.matmul_blocks import families, grouped_configs
+from tilec.ops.matmul_blocks import GROUPED_ROWS, families, grouped_configs, listing_configs
 from tilec.ops.multiplying import matmul, require_same_depth
 from tilec.ops.operands import require_one_device, stored, with_aligned_rows
 from tilec.ops.tensors import autocast, dtype_name, require, require_halves
 
-ROWS, SUMS = families(grouped_rows, grouped_configs), families(grouped_sums, grouped_configs)
+ROWS = families(grouped_rows, listing_configs, GROUPED_ROWS)
+SUMS = families(grouped_sums, grouped_configs, GROUPED_ROWS)
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor | None = None) -> Tensor:

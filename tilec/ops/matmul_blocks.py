@@ -1,20 +1,24 @@
-"""The block shapes among which the matrix products choose."""
+"""The block shapes among which the matrix products choose.
+
+Each table goes by the most rows that its lists are tried for. A list costs time when it is first used, and so is short.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
+from tilec.hardware.mma import WGMMA_M
 from tilec.hardware.targets import RESERVED_SHARED, WARP, Feature, Target
 from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.product import Product
-from tilec.ops.kernels.scaled_matmul import GROUP, Scaling
+from tilec.ops.kernels.scaled_matmul import Scaling
 
 _FEWEST_ROWS = 16
 _MOST_STAGES = 8
 _STORE_BYTES = 4096  # a warp's buffers for its stores
-_PANEL = 64  # columns of a tile that is stored [K, N] come in multiples of this, or in one power of two
 _STEPS_IN_AN_OCTAVE = 32
 
 
@@ -25,27 +29,49 @@ class Block(NamedTuple):
     threads: int = 128
     parts: int = 1
     pairs: bool = False  # of blocks, which share their loads
+    turns: bool = False  # the warpgroups take them
 
 
-# By the most rows that they are tried for. Every list costs time when it is first used, and so is short.
-Blocks = Mapping[float, Sequence[Block]]
-_ANY = float("inf")
-MOST_ROWS = 16, 256, _ANY
-_HOPPER: Blocks = {
-    16: [Block(16, 32, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)],
-    256: [Block(64, 64, 128), Block(64, 128), Block(128, 128, 64, 256)],
-    _ANY: [Block(128, 256, 64, 256), Block(128, 128, 64, 256), Block(64, 128), Block(64, 128, parts=4)],
+Table = Mapping[float, Sequence[Block]]
+
+# fmt: off
+# These two are the blocks with which the cost model did best on an H200. docs/matmul.md says on what.
+_LINEAR: Table = {inf: [Block(128, 256, 64, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)]}
+_SCALED: Table = {inf: [Block(64, 64, 256), Block(128, 128, 256, 256)]}
+# A tile whose last dimension is not K is loaded in panels of 64.
+_TRANSPOSED: Table = {
+    16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 64, 128, parts=4), Block(16, 128, 128, parts=3)],
+    32: [Block(32, 64, 128), Block(32, 128, 128), Block(32, 128, 128, parts=2), Block(32, 128, 128, parts=4)],
+    256: [Block(64, 64, 128), Block(64, 128), Block(64, 256), Block(64, 128, parts=4), Block(128, 128, 64, 256),
+          Block(128, 256, 64, 256)],
+    inf: [Block(64, 128), Block(64, 128, parts=4), Block(128, 64, 128, 256), Block(128, 128, 64, 256),
+          Block(128, 192, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
 }
-_BLACKWELL: Blocks = {
-    16: [Block(16, 32, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)],
-    256: [Block(64, 64, 128), Block(128, 128), Block(128, 256), Block(128, 128, parts=4)],
-    _ANY: [Block(128, 256, 64, 256, pairs=True), Block(128, 256, 64, 256), Block(128, 128), Block(128, 64, parts=4)],
+_GATED: Table = {  # the columns of both weights together
+    16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 256)],
+    32: [Block(32, 128, 128), Block(32, 256)],
+    256: [Block(64, 64, 128), Block(64, 128), Block(64, 256), Block(128, 128, 64, 256), Block(128, 256, 64, 256)],
+    inf: [Block(64, 128), Block(128, 128, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
 }
-_OTHERS: Blocks = {
-    16: [Block(16, 32, 256), Block(16, 128), Block(16, 64, 128, parts=4)],
-    256: [Block(64, 64), Block(64, 128), Block(128, 128, 32), Block(64, 64, parts=4)],
-    _ANY: [Block(128, 256, 32, 256), Block(128, 128, 32), Block(64, 64), Block(64, 64, parts=4)],
+_GROUPED: Table = {32: [Block(64, 256)], inf: [Block(128, 256, 64, 256)]}  # by the rows of an average group
+# No block below has been timed.
+_BLACKWELL: Table = {
+    16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)],
+    256: [Block(64, 64, 128), Block(128, 128), Block(128, 256, 64, 256), Block(128, 128, parts=4)],
+    inf: [Block(128, 64), Block(128, 64, parts=4), Block(128, 128), Block(128, 256, 64, 256),
+          Block(128, 256, 64, 256, pairs=True)],
 }
+_OTHERS: Table = {
+    16: [Block(16, 64, 128), Block(16, 128), Block(16, 64, 128, parts=4)],
+    256: [Block(64, 64), Block(64, 128), Block(64, 64, parts=4), Block(128, 128, 32)],
+    inf: [Block(64, 64), Block(64, 64, parts=4), Block(128, 128, 32), Block(128, 256, 32, 256)],
+}
+_OTHERS_SCALED: Table = {16: [Block(16, 64, 128)], inf: [Block(64, 64, 128), Block(128, 128, 128, 256)]}
+_OTHERS_GROUPED: Table = {32: [Block(32, 128)], inf: [Block(128, 128, 32)]}
+# fmt: on
+MATMUL_ROWS = sorted({*_LINEAR, *_TRANSPOSED, *_BLACKWELL, *_OTHERS})
+GATED_ROWS, SCALED_ROWS = sorted({*_GATED, *_OTHERS}), sorted({*_SCALED, *_OTHERS_SCALED})
+GROUPED_ROWS = sorted(_GROUPED)
 
 
 def rounded(size: int) -> int:
@@ -58,15 +84,22 @@ def rounded(size: int) -> int:
     return size if size < step else -(-size // step) * step
 
 
-def families(factory: Callable[..., Any], configs: Callable[..., Sequence[Config]]) -> Callable[[int], Family]:
+def families(
+    factory: Callable[..., Any], configs: Callable[..., Sequence[Config]], bounds: Sequence[float]
+) -> Callable[[int], Family]:
     """The family for a product of so many rows."""
-    by_rows = {most: Family(factory, functools.partial(configs, most), rounded) for most in MOST_ROWS}
+    by_rows = {most: Family(factory, functools.partial(configs, most), rounded) for most in bounds}
     return lambda rows: next(family for most, family in by_rows.items() if rows <= most)
 
 
-def blocks_for(most: float, target: Target, product: Product) -> list[Block]:
-    table = _HOPPER if target.has(Feature.WGMMA) else _BLACKWELL if target.has(Feature.TCGEN05) else _OTHERS
-    return [x for x in table[most] if product.b_is_nk or x.columns % _PANEL == 0 or _PANEL % x.columns == 0]
+def _listed(table: Table, rows: float) -> Sequence[Block]:
+    return next(blocks for most, blocks in table.items() if rows <= most)
+
+
+def blocks_for(rows: float, target: Target, product: Product) -> Sequence[Block]:
+    if target.has(Feature.WGMMA):
+        return _listed(_LINEAR if product.b_is_nk and not product.a_is_km else _TRANSPOSED, rows)
+    return _listed(_BLACKWELL if target.has(Feature.TCGEN05) else _OTHERS, rows)
 
 
 def config_of(block: Block, target: Target, item_bytes: int = 2) -> dict[str, Any]:
@@ -89,31 +122,30 @@ def matmul_config(block: Block, target: Target) -> Config:
     return config | {"parts": block.parts, "starts_early": target.has(Feature.TMA)}
 
 
-def matmul_configs(most: float, target: Target, product: Product) -> list[Config]:
-    return [matmul_config(block, target) for block in blocks_for(most, target, product)]
+def matmul_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    return [matmul_config(block, target) for block in blocks_for(rows, target, product)]
 
 
-def gated_configs(most: float, target: Target, product: Product) -> list[Config]:
-    """Each weight takes half of a block's columns."""
-    blocks = (x for x in blocks_for(most, target, product) if x.parts == 1 and x.columns in (32, 64, 128, 256))
-    return [config_of(block, target) | {"block_N": block.columns // 2} for block in blocks]
+def gated_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    blocks = _listed(_GATED, rows) if target.has(Feature.WGMMA) else blocks_for(rows, target, product)
+    return [config_of(block, target) | {"block_N": block.columns // 2} for block in blocks if block.parts == 1]
 
 
 def scaled_config(block: Block, target: Target) -> Config:
-    config = config_of(block._replace(depth=GROUP), target, item_bytes=1)
-    del config["block_K"]
+    config = config_of(block, target, item_bytes=1)
+    config["pass_configs"] |= {"tilec.take_turns": block.turns, "tilec.swap_operands": block.rows < WGMMA_M}
     return config
 
 
-def scaled_configs(most: float, target: Target, product: Product, scaling: Scaling) -> list[Config]:
-    blocks = [Block(64, 64), Block(64, 128)] + [Block(128, 128, threads=256)] * (most > 16)
-    if target.has(Feature.WGMMA) and most == _ANY:
-        blocks += [Block(128, 256, threads=256)]
-    return [scaled_config(block, target) for block in blocks]
+def scaled_configs(rows: float, target: Target, product: Product, scaling: Scaling) -> list[Config]:
+    return [scaled_config(x, target) for x in _listed(_SCALED if target.has(Feature.WGMMA) else _OTHERS_SCALED, rows)]
 
 
-def grouped_configs(most: float, target: Target, product: Product) -> list[Config]:
-    """One each, by the rows of an average group: the cost model does not know the groups' sizes."""
-    if not (target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)):
-        return [config_of({16: Block(32, 128), 256: Block(64, 128), _ANY: Block(128, 128, 32)}[most], target)]
-    return [config_of(Block(64, 256) if most == 16 else Block(128, 256, 64, 256), target)]
+def grouped_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    """One each, since the cost model does not know the groups' sizes."""
+    table = _GROUPED if target.has(Feature.WGMMA) or target.has(Feature.TCGEN05) else _OTHERS_GROUPED
+    return [config_of(block, target) for block in _listed(table, rows)]
+
+
+def listing_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    return [{**config, "starts_early": target.has(Feature.TMA)} for config in grouped_configs(rows, target, product)]

@@ -11,11 +11,11 @@ from tilec.ops.kernels.epilogue_backward import epilogue_backward
 from tilec.ops.kernels.gated_matmul import gated_matmul
 from tilec.ops.kernels.matmul import matmul
 from tilec.ops.kernels.product import Product
-from tilec.ops.matmul_blocks import families, gated_configs, matmul_configs
+from tilec.ops.matmul_blocks import GATED_ROWS, MATMUL_ROWS, families, gated_configs, matmul_configs
 from tilec.ops.operands import loadable_bias, skew, stored, with_aligned_rows, with_some_depth
 from tilec.ops.tensors import described, dtype_name, require
 
-MATMUL, GATED = families(matmul, matmul_configs), families(gated_matmul, gated_configs)
+MATMUL, GATED = families(matmul, matmul_configs, MATMUL_ROWS), families(gated_matmul, gated_configs, GATED_ROWS)
 BACKWARD = Family(epilogue_backward, lambda *_: [{}])
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scaled_matmul import GROUP, LEAST_BOX, Scaling
 from tilec.ops.kernels.scaled_matmul import scaled_matmul as factory
-from tilec.ops.matmul_blocks import families, scaled_configs
+from tilec.ops.matmul_blocks import SCALED_ROWS, families, scaled_configs
 from tilec.ops.multiplying import require_same_depth
 from tilec.ops.operands import checked_bias, loadable_bias, require_one_device, skew, with_aligned_rows, with_some_depth
 from tilec.ops.recording import record
 from tilec.ops.tensors import HALVES, described, dtype_name, require
 
 _EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
-SCALED = families(factory, scaled_configs)
+SCALED = families(factory, scaled_configs, SCALED_ROWS)
 
 
 def scaled_matmul(

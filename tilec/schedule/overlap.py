@@ -28,7 +28,8 @@ def take_turns(body: Block, context: Context) -> Block:
         if len(issues) > 1 and "rotate" in context.taken:
             turns = [(issues[0], issues[-1] + 1)]
         elif _is_promoted(loop, issues):
-            turns = [(issue, issue + 1) for issue in issues]
+            firsts, ends = ([n for n in issues if n + side not in issues] for side in (-1, 1))
+            turns = [(first, last + 1) for first, last in zip(firsts, ends, strict=True)]
         else:
             continue
         held = tuple(stmt for first, end in turns for stmt in loop.body[first:end])
@@ -45,9 +46,8 @@ def take_turns(body: Block, context: Context) -> Block:
 
 
 def _is_promoted(loop: For, issues: list[int]) -> bool:
-    """Whether each GEMM starts afresh in one accumulator, which the threads take over before the next."""
-    gemms = [stmt for at in issues if isinstance(stmt := loop.body[at], Gemm)]
-    return len({gemm.c for gemm in gemms}) == 1 and all(gemm.clear == TRUE for gemm in gemms)
+    """Whether each GEMM starts afresh, so that the threads must take over its result within the trip."""
+    return all(isinstance(gemm := loop.body[at], Gemm) and gemm.clear == TRUE for at in issues)
 
 
 def hold_waits(body: Block, context: Context) -> Block:

@@ -29,6 +29,7 @@ from tilec.ir.stmt import (
     walk_paths,
 )
 from tilec.layout.fragment import FragmentLayout
+from tilec.schedule.idle_groups import idle_gemms
 from tilec.schedule.warp_stores import ROWS, store_by_warps
 from tilec.selection.copies import only_store
 
@@ -61,7 +62,9 @@ def store_ragged_rows(body: Block, context: Context) -> Block:
         copies = [step for step in steps if isinstance(step, TensorCopy) and step.tensor.buffer is tensor]
         if copies:
             context.remarks.applied("warp_stores", loop.loc, "the lanes copy a piece that this condition cuts")
-            body = replace_statements(whole, {copy: _copied_above_cut(copy, cut, context) for copy in copies})
+            idle = idle_gemms(loop, cut.condition, body, context)
+            cut_copies = {copy: _copied_above_cut(copy, cut, context) for copy in copies}
+            body = replace_statements(whole, {**cut_copies, **idle})
 
 
 def _cut_of(loop: Parallel) -> _Cut | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilec.autotuner.model.rates import SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
@@ -15,7 +16,10 @@ class Duration(NamedTuple):
     bound: str  # what takes the longest
 
 
-def duration(load: Workload, rates: Rates, fit: Fit) -> Duration:
+def duration(load: Workload, rates: Rates, fit: Fit, follows: bool = False) -> Duration:
+    """`follows` if an earlier kernel of the same program comes before it."""
+    if follows and load.starts_early and not load.has_producer:  # its blocks are waiting when that one ends
+        fit = replace(fit, early_launch=0, block=0)
     launch = (fit.early_launch if load.starts_early else fit.launch) + fit.cluster * (load.cluster > 1)
     if not load.tiles:
         return Duration(launch, "launch")

@@ -105,7 +105,7 @@ class Planned:
 
         known = {v: int(sizes[v.name]) for v in variables_of(self.program) if v.name in sizes and v.dtype.is_integer}
         loads = [measure(plan, context, rates, known) for plan, context in self._plans]
-        durations = [duration(load, rates, FITTED) for load in loads]
+        durations = [duration(load, rates, FITTED, follows=at > 0) for at, load in enumerate(loads)]
         longest, cycle = durations.index(max(durations)), 1e3 / rates.hertz
         return Estimate(
             ms=sum(each.cycles for each in durations) * cycle,

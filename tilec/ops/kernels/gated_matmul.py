@@ -4,7 +4,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula, captured_types
-from tilec.ops.kernels.product import FUNCTIONS, Product, corner, matrices, shared_tile
+from tilec.ops.kernels.product import FUNCTIONS, Product, corner, inwards, matrices, shared_tile
 from tilec.ops.kernels.scores import tiles
 
 
@@ -30,7 +30,7 @@ def gated_matmul(
             a = shared_tile((block_M, block_K), dtype, a_is_km)
             w_gate, w_up = (shared_tile((block_K, block_N), dtype, b_is_nk) for _ in range(2))
             gate, up = (T.alloc_fragment((block_M, block_N), "float32") for _ in range(2))
-            top, left = row * block_M, col * block_N
+            top, left = inwards(row, block_M, M), inwards(col, block_N, N)
             T.use_swizzle(8)
             T.clear(gate)
             T.clear(up)

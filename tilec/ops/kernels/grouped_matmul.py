@@ -10,8 +10,9 @@ LISTED = 128  # tiles that a block of the first kernel looks up
 
 
 def grouped_rows(
-    product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256
-) -> Any:
+    product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256,
+    starts_early: bool = False,
+) -> Any:  # fmt: skip
     """C[rows of g] = A[rows of g] @ B[g]. The rows after the last group are zeros. A first kernel lists the tiles."""
     M, N, K, groups = T.dynamic("M, N, K, groups")
     dtype, b_is_nk = product.dtype, product.b_is_nk
@@ -28,6 +29,9 @@ def grouped_rows(
 
         with T.Kernel(T.ceildiv(most, LISTED), threads=LISTED) as block:
             tile = block * LISTED + T.get_thread_binding()
+            if starts_early:
+                T.pdl_trigger()
+                T.pdl_sync()
             before, start = T.alloc_var("int32", tile), T.alloc_var("int32", 0)
             found, top, stop = T.alloc_var("int32", groups), T.alloc_var("int32", M), T.alloc_var("int32", M)
             for group in T.unroll(groups + 1, unroll_factor=8):

@@ -7,7 +7,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.product import Product, bias_type, corner, finisher, matrices, shared_tile
+from tilec.ops.kernels.product import Product, bias_type, corner, finisher, inwards, matrices, shared_tile
 from tilec.ops.kernels.scores import tiles
 
 JOINED = 4, 128  # a tile of the second kernel
@@ -40,7 +40,7 @@ def matmul(
             a, b = shared_tile((block_M, block_K), dtype, a_is_km), shared_tile((block_K, block_N), dtype, b_is_nk)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             n, part = (layer // parts, layer % parts) if parts > 1 else (layer, 0)
-            top, left = row * block_M, col * block_N
+            top, left = inwards(row, block_M, M), inwards(col, block_N, N)
             T.use_swizzle(8)
             T.clear(acc)
             for step in T.Pipelined(part * steps // parts, (part + 1) * steps // parts, num_stages=stages):

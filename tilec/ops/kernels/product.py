@@ -8,8 +8,9 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula
-from tilec.ops.kernels.scores import LOG2E
+from tilec.ops.kernels.scores import LOG2E, tiles
 
+ALIGNMENT = 8  # elements; a box of 16-bit ones starts at a multiple of this
 # The hardware's exponential and reciprocal are far finer than a 16-bit result, in a fifth of the instructions.
 FUNCTIONS = {"sigmoid": lambda x: T.fast_rcp(1 + T.__exp2(T.float32(x) * -LOG2E))}
 
@@ -42,6 +43,14 @@ def shared_tile(shape: tuple[int, int], dtype: str, is_transposed: bool) -> Any:
 def corner(Matrices: Any, n: Any, row: Any, column: Any, is_transposed: bool) -> Any:
     """A lone matrix serves the whole batch."""
     return Matrices[T.min(n, Matrices.shape[0] - 1), *((column, row) if is_transposed else (row, column))]
+
+
+def inwards(tile: Any, block: int, length: Any) -> Any:
+    """A tile's first index. The last one moves back over its neighbour, and the two store the same values there.
+
+    TMA takes four times as long over a row beyond the tensor's end as over a real one.
+    """
+    return T.min(tile * block, T.max(tiles(length, ALIGNMENT) * ALIGNMENT - block, 0))
 
 
 def bias_type(product: Product, batch: Any, M: Any, N: Any) -> Any:

@@ -4,12 +4,13 @@ The tensor cores keep only about 14 bits of such a sum. So each 128 of K start a
 accumulator.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.product import Product, bias_type, finisher, matrices
+from tilec.ops.kernels.product import Product, bias_type, finisher, inwards, matrices
 from tilec.ops.kernels.scores import tiles
 
 GROUP = 128
@@ -34,9 +35,10 @@ def scale_along(dim: int, Scale: Any, first: Any, acc: Any) -> None:
 
 
 def scaled_matmul(
-    product: Product, scaling: Scaling, block_M: int = 128, block_N: int = 256, stages: int = 4, threads: int = 256
-) -> Any:
-    """`block_N` divides 128, or is a multiple of it. The product's type is that of C.
+    product: Product, scaling: Scaling, block_M: int = 128, block_N: int = 256, block_K: int = GROUP, stages: int = 4,
+    threads: int = 256,
+) -> Any:  # fmt: skip
+    """`block_N` divides 128, or is a multiple of it, and `block_K` is 128, 256 or 512. The product's type is that of C.
 
     Scales by block are stored [K / 128, M or more] and [N / 128, K / 128].
     """
@@ -44,7 +46,7 @@ def scaled_matmul(
     a_scales = ((T.ceildiv(K, GROUP), rows), (a_pitch, 1)) if scaling.a_by_block else ((M,), (a_pitch,))
     b_scales = ((T.ceildiv(N, GROUP), T.ceildiv(K, GROUP)), (b_pitch, 1)) if scaling.b_by_block else ((N,), (b_pitch,))
     width = block_N if scaling.fast_accum else min(block_N, GROUP)
-    slices = tuple(range(block_N // width))
+    slices, groups = tuple(range(block_N // width)), tuple(range(block_K // GROUP))
 
     @T.prim_func
     def scaled_matmul_kernel(
@@ -57,31 +59,37 @@ def scaled_matmul(
         *Captured: captured_types(product.captured),
     ) -> None:
         with T.Kernel(tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):
-            a, b = T.alloc_shared((block_M, GROUP), A.dtype), T.alloc_shared((block_N, GROUP), B.dtype)
-            scale_a, scale_b = T.alloc_shared(block_M, "float32"), T.alloc_shared((len(slices), LEAST_BOX), "float32")
-            acc, part = T.alloc_fragment((block_M, block_N), "float32"), T.alloc_fragment((block_M, width), "float32")
-            scales = [T.alloc_fragment(block_M, "float32") for _ in slices]
-            top, left = row * block_M, col * block_N
+            a, b = T.alloc_shared((block_M, block_K), A.dtype), T.alloc_shared((block_N, block_K), B.dtype)
+            scale_a = T.alloc_shared((len(groups), block_M), "float32")
+            scale_b = T.alloc_shared((len(slices), LEAST_BOX), "float32")
+            acc = T.alloc_fragment((block_M, block_N), "float32")
+            parts = [T.alloc_fragment((block_M, width), "float32") for _ in groups]
+            scales = [[T.alloc_fragment(block_M, "float32") for _ in groups] for _ in slices]
+            top, left = inwards(row, block_M, M), col * block_N
             T.use_swizzle(8)
             T.clear(acc)
-            for step in T.Pipelined(tiles(K, GROUP), num_stages=stages):
-                T.copy(A[0, top, step * GROUP], a)
-                T.copy(B[0, left, step * GROUP], b)
+            for step in T.Pipelined(tiles(K, block_K), num_stages=stages):
+                first = step * len(groups)
+                T.copy(A[0, top, step * block_K], a)
+                T.copy(B[0, left, step * block_K], b)
                 if scaling.a_by_block:
-                    T.copy(ScaleA[step, top], scale_a)
+                    T.copy(ScaleA[first, top], scale_a)
                 if scaling.b_by_block:
-                    T.copy(ScaleB[left // GROUP, step // LEAST_BOX * LEAST_BOX], scale_b)
+                    T.copy(ScaleB[left // GROUP, first // LEAST_BOX * LEAST_BOX], scale_b)
                 if scaling.fast_accum:
                     T.gemm(a, b, acc, transpose_B=True)
                 for n in () if scaling.fast_accum else slices:
-                    T.gemm(a, b[n * width : (n + 1) * width, :], part, transpose_B=True, clear_accum=True)
-                    if n == 0:  # under the GEMM
+                    for g in groups:
+                        along_n, along_k = slice(n * width, (n + 1) * width), slice(g * GROUP, (g + 1) * GROUP)
+                        T.gemm(a[:, along_k], b[along_n, along_k], parts[g], transpose_B=True, clear_accum=True)
+                    if n == 0:  # under the GEMMs
                         for i in T.Parallel(block_M):
-                            for each in slices:
-                                of_b = scale_b[each, step % LEAST_BOX] if scaling.b_by_block else 1.0
-                                scales[each][i] = of_b * (scale_a[i] if scaling.a_by_block else 1.0)
-                    for i, j in T.Parallel(block_M, width):
-                        acc[i, n * width + j] += part[i, j] * scales[n][i]
+                            for each, g in itertools.product(slices, groups):
+                                of_b = scale_b[each, first % LEAST_BOX + g] if scaling.b_by_block else 1.0
+                                scales[each][g][i] = of_b * (scale_a[g, i] if scaling.a_by_block else 1.0)
+                    for g in groups:
+                        for i, j in T.Parallel(block_M, width):
+                            acc[i, n * width + j] += parts[g][i, j] * scales[n][g][i]
             if not scaling.a_by_block:
                 scale_along(0, ScaleA, top, acc)
             if not scaling.b_by_block:
