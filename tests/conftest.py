@@ -13,6 +13,7 @@ from tilec.hardware.targets import Feature
 from tilec.runtime import arrays, driver, memory
 
 _ALIGNMENT = 256
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX would take most of the card
 
 
 def pytest_collection_modifyitems(items):

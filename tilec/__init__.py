@@ -28,6 +28,7 @@ __all__ = [
     "ArgumentError",
     "DataType",
     "DeviceError",
+    "ExportError",
     "Fragment",
     "JITKernel",
     "Layout",
@@ -55,6 +56,7 @@ __all__ = [
     "enable_cache",
     "is_cache_enabled",
     "jit",
+    "load",
     "next_power_of_2",
     "par_compile",
     "profile",
@@ -65,6 +67,7 @@ __all__ = [
 _MODULES = ("autotuner", "comparing", "explain", "language", "layout", "measuring", "ops", "profiler", "sim", "testing")
 _HOMES = {
     "DataType": "language:dtype",
+    "ExportError": "runtime.export.folder",
     "Fragment": "layout",
     "JITKernel": "runtime.kernel",
     "Layout": "layout",
@@ -82,6 +85,7 @@ _HOMES = {
     "enable_cache": "toolchain.cache",
     "is_cache_enabled": "toolchain.cache",
     "jit": "runtime.jit",
+    "load": "runtime.export.loading",
     "par_compile": "runtime.api",
     "profile": "measuring",
 }
@@ -95,6 +99,8 @@ if _typing.TYPE_CHECKING:
     from tilec.measuring import bench, check, profile
     from tilec.profiler import Profiler, TensorSupplyType
     from tilec.runtime.api import JITKernel, PassConfigKey, compile, par_compile
+    from tilec.runtime.export.folder import ExportError
+    from tilec.runtime.export.loading import load
     from tilec.runtime.jit import jit
     from tilec.runtime.tensor_map import TensorMap
     from tilec.toolchain.cache import disable_cache, enable_cache, is_cache_enabled

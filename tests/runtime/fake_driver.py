@@ -171,6 +171,23 @@ class FakeDriver:
             return INVALID_CONTEXT
         device[0] = CONTEXTS.index(self.context)
 
+    @exported(POINTER(c_uint64))
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.context or 0
+
+    @exported(c_uint64, POINTER(c_uint64))
+    def cuCtxGetId(self, context, number):
+        number[0] = context
+
+    @exported(c_uint64, POINTER(c_uint64))
+    def cuStreamGetCtx(self, stream, context):
+        context[0] = CONTEXTS[0]
+        return not stream and INVALID_CONTEXT
+
+    @exported(c_uint64)
+    def cuStreamSynchronize(self, stream):
+        self.queries.append(f"wait for {stream}")
+
     @exported()
     def cuCtxSynchronize(self):
         return not self.context and INVALID_CONTEXT
@@ -194,6 +211,10 @@ class FakeDriver:
         return not self.context and INVALID_CONTEXT
 
     cuMemcpyDtoH = cuMemcpyHtoD
+
+    @exported(c_void_p, c_void_p, c_size_t, c_uint64)
+    def cuMemcpyDtoHAsync(self, destination, source, nbytes, stream):
+        ctypes.memmove(destination, source, nbytes)
 
     @exported(POINTER(c_uint64), c_void_p)
     def cuModuleLoadData(self, module, image):

@@ -23,10 +23,10 @@ from tilec.ir.expr import Expr, Var
 from tilec.ir.program import Program
 from tilec.ir.taint import Taint
 from tilec.runtime import timing
-from tilec.runtime.arrays import HOST, describe, device_of, is_tensor
+from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_traced
 from tilec.runtime.formulas import evaluate, show
-from tilec.runtime.kernel import KernelParam
 from tilec.runtime.profiler import _copy, _listed
+from tilec.runtime.runnable import KernelParam
 from tilec.runtime.signature import Call, Signature
 from tilec.runtime.supply import SupplyError, TensorSupplyType, require_torch
 
@@ -97,6 +97,8 @@ class Case:
         self.sizes: dict[str, Any] = {**settings.sizes, **bucket}
         if self._given is not None:
             self.sizes = self._sizes_of(self._given) | dict(bucket)
+            if any(map(is_traced, self._given)):  # under jax.jit there are shapes, and no values
+                self.sizes, self._given = {**settings.sizes, **self.sizes}, None
         elif settings.supply_prog and not self.sizes.keys() >= set(names):
             self.sizes = self._sizes_of(self._inputs)
 

@@ -5,6 +5,7 @@ Their programs are in `tilec.ops.kernels`. They are there to be read and copied,
 
 from tilec.ops.attending import attention
 from tilec.ops.blocks import options
+from tilec.ops.custom import custom_op
 from tilec.ops.decoding import decode_attention
 from tilec.ops.grouping import grouped_matmul
 from tilec.ops.hugging_face import register_with_transformers
@@ -13,6 +14,7 @@ from tilec.ops.scaling import scaled_matmul
 
 __all__ = [
     "attention",
+    "custom_op",
     "decode_attention",
     "gated_matmul",
     "grouped_matmul",

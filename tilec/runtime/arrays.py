@@ -60,8 +60,22 @@ def is_cupy(value: object) -> bool:
     return (cupy := sys.modules.get("cupy")) is not None and isinstance(value, cupy.ndarray)
 
 
+def is_jax(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_traced(value: object) -> bool:
+    """Whether it stands for a JAX array whose values are yet to come."""
+    return is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer)
+
+
 def is_tensor(value: object) -> bool:
-    return isinstance(value, Array) or hasattr(value, "__dlpack_device__")
+    return isinstance(value, Array) or hasattr(value, "__dlpack_device__") or is_jax(value)
+
+
+def outline(value: Any) -> Array:
+    """A row-major, aligned tensor of the same shape and type, with no memory."""
+    return Array(0, tuple(value.shape), row_major(value.shape), str(value.dtype), 0, None)
 
 
 def device_of(value: Any, name: str) -> int:
@@ -69,6 +83,8 @@ def device_of(value: Any, name: str) -> int:
         return value.device
     if isinstance(value, np.ndarray):
         return HOST
+    if is_traced(value):
+        return HOST if sys.modules["jax"].default_backend() == "cpu" else 0
     if is_torch(value):
         if value.is_cuda or value.is_cpu:
             return int(value.get_device())
@@ -85,6 +101,8 @@ def describe(value: Any, name: str, device: int, stream: int | None) -> Array:
     """`stream` is where the kernel will run; None says that it is the current one of the tensor's own library."""
     if isinstance(value, Array):
         return value
+    if is_traced(value):
+        return outline(value)
     try:
         if device == HOST:
             array = _as_numpy(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
@@ -122,4 +123,5 @@ def _polynomial(expr: Expr, symbols: Mapping[Var, Any]) -> Any:
 
 
 def show(expr: Expr) -> str:
-    return repr(expr).removeprefix("(").removesuffix(")") if isinstance(expr, Sum) else repr(expr)
+    text = re.sub(r"\bint64\((\w+)\)", r"\1", repr(expr))
+    return text.removeprefix("(").removesuffix(")") if isinstance(expr, Sum) else text

@@ -14,7 +14,7 @@ from tilec.runtime import driver
 from tilec.runtime.frameworks import Framework
 from tilec.runtime.functions import Function, launch_config, load_function
 from tilec.runtime.plan import Geometry, MapArgument, Plan, Step, scalar_bytes
-from tilec.runtime.variants import Variant, Variants
+from tilec.runtime.variants import Builds, Variant
 
 _MOST_PREPARED = 1024
 
@@ -43,7 +43,7 @@ class GpuPlan:
     What it keeps is never changed, so threads share it without a lock.
     """
 
-    def __init__(self, plan: Plan, variants: Variants, framework: Framework, device: int) -> None:
+    def __init__(self, plan: Plan, variants: Builds, framework: Framework, device: int) -> None:
         self._plan, self._variants, self._framework, self._card = plan, variants, framework, driver.device(device)
         signature = plan.signature
         self._buffers = [*(param for param in signature.inputs if isinstance(param, Buffer)), *signature.allocated]

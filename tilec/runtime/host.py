@@ -18,7 +18,7 @@ from tilec.ir.launch import Launch, TensorMapSpec
 from tilec.runtime.arrays import HOST, Array, as_torch, describe, device_of, is_tensor, is_torch, reach
 from tilec.runtime.plan import MapArgument, Plan, Step
 from tilec.runtime.signature import Signature
-from tilec.runtime.variants import Variant, Variants
+from tilec.runtime.variants import Builds, Variant
 
 if TYPE_CHECKING:
     from tilec.sim import Module, Report
@@ -45,7 +45,7 @@ class HostCall:
         arrays = [(self._arrays[buffer], buffer.dtype) for buffer in self._signature.outputs]
         return self._signature.result([as_torch(*pair) if self._from_torch else pair[0] for pair in arrays])
 
-    def simulate(self, variants: Variants, resident_blocks: int | None, options: Mapping[str, Any]) -> Report:
+    def simulate(self, variants: Builds, resident_blocks: int | None, options: Mapping[str, Any]) -> Report:
         from tilec import sim
 
         if resident_blocks is not None and not (isinstance(resident_blocks, int) and resident_blocks > 0):

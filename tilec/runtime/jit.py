@@ -24,7 +24,7 @@ from tilec.frontend.eager import EagerFunction, SizeSource, looks_eager
 from tilec.frontend.scalar import Scalar
 from tilec.frontend.source import Definition
 from tilec.runtime import api
-from tilec.runtime.arrays import is_tensor
+from tilec.runtime.arrays import is_jax, is_tensor, row_major
 from tilec.runtime.configs import Flags
 from tilec.runtime.kernel import JITKernel
 
@@ -103,6 +103,8 @@ def _make_splitter(
 
 
 def _stride(tensor: Any, dim: int) -> int:
+    if is_jax(tensor):
+        return row_major(tensor.shape)[dim]
     return int(tensor.stride()[dim] if hasattr(tensor, "stride") else tensor.strides[dim] // tensor.itemsize)
 
 

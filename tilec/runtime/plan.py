@@ -19,7 +19,7 @@ from tilec.ir.map_updates import LAUNCHED_BLOCKS
 from tilec.options import Facts
 from tilec.runtime.formulas import Number, evaluate, evaluate_all
 from tilec.runtime.signature import Call, Signature
-from tilec.runtime.variants import Variant, Variants
+from tilec.runtime.variants import Builds, Variant
 
 _SIMULATED_CLUSTERS = 2  # few, so that the blocks of a small test loop over several tiles
 
@@ -52,7 +52,7 @@ class Step:
 class Plan:
     """What all calls with the same shapes, strides and scalars have in common."""
 
-    def __init__(self, signature: Signature, variants: Variants, call: Call) -> None:
+    def __init__(self, signature: Signature, variants: Builds, call: Call) -> None:
         self.signature, self._variants, self._values = signature, variants, call.values
         self.geometries = {buffer: signature.geometry(buffer, call.values) for buffer in signature.allocated}
         shapes = {buffer: array.shape for buffer, array in call.arrays.items()}
@@ -68,6 +68,9 @@ class Plan:
             if (divisor := math.gcd(int(call.values.get(variable, 0)), hoped)) < hoped
         )
         self._steps: dict[tuple[tuple[int, int], ...], tuple[Variant, Sequence[Step]]] = {}
+
+    def facts(self, addresses: Mapping[Buffer, int]) -> Facts:
+        return Facts(tuple(self._short_alignments(addresses)), self._divisors)
 
     def steps(self, addresses: Mapping[Buffer, int], resident_blocks: Residency) -> tuple[Variant, Sequence[Step]]:
         alignments = tuple(self._short_alignments(addresses))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var
 from tilec.ir.program import Program
-from tilec.runtime.arrays import HOST, Array, device_of, is_tensor, row_major
+from tilec.runtime.arrays import HOST, Array, device_of, is_tensor, is_traced, row_major
 from tilec.runtime.formulas import Number, Solver, bare_variable, evaluate, evaluate_all, show, solver_for
 
 Describe = Callable[[Any, str], Array]
@@ -37,34 +37,45 @@ class _Measure(NamedTuple):
     binding: bool  # a stride does not matter in an empty tensor, or along an extent of 1
 
 
+class Effects(NamedTuple):
+    touched: Set[Buffer]
+    written: Set[Buffer]
+    written_through: Set[Var]  # pointers
+
+
 class Signature:
-    def __init__(self, program: Program, out_idx: object) -> None:
+    def __init__(self, program: Program, out_idx: object, effects: Effects | None = None) -> None:
+        """`effects` stands in for the kernels of a program that has none, as in an export."""
         self.program = program
         self.out_idx = _output_positions(program, out_idx)
         self.inputs = tuple(param for position, param in enumerate(program.params) if position not in self.out_idx)
         self.outputs = tuple(p for position in self.out_idx if isinstance(p := program.params[position], Buffer))
         self.allocated = (*self.outputs, *program.scratch)
-        self.touched = _touched(program)
-        self.written = {buffer.root for kernel in program.kernels for buffer in stmt.written(kernel.body)}
+        self.touched, self.written, written_through = effects or _effects(program)
+        self.changed = tuple(x for x in program.params if x in self.written or x in written_through)
+        """The parameters whose memory a call may write."""
         self._solvers: dict[object, Solver] = {}
 
-    def _error(self, message: str, *notes: str) -> ArgumentError:
+    def error(self, message: str, *notes: str) -> ArgumentError:
         return ArgumentError(f"{self.program.name}: {message}", self.program.loc, *notes)
 
-    def device(self, args: Sequence[object]) -> int | None:
-        """Where all the tensors are; None if there are none."""
+    def require_count(self, args: Sequence[object]) -> None:
         if len(args) != len(self.inputs):
             names = ", ".join(param.name for param in self.inputs)
             returned = ", ".join(f"`{output.name}`" for output in self.outputs)
             notes = [f"It allocates and returns {returned}; leave that out of the call."] if returned else []
-            raise self._error(f"takes {len(self.inputs)} arguments ({names}), but got {len(args)}", *notes)
+            raise self.error(f"takes {len(self.inputs)} arguments ({names}), but got {len(args)}", *notes)
+
+    def device(self, args: Sequence[object]) -> int | None:
+        """Where all the tensors are; None if there are none."""
+        self.require_count(args)
         places: dict[int, str] = {}
         for param, arg in zip(self.inputs, args, strict=True):
             if (isinstance(param, Buffer) or param in self.program.pointers) and is_tensor(arg):
                 places.setdefault(device_of(arg, param.name), param.name)
         if len(places) > 1:
             told = [f"`{name}` is on {'the CPU' if at == HOST else f'cuda:{at}'}" for at, name in places.items()]
-            raise self._error(f"all tensors must be on one device, but {' and '.join(told)}")
+            raise self.error(f"all tensors must be on one device, but {' and '.join(told)}")
         return next(iter(places), None)
 
     def bind(self, args: Sequence[Any], describe: Describe) -> Call:
@@ -78,7 +89,7 @@ class Signature:
             elif param in self.program.pointers and is_tensor(arg):
                 pointees[param] = describe(arg, param.name)
                 values[param] = pointees[param].address
-            else:
+            elif not is_traced(arg):
                 values[param] = self._scalar(param, arg)
         measures = [measure for buffer, array in arrays.items() for measure in _measures(buffer, array)]
         sources = self._solve(measures, values)
@@ -88,12 +99,18 @@ class Signature:
         self._check_values(values, sources)
         return Call(values, arrays, pointees)
 
+    def sizes(self, arrays: Mapping[Buffer, Array], scalars: Mapping[Var, Any]) -> dict[Var, Any]:
+        """The scalars, and the sizes that the arrays imply. Nothing is checked, so the numbers may be symbolic."""
+        values = dict(scalars)
+        self._solve([measure for buffer, array in arrays.items() for measure in _measures(buffer, array)], values)
+        return values
+
     def geometry(self, buffer: Buffer, values: Mapping[Var, Number]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape and strides of a tensor to allocate."""
         shape = evaluate_all(buffer.shape, values)
         strides = row_major(shape) if buffer.strides is None else evaluate_all(buffer.strides, values)
         if any(number < 0 for number in (*shape, *strides)):
-            raise self._error(f"with these arguments `{buffer.name}` would have shape {shape} and strides {strides}")
+            raise self.error(f"with these arguments `{buffer.name}` would have shape {shape} and strides {strides}")
         return shape, strides
 
     def result(self, tensors: Sequence[Any]) -> Any:
@@ -101,20 +118,23 @@ class Signature:
         count = len(self.outputs)
         return None if count == 0 else tensors[0] if count == 1 else list(tensors[:count])
 
+    def require_type(self, param: Buffer, dtype: str, shape: tuple[int, ...]) -> None:
+        if dtype != param.dtype.storage:
+            raise self.error(f"`{param.name}` must have dtype {param.dtype.storage}, but has {dtype}")
+        if len(shape) != len(param.shape):
+            raise self.error(f"`{param.name}` must have rank {len(param.shape)}, {_show(param.shape)}, but is {shape}")
+
     def _tensor(self, param: Buffer, arg: object, describe: Describe) -> Array:
         name = f"`{param.name}`"
         if not is_tensor(arg):
             given = "None; only a tensor that the kernel never touches may be" if arg is None else type(arg).__name__
-            raise self._error(f"{name} must be a tensor, but is {given}")
+            raise self.error(f"{name} must be a tensor, but is {given}")
         array = describe(arg, param.name)
-        if array.dtype != param.dtype.storage:
-            raise self._error(f"{name} must have dtype {param.dtype.storage}, but has {array.dtype}")
-        if len(array.shape) != len(param.shape):
-            raise self._error(f"{name} must have rank {len(param.shape)}, {_show(param.shape)}, but is {array.shape}")
+        self.require_type(param, array.dtype, array.shape)
         if array.address % param.dtype.bytes:
-            raise self._error(f"{name} lies at {array.address:#x}, which is not aligned for {param.dtype}")
+            raise self.error(f"{name} lies at {array.address:#x}, which is not aligned for {param.dtype}")
         if array.device == HOST and param in self.written and not array.owner.flags.writeable:
-            raise self._error(f"{name} is read-only, and the kernel writes it")
+            raise self.error(f"{name} is read-only, and the kernel writes it")
         return array
 
     def _scalar(self, param: Var, arg: Any) -> Number:
@@ -128,7 +148,7 @@ class Signature:
         except (TypeError, ValueError, RuntimeError, OverflowError):
             wanted = "a tensor or an address" if param in self.program.pointers else f"a number of type {dtype}"
             given = repr(arg) if isinstance(arg, int | float) else type(arg).__name__
-            raise self._error(f"`{param.name}` must be {wanted}, but is {given}") from None
+            raise self.error(f"`{param.name}` must be {wanted}, but is {given}") from None
         return int(value)
 
     def _solve(self, measures: Sequence[_Measure], values: dict[Var, Number]) -> dict[Var, str]:
@@ -154,14 +174,14 @@ class Signature:
         shape = evaluate_all(buffer.shape, values)
         if shape != array.shape:
             notes = _derivation(buffer.shape, values, sources)
-            raise self._error(f"{name} must have shape {shape}, but has {array.shape}", *notes)
+            raise self.error(f"{name} must have shape {shape}, but has {array.shape}", *notes)
         strides = row_major(shape) if buffer.strides is None else evaluate_all(buffer.strides, values)
         if strides == array.strides or array.is_empty:
             return
         if any(n > 1 and wanted != given for n, wanted, given in zip(shape, strides, array.strides, strict=True)):
             advice = ["Pass a contiguous copy, or declare it with T.StridedTensor."]
             notes = advice if buffer.strides is None else _derivation(buffer.strides, values, sources)
-            raise self._error(f"{name} must have strides {strides}, but has {array.strides}", *notes)
+            raise self.error(f"{name} must have strides {strides}, but has {array.strides}", *notes)
 
     def _check_values(self, values: Mapping[Var, Number], sources: Mapping[Var, str]) -> None:
         for variable, value in values.items():
@@ -172,7 +192,7 @@ class Signature:
                 origin = f" (from `{sources[variable]}`)" if variable in sources else ""
                 step = f", in steps of {variable.multiple}" * (variable.multiple > 1)
                 advice = ['Declare it as "int64".'] * (value > hi == 2**31 - 1)
-                raise self._error(f"`{variable.name}` is {value}{origin}, outside {lo} to {hi}{step}", *advice)
+                raise self.error(f"`{variable.name}` is {value}{origin}, outside {lo} to {hi}{step}", *advice)
         for condition, message, loc in self.program.requirements:
             if condition.variables.issubset(values) and not evaluate(condition, values):
                 told = ", ".join(f"{v.name} = {value}" for v, value in values.items() if v in condition.variables)
@@ -206,6 +226,14 @@ def _touched(program: Program) -> set[Buffer]:
     buffers = {access.buffer.root for kernel in program.kernels for access in stmt.accesses(kernel.body)}
     addresses = [node for buffer in buffers if buffer.address for node in buffer.address.walk()]
     return buffers | {node.buffer.root for node in addresses if isinstance(node, Load)}
+
+
+def _effects(program: Program) -> Effects:
+    """An address that the kernel computes may come from any of the pointers."""
+    buffers = {buffer for kernel in program.kernels for buffer in stmt.written(kernel.body)}
+    sources = {variable for buffer in buffers if buffer.address is not None for variable in buffer.address.variables}
+    is_known = sources <= {*program.params, *program.sizes}
+    return Effects(_touched(program), buffers, program.pointers & sources if is_known else program.pointers)
 
 
 def _output_positions(program: Program, out_idx: Any) -> tuple[int, ...]:

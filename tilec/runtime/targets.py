@@ -47,3 +47,13 @@ def target_of(card: driver.Device) -> Target:
             'Pass target="sm_80" and arrays in host memory to run in the simulator.',
         )
     return max(fitting, key=lambda target: target.capability)
+
+
+def capabilities_for(arch: str) -> list[tuple[int, int]]:
+    """The cards that load a cubin: later ones of the same generation too, unless it is built for one alone.
+
+    >>> capabilities_for("sm_90a"), capabilities_for("sm_87")
+    ([(9, 0)], [(8, 7), (8, 8), (8, 9)])
+    """
+    major, minor = divmod(int(arch.removeprefix("sm_").removesuffix("a")), 10)
+    return [(major, each) for each in range(minor, minor + 1 if arch.endswith("a") else 10)]

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tilec.errors import (
     DeviceError,
@@ -60,7 +60,8 @@ class Variant:
 
     def losses(self) -> Iterator[Remark]:
         for launch in self.compiled.launches:
-            usage = self.binary.usage[launch.entry]
+            if (usage := self.binary.usage.get(launch.entry)) is None:  # an export keeps no report
+                continue
             if usage.spill_bytes:
                 message = (
                     f"each thread spills {usage.spill_bytes:,} bytes of registers to local memory; "
@@ -78,6 +79,34 @@ class Variant:
     def badness(self) -> tuple[bool, int, int]:
         usages = self.binary.usage.values()
         return bool(self.shortfall), sum(len(u.losses) for u in usages), sum(u.spill_bytes for u in usages)
+
+
+class Builds(Protocol):
+    """What running a kernel needs of its variants, be they compiled on demand or read from an export."""
+
+    target: Target
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def hopeful(self) -> Compiled: ...
+
+    def get(self, facts: Facts) -> Variant: ...
+
+    def cubin_for(self, variant: Variant, card: Device) -> bytes: ...
+
+    def arch_for(self, card: Device) -> str:
+        """What that cubin is built for."""
+
+
+def require_shared_memory(variant: Variant, card: Device, advice: str) -> None:
+    for launch in variant.compiled.launches:
+        if launch.shared_bytes > card.shared_bytes:
+            message = (
+                f"the kernel needs {launch.shared_bytes:,} bytes of shared memory; "
+                f"a block on {card.name} may have {card.shared_bytes:,}"
+            )
+            raise ResourceError(message, launch.loc, advice)
 
 
 class Variants:
@@ -119,16 +148,25 @@ class Variants:
                 self._built[facts] = variant
             return self._built[facts]
 
+    @property
+    def built(self) -> list[Facts]:
+        return list(self._built)
+
+    def unannounced(self, facts: Facts) -> Variant:
+        """For an export, which holds variants that no call has asked for: their slow paths concern nobody yet."""
+        with self._lock:
+            return self._built.get(facts) or self._best_attempt(facts)[0]
+
+    def translated(self, facts: Facts) -> Compiled:
+        return self._compile(self.options, facts)
+
+    def arch_for(self, card: Device) -> str:
+        return card.arch
+
     def cubin_for(self, variant: Variant, card: Device) -> bytes:
         """On another card than the target, the same source is built for that card."""
         advice = f"It was compiled for {self.target}. Leave out `target` to compile for the GPU at hand."
-        for launch in variant.compiled.launches:
-            if launch.shared_bytes > card.shared_bytes:
-                message = (
-                    f"the kernel needs {launch.shared_bytes:,} bytes of shared memory; "
-                    f"a block on {card.name} may have {card.shared_bytes:,}"
-                )
-                raise ResourceError(message, launch.loc, advice)
+        require_shared_memory(variant, card, advice)
         if card.arch == self.target.name:
             return variant.binary.cubin
         with self._lock:

@@ -1,0 +1,140 @@
+"""`load`: from an export to a kernel that is checked and launched by the same code as a compiled one."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tilec.dtypes import BY_NAME, int64
+from tilec.errors import NOWHERE, ArgumentError, DeviceError, PerformanceWarning
+from tilec.hardware.targets import TARGETS, VECTOR_BYTES
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import INF, Var
+from tilec.ir.launch import Compiled, Launch, SharedSpan, TensorMapSpec
+from tilec.ir.program import Program
+from tilec.options import Facts, Options
+from tilec.runtime.driver import Device
+from tilec.runtime.export.folder import ExportError, damaged, read_folder
+from tilec.runtime.export.formulas import decode
+from tilec.runtime.export.manifest import Entry, assumptions
+from tilec.runtime.runnable import Runnable
+from tilec.runtime.signature import Effects, Signature
+from tilec.runtime.targets import capabilities_for
+from tilec.runtime.variants import Variant, require_shared_memory
+from tilec.toolchain.nvcc import Binary
+
+Named = dict[str, Any]  # tensors, scalars and sizes
+
+
+class LoadedKernel(Runnable):
+    """What `tilec.load` returns. It is called like a compiled kernel, and never compiles anything."""
+
+
+def load(path: str | os.PathLike[str]) -> LoadedKernel:
+    """The kernel that `kernel.export(path)` wrote. It needs neither nvcc nor the program."""
+    folder = Path(path)
+    try:
+        manifest, files = read_folder(folder)
+        if manifest["target"] not in TARGETS:
+            problem = f"the export {folder} is for {manifest['target']}, a GPU that this tilec does not know"
+            raise ExportError(problem, None, "Upgrade tilec.")
+        signature, named = _signature(manifest)
+        return LoadedKernel(signature, _StoredVariants(manifest, files, signature, named))
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        raise damaged(folder, f"its manifest does not follow the format ({error!r})") from None
+
+
+def _signature(manifest: Entry) -> tuple[Signature, Named]:
+    params = manifest["parameters"]
+    numbers = [*manifest["sizes"], *(param for param in params if param["kind"] != "tensor")]
+    named: Named = {entry["name"]: _variable(entry) for entry in numbers}
+    tensors = [*manifest["scratch"], *(param for param in params if param["kind"] == "tensor")]
+    named |= {entry["name"]: _buffer(entry, named) for entry in tensors}
+
+    def those(entries: list[Entry], **wanted: str) -> tuple[Any, ...]:
+        return tuple(named[entry["name"]] for entry in entries if wanted.items() <= entry.items())
+
+    program = Program(
+        manifest["name"], those(params), (), NOWHERE, sizes=those(manifest["sizes"]),
+        pointers=frozenset(those(params, kind="pointer")), scratch=those(manifest["scratch"]),
+        outputs=tuple(those(params).index(named[name]) for name in manifest["returns"]),
+        requirements=tuple((decode(x["condition"], named), x["message"], NOWHERE) for x in manifest["requires"]),
+    )  # fmt: skip
+    touched = set(those(params, kind="tensor")) - set(those(params, access="none"))
+    written = (set(those(params, kind=kind, access="write")) for kind in ("tensor", "pointer"))
+    return Signature(program, None, Effects(touched, *written)), named
+
+
+def _variable(entry: Entry) -> Var:
+    dtype = int64 if entry.get("kind") == "pointer" else BY_NAME[entry["dtype"]]
+    return Var(entry["name"], dtype, entry.get("min", -INF), entry.get("max", INF), entry.get("multiple", 1))
+
+
+def _buffer(entry: Entry, named: Named) -> Buffer:
+    strides = _formulas(entry["strides"], named) if "strides" in entry else None
+    return Buffer(entry["name"], _formulas(entry["shape"], named), BY_NAME[entry["dtype"]], "global", NOWHERE, strides)
+
+
+def _formulas(formulas: list[Any], named: Named) -> tuple[Any, ...]:
+    return tuple(decode(formula, named) for formula in formulas)
+
+
+def _launch(entry: Entry, named: Named) -> Launch:
+    scratch = {each["name"]: _buffer(each, named) for each in entry["scratch"]}
+    return Launch(
+        entry["entry"], NOWHERE, _formulas(entry["grid"], named), entry["threads"], entry["shared_bytes"],
+        tuple(_argument(argument, named | scratch) for argument in entry["arguments"]), frozenset(),
+        tuple(SharedSpan(*tile) for tile in entry["shared_tiles"]), dependent_launch=entry["dependent_launch"],
+        cluster=tuple(entry["cluster"]), cooperative=entry["cooperative"], scratch=tuple(scratch.values()),
+    )  # fmt: skip
+
+
+def _argument(entry: Any, named: Named) -> Any:
+    if not isinstance(entry, dict):
+        return decode(entry, named)
+    axes = _formulas(entry["dims"], named), _formulas(entry["strides"], named), tuple(entry["box"])
+    return TensorMapSpec(named[entry["tensor"]], entry["data_type"], *axes, entry["swizzle"], entry["l2_promotion"])
+
+
+class _StoredVariants:
+    """A call gets the first variant whose assumptions it meets."""
+
+    def __init__(self, manifest: Entry, files: Mapping[str, Any], signature: Signature, named: Named) -> None:
+        self.target, self._signature = TARGETS[manifest["target"]], signature
+        first = manifest["variants"][0]
+        hoped = tuple((named[name], divisor) for name, divisor in first["multiples"].items())
+        self._variants: list[tuple[dict[Buffer | Var, int], list[str], Variant]] = []
+        for entry in manifest["variants"]:
+            stem, launches = entry["name"], tuple(_launch(launch, named) for launch in entry["launches"])
+            compiled = Compiled(files[f"{stem}.kernel.cu"], (), launches, (), (), hoped)
+            variant = Variant(Options(), compiled, Binary(files[f"{stem}.ptx"], files[f"{stem}.cubin"], ""))
+            assumed = {named[name]: n for name, n in (entry["alignments"] | entry["multiples"]).items()}
+            slow_paths = [words for words in entry["slow_paths"] if words not in first["slow_paths"]]
+            self._variants.append((assumed, slow_paths, variant))
+        self.hopeful = self._variants[0][2].compiled
+
+    def get(self, facts: Facts) -> Variant:
+        known, unmet = assumptions(self._signature, facts, self.hopeful.hoped_divisors), []
+        for assumed, slow_paths, variant in self._variants:
+            if not (unmet := [(x, n) for x, n in assumed.items() if known.get(x, 1) % n]):
+                while slow_paths:
+                    warnings.warn(slow_paths.pop(0), PerformanceWarning, stacklevel=2)
+                return variant
+        thing, n = unmet[0]
+        need = f"aligned to {n} bytes" + " and not empty" * (n == VECTOR_BYTES)
+        need = need if isinstance(thing, Buffer) else f"a multiple of {n}"
+        raise ArgumentError(f"{self._signature.program.name}: this export needs `{thing.name}` to be {need}")
+
+    def cubin_for(self, variant: Variant, card: Device) -> bytes:
+        advice = f'Compile the program with target="{card.arch}" and export that, or pass host arrays to simulate.'
+        if card.capability not in capabilities_for(self.target.name):
+            problem = f"{self._signature.program.name} was exported for {self.target}; {card.name} is {card.arch}"
+            raise DeviceError(problem, None, advice)
+        require_shared_memory(variant, card, advice)
+        return variant.binary.cubin
+
+    def arch_for(self, card: Device) -> str:
+        return self.target.name

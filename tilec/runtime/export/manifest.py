@@ -1,0 +1,129 @@
+"""Describes a kernel's parameters and launches as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tilec.hardware.targets import VECTOR_BYTES
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Var
+from tilec.ir.launch import Launch, TensorMapSpec
+from tilec.options import Facts
+from tilec.runtime.export.formulas import encode
+from tilec.runtime.signature import Signature
+from tilec.runtime.variants import Variant
+
+Entry = dict[str, Any]
+Names = Mapping[Buffer | Var, str]
+
+
+def describe_kernel(signature: Signature, target: str, variants: Sequence[tuple[Facts, Variant]]) -> Entry:
+    """The variants come in order of preference. The first is named "aligned" if it assumes all that one can."""
+    program = signature.program
+    names = _named({}, (*program.params, *program.sizes, *program.scratch))
+    described = [_variant(signature, facts, variant, names) for facts, variant in variants]
+    for number, ((facts, _), entry) in enumerate(zip(variants, described, strict=True)):
+        assumes = entry["alignments"] or entry["multiples"]
+        entry["name"] = "aligned" if facts == Facts() else f"partly_aligned_{number}" if assumes else "general"
+    return {
+        "name": program.name,
+        "target": target,
+        "parameters": [_parameter(signature, param, names) for param in program.params],
+        "returns": [names[output] for output in signature.outputs],
+        "sizes": [_number(size, names) for size in program.sizes],
+        "scratch": [_tensor(buffer, names) for buffer in program.scratch],
+        "requires": [{"condition": encode(test, names), "message": words} for test, words, _ in program.requirements],
+        "variants": described,
+    }
+
+
+def assumptions(signature: Signature, facts: Facts, hoped: Sequence[tuple[Var, int]]) -> dict[Buffer | Var, int]:
+    """What each tensor's address, and each scalar or size, is taken to be a multiple of."""
+    alignments, divisors = dict(facts.alignments), dict(facts.divisors)
+    assumed: dict[Buffer | Var, int] = {
+        param: alignments.get(position, VECTOR_BYTES)
+        for position, param in enumerate(signature.program.params)
+        if isinstance(param, Buffer) and param in signature.touched
+    }
+    assumed |= {variable: divisors.get(position, divisor) for position, (variable, divisor) in enumerate(hoped)}
+    return {x: n for x, n in assumed.items() if n > (x.dtype.bytes if isinstance(x, Buffer) else 1)}
+
+
+def _named(names: Names, things: Iterable[Buffer | Var]) -> Names:
+    """A program may give one name to several things."""
+    result = dict(names)
+    for thing in things:
+        name, number = thing.name, 1
+        while name in result.values():
+            name = f"{thing.name}_{(number := number + 1)}"
+        result[thing] = name
+    return result
+
+
+def _parameter(signature: Signature, param: Buffer | Var, names: Names) -> Entry:
+    is_written = param in signature.changed
+    if isinstance(param, Buffer):
+        access = "write" if is_written else "read" if param in signature.touched else "none"
+        return {"kind": "tensor", **_tensor(param, names), "access": access}
+    if param in signature.program.pointers:
+        return {"kind": "pointer", "name": names[param], "access": "write" if is_written else "read"}
+    return {"kind": "scalar", **_number(param, names)}
+
+
+def _tensor(buffer: Buffer, names: Names) -> Entry:
+    entry = {"name": names[buffer], "dtype": str(buffer.dtype.storage)}
+    axes = {"shape": buffer.shape} | ({} if buffer.strides is None else {"strides": buffer.strides})
+    return entry | {key: [encode(x, names) for x in exprs] for key, exprs in axes.items()}
+
+
+def _number(variable: Var, names: Names) -> Entry:
+    entry: Entry = {"name": names[variable], "dtype": str(variable.dtype.storage)}
+    if not variable.dtype.is_float:
+        entry |= {key: int(n) for key, n in (("min", variable.lo), ("max", variable.hi)) if math.isfinite(n)}
+        entry |= {"multiple": variable.multiple} if variable.multiple > 1 else {}
+    return entry
+
+
+def _variant(signature: Signature, facts: Facts, variant: Variant, names: Names) -> Entry:
+    assumed = assumptions(signature, facts, variant.compiled.hoped_divisors)
+    remarks = (*variant.compiled.remarks, *variant.losses())
+    return {
+        "name": "",
+        "alignments": {names[x]: n for x, n in assumed.items() if isinstance(x, Buffer)},
+        "multiples": {names[x]: n for x, n in assumed.items() if isinstance(x, Var)},
+        "slow_paths": list(dict.fromkeys(f"{r.topic}: {r.message}" for r in remarks if r.verdict == "slow")),
+        "launches": [_launch(launch, _named(names, launch.scratch)) for launch in variant.compiled.launches],
+    }
+
+
+def _launch(launch: Launch, names: Names) -> Entry:
+    return {
+        "entry": launch.entry,
+        "grid": [encode(extent, names) for extent in launch.grid],
+        "threads": launch.threads,
+        "cluster": list(launch.cluster),
+        "cooperative": launch.cooperative,
+        "dependent_launch": launch.dependent_launch,
+        "shared_bytes": launch.shared_bytes,
+        "shared_tiles": [[span.name, span.offset, span.nbytes] for span in launch.shared_spans],
+        "scratch": [_tensor(buffer, names) for buffer in launch.scratch],
+        "arguments": list(_arguments(launch, names)),
+    }
+
+
+def _arguments(launch: Launch, names: Names) -> Iterator[Any]:
+    for arg in launch.args:
+        if isinstance(arg, TensorMapSpec):
+            yield {
+                "tensor": names[arg.tensor.root],
+                "data_type": arg.dtype_code,
+                "dims": [encode(extent, names) for extent in arg.dims],
+                "strides": [encode(stride, names) for stride in arg.strides],
+                "box": list(arg.box),
+                "swizzle": arg.swizzle_code,
+                "l2_promotion": arg.l2_code,
+            }
+        else:
+            yield names[arg.root] if isinstance(arg, Buffer) else encode(arg, names)

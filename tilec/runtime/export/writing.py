@@ -1,0 +1,74 @@
+"""`kernel.export`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+
+from tilec.errors import ProgramError, ResourceError, TilecWarning
+from tilec.ir.buffer import Buffer
+from tilec.ir.expr import Var
+from tilec.options import Facts
+from tilec.runtime.export.c_launcher import c_header, c_source, c_symbol
+from tilec.runtime.export.folder import Content, write_folder
+from tilec.runtime.export.manifest import assumptions, describe_kernel
+from tilec.runtime.signature import Signature
+from tilec.runtime.variants import HOPEFUL, Variant, Variants
+
+
+def export_kernel(signature: Signature, variants: Variants, path: Path, c: bool | str) -> None:
+    symbol = c_symbol(signature.program.name, c)
+    hoped = variants.get(HOPEFUL).compiled.hoped_divisors
+    facts = {*variants.built, _least_facts(signature, variants)}
+    # A variant that assumes more than another comes before it.
+    demands = {each: assumptions(signature, each, hoped) for each in facts}
+    order = sorted(facts, key=lambda each: (-math.prod(demands[each].values()), each.alignments, each.divisors))
+    held = [(each, variants.unannounced(each)) for each in order]
+    kernel = describe_kernel(signature, variants.target.name, held)
+    files: dict[str, Content] = {}
+    for entry, (_, variant) in zip(kernel["variants"], held, strict=True):
+        files |= _files(entry["name"], variant)
+    extras = {}
+    if symbol:
+        cubins = [variant.binary.cubin for _, variant in held]
+        extras = {f"{symbol}.h": c_header(kernel, symbol), f"{symbol}.cu": c_source(kernel, cubins, symbol)}
+    write_folder(path, kernel, files, extras)
+
+
+def _files(name: str, variant: Variant) -> dict[str, Content]:
+    """The dotted suffix keeps the source apart from a launch function of any name."""
+    binary = variant.binary
+    return {f"{name}.kernel.cu": variant.compiled.source, f"{name}.ptx": binary.ptx, f"{name}.cubin": binary.cubin}
+
+
+def _least_facts(signature: Signature, variants: Variants) -> Facts:
+    """Those that assume nothing, or as little as a program that asks for TMA by name can do with."""
+    hoped = variants.hopeful.hoped_divisors
+    hopes = assumptions(signature, HOPEFUL, hoped)
+
+    def without(dropped: Collection[Buffer | Var]) -> Facts:
+        params = enumerate(signature.program.params)
+        alignments = tuple((at, x.dtype.bytes) for at, x in params if isinstance(x, Buffer) and x in dropped)
+        return Facts(alignments, tuple((at, 1) for at, (variable, _) in enumerate(hoped) if variable in dropped))
+
+    def obstacle(dropped: Collection[Buffer | Var]) -> ProgramError | ResourceError | None:
+        try:
+            variants.translated(without(dropped))
+        except (ProgramError, ResourceError) as error:
+            return error
+        return None
+
+    if (error := obstacle(hopes)) is None:
+        return without(hopes)
+    dropped: list[Buffer | Var] = []
+    for hope in hopes:
+        if obstacle([*dropped, hope]) is None:
+            dropped.append(hope)
+    kept = ", ".join(f"`{hope.name}`" for hope in hopes if hope not in dropped)
+    message = (
+        f"the export of {signature.program.name} refuses calls with {kept} not aligned, since then {error.message}"
+    )
+    warnings.warn(message, TilecWarning, stacklevel=4)
+    return without(dropped)
