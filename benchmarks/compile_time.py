@@ -61,12 +61,41 @@ def run_once(package, python):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def print_growth(copies=10):
+    """The CPU time and the peak memory from program to CUDA source, for attention and for its body many times over."""
+    import runpy
+    import tracemalloc
+
+    sys.path.insert(0, str(ROOT))
+    from tilec.compiler import compile_program
+    from tilec.hardware.targets import DEFAULT_TARGET
+
+    text = (ROOT / "examples/attention.py").read_text()
+    start, end = text.index("            T.copy(Q["), text.index("\n    return")
+    for count in (1, copies):
+        with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+            print(text[:start] + text[start:end] * count + text[end:], file=file, flush=True)
+            attention, seconds = runpy.run_path(file.name)["attention"], []
+            for is_traced in (False, False, False, True):
+                if is_traced:
+                    tracemalloc.start()
+                began = time.process_time()
+                compile_program(attention(4, 16, 4096, 128, True).program, DEFAULT_TARGET)
+                seconds.append(time.process_time() - began)
+        peak = tracemalloc.get_traced_memory()[1]
+        print(f"{count:>3} x attention: {statistics.median(seconds[:3]):.2f} s, {peak / 1e6:.1f} MB")
+        tracemalloc.stop()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tilelang-python", metavar="PATH", help="an interpreter that has TileLang installed")
     parser.add_argument("--runs", type=int, default=5, help="the figures are medians of this many")
+    parser.add_argument("--growth", action="store_true", help="instead, compare attention with ten times as much")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.growth:
+        return print_growth()
     if args.measure:
         return measure(*args.measure)
     pythons = {"tilec": sys.executable} | ({"tilelang": args.tilelang_python} if args.tilelang_python else {})
