@@ -1,0 +1,70 @@
+"""Runs a campaign of random programs. Seed n is compiled for target n modulo the number of targets."""
+
+import argparse
+import collections
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.fuzz.campaign import outcomes
+from tests.fuzz.damage import damaged_programs
+from tests.fuzz.programs import programs
+from tests.fuzz.seeds import shrunk, source_of
+from tests.fuzz.trial import judge
+
+TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
+
+
+def _arguments():
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--no-build", action="store_true", help="only compile to CUDA source")
+    parser.add_argument("--damage", action="store_true", help="put a slip into each program; implies --no-build")
+    parser.add_argument("--shrink", type=float, default=0, metavar="SECONDS", help="shrink each kind of failure")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for failing programs; a temporary one by default")
+    return parser.parse_args()
+
+
+def main():
+    args, began = _arguments(), time.monotonic()
+    strategy = damaged_programs() if args.damage else programs()
+    verdicts, reached, failures = collections.Counter(), collections.Counter(), {}
+
+    def target_of(seed):
+        return args.targets[seed % len(args.targets)]
+
+    def trial(seed, source=None):
+        source = source or source_of(seed, strategy)
+        return judge(source, target_of(seed), not (args.no_build or args.damage), not args.damage)
+
+    def keep(seed, source, note):
+        args.keep = args.keep or Path(tempfile.mkdtemp(prefix="tilec-fuzz-"))
+        args.keep.mkdir(parents=True, exist_ok=True)
+        path = args.keep / f"{target_of(seed)}_{seed}.py"
+        path.write_text(source + "".join(f"# {line}\n" for line in note.splitlines()))
+        return path
+
+    for seed, outcome in outcomes(trial, range(args.seed, args.seed + args.count), args.jobs, args.seconds):
+        verdicts[target_of(seed), outcome.verdict] += 1
+        reached.update(outcome.reached)
+        if outcome.verdict == "failed":
+            failures.setdefault(outcome.kind, seed)
+            print(f"{keep(seed, source_of(seed, strategy), outcome.detail)}: {outcome.kind}", flush=True)
+
+    print(f"{verdicts.total()} programs in {time.monotonic() - began:.0f} s")
+    print(*(f"{count:6} {target} {verdict}" for (target, verdict), count in sorted(verdicts.items())), sep="\n")
+    print("Reached:", ", ".join(f"{name} {count}" for name, count in reached.most_common()))
+    for kind, seed in failures.items() if args.shrink else ():
+        if kind not in ("hang", "crash"):
+            source = shrunk(seed, lambda source: trial(seed, source).kind == kind, args.shrink, strategy)
+            print(f"{keep(seed, source, trial(seed, source).detail)}: shrunk to {len(source.splitlines())} lines")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

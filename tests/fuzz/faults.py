@@ -1,0 +1,105 @@
+"""Plants faults in the passes, to see how soon random programs find each. Run it as `python -m tests.fuzz.faults`."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import textwrap
+import types
+import warnings
+from typing import NamedTuple
+
+from tests.fuzz.seeds import source_of
+from tests.fuzz.trial import judge, load, translate
+
+MOST_PROGRAMS = 200
+
+
+class Fault(NamedTuple):
+    what: str
+    target: str
+    function: str  # as "module:name", within tilec
+    old: str
+    new: str
+
+
+FAULTS = [
+    Fault("Barriers ignore a loop's next trip", "sm_80", "schedule.barriers:_Placer._settled",
+          "if joined == state:", "if True:"),
+    Fault("A prefetch waits for one group too few", "sm_80", "schedule.prefetch:_pipelined",
+          "_landed(rings, stages - 2, loc)", "_landed(rings, stages - 1, loc)"),
+    Fault("A mask is skipped one column too soon", "sm_80", "passes.masks:_holds_throughout",
+          "int(moving.hi)", "int(moving.hi) - 1"),
+    Fault("A loop without trips loses its clear", "sm_90a", "selection.clears:_cleared",
+          "context.least(user.extent) < 1", "False"),
+    Fault("A stage is freed while wgmma reads it", "sm_90a", "schedule.waits:_Waits._must_finish",
+          's.kind == "release"', "False"),
+    Fault("A ragged piece's last row is not tested", "sm_90a", "schedule.ragged_stores:_copied_above_cut",
+          "+ ROWS - 1", "+ ROWS - 9"),
+    Fault("An early load is for the wrong trip", "sm_90a", "schedule.early_loads:_moved",
+          "fetch(loop.var + 1)", "fetch(loop.var)"),
+    Fault("A spare block repeats its atomics", "sm_90a", "schedule.multicast:_padding_obstacle",
+          "Atomic | Print", "Print"),
+    Fault("A changed sum does not return to tensor memory", "sm_100a", "schedule.accumulators:_Placer._in_registers",
+          "if writers and live:", "if False:"),
+    Fault("tcgen05 frees a stage that threads still read", "sm_100a",
+          "schedule.handovers:_with_stages_freed_by_commits",
+          "is_shared = not is_added or", "is_shared = not is_added or False and"),
+]  # fmt: skip
+
+
+@contextlib.contextmanager
+def planted(fault):
+    """Swaps the function's code, so that the fault shows under every name by which it was imported."""
+    module, name = fault.function.split(":")
+    function = functools.reduce(getattr, name.split("."), importlib.import_module(f"tilec.{module}"))
+    source, intact = textwrap.dedent(inspect.getsource(function)), function.__code__
+    assert source.count(fault.old) == 1, f"{fault.function} has changed"
+    code = compile("from __future__ import annotations\n" + source.replace(fault.old, fault.new), "<planted>", "exec")
+    function.__code__ = next(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    try:
+        yield
+    finally:
+        function.__code__ = intact
+
+
+def _cuda(source, target):
+    try:
+        return translate(load(source), target).source
+    except Exception as error:
+        return repr(error)
+
+
+@functools.cache
+def _intact(seed, target):
+    return source_of(seed), _cuda(source_of(seed), target)
+
+
+def finder(fault, seeds):
+    """The first seed whose program fails with the fault and passes without, and how it fails."""
+    for seed in seeds:
+        source, cuda = _intact(seed, fault.target)
+        with planted(fault):
+            if _cuda(source, fault.target) == cuda:
+                continue
+            outcome = judge(source, fault.target)
+        if outcome.verdict == "failed" and judge(source, fault.target).verdict != "failed":
+            return seed, outcome.kind.split()[0]
+    return None
+
+
+def main():
+    missed = 0
+    warnings.simplefilter("ignore")
+    print("| Fault | Target | Programs until found | By |\n|---|---|---|---|")
+    for fault in FAULTS:
+        found = finder(fault, range(MOST_PROGRAMS))
+        missed += not found
+        result = f"{found[0] + 1} | `{found[1]}`" if found else f"none in {MOST_PROGRAMS} | "
+        print(f"| {fault.what} | {fault.target} | {result} |", flush=True)
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,95 @@
+"""A quick set of random programs, the programs that once failed, and the fuzzer's own parts."""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.fuzz.campaign import outcomes
+from tests.fuzz.damage import damaged_programs
+from tests.fuzz.faults import FAULTS, finder, planted
+from tests.fuzz.seeds import shrunk, source_of
+from tests.fuzz.trial import Outcome, compare, inputs, judge, load, reached
+from tilec.compiler import TILE_PASSES, context_for
+from tilec.ir.verify import verify
+from tilec.options import Options
+from tilec.runtime.host import HostCall
+from tilec.runtime.signature import Signature
+from tilec.runtime.targets import parse_target
+
+pytestmark = pytest.mark.filterwarnings("ignore::tilec.TilecWarning")
+
+# Seeds chosen so that few programs reach all of this. A change to the generator calls for new ones.
+QUICK = {
+    "sm_80": ([0], "gemm"),
+}  # fmt: skip
+FOUND = sorted((Path(__file__).parent / "found").glob("*.py"))
+
+
+@pytest.mark.parametrize("target", QUICK)
+def test_built_code_keeps_the_meaning(target):
+    seeds, wanted = QUICK[target]
+    kernels = [compare(load(source_of(seed)), target) for seed in seeds]
+    assert reached([remark for kernel in kernels for remark in kernel.remarks]) >= set(wanted.split(", "))
+
+
+@pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
+def test_a_program_that_once_failed(path, target):
+    compare(load(path.read_text()), target)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n < 2 else pytest.mark.sweep) for n in range(100)])
+def test_each_tile_pass_keeps_the_meaning(target, seed):
+    module = load(source_of(seed))
+    program = module.main.program
+
+    def result(body):
+        verify(changed := replace(program, kernels=(replace(program.kernels[0], body=body),)))
+        HostCall(Signature(changed, None), args := inputs(module), ()).interpret({})
+        return [np.asarray(arg, np.float64) for arg in args]
+
+    context = context_for(program, 0, parse_target(target), Options())
+    expected = result(body := context.kernel.body)
+    for step in TILE_PASSES:
+        if (changed := step(body, context)) != body:
+            np.testing.assert_equal(result(body := changed), expected, err_msg=step.__name__)
+
+
+def test_a_damaged_program_compiles_or_is_refused_at_a_line(target):
+    sources = [source_of(seed, damaged_programs()) for seed in range(8)]
+    judged = [judge(source, target, build=False, is_legal=False) for source in sources]
+    assert {outcome.verdict for outcome in judged} == {"compiled", "refused"}, [outcome.detail for outcome in judged]
+
+
+def test_the_planted_faults_still_fit_the_passes():
+    for fault in FAULTS:
+        with planted(fault):
+            pass
+
+
+def test_a_planted_fault_is_found():
+    (fault,) = (fault for fault in FAULTS if "tensor memory" in fault.what)
+    assert finder(fault, QUICK[fault.target][0])
+
+
+def test_a_failure_shrinks():
+    def fails(source):
+        return "T.atomic_add" in source
+
+    seed = next(seed for seed in range(100) if fails(source_of(seed)) and len(source_of(seed).splitlines()) > 70)
+    source = shrunk(seed, fails, seconds=float("inf"))
+    assert fails(source) and len(source.splitlines()) < 40
+
+
+def test_a_campaign_outlives_a_crash_and_a_hang():
+    def work(seed):
+        if seed == 1:
+            os._exit(1)
+        time.sleep(600 * (seed == 2))
+        return Outcome("compiled")
+
+    kinds = {seed: outcome.kind for seed, outcome in outcomes(work, range(4), jobs=2, patience=3)}
+    assert kinds == {0: "", 1: "crash", 2: "hang", 3: ""}

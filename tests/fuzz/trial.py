@@ -1,0 +1,109 @@
+"""Runs one program's source in the interpreter and as built code, and compares them."""
+
+import hashlib
+import linecache
+import re
+import traceback
+import types
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import tilec
+from tests.checking import Draw, _between_guards
+from tests.conftest import _run, card_runs
+from tilec.compiler import compile_program
+from tilec.runtime.configs import make_options
+from tilec.runtime.targets import parse_target
+
+# What a remark says beyond its topic.
+DETAILS = {
+    "producer": "a producer warp loads",
+    "TMA store": "stored by TMA",
+    "TMA sum": "each warp adds",
+    "ragged store": "the lanes copy a piece",
+    "late release": "freed a trip late",
+    "sunk release": "is freed later",
+    "fenced release": "behind the next fence",
+    "second stage": "gets a second stage",
+    "wgmma": "^gemm: wgmma",
+    "mma.sync": "^gemm: mma.sync",
+    "tcgen05": "^gemm: tcgen05",
+    "tcgen05 fallback": "^tcgen05: .*so mma.sync runs",
+    "first warp issues": "first warp issues",
+}
+
+
+class Outcome(NamedTuple):
+    verdict: str  # "simulated", "ran on the GPU", "compiled", "refused" or "failed"
+    reached: frozenset = frozenset()
+    kind: str = ""  # of a failure, the same for its like
+    detail: str = ""
+
+
+def load(source):
+    """The module, whose lines tilec can read though it has no file."""
+    name = f"<random-{hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    module = types.ModuleType("random_program")
+    exec(compile(source, name, "exec"), vars(module))
+    return module
+
+
+def translate(module, target):
+    """As far as CUDA source, which needs no nvcc."""
+    program, keywords = module.main.program, module.OPTIONS
+    options = make_options(program, keywords.get("pass_configs"), None, keywords.get("max_sms"))
+    return compile_program(program, parse_target(target), options)
+
+
+def reached(remarks):
+    topics = {remark.topic for remark in remarks if remark.verdict == "applied"}
+    text = "\n".join(f"{remark.topic}: {remark.message}" for remark in remarks)
+    details = {name for name, words in DETAILS.items() if re.search(words, text, re.MULTILINE)}
+    return frozenset(topics | details)
+
+
+def inputs(module):
+    draw = Draw()
+
+    def array(shape, dtype, low, high):
+        return draw.integers(*shape, dtype=dtype, low=low, high=high)
+
+    return [array(*spec) if isinstance(spec, tuple) else spec for spec in module.ARGUMENTS.values()]
+
+
+def compare(module, target):
+    """Raises unless both witnesses leave the same bytes in and around every tensor. Returns the kernel."""
+    kernel, starts = tilec.compile(module.main, target=target, **module.OPTIONS), inputs(module)
+    expected, found = ([_between_guards(x, module.SKEW) if np.ndim(x) else (x, None) for x in starts] for _ in range(2))
+    kernel.interpret(*(value for value, _ in expected))
+    _run(kernel, *(value for value, _ in found), exact=True, **module.SIMULATION)
+    assert not (kernel.last_report and kernel.last_report.warnings), kernel.last_report.warnings
+    for name, (right, _), (value, block) in zip(module.ARGUMENTS, expected, found, strict=True):
+        if block is not None:
+            assert not np.isnan(right.astype(np.float64)).any(), f"the program leaves {name} undefined"
+            np.testing.assert_array_equal(value.astype(np.float64), right.astype(np.float64), err_msg=name)
+            value.view(np.uint8)[...] = block[0]
+            assert (block == block[0]).all(), f"a write outside {name}"
+    return kernel
+
+
+def judge(source, target, build=True, is_legal=True):
+    """A legal program may only be refused for its size. Any refusal must name a line."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = load(source)
+            if not build:
+                return Outcome("compiled", reached(translate(module, target).remarks))
+            kernel = compare(module, target)
+            return Outcome("ran on the GPU" if card_runs(kernel.target) else "simulated", reached(kernel.remarks))
+    except Exception as error:
+        if isinstance(error, tilec.ResourceError if is_legal else tilec.TilecError) and error.loc and error.loc.text:
+            return Outcome("refused")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+        return Outcome("failed", kind=kind, detail="".join(traceback.format_exception(error, limit=-6)))
