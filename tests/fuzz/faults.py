@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.fuzz.seeds import source_of
 from tests.fuzz.trial import judge, load, translate
 
-MOST_PROGRAMS = 200
+MOST_PROGRAMS = 500
 
 
 class Fault(NamedTuple):

@@ -1,13 +1,16 @@
 """Gives the fragments that tcgen05 uses a home in tensor memory, and moves them only where threads need them.
 
-Between two GEMMs into an accumulator, it is loaded before its first use, unless that overwrites it, and stored after
-its last change, unless nothing reads that value from tensor memory.
+Between two GEMMs into an accumulator, it is loaded before its first use, unless it has no value yet or is overwritten
+unread, and stored after its last change, unless nothing reads that value from tensor memory.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from tilec.hardware.tmem import Transfer
 from tilec.inference.conversions import overwrites
@@ -17,10 +20,11 @@ from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.expr import TRUE, eq
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import LOOPS, Block, For, Gemm, If, Jump, Stmt, touched, walk, walk_paths, written
+from tilec.ir.stmt import LOOPS, Block, For, Gemm, If, Jump, Parallel, Stmt, touched, walk, walk_paths, written
 from tilec.ir.taint import Taint, divergence
 from tilec.ir.tmem import TmemMove, is_tcgen05
 from tilec.layout.tmem import TmemLayout
+from tilec.schedule.sessions import filled_part
 from tilec.selection.tcgen05 import tmem_layouts, transfers
 
 
@@ -32,7 +36,7 @@ def move_to_tensor_memory(body: Block, context: Context) -> Block:
         assert transfer is not None
         home = _home(fragment, tmem_layouts(gemm)[0], gemm, context)
         placer = _Placer(fragment, home, transfer, divergence(body, context.kernel.thread), context)
-        body, _ = placer.block(body, False, _Exits(False, False))
+        body, _ = placer.block(body, False, _Exits(False, False), has_value=False)
     return body
 
 
@@ -75,7 +79,7 @@ class _Placer:
     divergence: Taint
     context: Context
 
-    def block(self, block: Block, live: bool, exits: _Exits) -> tuple[Block, bool]:
+    def block(self, block: Block, live: bool, exits: _Exits, has_value: bool = True) -> tuple[Block, bool]:
         result: Block = ()
         run: Block = ()
         for stmt in reversed(block):
@@ -85,7 +89,7 @@ class _Placer:
             run, live = self._in_registers(run, live, exits)
             stmt, live = self._statement(stmt, live, exits)
             result, run = (stmt, *run, *result), ()
-        run, live = self._in_registers(run, live, exits)
+        run, live = self._in_registers(run, live, exits, has_value)
         return (*run, *result), live
 
     def _is_gemm(self, stmt: Stmt) -> bool:
@@ -112,18 +116,33 @@ class _Placer:
         first = next(stmt for stmt in loop.body if self.fragment in touched([stmt]))
         return isinstance(first, Gemm) and self._is_gemm(first) and first.clear == eq(loop.var, 0)
 
-    def _in_registers(self, run: Block, live: bool, exits: _Exits) -> tuple[Block, bool]:
+    def _in_registers(self, run: Block, live: bool, exits: _Exits, has_value: bool = True) -> tuple[Block, bool]:
         users = [stmt for stmt in run if self.fragment in touched([stmt])]
         if not users:
             return run, live
         edits, first = Edits(), users[0]
-        if len(users) == 1 and isinstance(first, If) and not self.divergence.steers(first):
+        if has_value and len(users) == 1 and isinstance(first, If) and not self.divergence.steers(first):
             edited, live = self._statement(first, live, exits)
             return tuple(edited if stmt is first else stmt for stmt in run), live
         writers = [stmt for stmt in users if self.fragment in written([stmt])]
         move = TmemMove(self.home.whole(), self.fragment.whole(), self.transfer, loc=first.loc)
-        if loads := not overwrites(first, self.fragment):
+        if loads := has_value and not self._is_set_unread(users):
             edits.before[first].append(replace(move, is_last=not live))
         if writers and live:
             edits.after[writers[-1]].append(replace(move, is_store=True, loc=writers[-1].loc))
         return edits.apply(run), loads
+
+    def _is_set_unread(self, block: Iterable[Stmt]) -> bool:
+        """Whether the first statements that touch the fragment fill it, at once or in parts."""
+        filled = np.zeros(self.fragment.size, bool)
+        for stmt in (stmt for stmt in block if self.fragment in touched([stmt])):
+            if overwrites(stmt, self.fragment):
+                return True
+            if isinstance(stmt, If):
+                is_tested = any(access.buffer is self.fragment for access in stmt.accesses())
+                return not is_tested and all(map(self._is_set_unread, stmt.blocks))
+            if not isinstance(stmt, Parallel) or (part := filled_part(stmt, self.fragment)) is None:
+                return False
+            if (filled := filled | part).all():
+                return True
+        return False

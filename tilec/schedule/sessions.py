@@ -64,7 +64,7 @@ def _scan(tile: Buffer, block: Block, parents: tuple[Stmt, ...], sessions: list[
     """Returns a statement that accesses the tile outside this block's sessions, if there is one."""
     current, stray = None, None
     for stmt in (stmt for stmt in block if tile in touched([stmt])):
-        if isinstance(stmt, Parallel) and (part := _filled_part(stmt, tile)) is not None:
+        if isinstance(stmt, Parallel) and (part := filled_part(stmt, tile)) is not None:
             if current is None or current.users or (current.filled & part).any():
                 sessions.append(current := Session(tile, block, parents, np.zeros(tile.size, bool)))
             current.filled |= part
@@ -84,7 +84,7 @@ def _scan(tile: Buffer, block: Block, parents: tuple[Stmt, ...], sessions: list[
     return stray
 
 
-def _filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:
+def filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:
     stmt = only_store(loop.body)
     if stmt is None or stmt.place.buffer is not tile or tile in read([loop]):
         return None
