@@ -37,6 +37,7 @@ from tilec.ir.stmt import (
     Stmt,
     Store,
     accesses,
+    read,
     replace_statements,
     touched,
     transform,
@@ -44,6 +45,7 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.ir.taint import divergence
+from tilec.ir.tmem import ByIssuer
 from tilec.schedule.convergence import converged
 from tilec.schedule.hazards import Hazards, Touch, touches_of
 from tilec.schedule.own_waits import overlap
@@ -96,6 +98,9 @@ class _Placer:
         result: list[Stmt] = []
         for position, stmt in enumerate(block):
             if isinstance(stmt, SelfOrdered):
+                lookups = self._lookups(stmt, parents)
+                state = self._ordered(state, lookups, [], threads, stmt.loc, result)
+                state = state | dict.fromkeys(lookups, frozenset())
                 result.append(stmt)
                 continue
             if isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
@@ -129,6 +134,13 @@ class _Placer:
             stmt, state = self._compound(stmt, state, parents)
             result.append(stmt)
         return tuple(result), state
+
+    def _lookups(self, stmt: SelfOrdered, parents: tuple[Stmt, ...]) -> list[Touch]:
+        """A prefetch or a warp's store orders only the tiles that it fills, and not those that hold its addresses."""
+        tables = {buffer for buffer in read([stmt]) - written([stmt]) if buffer.scope == "shared"}
+        if isinstance(stmt, ByIssuer) or not tables:
+            return []
+        return [touch for touch in self.touches(stmt, parents) if touch.access.buffer.root in tables]
 
     def _before_roles(self, rest: Block, state: Pending, parents: tuple[Stmt, ...], result: list[Stmt]) -> Pending:
         """One role may wait for another that is written after it, so all must meet before the first begins."""
