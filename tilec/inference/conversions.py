@@ -11,7 +11,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
 from tilec.ir.explicit import ATOMS, WaitGroups
-from tilec.ir.expr import Expr, Load
+from tilec.ir.expr import Expr, Load, Var, all_of, as_int, le, lt
 from tilec.ir.stmt import (
     LOOPS,
     TILE_OPS,
@@ -22,6 +22,7 @@ from tilec.ir.stmt import (
     Parallel,
     Stmt,
     Store,
+    guarded,
     parallel,
     read,
     store,
@@ -29,6 +30,7 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
+from tilec.selection.copies import only_store
 
 
 def convert_clashes(body: Block, context: Context) -> Block:
@@ -50,10 +52,11 @@ def convert_clashes(body: Block, context: Context) -> Block:
             if (fragment, place) not in mirrors:
                 mirror = mirrors[fragment, place] = replace(fragment, name=f"{fragment.name}_shared", scope="shared")
                 home, around = homes.get(fragment, threads), context.threads_of(parents[:depth])
-                if not (is_written and overwrites(stmt, fragment)):
+                box = _box_set_by(stmt, fragment) if is_written else None
+                if not (box or (is_written and overwrites(stmt, fragment))):
                     edits.before[place].append(_transfer(fragment, mirror, home, around, stmt, context))
                 if is_written:
-                    edits.after[place].append(_transfer(mirror, fragment, home, around, stmt, context))
+                    edits.after[place].append(_transfer(mirror, fragment, home, around, stmt, context, box))
                 in_loop = any(isinstance(parent, LOOPS) for parent in parents[:depth])
                 (context.remarks.slow if in_loop else context.remarks.applied)(
                     "conversion",
@@ -106,7 +109,34 @@ def overwrites(loop: Stmt, fragment: Buffer) -> bool:
     return loop.vars in places
 
 
-def _transfer(src: Buffer, dst: Buffer, home: Threads, around: Threads, cause: Stmt, context: Context) -> Stmt:
+def _box_set_by(loop: Stmt, fragment: Buffer) -> list[range] | None:
+    """The part of a fragment that a loop sets without reading any. Only that part needs to travel."""
+    if not isinstance(loop, Parallel) or fragment in read([loop]) or (stmt := only_store(loop.body)) is None:
+        return None
+    unused, box = dict(zip(loop.vars, loop.shape, strict=True)), []
+    for index in stmt.place.args:
+        var = next((var for var in unused if var in index.variables), None)
+        if (start := as_int(index if var is None else index - var)) is None:
+            return None
+        box.append(range(start, start + (1 if var is None else unused.pop(var))))
+    return box
+
+
+def _transfer(
+    src: Buffer,
+    dst: Buffer,
+    home: Threads,
+    around: Threads,
+    cause: Stmt,
+    context: Context,
+    box: list[range] | None = None,
+) -> Stmt:
+    def element(at: tuple[Var, ...]) -> Block:
+        bounds = (
+            test for x, part in zip(at, box or (), strict=False) for test in (le(part.start, x), lt(x, part.stop))
+        )
+        return guarded(all_of(bounds), [store(dst[at], src[at], cause.loc)], cause.loc)
+
     layout = context.fragment_layout(src if src.scope == "fragment" else dst, home.size)
-    loop = replace(parallel(src.shape, lambda at: [store(dst[at], src[at], cause.loc)], cause.loc), layout=layout)
+    loop = replace(parallel(src.shape, element, cause.loc), layout=layout)
     return loop if home == around else OnThreads(*home, (loop,), loc=cause.loc)
