@@ -278,7 +278,7 @@ def _process_of(part, problem):
     """Problems that build the same kernels share a process."""
     rows = problem.size[0]
     if part in ("ten", "layers"):
-        return sum(rows > most for most in (16, 64, 256, 1024))
+        return sum(rows > most for most in (16, 32, 128, 300, 1024, 3000, 5000))
     return type(problem), part == "errors", part == "errors" and rows < 16
 
 

@@ -26,7 +26,13 @@ def one_by_one(a, b, ends=ENDS):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
-def test_ragged_rows_and_their_gradients(on_target):
+@pytest.mark.parametrize("learns", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_ragged_rows_on_every_target(on_target, learns):
+    a, weights = normal(245, 72, grad=learns), normal(6, 40, 72, grad=learns)
+    compare(lambda a, w: ops.grouped_matmul(a, w.mT, offsets()), lambda a, w: one_by_one(a, w.mT), a, weights)
+
+
+def test_ragged_rows_and_their_gradients():
     a, weights = normal(245, 72, grad=True), normal(6, 40, 72, grad=True)
     compare(lambda a, w: ops.grouped_matmul(a, w.mT, offsets()), lambda a, w: one_by_one(a, w.mT), a, weights)
 

@@ -131,6 +131,19 @@ def test_a_thin_product_is_split_and_gives_the_same_bits_in_any_order():
     assert_near(outs[0], operands[0].double() @ operands[1].double().mT)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("layouts", [(False, True), (True, False)], ids=str)
+def test_every_gated_block_shape(on_target, target, layouts, monkeypatch):
+    settings = parse_target(target), matmul_op.Product()
+    configs = [config for rows in matmul_blocks.GATED_ROWS for config in matmul_blocks.gated_configs(rows, *settings)]
+    for config in {str(config): config for config in configs}.values():
+        monkeypatch.setattr(matmul_op, "GATED", lambda rows, only=config: Family(gated_matmul, lambda *_: [only]))
+        a, gate, up = normal(config["block_M"] + 8, 328) / 16, *normal(2, 328, config["block_N"] + 24)
+        operands = laid_out(a, layouts[0]), laid_out(gate, layouts[1]), laid_out(up, layouts[1])
+        compare(ops.gated_matmul, lambda a, gate, up: F.silu(a @ gate) * (a @ up), *operands)
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a", "sm_120a"])
 def test_gated_matmul_on_other_targets(on_target, one_block):
     tensors = normal(70, 136) / 8, normal(136, 40), normal(136, 40, seed=1)

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 import tilec
@@ -5,6 +7,7 @@ from tests.ops.support import assert_near, normal, torch
 from tilec import ops
 from tilec.ops import matmul_blocks, scaling
 from tilec.ops.blocks import Family
+from tilec.runtime.targets import parse_target
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2
 Block = matmul_blocks.Block
@@ -35,6 +38,18 @@ def exact(a, b, scale_a, scale_b):
 def test_scales_by_block_on_every_target(on_target):
     tensors = operands(7, 136, 656)
     assert_near(ops.scaled_matmul(*tensors), exact(*tensors))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("kind", ["block", "row", "fast"])
+def test_every_block_shape(on_target, target, kind, monkeypatch):
+    lists = (matmul_blocks.scaled_configs(rows, parse_target(target), None, None) for rows in matmul_blocks.SCALED_ROWS)
+    for config in {str(config): config for configs in lists for config in configs}.values():
+        monkeypatch.setattr(scaling, "SCALED", lambda rows, only=config: Family(scaling.factory, lambda *_: [only]))
+        tensors = operands(config["block_M"] + 5, 280, 656, ["row" if kind == "fast" else kind] * 2)
+        with contextlib.suppress(*[tilec.ResourceError] * (config["block_N"] > 128 and kind == "row")):
+            assert_near(ops.scaled_matmul(*tensors, use_fast_accum=kind == "fast"), exact(*tensors))
 
 
 def test_a_tile_of_two_blocks_and_any_number_of_tokens(monkeypatch):

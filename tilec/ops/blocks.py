@@ -94,7 +94,7 @@ class Family:
 
     factory: Callable[..., Any]
     configs: Callable[..., Sequence[Config]]
-    rounded: Callable[[int], int] = bucket
+    roundings: Mapping[str, Callable[[int], int]] = field(default_factory=dict)  # for some sizes, in place of `bucket`
     margin: float = 0
     _candidates: dict[Hashable, list[_Candidate]] = field(default_factory=dict)
     _chosen: dict[Hashable, JITKernel] = field(default_factory=dict)
@@ -105,12 +105,15 @@ class Family:
 
         `fixed` are the factory's first arguments. `work` has the sizes and scalars that the choice depends on.
         """
-        key = fixed, args[0].device, _options, *map(self.rounded, work.values())
+        key = fixed, args[0].device, _options, *[self._rounded(name, size) for name, size in work.items()]
         if (kernel := self._chosen.get(key)) is None:
             with self._lock, warnings.catch_warnings():
                 warnings.simplefilter("ignore", PerformanceWarning)  # they would name lines that the user never wrote
                 kernel = self._chosen[key] = self._choose(fixed, work, args)
         kernel(*args)
+
+    def _rounded(self, name: str, size: int) -> int:
+        return self.roundings.get(name, bucket)(size)
 
     def candidates(self, fixed: tuple[Hashable, ...], target: Target) -> list[_Candidate]:
         if (fixed, target) not in self._candidates:
@@ -133,7 +136,7 @@ class Family:
         if candidates[1:]:
             program = best.program.program
             values = {var.name: value for var, value in bind(Signature(program, None), args).values.items()}
-            rounded = {var.name: self.rounded(work.get(var.name, 0)) for var in variables_of(program)}
+            rounded = {var.name: self._rounded(var.name, work.get(var.name, 0)) for var in variables_of(program)}
             sizes = {name: rounded[name] if name in work else x for name, x in values.items() if isinstance(x, int)}
             stored = self._tuned(fixed, candidates, target, rounded, args)
             best = stored or min(

@@ -19,7 +19,6 @@ from tilec.ops.kernels.scaled_matmul import Scaling
 _FEWEST_ROWS = 16
 _MOST_STAGES = 8
 _STORE_BYTES = 4096  # a warp's buffers for its stores
-_STEPS_IN_AN_OCTAVE = 32
 
 
 class Block(NamedTuple):
@@ -36,8 +35,46 @@ Table = Mapping[float, Sequence[Block]]
 
 # fmt: off
 # These two are the blocks with which the cost model did best on an H200. docs/matmul.md says on what.
-_LINEAR: Table = {inf: [Block(128, 256, 64, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)]}
-_SCALED: Table = {inf: [Block(64, 64, 256), Block(128, 128, 256, 256)]}
+_LINEAR: Table = {
+    16: [Block(16, 64, 128, parts=2), Block(16, 64, 128, parts=4), Block(16, 80, 128), Block(16, 112, 128),
+         Block(16, 128, 128, parts=3)],
+    32: [Block(32, 64, 128), Block(32, 64, 128, parts=2), Block(32, 64, 128, parts=4), Block(32, 112, 128),
+         Block(32, 128, 128, parts=3)],
+    48: [Block(48, 64, 128, parts=2), Block(48, 64, 128, parts=4), Block(48, 128, 128), Block(48, 128, 128, parts=2)],
+    64: [Block(32, 64, 128, parts=2), Block(48, 64, 128, pairs=True), Block(64, 64, 128, parts=2), Block(64, 128),
+         Block(64, 128, parts=2), Block(64, 128, parts=3)],
+    96: [Block(32, 64, 128), Block(48, 64, 128, pairs=True), Block(48, 128, pairs=True), Block(64, 80, 128),
+         Block(64, 224, pairs=True), Block(96, 128, 64, 256, parts=3)],
+    128: [Block(48, 64, 128), Block(64, 64, 128), Block(64, 80, 128), Block(64, 128, pairs=True),
+          Block(64, 128, parts=2), Block(64, 160, pairs=True), Block(64, 160, parts=2), Block(64, 224, pairs=True),
+          Block(96, 128, 64, 256, parts=4), Block(128, 208, 64, 256)],
+    192: [Block(48, 64, 128), Block(64, 128), Block(64, 192), Block(64, 224), Block(96, 64, 128),
+          Block(96, 128, 64, 256), Block(96, 128, 64, 256, parts=4), Block(160, 128, 64, 256),
+          Block(160, 128, 64, 256, parts=3), Block(192, 128, 64, 384)],
+    256: [Block(64, 64, 128), Block(64, 96, 128), Block(64, 128, pairs=True), Block(64, 128, parts=4),
+          Block(64, 160, pairs=True), Block(128, 96, 64, 256), Block(128, 128, 64, 256), Block(128, 144, 64, 256),
+          Block(128, 160, 64, 256), Block(128, 224, 64, 256), Block(128, 256, 64, 256, pairs=True)],
+    512: [Block(64, 128), Block(64, 128, parts=4), Block(64, 160), Block(64, 256), Block(96, 128, 64, 256),
+          Block(96, 128, 64, 256, parts=2), Block(128, 112, 64, 256), Block(128, 128, 64, 256),
+          Block(128, 144, 64, 256), Block(128, 192, 64, 256), Block(128, 256, 64, 256), Block(160, 128, 64, 256),
+          Block(160, 128, 64, 256, parts=3)],
+    1024: [Block(64, 128), Block(64, 128, parts=4), Block(64, 192), Block(128, 128, 64, 256), Block(128, 144, 64, 256),
+           Block(128, 160, 64, 256), Block(128, 192, 64, 256, pairs=True), Block(128, 224, 64, 256),
+           Block(128, 256, 64, 256), Block(192, 128, 64, 384), Block(192, 192, 64, 384),
+           Block(256, 160, 64, 256, pairs=True)],
+    inf: [Block(128, 64, 128, 256), Block(128, 128, 64, 256), Block(128, 160, 64, 256), Block(128, 192, 64, 256),
+          Block(128, 208, 64, 256), Block(128, 224, 64, 256), Block(128, 232, 64, 256, pairs=True),
+          Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True), Block(192, 112, 64, 384),
+          Block(192, 192, 64, 384)],
+}
+_SCALED: Table = {
+    16: [Block(16, 64, 512)],
+    32: [Block(32, 64, 512)],
+    64: [Block(64, 32, 512), Block(64, 64, 512)],
+    256: [Block(64, 32, 512), Block(64, 64, 512), Block(128, 64, 256, 256, turns=True),
+          Block(128, 128, 256, 256, turns=True)],
+    inf: [Block(128, 128, 256, 256, turns=True), Block(128, 256, 128, 256, pairs=True)],
+}
 # A tile whose last dimension is not K is loaded in panels of 64.
 _TRANSPOSED: Table = {
     16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 64, 128, parts=4), Block(16, 128, 128, parts=3)],
@@ -54,7 +91,7 @@ _GATED: Table = {  # the columns of both weights together
     inf: [Block(64, 128), Block(128, 128, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
 }
 _GROUPED: Table = {32: [Block(64, 256)], inf: [Block(128, 256, 64, 256)]}  # by the rows of an average group
-# No block below has been timed.
+# Those below are for other cards, and have not been timed.
 _BLACKWELL: Table = {
     16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)],
     256: [Block(64, 64, 128), Block(128, 128), Block(128, 256, 64, 256), Block(128, 128, parts=4)],
@@ -74,21 +111,29 @@ GATED_ROWS, SCALED_ROWS = sorted({*_GATED, *_OTHERS}), sorted({*_SCALED, *_OTHER
 GROUPED_ROWS = sorted(_GROUPED)
 
 
-def rounded(size: int) -> int:
-    """Finely, since one tile more may be one wave more.
+def rounded(size: int, steps: int = 32) -> int:
+    """To so many steps in an octave, which is finely, since one tile more may be one wave more.
 
     >>> [rounded(size) for size in (0, 1, 17, 3000, 4100, 11008)]
     [0, 1, 32, 3008, 4224, 11008]
     """
-    step = max(_FEWEST_ROWS, (1 << size.bit_length()) // (2 * _STEPS_IN_AN_OCTAVE))
+    step = max(_FEWEST_ROWS, (1 << size.bit_length()) // (2 * steps))
     return size if size < step else -(-size // step) * step
+
+
+# N seldom changes, and the blocks' widths are not round.
+_ROUNDINGS: Mapping[str, Callable[[int], int]] = {
+    "M": rounded,
+    "N": functools.partial(rounded, steps=128),
+    "K": rounded,
+}
 
 
 def families(
     factory: Callable[..., Any], configs: Callable[..., Sequence[Config]], bounds: Sequence[float]
 ) -> Callable[[int], Family]:
     """The family for a product of so many rows."""
-    by_rows = {most: Family(factory, functools.partial(configs, most), rounded) for most in bounds}
+    by_rows = {most: Family(factory, functools.partial(configs, most), _ROUNDINGS) for most in bounds}
     return lambda rows: next(family for most, family in by_rows.items() if rows <= most)
 
 
@@ -144,7 +189,10 @@ def scaled_configs(rows: float, target: Target, product: Product, scaling: Scali
 def grouped_configs(rows: float, target: Target, product: Product) -> list[Config]:
     """One each, since the cost model does not know the groups' sizes."""
     table = _GROUPED if target.has(Feature.WGMMA) or target.has(Feature.TCGEN05) else _OTHERS_GROUPED
-    return [config_of(block, target) for block in _listed(table, rows)]
+    configs = [config_of(block, target) for block in _listed(table, rows)]
+    for config in configs:  # a plain clear runs while the tile's bounds are loaded; a folded one must wait for them
+        config["pass_configs"]["tilec.fold_clears"] = False
+    return configs
 
 
 def listing_configs(rows: float, target: Target, product: Product) -> list[Config]:

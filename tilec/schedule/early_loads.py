@@ -12,8 +12,9 @@ from dataclasses import replace
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var
+from tilec.ir.scheduled import Instruction
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Block, For, Gemm, Let, Parallel, Stmt, Store, store, transform, walk, written
+from tilec.ir.stmt import Atomic, Block, Extern, For, Gemm, Let, Parallel, Stmt, Store, store, transform, walk, written
 
 MOST_REGISTERS = 8
 
@@ -64,6 +65,8 @@ def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Conte
     needed = len(loads) + (user.layout.registers - 1) * len(spread)
     names = " and ".join(dict.fromkeys(f"`{load.buffer.name}`" for load in loads))
     obstacle = "the loop has a break or a continue" if escapes(loop.body) else None
+    if any(isinstance(stmt, Atomic | Extern | Instruction) for stmt in walk(loop.body)):
+        obstacle = "the loop may wait for another kernel's stores"
     doubt = f"{names} would hold {needed} more registers" if needed > MOST_REGISTERS else None
     if not context.decide("early_loads", user.loc, f"the loads of {names} start a trip early", obstacle, doubt):
         return (), loop

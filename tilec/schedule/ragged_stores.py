@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilec.hardware.targets import VECTOR_BYTES, WARP
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, cast, is_op
 from tilec.ir.scheduled import TensorCopy, Wait, WarpStore
@@ -28,6 +29,7 @@ from tilec.ir.stmt import (
     walk,
     walk_paths,
 )
+from tilec.ir.taint import divergence
 from tilec.layout.fragment import FragmentLayout
 from tilec.schedule.idle_groups import idle_gemms
 from tilec.schedule.warp_stores import ROWS, store_by_warps
@@ -49,7 +51,7 @@ class _Cut:
 
 
 def store_ragged_rows(body: Block, context: Context) -> Block:
-    tried = set()
+    tried: set[Buffer] = set()
     while True:
         loops = (s for s, parents in walk_paths(body) if not any(isinstance(parent, LOOPS) for parent in parents))
         cuts = ((loop, cut) for loop in loops if isinstance(loop, Parallel) and (cut := _cut_of(loop)))
@@ -57,6 +59,8 @@ def store_ragged_rows(body: Block, context: Context) -> Block:
         if loop is None or cut is None:
             return body
         tried.add(tensor := cut.store.place.buffer)
+        if any(map(divergence(body, context.kernel.thread).in_value, cut.condition.variables - {cut.row})):
+            continue
         whole = store_by_warps(replace_statements(body, {loop: [replace(loop, body=(cut.store,))]}), context)
         steps = (step for piece in walk(whole) if isinstance(piece, WarpStore) for step in piece.body)
         copies = [step for step in steps if isinstance(step, TensorCopy) and step.tensor.buffer is tensor]
