@@ -37,7 +37,7 @@ def _geometry(dice, narrow):
 
 class Writer(Oddities):
     def __init__(self, dice):
-        dice.wildness = dice.pick(0, 3, 3, 8, 8, 20)
+        dice.wildness = dice.pick(0, 3, 3, 8, 8, 8, 20)
         narrow, wide = dice.pick(*TYPES)
         threads, self.m, self.n, self.k = _geometry(dice, narrow)
         grid = dice.pick((1, 1), (2, 1), (1, 3), (3, 1), (2, 2), (2, 2), (3, 2), (1, 2), (5, 1))
@@ -116,7 +116,7 @@ class Writer(Oddities):
     def condition(self, block):
         known = [at for at in (self.bx, self.by, *block.counters) if at.count > 1]
         at = self.dice.pick(
-            *known, self.looked_up, self.looked_up, self.own_result, lambda _: self.own_result(block, False)
+            *known, self.looked_up, self.carried, self.own_result, lambda _: self.own_result(block, False)
         )
         return f"{(at(block) if callable(at) else at).text} {self.dice.pick('!= 1', '> 0', '% 2 == 0', '== 2')}"
 

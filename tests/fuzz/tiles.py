@@ -33,8 +33,25 @@ class Tiles(Draft):
     def small(self, value):
         return f"T.int32({value}) % {self.high - self.low + 1}" + f" - {-self.low}" * (self.low < 0)
 
+    def table(self, size, high):
+        """Random integers, which a block may first copy to shared memory."""
+        tensor = self.tensor("Table", (size,), "int32", 0, high)
+        if not self.dice.chance(35):
+            return tensor
+        name = self.name("table")
+        self.declarations += f'{name} = T.alloc_shared(({size},), "int32")', f"T.copy({tensor}[:{size}], {name})"
+        return name
+
+    def carried(self, block):
+        """A variable that moves on whenever this line is reached."""
+        if block.is_partial:
+            return self.looked_up(block)
+        self.declarations.append(f'{(name := self.name("cursor"))} = T.alloc_var("int32", init=1)')
+        block.add(f"{name} = ({name} + {self.dice.pick('1', self.looked_up(block).text)}) % 4")
+        return Index(name, 4)
+
     def looked_up(self, block):
-        self._table = self._table or self.tensor("Table", (TABLE,), "int32", 0, 3)
+        self._table = self._table or self.table(TABLE, 3)
         terms = [self.dice.pick("bx", "by * 3", "bx + by * 4", "5"), *(counter.text for counter in block.counters[-1:])]
         return Index(f"{self._table}[({' + '.join(terms)}) % {TABLE}]", 4)
 
@@ -56,7 +73,7 @@ class Tiles(Draft):
             return usual
         others = [ZERO, self.bx, self.by, *block.counters, Index(f"({usual.count - 1} - {usual.text})", usual.count)]
         others.append(Index(f"({usual.text} // 2)", usual.count))
-        choice = self.dice.pick(*others, self.looked_up, self.looked_up, self.own_result)
+        choice = self.dice.pick(*others, self.looked_up, self.looked_up, self.carried, self.own_result)
         return choice(block) if callable(choice) else choice
 
     def ragged(self, extent, dtype, is_last):
@@ -111,7 +128,7 @@ class Tiles(Draft):
             block.add(f"T.copy({tensor}[{ahead}{row}, {column}], {tile}[:{half}, :])")
             block.add(f"T.copy({tensor}[{ahead}{row} + {half}, {column}], {tile}[{half}:, :])")
         elif form in ("loop", "gather"):
-            i = "i" if form == "loop" else f"{self.tensor('Rows', (rows,), 'int32', 0, rows)}[i]"
+            i = "i" if form == "loop" else f"{self.table(rows, rows)}[i]"
             self.each(block, tile.shape, f"{tile}[i, j] = {tensor}[{ahead}{row} + {i}, {column} + j]")
         else:
             row += " + bx * 8 - 8" * (form == "shifted" and self.bx.count > 1)
