@@ -5,8 +5,8 @@ import numpy as np
 import tilec.language as T
 
 WARP, BLOCK_M, ROW_BYTES = 32, 128, 128
-# The operands' type, the values in each of its elements, the scales' type, and the values that share a scale.
-FORMATS = {"mxfp8": ("float8_e4m3fn", 1, "float8_e8m0fnu", 32), "nvfp4": ("uint8", 2, "float8_e4m3fn", 16)}
+# The operands' type, its values in a byte, the scales' type, and the values that share a scale.
+FORMATS = {"mxfp8": ("float8_e4m3fn", 1, "float8_e8m0fnu", 32), "nvfp4": ("float4_e2m1fn", 2, "float8_e4m3fn", 16)}
 
 
 def pack_scales(scales):
@@ -15,7 +15,7 @@ def pack_scales(scales):
 
 
 def block_scaled_gemm(M, N, K, format="mxfp8", block_N=128, stages=4):
-    """C = (A * its scales) @ (B * its scales).T. In NVFP4, a byte of A or B holds two values, the low bits first."""
+    """C = (A * its scales) @ (B * its scales).T."""
     dtype, packing, scale_dtype, granularity = FORMATS[format]
     block_K = ROW_BYTES * packing
     steps, words = K // block_K, block_K // (4 * granularity)  # a row's words of scales in each step
@@ -24,15 +24,15 @@ def block_scaled_gemm(M, N, K, format="mxfp8", block_N=128, stages=4):
 
     @T.prim_func
     def block_scaled_gemm_kernel(
-        A: T.Tensor((M, K // packing), dtype),
-        B: T.Tensor((N, K // packing), dtype),
+        A: T.Tensor((M, K), dtype),
+        B: T.Tensor((N, K), dtype),
         ScalesA: T.Tensor((steps * words, M), "uint32"),
         ScalesB: T.Tensor((steps * words, N), "uint32"),
         C: T.Tensor((M, N), "float32"),
     ):
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, BLOCK_M), threads=128) as (col, row):
-            a = T.alloc_shared((stages, BLOCK_M, ROW_BYTES), dtype)
-            b = T.alloc_shared((stages, block_N, ROW_BYTES), dtype)
+            a = T.alloc_shared((stages, BLOCK_M, block_K), dtype)
+            b = T.alloc_shared((stages, block_N, block_K), dtype)
             a_words = T.alloc_shared((stages, words, BLOCK_M), "uint32")
             b_words = T.alloc_shared((stages, words, block_N), "uint32")
             # Nothing promises that a copy waits for the MMAs before it, so each stage has scales of its own.
@@ -47,8 +47,8 @@ def block_scaled_gemm(M, N, K, format="mxfp8", block_N=128, stages=4):
                 stage, lap = step % stages, step // stages % 2
                 if warp == 0:
                     T.mbarrier_wait_parity(empty[stage], lap ^ 1)
-                    T.tma_copy(A[row * BLOCK_M, step * ROW_BYTES], a[stage, :, :], barrier=full[stage])
-                    T.tma_copy(B[col * block_N, step * ROW_BYTES], b[stage, :, :], barrier=full[stage])
+                    T.tma_copy(A[row * BLOCK_M, step * block_K], a[stage, :, :], barrier=full[stage])
+                    T.tma_copy(B[col * block_N, step * block_K], b[stage, :, :], barrier=full[stage])
                     T.tma_copy(ScalesA[step * words, row * BLOCK_M], a_words[stage, :, :], barrier=full[stage])
                     T.tma_copy(ScalesB[step * words, col * block_N], b_words[stage, :, :], barrier=full[stage])
                     T.mbarrier_arrive(full[stage])

@@ -178,3 +178,24 @@ def test_a_loop_keeps_a_register_operand_that_it_never_changes(run):
     expected = Out(product(product(q, k.T), v))
     kernel = check(run, "sm_90a", chained, q, k, v, expected, pass_configs={"tilec.rotate": False})
     assert ["`q`" in remark.message for remark in kernel.remarks if remark.topic == "live operand"] == [True]
+
+
+@pytest.mark.parametrize("scope", ["shared", "global"])
+def test_atomics_of_different_kinds_keep_their_order(run, scope):
+    @T.prim_func
+    def program(A: T.Tensor(128, "int32"), G: T.Tensor(128, "int32"), B: T.Tensor(128, "int32")):
+        with T.Kernel(1, threads=128):
+            sums = T.alloc_shared(128, "int32") if scope == "shared" else G
+            for i in T.Parallel(128):
+                T.atomic_store(sums[127 - i], 5)
+            for i in T.Parallel(128):
+                T.atomic_add(sums[i], A[i])
+            for i in T.Parallel(128):
+                T.atomic_max(sums[127 - i], 6)
+            for i in T.Parallel(128):
+                B[i] = T.atomic_load(sums[i])
+
+    a = Draw().integers(128, dtype="int32")
+    expected = np.maximum(a + 5, 6)
+    left = Out(expected * (scope == "global"), "int32", initial=0)
+    check(run, "sm_80", program, a, left, Out(expected, "int32"))

@@ -113,6 +113,45 @@ class DType(str):
         return getattr(importlib.import_module("torch"), self.storage)
 
 
+class Coded(DType):
+    """A type that only memory holds: each element is a code, and is read as a number of the type `read_as`."""
+
+    read_as: DType
+    _highest: int | float
+
+    def __new__(cls, name: str, kind: Kind, bits: int, read_as: DType, highest: float, lanes: int = 1) -> Coded:
+        self = str.__new__(cls, name)
+        self.kind, self.bits, self.read_as, self._highest, self.lanes = kind, bits, read_as, highest, lanes
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return lookup_coded, (str(self),)
+
+    @property
+    def bytes(self) -> int:
+        return 1
+
+    @property
+    def highest(self) -> int | float:
+        return self._highest
+
+    @property
+    def lowest(self) -> int | float:
+        return 2.0**-127 if self is float8_e8m0fnu else super().lowest
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """The types of the arrays that may hold it. Torch's outputs have the first, and all others are uint8."""
+        own = "float4_e2m1fn_x2" if self.startswith("float4") else str(self) if self.bits == 8 else str(self.read_as)
+        return tuple(dict.fromkeys((own, "uint8", "int8")))
+
+    def as_numpy(self) -> np.dtype[Any]:
+        return np.dtype("uint8")
+
+    def as_torch(self) -> Any:
+        return getattr(importlib.import_module("torch"), self.spellings[0])
+
+
 def _round_scaled(value: int | float, unit: int) -> int:
     """value / 2**unit to the nearest even integer, exact for integers beyond 2**53 too."""
     if isinstance(value, float) or unit <= 0:
@@ -137,6 +176,18 @@ BY_NAME.update(
     float=float32, half=float16, double=float64, float8_e4m3=float8_e4m3fn,
     int=int32, uint=uint32, long=int64, short=int16,
 )  # fmt: skip
+
+
+float4_e2m1fn = Coded("float4_e2m1fn", "float", 4, float32, 6.0)
+float4_e2m1fnx2 = Coded("float4_e2m1fnx2", "float", 4, uint8, 6.0, lanes=2)
+float8_e8m0fnu = Coded("float8_e8m0fnu", "float", 8, float32, 2.0**127)
+int4, uint4 = Coded("int4", "int", 4, int8, 7), Coded("uint4", "uint", 4, uint8, 15)
+CODED = {str(value): value for value in list(globals().values()) if isinstance(value, Coded)}
+CODED.update(float4_e2m1fn_x2=float4_e2m1fnx2)
+
+
+def lookup_coded(spec: object) -> Coded | None:
+    return CODED.get(str(spec).removeprefix("torch."))
 
 
 def lookup(spec: object) -> DType | None:

@@ -46,6 +46,8 @@ uint8, uint16, uint32, uint64 = _dtypes.uint8, _dtypes.uint16, _dtypes.uint32, _
 float8_e4m3fn, float8_e5m2 = _dtypes.float8_e4m3fn, _dtypes.float8_e5m2
 float16, bfloat16, tfloat32 = _dtypes.float16, _dtypes.bfloat16, _dtypes.tfloat32
 float32, float64 = _dtypes.float32, _dtypes.float64
+float4_e2m1fn, float4_e2m1fnx2, float8_e8m0fnu = _dtypes.float4_e2m1fn, _dtypes.float4_e2m1fnx2, _dtypes.float8_e8m0fnu
+int4, uint4 = _dtypes.int4, _dtypes.uint4
 short, int, long, uint = int16, int32, int64, uint32
 float8_e4m3, half, float, double = float8_e4m3fn, float16, float32, float64
 

@@ -152,7 +152,7 @@ def test_element_types():
         (lambda a: a * 1.0 >> 1, "T.reinterpret"),  # here
         (lambda a: a % 0, "divided by zero"),  # here
         (lambda a: T.reinterpret(a, "float16"), "16 bits"),  # here
-        (lambda a: T.cast(a, T.float4_e2m1fn), "not supported in this version"),  # here
+        (lambda a: T.cast(a, T.float6_e2m3fn), "not supported in this version"),  # here
         (lambda a: T.cast(a, "float17"), "not an element type"),  # here
         (lambda a: T.Ramp(a, 1, 4), "T.Ramp belongs to TVM"),  # here
         (lambda a: T.gemm_sp(a, a, a, a), "T.gemm_sp is not supported"),  # here

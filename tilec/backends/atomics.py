@@ -37,7 +37,9 @@ def lower_atomic(stmt: Atomic, target: Target) -> Block:
     old = Buffer.new(f"{place.buffer.name}_old", (), bits, "local")[()]
     value = reinterpret(stmt.value, bits) if stmt.kind != "load" else old
     steps: list[Stmt]
-    if stmt.kind == "store":
+    if stmt.mask is not None:
+        steps = [run(_store_bits(place)(pointer(place), value, stmt.mask), loc)]
+    elif stmt.kind == "store":
         steps = [run(_instruction("st.relaxed.gpu", place, f"b{bits.bits}", 1, False)(pointer(place), value), loc)]
     elif stmt.kind == "load":
         steps = [store(old, _load(place), loc)]
@@ -68,6 +70,20 @@ def _spelling(stmt: Atomic, target: Target) -> str | None:
     return None
 
 
+def _store_bits(place: Load) -> Helper:
+    """The instructions take a word, whose other bytes their operands leave as they are."""
+    clear, set_ = (_instruction("red", place, f"{kind}.b32", 1, False, bits=32) for kind in ("and", "or"))
+    return helper(
+        f"DEVICE void store_bits_of_{place.buffer.scope}_byte(void* place, unsigned value, unsigned mask) {{\n"
+        "  const int byte = (size_t)place % 4;\n"
+        f"  {clear.name}((char*)place - byte, ~(mask << byte * 8));\n"
+        f"  if (value) {set_.name}((char*)place - byte, value << byte * 8);\n"
+        "}",
+        clear,
+        set_,
+    )
+
+
 def _load(place: Load) -> Expr:
     return _instruction("ld.relaxed.gpu", place, f"b{place.dtype.bits}", 0, True)(
         pointer(place), dtype=t.unsigned(place.dtype.bits)
@@ -86,9 +102,9 @@ def _by_swapping(stmt: Atomic, old: Load) -> list[Stmt]:
     return [Let(operand, stmt.value, loc=loc), store(old, _load(place), loc), Forever(attempt, loc=loc)]
 
 
-def _instruction(opcode: str, place: Load, spelling: str, operands: int, returns: bool) -> Helper:
+def _instruction(opcode: str, place: Load, spelling: str, operands: int, returns: bool, bits: int = 0) -> Helper:
     """Takes and returns raw bits."""
-    space, bits = place.buffer.scope, place.dtype.bits
+    space, bits = place.buffer.scope, bits or place.dtype.bits
     register, c_type = _REGISTER_CONSTRAINTS[bits], C_TYPES[t.unsigned(max(bits, 16))]
     names = ["a", "b"][:operands]
     address = '"r"(shared_address(place))' if space == "shared" else '"l"(place)'

@@ -9,6 +9,7 @@ from typing import Any
 from tilec.dtypes import int64
 from tilec.frontend.buffers import Tile, as_buffer
 from tilec.frontend.builder import KernelDraft, current
+from tilec.frontend.coded import CodedBuffer
 from tilec.frontend.diagnostics import choice, error, here, operation, run_program, warn
 from tilec.frontend.scalar import Scalar, convert, index, static_bool, static_int
 from tilec.ir import stmt
@@ -103,6 +104,13 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     """Fixes the layouts of buffers for the whole kernel."""
     draft = current().kernel("T.annotate_layout")
     for buffer, layout in _by_buffer(layout_map, "T.annotate_layout"):
+        if isinstance(buffer, CodedBuffer):
+            if buffer.is_packed and buffer.scope == "global":
+                raise error(f"`{buffer}` cannot have a layout, since two of its elements share a byte")
+            if buffer.is_packed:
+                warn(f"the layout of `{buffer}` is not used, since two of its elements share a byte")
+                continue
+            buffer = buffer.held_in
         if buffer.scope == "local":
             raise error(f"`{buffer}` is private to each thread, and has no layout")
         if buffer.scope != "fragment":

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tilec.dtypes import int32, uint64
+from tilec.dtypes import Coded, int32, uint64
 from tilec.frontend.barriers import alloc_barrier, as_int32, as_mbarrier, as_rank, issue
 from tilec.frontend.buffers import ONE, Address, Slice, Tile, as_place, as_slice
 from tilec.frontend.builder import current
@@ -44,6 +44,7 @@ def _boxes(src: Any, dst: Any, what: str, *directions: tuple[str, str]) -> tuple
         raise error(f"{what} copies {ways}, not from {source.source.scope} to {target.source.scope}", "Use T.copy.")
     if source.dtype.storage is not target.dtype.storage:
         raise error(f"{what} cannot convert {source.dtype} to {target.dtype}", "Use T.copy.")
+    source, target = source.as_bytes(what), target.as_bytes(what)
     tile = source if source.source.scope == "shared" else target
 
     def region(box: Slice) -> Region:
@@ -116,6 +117,10 @@ def async_copy(
     _boxes(src, dst, "T.async_copy", ("global", "shared"))
     issue("T.async_copy")
     source, target, extents = paired(src, dst, "T.async_copy")
+    if isinstance(source.dtype, Coded):
+        source, target, extents = paired(
+            source.as_bytes("T.async_copy"), target.as_bytes("T.async_copy"), "T.async_copy"
+        )
     over(
         extents, (), lambda at: [store(target.at(at), source.at(at), here())],
         max_vector=optional_count(width, "coalesced_width"), layout=loop_layout, asynchronous=True, by_hand=True,

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
-from tilec.dtypes import DType
+from tilec.dtypes import Coded, DType
 from tilec.frontend.builder import current
+from tilec.frontend.coded import CodedBuffer, byte_of, readable, stores
 from tilec.frontend.diagnostics import choice, error, here
-from tilec.frontend.scalar import Scalar, convert, index, is_scalar, wrap
+from tilec.frontend.scalar import Scalar, convert, index, is_scalar, to_expr, wrap
 from tilec.ir.buffer import Buffer, Region, unflatten
 from tilec.ir.expr import ZERO, Expr, Load, address_of, as_expr, as_int
-from tilec.ir.stmt import Store
 
 ONE = as_expr(1)
 
@@ -23,7 +23,7 @@ class Element(Scalar):
     __slots__ = ("_place",)
 
     def __init__(self, place: Load) -> None:
-        super().__init__(place)
+        super().__init__(readable(place))
         self._place = place
 
     @property
@@ -59,7 +59,12 @@ class Variable(Element):
 
 
 def write(place: Load, value: Any) -> None:
-    current().emit(Store(place, convert(value, place.dtype), loc=here()))
+    current().emit(*stores(place, storable(value, place.dtype), here()))
+
+
+def storable(value: Any, dtype: DType) -> Expr:
+    """`value` converted, unless it is to be encoded."""
+    return to_expr(value) if isinstance(dtype, Coded) else convert(value, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +139,22 @@ class Slice(_Elements):
         """The element at these offsets along `axes`."""
         moves = dict(zip(self.axes, offsets, strict=True))
         return Load(self.source, [at + moves.get(dim, ZERO) for dim, at in enumerate(self.start)])
+
+    def as_bytes(self, what: str) -> Slice:
+        """The same memory of a coded buffer as uint8. Any other slice stays as it is."""
+        if not isinstance(self.source, CodedBuffer):
+            return self
+        extents = self.extents
+        if self.source.is_packed:
+            if not self.has_whole_bytes:
+                raise error(f"{what} moves whole bytes, and `{self!r}` may start or end inside one", "Use T.copy.")
+            extents = (*extents[:-1], extents[-1] // 2)
+        return Slice(self.source.held_in, byte_of(Load(self.source, self.start)).args, extents, self.is_sliced)
+
+    @property
+    def has_whole_bytes(self) -> bool:
+        is_whole_row = self.extents[-1] == self.source.shape[-1]
+        return as_int(self.start[-1] % 2) == 0 and (is_whole_row or as_int(self.extents[-1] % 2) == 0)
 
     def check_inside(self) -> None:
         """Refuses a slice of a tile that surely reaches beyond it."""

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tilec.dtypes import DType
+from tilec.dtypes import Coded, DType
 from tilec.errors import Loc, ProgramError
 from tilec.frontend import limits
 from tilec.frontend.diagnostics import error, here
@@ -195,6 +195,11 @@ class Builder:
             )
 
     def _check_buffer(self, buffer: Buffer, draft: KernelDraft) -> None:
+        if isinstance(buffer.dtype, Coded):
+            raise error(
+                f"this operation cannot take `{buffer}`, which holds {buffer.dtype}",
+                f"T.copy it into a tile of another type, such as {buffer.dtype.read_as}; or T.view its bytes as uint8.",
+            )
         root = buffer.root
         if root.address is not None:
             self.check(root.address)
@@ -223,8 +228,10 @@ class Builder:
         return var
 
     def allocate(self, name: str, shape: Iterable[int], dtype: DType, scope: Any) -> Buffer:
-        buffer = Buffer.new(name, tuple(shape), dtype, scope, here())
-        if scope != "shared":  # the target limits those, and says by how much
+        return self.own(Buffer.new(name, tuple(shape), dtype, scope, here()))
+
+    def own(self, buffer: Buffer) -> Buffer:
+        if buffer.scope != "shared":  # the target limits those, and says by how much
             limits.ELEMENTS.check(buffer.size)
         self.kernel("an allocation").buffers.add(buffer)
         return buffer

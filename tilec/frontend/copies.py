@@ -7,22 +7,25 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tilec.dtypes import Coded
 from tilec.frontend.annotate import fragment_layout
-from tilec.frontend.buffers import ONE, Element, Slice, Tile, as_slice
+from tilec.frontend.buffers import ONE, Element, Slice, Tile, as_slice, storable
 from tilec.frontend.builder import current
+from tilec.frontend.coded import CodedBuffer, pair_stores, stores, with_atomic_reads
 from tilec.frontend.diagnostics import choice, error, here, hints, operation, warn
 from tilec.frontend.loops import nest, optional_count
-from tilec.frontend.scalar import convert, index, is_scalar, static_int
+from tilec.frontend.scalar import index, is_scalar, static_int
 from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import ZERO, Expr, Load, Var, all_of, as_int, le, lt, op, select, terms_of
-from tilec.ir.stmt import Stmt, Store
+from tilec.ir.stmt import Stmt
 
 __all__ = ["c2d_im2col", "clear", "copy", "fill", "im2col", "transpose"]
 
 _NEARNESS = {"global": 0, "shared": 1, "tmem": 1, "fragment": 2, "local": 2}
 _UNCLIPPED = ("global", "tmem")  # an access to a tensor tests its own bounds, and tensor memory moves in whole boxes
 EVICTION = (None, "evict_normal", "evict_first", "evict_last")
+Read = Callable[[Sequence[Expr]], Expr]
 Body = Callable[[Sequence[Expr]], Iterable[Stmt]]
 
 
@@ -143,8 +146,32 @@ def _may_overlap(source: Slice, target: Slice, extents: Sequence[Expr]) -> bool:
     )
 
 
+def _put(
+    read: Read, target: Slice, extents: Sequence[Expr], buffers: Iterable[Buffer], per_thread: bool, **fields: Any
+) -> None:
+    """Sets each element of a box. Where two share a byte, one iteration sets both if it can."""
+    loc, last = here(), len(target.start) - 1
+    is_packed = isinstance(target.source, CodedBuffer) and target.source.is_packed
+    may_pair = is_packed and last in target.axes and fields.get("layout") is None
+
+    def both(at: Sequence[Expr]) -> list[Stmt]:
+        first, second = ([*at[:-1], at[-1] * 2 + half] for half in (0, 1))
+        return pair_stores(target.at(first), read(first), read(second), loc)
+
+    if may_pair and dataclasses.replace(target, extents=(*target.extents[:-1], extents[-1])).has_whole_bytes:
+        over([*extents[:-1], extents[-1] // 2], buffers, both, per_thread, **fields)
+    else:
+        over(
+            extents,
+            buffers,
+            lambda at: with_atomic_reads(tuple(stores(target.at(at), read(at), loc))),
+            per_thread,
+            **fields,
+        )
+
+
 def _move(
-    read: Callable[[Sequence[Expr]], Expr],
+    read: Read,
     source: Buffer,
     target: Slice,
     extents: Sequence[Expr],
@@ -155,11 +182,8 @@ def _move(
     builder, loc = current(), here()
     buffers = (source, target.source)
 
-    def put(place: Load, value: Expr) -> list[Stmt]:
-        return [Store(place, convert(value, place.dtype), loc=loc)]
-
     if not overlaps:
-        over(extents, buffers, lambda at: put(target.at(at), read(at)), per_thread, **fields)
+        _put(read, target, extents, buffers, per_thread, **fields)
         return
     if any(math.isinf(extent.hi) for extent in extents):
         raise error(
@@ -167,9 +191,10 @@ def _move(
         )
     private = per_thread or builder.in_parallel or source.scope == "local"
     shape = [max(int(extent.hi), 1) for extent in extents]
-    spare = builder.allocate(f"{source.name}_moved", shape, source.dtype, "local" if private else "fragment")
-    over(extents, buffers, lambda at: put(spare[at], read(at)), per_thread)
-    over(extents, buffers, lambda at: put(target.at(at), spare[at]), per_thread)
+    dtype = source.dtype.read_as if isinstance(source.dtype, Coded) else source.dtype
+    spare = builder.allocate(f"{source.name}_moved", shape, dtype, "local" if private else "fragment")
+    over(extents, buffers, lambda at: stores(spare[at], read(at), loc), per_thread)
+    _put(spare.__getitem__, target, extents, buffers, per_thread)
 
 
 @operation
@@ -199,8 +224,8 @@ def copy(
 
 
 def _fill(box: Slice, value: Any, per_thread: bool) -> None:
-    filler, loc = current().snapshot(convert(value, box.dtype)), here()
-    over(box_extents(box), [box.source], lambda at: [Store(box.at(at), filler, loc=loc)], per_thread)
+    filler = current().snapshot(storable(value, box.dtype))
+    _put(lambda at: filler, box, box_extents(box), [box.source], per_thread)
 
 
 @operation

@@ -28,6 +28,7 @@ class SizeSource:
     dim: int
     is_stride: bool
     rank: int
+    factor: int  # 2 where the argument counts bytes that hold two elements each
 
 
 class _Learnt(BaseException):
@@ -91,10 +92,12 @@ class EagerFunction:
         sources: dict[str, SizeSource] = {}
         for parameter, tensor in builder.params.items():
             if isinstance(tensor, Buffer) and parameter not in values:  # or else it was given as None
-                for is_stride, exprs in ((False, tensor.shape), (True, tensor.strides or ())):
-                    for dim, expr in enumerate(exprs):
+                for is_stride, exprs in zip((False, True), tensor.declared, strict=True):
+                    for dim, expr in enumerate(exprs or ()):
                         if name := symbols.get(expr):
-                            sources.setdefault(name, SizeSource(name, parameter, dim, is_stride, len(exprs)))
+                            rank = len(tensor.shape)
+                            factor = tensor.codes_per_byte if (dim == rank - 1) != is_stride else 1
+                            sources.setdefault(name, SizeSource(name, parameter, dim, is_stride, rank, factor))
         return list(sources.values())
 
     def trace(self, values: Mapping[str, Any], sizes: Mapping[str, Any], extra: set[str]) -> tuple[PrimFunc, list[str]]:

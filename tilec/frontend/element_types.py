@@ -10,7 +10,7 @@ from tilec.dtypes import DType
 from tilec.frontend.diagnostics import error
 
 # Types that programs may name, but that this version cannot store or compute with.
-UNSUPPORTED = re.compile(r"u?int[124]|float[46]_\w+|float8_e\dm\d\w*|(bool|u?int\d+|b?float\d+)x\d+")
+UNSUPPORTED = re.compile(r"u?int[12]|float[46]_\w+|float8_e\dm\d\w*|(bool|u?int\d+|b?float\d+)x\d+")
 
 
 class PointerType:
@@ -23,14 +23,24 @@ class PointerType:
         return "T.ptr"
 
 
+def as_element_type(spec: Any) -> DType:
+    """The type of a buffer's elements, which may be one that only memory holds."""
+    return dtypes.lookup_coded(spec) or as_dtype(spec)
+
+
 def as_dtype(spec: Any) -> DType:
+    if coded := dtypes.lookup_coded(spec):
+        raise error(
+            f"only tensors and tiles hold {coded}",
+            f"Their elements are read as {coded.read_as}; use that type here.",
+        )
     if isinstance(spec, DType):
         return spec
     if isinstance(spec, PointerType):
         return dtypes.int64
     if found := dtypes.lookup(spec):
         return found
-    names = ", ".join(dict.fromkeys(dtypes.BY_NAME.values()))
+    names = ", ".join(dict.fromkeys([*dtypes.BY_NAME.values(), *dtypes.CODED.values()]))
     if UNSUPPORTED.fullmatch(name := str(spec).removeprefix("torch.")):
         raise error(f"the type {name} is not supported in this version", f"The element types are {names}.")
     raise error(f"{spec!r} is not an element type", f"The element types are {names}.")
@@ -38,7 +48,7 @@ def as_dtype(spec: Any) -> DType:
 
 class _Lookup(type):
     def __call__(cls, spec: Any) -> Any:
-        return as_dtype(spec)
+        return as_element_type(spec)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, DType)

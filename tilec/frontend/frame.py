@@ -12,6 +12,7 @@ from tilec.dtypes import DType
 from tilec.frontend import control, functions, loops
 from tilec.frontend.buffers import Element, Slice, Tile, Variable, write
 from tilec.frontend.builder import Builder, Scope
+from tilec.frontend.coded import as_held
 from tilec.frontend.control import DeviceBranch, Formula, StaticBranch
 from tilec.frontend.diagnostics import error
 from tilec.frontend.kernel import ThreadIndex
@@ -118,7 +119,8 @@ class Frame:
         """What a name holds once it is given `value`."""
         builder = self._builder
         if isinstance(value, Tile):
-            builder.christen(value.source, name)
+            builder.christen(held := as_held(value.source), name)
+            object.__setattr__(value.source, "name", held.name)
         if not isinstance(value, Scalar) or isinstance(value, Formula):
             return value
         if isinstance(value, Variable) and self._is_new_variable(value):

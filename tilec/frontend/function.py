@@ -9,11 +9,12 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilec.dtypes import DType, int64
+from tilec.dtypes import Coded, DType
 from tilec.errors import Loc, ProgramError
 from tilec.frontend import limits
 from tilec.frontend.buffers import Element, Tile, Variable
 from tilec.frontend.builder import Builder, active
+from tilec.frontend.coded import as_declared, as_held, evenness
 from tilec.frontend.diagnostics import error, here, operation, run_program
 from tilec.frontend.element_types import UNSUPPORTED, PointerType, as_dtype
 from tilec.frontend.frame import Frame
@@ -40,7 +41,7 @@ class PrimFunc:
 
     @property
     def params(self) -> list[Tile | Scalar]:
-        return [Tile(param) if isinstance(param, Buffer) else Scalar(param) for param in self.program.params]
+        return [Tile(as_declared(x)) if isinstance(x, Buffer) else Scalar(x) for x in self.program.params]
 
     @property
     def buffer_map(self) -> dict[Tile, Tile]:
@@ -114,7 +115,7 @@ def signature_type(definition: Definition, name: str) -> Any:
     annotation = run_program(lambda: definition.annotation(name))
     if isinstance(annotation, Refused):
         annotation()
-    if isinstance(annotation, str) and UNSUPPORTED.fullmatch(annotation):
+    if isinstance(annotation, Coded) or (isinstance(annotation, str) and UNSUPPORTED.fullmatch(annotation)):
         as_dtype(annotation)
     return annotation if is_runtime_type(annotation) else None
 
@@ -133,8 +134,8 @@ class Trace:
         if isinstance(annotation, TensorType):
             tensor = annotation.new(name, loc)
             self.builder.add_parameter(name, tensor)
-            return Tile(tensor)
-        scalar = Var(name, annotation if isinstance(annotation, DType) else int64)
+            return Tile(as_declared(tensor))
+        scalar = Var(name, as_dtype(annotation))
         self.builder.add_parameter(name, scalar)
         if isinstance(annotation, PointerType):
             self.builder.pointers.add(scalar)
@@ -185,12 +186,14 @@ class Trace:
         inputs = [builder.params[name] for arg in self._args for name in self._names(arg) if name in builder.params]
         results = [] if returned is None else list(returned) if isinstance(returned, tuple | list) else [returned]
         for result in results:
-            if not isinstance(result, Tile) or result.source not in builder.outputs:
+            if not isinstance(result, Tile) or as_held(result.source) not in builder.outputs:
                 raise ProgramError(f"`{builder.name}` returns `{result!r}`, which was not made by T.empty", loc)
-        outputs = [result.source for result in results]
+        outputs = [as_held(result.source) for result in results]
         for output in builder.outputs:
             if (count := outputs.count(output)) != 1:
                 raise ProgramError(f"the output `{output}` must be returned once, not {count} times", output.loc)
+        for tensor in (*inputs, *outputs, *builder.scratch):
+            builder.requirements += evenness(tensor) if isinstance(tensor, Buffer) else []
         needed = [(size, buffer.loc) for buffer in (*outputs, *builder.scratch) for size in buffer.shape]
         for expr, where in [*needed, *((test, where) for test, _, where in builder.requirements)]:
             if unknown := expr.variables - builder.visible:

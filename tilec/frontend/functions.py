@@ -9,12 +9,13 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilec.dtypes import DType, float8_e4m3fn, float32, float64, int32, uint32
-from tilec.frontend.buffers import as_place, write
+from tilec.dtypes import Coded, DType, float8_e4m3fn, float8_e8m0fnu, float32, float64, int32, uint8, uint32
+from tilec.frontend.buffers import Element, as_place, write
+from tilec.frontend.codes import decode, encode
 from tilec.frontend.diagnostics import choice, error, named, operation
-from tilec.frontend.element_types import as_dtype
+from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.loops import coordinates
-from tilec.frontend.scalar import Scalar, apply, binary, convert, is_scalar, operand, to_expr, unify
+from tilec.frontend.scalar import Scalar, apply, binary, convert, converted, is_scalar, operand, to_expr, unify
 from tilec.ir import expr as ir
 from tilec.ir.expr import FOLD_INTEGER, Const, Expr, Load
 
@@ -235,21 +236,30 @@ def infinity(dtype: Any) -> Scalar:
 @operation
 def max_value(dtype: Any) -> Scalar:
     """The greatest finite value."""
-    return Scalar(ir.const(as_dtype(dtype).highest, as_dtype(dtype)))
+    return _limit(as_element_type(dtype).highest, dtype)
 
 
 @operation
 def min_value(dtype: Any) -> Scalar:
     """The lowest finite value."""
-    return Scalar(ir.const(as_dtype(dtype).lowest, as_dtype(dtype)))
+    return _limit(as_element_type(dtype).lowest, dtype)
+
+
+def _limit(value: float, dtype: Any) -> Scalar:
+    element = as_element_type(dtype)
+    return Scalar(ir.const(value, element.read_as if isinstance(element, Coded) else element))
 
 
 @operation
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Scalar:
     """Converts by value. By default floats round to nearest even, and to an integer towards zero."""
-    target: DType = as_dtype(dtype)
+    target: DType = as_element_type(dtype)
     if round == "rs" or rbits is not None:
         raise error("stochastic rounding is not supported in this version")
+    if isinstance(target, Coded):
+        if round or not sat:
+            raise error(f"a conversion to {target} has one way to round, and saturates", "Leave out `round` and `sat`.")
+        return converted(value, target)
     if not sat and target.is_float and target.bits == 8:
         raise error(f"a conversion to {target} always saturates", "Leave out `sat=False`.")
     mode = _ROUNDINGS[choice("`round`", round, tuple(_ROUNDINGS))]
@@ -271,7 +281,11 @@ def reinterpret(value: Any, dtype: Any) -> Scalar:
     """The same bits as another type of the same width. The arguments may come in either order."""
     if is_scalar(dtype) and not is_scalar(value):
         value, dtype = dtype, value
-    source, target = to_expr(value), as_dtype(dtype)
+    source, target = to_expr(value), as_element_type(dtype)
+    if isinstance(value, Element) and value.place.dtype is float8_e8m0fnu:
+        source = encode(source, float8_e8m0fnu)
+    if isinstance(target, Coded) and source.dtype.bits == target.bits * target.lanes:
+        return Scalar(decode(ir.reinterpret(source, uint8), target))
     if source.dtype.bits != target.bits:
         raise error(
             f"`{source!r}` is {source.dtype}, of {source.dtype.bits} bits, and cannot be read as {target}",

@@ -11,6 +11,7 @@ from tilec.errors import Loc
 from tilec.frontend import limits
 from tilec.frontend.annotate import fragment_layout
 from tilec.frontend.builder import Builder
+from tilec.frontend.coded import with_atomic_reads
 from tilec.frontend.diagnostics import error, here, hints, operation
 from tilec.frontend.scalar import Scalar, condition, index, is_static, static_int
 from tilec.ir import stmt
@@ -158,7 +159,7 @@ class _Parallel(Loop):
         variables = [_counter(builder, "i", extent) for extent in extents]
         scope = builder.open("parallel", variables)
         yield _coordinates(variables)
-        body = builder.close()
+        body = with_atomic_reads(builder.close())
         if scope.is_continued:
             body = (For(Var.counter("once", 1), as_expr(1), body, "unrolled", loc=loc),)
         loop = _merged(stmt.Parallel(tuple(variables), tuple(extents), body, max_vector=self._width, loc=loc))

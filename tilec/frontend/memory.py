@@ -9,8 +9,9 @@ from typing import Any
 from tilec.dtypes import int64
 from tilec.frontend.buffers import Address, Tile, Variable, as_buffer, as_place, write
 from tilec.frontend.builder import active, current
+from tilec.frontend.coded import as_declared, as_held, evenness
 from tilec.frontend.diagnostics import choice, error, here, operation
-from tilec.frontend.element_types import as_dtype
+from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.scalar import convert, index, is_scalar, static_int, to_expr
 from tilec.ir.buffer import Buffer, Scope
 from tilec.ir.expr import FALSE, TRUE, Expr, Load, as_int, cast, eq, le
@@ -52,9 +53,14 @@ def _static(shape: Any, scope: Scope) -> list[int]:
 
 def allocate(shape: Any, dtype: Any, scope: Scope) -> Buffer:
     builder = current()
-    buffer = builder.allocate(scope, _static(shape, scope), as_dtype(dtype), scope)
-    builder.unnamed.add(buffer)
-    return buffer
+    declared = Buffer.new(scope, _static(shape, scope), as_element_type(dtype), scope, here())
+    return _fresh(builder.own(as_held(declared)))
+
+
+def _fresh(held: Buffer) -> Buffer:
+    """What the program sees of a new buffer, which will take the first name that it is given."""
+    current().unnamed.add(held)
+    return as_declared(held)
 
 
 @operation
@@ -84,7 +90,7 @@ def alloc_var(dtype: Any, init: Any = None, scope: str = "local.var") -> Variabl
     if isinstance(init, str):
         init, scope = None, init
     choice("the scope of T.alloc_var", scope, ("local.var", "local"))
-    place = Load(allocate((), dtype, "local"))
+    place = Load(allocate((), as_dtype(dtype), "local"))
     if init is None:
         current().kernel().entry.append(store(place, 0, here()))
     elif isinstance(init, float) and math.isfinite(init) and math.isinf(place.dtype.nearest(init)):
@@ -101,21 +107,21 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Tile:
     builder = current()
     if builder.draft is not None:
         raise error("T.alloc_global must stand before `with T.Kernel(...)`, since all blocks share the memory")
-    buffer = Buffer("scratch", as_shape(shape), as_dtype(dtype), "global", here())
+    buffer = as_held(Buffer("scratch", as_shape(shape), as_element_type(dtype), "global", here()))
     builder.scratch.append(buffer)
     builder.tensors.add(buffer)
-    builder.unnamed.add(buffer)
-    return Tile(buffer)
+    return Tile(_fresh(buffer))
 
 
 def _bits(buffer: Buffer) -> Expr:
     """The size of the memory from a buffer's first element to its last."""
+    bits = buffer.dtype.bits * buffer.dtype.lanes
     if buffer.strides is None:
-        return math.prod((cast(extent, int64) for extent in buffer.shape), start=cast(buffer.dtype.bits, int64))
+        return math.prod((cast(extent, int64) for extent in buffer.shape), start=cast(bits, int64))
     last = sum(
         ((cast(n, int64) - 1) * step for n, step in zip(buffer.shape, buffer.steps, strict=True)), cast(0, int64)
     )
-    return (last + 1) * buffer.dtype.bits
+    return (last + 1) * bits
 
 
 def _is_contiguous(buffer: Buffer) -> bool:
@@ -124,9 +130,15 @@ def _is_contiguous(buffer: Buffer) -> bool:
 
 def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller: bool) -> Tile:
     builder, extents = current(), as_shape(shape)
-    alias = Buffer(
-        f"{source.name}_view", extents, as_dtype(dtype), source.scope, here(), as_strides(strides, extents), source.root
-    )
+    element, steps = as_element_type(dtype), as_strides(strides, extents)
+    alias = Buffer(f"{source.name}_view", extents, element, source.scope, here(), steps, source.root)
+    if source.scope in ("fragment", "local") and (source.dtype.bits * source.dtype.lanes == 4) != (
+        element.bits * element.lanes == 4
+    ):
+        raise error(
+            f"registers hold each 4-bit element apart, so `{source}` cannot be viewed as {element}",
+            "View a shared tile or a tensor, and copy from that.",
+        )
     if source.scope != "global":
         _static(shape, source.scope)
         if not _is_contiguous(alias):
@@ -144,8 +156,17 @@ def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller:
         raise error(problem, f"The view has {_bits(alias)!r} bits, and `{source}` has {_bits(source)!r}.")
     if fits != TRUE and builder.is_known_at_launch(fits):
         builder.requirements.append((fits, problem, alias.loc))
-    builder.unnamed.add(alias)
-    return Tile(alias)
+    return _checked(as_held(alias))
+
+
+def _checked(held: Buffer) -> Tile:
+    """A new view or tensor, whose rows each call checks to be whole bytes, where it can know."""
+    builder = current()
+    for test, problem, loc in evenness(held):
+        if not builder.is_known_at_launch(test):
+            raise error(problem, "Write the size as twice another.")
+        builder.requirements.append((test, problem, loc))
+    return Tile(_fresh(held))
 
 
 @operation
@@ -179,9 +200,9 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     extents = tuple(bound(extent, "extent") for extent in as_shape(shape))
     steps = None if strides is None else tuple(bound(step, "stride") for step in as_strides(strides, extents) or ())
     address = bound(convert(given, int64), "address")
-    tensor = Buffer("tensor", extents, as_dtype(dtype), "global", here(), steps, address=address)
-    builder.unnamed.add(tensor)
-    return Tile(tensor)
+    return _checked(
+        as_held(Buffer("tensor", extents, as_element_type(dtype), "global", here(), steps, address=address))
+    )
 
 
 @operation
@@ -189,11 +210,10 @@ def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = 
     """Gives a `T.handle` parameter its tensor type."""
     builder = current()
     extents = as_shape(shape)
-    tensor = Buffer("tensor", extents, as_dtype(dtype), "global", here(), as_strides(strides, extents))
+    tensor = as_held(Buffer("tensor", extents, as_element_type(dtype), "global", here(), as_strides(strides, extents)))
     if builder.draft is not None or not builder.retype(to_expr(param), tensor):
         return make_tensor(param, shape, dtype, strides)
-    builder.unnamed.add(tensor)
-    return Tile(tensor)
+    return Tile(_fresh(tensor))
 
 
 @operation

@@ -10,8 +10,9 @@ from tilec.dtypes import DType, int32, int64
 from tilec.errors import Loc
 from tilec.frontend.buffers import Tile
 from tilec.frontend.builder import current
+from tilec.frontend.coded import as_declared, as_held
 from tilec.frontend.diagnostics import choice, error, here, named, operation
-from tilec.frontend.element_types import PointerType, as_dtype
+from tilec.frontend.element_types import PointerType, as_dtype, as_element_type
 from tilec.frontend.memory import as_shape, as_strides, make_tensor
 from tilec.frontend.scalar import Scalar, is_scalar, wrap
 from tilec.ir.buffer import Buffer as IrBuffer
@@ -36,10 +37,10 @@ class TensorType:
         return tuple(map(wrap, self.extents))
 
     def stride(self) -> tuple[Any, ...]:
-        return Tile(self.new("tensor", here())).strides
+        return Tile(as_declared(self.new("tensor", here()))).strides
 
     def new(self, name: str, loc: Loc) -> IrBuffer:
-        return IrBuffer(name, self.extents, self.dtype, "global", loc, self.steps)
+        return as_held(IrBuffer(name, self.extents, self.dtype, "global", loc, self.steps))
 
 
 class _Annotation(type):
@@ -64,7 +65,7 @@ def _tensor(shape: Any, dtype: Any = "float32", data: Any = None, strides: Any =
         return make_tensor(data, shape, dtype, strides)
     choice("the scope of a parameter", scope, (None, "global"))
     extents = as_shape(shape)
-    return TensorType(extents, as_dtype(dtype), as_strides(strides, extents))
+    return TensorType(extents, as_element_type(dtype), as_strides(strides, extents))
 
 
 def _strided_tensor(shape: Any, strides: Any, dtype: Any = "float32", data: Any = None) -> Any:
@@ -146,8 +147,10 @@ def empty(*shape: Any, dtype: Any = None) -> Tile:
     if dtype is None and len(shape) > 1 and not is_scalar(shape[-1]):
         shape, dtype = shape[:-1], shape[-1]
     extents = as_shape(shape[0] if len(shape) == 1 else shape)
-    output = IrBuffer("output", extents, as_dtype("float32" if dtype is None else dtype), "global", here())
+    output = as_held(
+        IrBuffer("output", extents, as_element_type("float32" if dtype is None else dtype), "global", here())
+    )
     builder.outputs.append(output)
     builder.tensors.add(output)
     builder.unnamed.add(output)
-    return Tile(output)
+    return Tile(as_declared(output))

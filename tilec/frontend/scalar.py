@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tilec.dtypes import DType, bool_, float32, int32, int64, uint64
+from tilec.dtypes import Coded, DType, bool_, float32, int32, int64, uint64
 from tilec.frontend import limits
 from tilec.frontend.builder import Moment, active
+from tilec.frontend.codes import decode, encode
 from tilec.frontend.diagnostics import error
-from tilec.frontend.element_types import as_dtype, promote
+from tilec.frontend.element_types import as_element_type, promote
 from tilec.ir.expr import COMPARISONS, PREDICATES, Const, Expr, as_expr, as_int, cast, const, is_op, op
 
 Number = bool | int | float
@@ -69,7 +70,7 @@ class Scalar:
         return self._expr.value
 
     def astype(self, dtype: Any) -> Scalar:
-        return Scalar(convert(self, as_dtype(dtype)))
+        return converted(self, as_element_type(dtype))
 
     def __repr__(self) -> str:
         return repr(self._expr)
@@ -183,6 +184,18 @@ def convert(value: Any, dtype: DType) -> Expr:
     return condition(value) if dtype is bool_ else cast(operand(value), dtype)
 
 
+def converted(value: Any, dtype: DType) -> Scalar:
+    """What the program gets for a conversion. For a type that only memory holds, that is a store and a load."""
+    if not isinstance(dtype, Coded):
+        return Scalar(convert(value, dtype))
+
+    def named(expr: Expr, name: str) -> Expr:
+        builder = active()
+        return builder.let(expr, name) if expr.args and builder and builder.draft else expr
+
+    return Scalar(decode(named(encode(named(to_expr(value), "number"), dtype), "code"), dtype))
+
+
 def condition(value: Any) -> Expr:
     """Whether `value` is true, as Python means it."""
     if not isinstance(value, Scalar | Expr):
@@ -286,4 +299,4 @@ def _power(base: Expr | Number, exponent: Expr | Number) -> Expr:
     raise error(f"an integer to the power `{b!r}` is not supported", "Convert the base to a float type.")
 
 
-DType.converter = staticmethod(lambda value, dtype: Scalar(convert(value, dtype)))
+DType.converter = staticmethod(converted)

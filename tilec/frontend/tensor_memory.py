@@ -128,10 +128,11 @@ def tcgen05_gemm_blockscaled(
 ) -> None:
     """As `tcgen05_gemm`, with a scale for each so many elements along K. It never waits.
 
-    The operands are 8-bit floats, or uint8 with two e2m1 in each. `k_start` is their place in the whole of K.
+    The operands are 8-bit floats, or float4_e2m1fn, or its bytes as uint8. `k_start` is their place in the whole of K.
     """
     what = "T.tcgen05_gemm_blockscaled"
     choice("wg_wait", static_int(wg_wait, "wg_wait"), (0, -1))
+    A, B = (x.as_bytes(what) if (x := as_slice(y, "an operand")).dtype.startswith("float4") else y for y in (A, B))
     gemm = gemm_into_tmem(what, A, B, C, transpose_A, transpose_B, WarpPolicy.Square, clear_accum, mbar, use_2cta)
     granularities = tuple(static_int(n, "a granularity", least=1) for n in (sf_a_granularity_k, sf_b_granularity_k))
     scaling = _scaling(gemm, granularities, str(dtypes.lookup(sf_dtype) or sf_dtype).removeprefix("torch."))
@@ -148,7 +149,7 @@ def _scaling(gemm: TmemGemm, granularities: Sequence[int], dtype: str) -> Scalin
     if not offered or c.dtype is not dtypes.float32:
         raise error(
             f"no block-scaled instruction multiplies {a.dtype} by {b.dtype} into {c.dtype}",
-            "Both operands are 8-bit floats, or uint8 with two e2m1 in each element. The accumulator is float32.",
+            "Both operands are 8-bit floats, or float4_e2m1fn, or its bytes as uint8. The accumulator is float32.",
         )
     if a.dtype is tcgen05.PACKED_E2M1 and (gemm.transpose_a or not gemm.transpose_b):
         raise error("K must be the last dimension of 4-bit operands", "Store A as [M, K / 2] and B as [N, K / 2].")

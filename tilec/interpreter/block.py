@@ -191,6 +191,10 @@ class BlockRun:
     def _atomic(self, stmt: ir.Atomic, lanes: Lanes) -> None:
         if stmt.kind == "load":
             old = self.memory.load(stmt.place, lanes)
+        elif stmt.mask is not None:
+            kept, value = np.invert(evaluate(stmt.mask, lanes)), evaluate(stmt.value, lanes)
+            self.memory.atomic("and", stmt.place, kept, lanes, False)
+            old = self.memory.atomic("or", stmt.place, value, lanes, False)
         else:
             old = self.memory.atomic(stmt.kind, stmt.place, evaluate(stmt.value, lanes), lanes, stmt.result is not None)
         if stmt.result is not None:

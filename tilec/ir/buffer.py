@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tilec.dtypes import DType, int64
+from tilec.dtypes import Coded, DType, int64
 from tilec.errors import NOWHERE, Loc
-from tilec.ir.expr import ZERO, Expr, Load, as_expr, as_int, cast
+from tilec.ir.expr import ZERO, Expr, Load, as_expr, as_int, cast, is_op
 
 Scope = Literal["global", "shared", "fragment", "local", "tmem"]
 
@@ -30,6 +30,7 @@ class Buffer:
     strides: tuple[Expr, ...] | None = None  # in elements; None is row-major
     base: Buffer | None = None  # never itself a view
     address: Expr | None = None  # int64; reads no memory
+    coded: Coded | None = None  # what the program declared, if these are the bytes of such a type
 
     @staticmethod
     def new(name: str, shape: Sequence[Expr | int], dtype: DType, scope: Scope, loc: Loc = NOWHERE) -> Buffer:
@@ -44,6 +45,24 @@ class Buffer:
     @property
     def root(self) -> Buffer:
         return self.base or self
+
+    @property
+    def passed_as(self) -> DType:
+        return self.coded or self.dtype
+
+    @property
+    def codes_per_byte(self) -> int:
+        """Registers hold each code in a byte of its own."""
+        is_half = self.coded is not None and self.coded.bits * self.coded.lanes == 4
+        return 2 if is_half and self.scope in ("global", "shared") else 1
+
+    @property
+    def declared(self) -> tuple[tuple[Expr, ...], tuple[Expr, ...] | None]:
+        """The shape and the strides in the program's elements, two of which may share a byte."""
+        if self.codes_per_byte == 1:
+            return self.shape, self.strides
+        strides = self.strides and (*map(_doubled, self.strides[:-1]), self.strides[-1])
+        return (*self.shape[:-1], _doubled(self.shape[-1])), strides
 
     @property
     def geometry(self) -> tuple[Expr, ...]:
@@ -74,6 +93,11 @@ class Buffer:
 
     def whole(self) -> Region:
         return Region(self, (ZERO,) * len(self.shape), self.extents)
+
+
+def _doubled(half: Expr) -> Expr:
+    """What was halved, given that it is even."""
+    return half.args[0] if is_op(half, "floordiv") and as_int(half.args[1]) == 2 else half * 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +138,7 @@ class Access:
     mode: Mode
     indices: tuple[Expr, ...] | None = None
     async_proxy: bool = False
+    update: str = ""  # an atomic's kind: those of one kind need no order
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:

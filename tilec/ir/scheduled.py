@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tilec.ir.buffer import Access, Buffer, Region
+from tilec.ir.buffer import Access, Buffer, Mode, Region
 from tilec.ir.expr import Expr, Op, Var
 from tilec.ir.stmt import Block, Queue, Stmt
 
@@ -87,7 +87,8 @@ class TensorCopy(Stmt):
 
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()
-        yield Access(self.tensor.buffer, "read" if self.channel else "atomic" if self.adds else "write", None, True)
+        mode: Mode = "read" if self.channel else "atomic" if self.adds else "write"
+        yield Access(self.tensor.buffer, mode, None, True, "add" * self.adds)
         yield Access(self.tile.buffer, "write" if self.channel else "read", async_proxy=True)
 
 

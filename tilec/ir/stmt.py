@@ -144,19 +144,23 @@ class Store(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Atomic(Stmt):
-    """On global or shared memory. `result` receives the old value; "load" ignores `value`."""
+    """On global or shared memory. `result` receives the old value; "load" ignores `value`.
+
+    A "store" with a `mask` sets only those bits of a byte, whose other bits may be another thread's to store.
+    """
 
     kind: Literal["add", "max", "min", "or", "load", "store"]
     place: Load
     value: Expr
     order: Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"] = "relaxed"
     result: Var | None = None
+    mask: Expr | None = None
     binding_fields = ("result",)
     place_field = "place"
 
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()
-        yield Access(self.place.buffer, "atomic", self.place.args)
+        yield Access(self.place.buffer, "atomic" if self.mask is None else "write", self.place.args, update=self.kind)
 
 
 @dataclass(frozen=True, eq=False)

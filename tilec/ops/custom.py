@@ -180,7 +180,10 @@ def _laid_out(tensor: Tensor, param: Buffer) -> Tensor:
 
 
 def _empty(output: Buffer, sizes: Mapping[Var, Any], device: Any) -> Tensor:
-    shape, keywords = [evaluate(x, sizes) for x in output.shape], {"dtype": output.dtype.as_torch(), "device": device}
+    shape, keywords = (
+        [evaluate(x, sizes) for x in output.shape],
+        {"dtype": output.passed_as.as_torch(), "device": device},
+    )
     if output.strides is None:
         return torch.empty(shape, **keywords)
     return torch.empty_strided(shape, [evaluate(x, sizes) for x in output.strides], **keywords)

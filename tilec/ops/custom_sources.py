@@ -179,7 +179,7 @@ class FunctionSource:
                 problem = f"`{source.parameter}` must have rank {source.rank}, but is {tuple(tensor.shape)}"
                 raise ArgumentError(f"{self._jit._name}: {problem}", self._jit._loc)
             else:
-                sizes[source.name] = (tensor.stride() if source.is_stride else tensor.shape)[source.dim]
+                sizes[source.name] = (tensor.stride() if source.is_stride else tensor.shape)[source.dim] * source.factor
         return sizes
 
     def _first_that_traces(self, values: Values) -> tuple[Values, Signature]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilec.dtypes import DType, lookup
+from tilec.dtypes import DType, lookup, lookup_coded
 from tilec.errors import ArgumentError
 
 HOST = -1
@@ -25,6 +25,7 @@ _DLPACK_NAMES = {
     6: "bool",
     10: "float8_e4m3fn",
     12: "float8_e5m2",
+    14: "float8_e8m0fnu",
 }
 _DLPACK_DEFAULT_STREAM = 1  # the protocol's number for stream 0
 
@@ -130,6 +131,8 @@ def _as_numpy(value: Any) -> Any:
         return value
     if not is_torch(value):
         return np.from_dlpack(value)
+    if lookup_coded(value.dtype):
+        return value.detach().view(sys.modules["torch"].uint8).numpy()
     if (dtype := lookup(value.dtype)) is None:
         return value.detach().numpy()
     return value.detach().view(getattr(sys.modules["torch"], f"int{dtype.bits}")).numpy().view(dtype.as_numpy())
@@ -137,7 +140,7 @@ def _as_numpy(value: Any) -> Any:
 
 def as_torch(array: Any, dtype: DType) -> Any:
     """A CPU tensor over a numpy array's memory, also for the types that torch does not take from numpy."""
-    return sys.modules["torch"].from_numpy(array.view(f"int{dtype.bits}")).view(dtype.as_torch())
+    return sys.modules["torch"].from_numpy(array.view(f"int{8 * dtype.bytes}")).view(dtype.as_torch())
 
 
 class _DLTensor(ctypes.Structure):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tilec.dtypes import DType
+from tilec.dtypes import BY_NAME, DType
 from tilec.runtime import memory
 from tilec.runtime.arrays import Array, is_cupy, is_torch, reach
 
@@ -61,7 +61,7 @@ class Driver:
         return 0
 
     def allocator(self, shape: Shape, strides: Shape, dtype: DType, device: int) -> Callable[[], Any]:
-        return functools.partial(memory.allocate, shape, strides, dtype, device)
+        return functools.partial(memory.allocate, shape, strides, BY_NAME[str(dtype.as_numpy())], device)
 
     def address(self, tensor: Any) -> int:
         return int(tensor.address)

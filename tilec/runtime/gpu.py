@@ -106,7 +106,7 @@ class GpuPlan:
 
     def _allocators(self, geometries: Mapping[Buffer, Geometry]) -> tuple[Callable[[], Any], ...]:
         allocator = self._framework.allocator
-        return tuple(allocator(*geometry, buffer.dtype, self.device) for buffer, geometry in geometries.items())
+        return tuple(allocator(*geometry, buffer.passed_as, self.device) for buffer, geometry in geometries.items())
 
     def _function(self, variant: Variant, launch: Launch) -> Function:
         cubin = self._variants.cubin_for(variant, self._card)

@@ -42,7 +42,7 @@ class HostCall:
         self._memory = [array.owner for array in (*extra, *call.pointees.values())]
 
     def result(self) -> Any:
-        arrays = [(self._arrays[buffer], buffer.dtype) for buffer in self._signature.outputs]
+        arrays = [(self._arrays[buffer], buffer.passed_as) for buffer in self._signature.outputs]
         return self._signature.result([as_torch(*pair) if self._from_torch else pair[0] for pair in arrays])
 
     def simulate(self, variants: Builds, resident_blocks: int | None, options: Mapping[str, Any]) -> Report:

@@ -126,7 +126,9 @@ class _Family:
 
     def __post_init__(self) -> None:
         reads = (
-            f"stride(args[{at}], {source.dim}), " if source.is_stride else f"args[{at}].shape[{source.dim}], "
+            (f"stride(args[{at}], {source.dim})" if source.is_stride else f"args[{at}].shape[{source.dim}]")
+            + f" * {source.factor}" * (source.factor > 1)
+            + ", "
             for at, source in self.sources
         )
         # Runs on every call, so it is one expression.
@@ -331,7 +333,7 @@ class JITFunction:
         if len(tensor.shape) != source.rank:
             problem = f"{where}, which must have {source.rank} dimensions, but has the shape {tuple(tensor.shape)}"
             raise ArgumentError(problem, self._loc)
-        return _stride(tensor, source.dim) if source.is_stride else int(tensor.shape[source.dim])
+        return (_stride(tensor, source.dim) if source.is_stride else int(tensor.shape[source.dim])) * source.factor
 
     def _trace_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Instance, tuple[Any, ...]]:
         assert self._eager is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilec.dtypes import DType
@@ -119,8 +119,9 @@ class Signature:
         return None if count == 0 else tensors[0] if count == 1 else list(tensors[:count])
 
     def require_type(self, param: Buffer, dtype: str, shape: tuple[int, ...]) -> None:
-        if dtype != param.dtype.storage:
-            raise self.error(f"`{param.name}` must have dtype {param.dtype.storage}, but has {dtype}")
+        accepted = param.coded.spellings if param.coded else (param.dtype.storage,)
+        if dtype not in accepted:
+            raise self.error(f"`{param.name}` must have dtype {' or '.join(accepted)}, but has {dtype}")
         if len(shape) != len(param.shape):
             raise self.error(f"`{param.name}` must have rank {len(param.shape)}, {_show(param.shape)}, but is {shape}")
 
@@ -131,6 +132,9 @@ class Signature:
             raise self.error(f"{name} must be a tensor, but is {given}")
         array = describe(arg, param.name)
         self.require_type(param, array.dtype, array.shape)
+        if param.coded is not None:
+            owner = array.owner.view("uint8") if array.device == HOST else array.owner
+            array = replace(array, dtype="uint8", owner=owner)
         if array.address % param.dtype.bytes:
             raise self.error(f"{name} lies at {array.address:#x}, which is not aligned for {param.dtype}")
         if array.device == HOST and param in self.written and not array.owner.flags.writeable:
@@ -174,6 +178,7 @@ class Signature:
         shape = evaluate_all(buffer.shape, values)
         if shape != array.shape:
             notes = _derivation(buffer.shape, values, sources)
+            notes += [f"The last dimension counts bytes, each of two {buffer.coded}."] * (buffer.codes_per_byte - 1)
             raise self.error(f"{name} must have shape {shape}, but has {array.shape}", *notes)
         strides = row_major(shape) if buffer.strides is None else evaluate_all(buffer.strides, values)
         if strides == array.strides or array.is_empty:
@@ -200,10 +205,13 @@ class Signature:
 
 
 def _measures(buffer: Buffer, array: Array) -> Iterator[_Measure]:
-    for formula, extent in zip(buffer.shape, array.shape, strict=True):
+    (formulas, steps), shape, strides = buffer.declared, array.shape, array.strides
+    if buffer.codes_per_byte == 2:
+        shape, strides = (*shape[:-1], shape[-1] * 2), (*(stride * 2 for stride in strides[:-1]), strides[-1])
+    for formula, extent in zip(formulas, shape, strict=True):
         if formula.variables:
             yield _Measure(formula, extent, buffer, True)
-    for formula, stride, extent in zip(buffer.strides or (), array.strides, array.shape, strict=False):
+    for formula, stride, extent in zip(steps or (), strides, shape, strict=False):
         if formula.variables:
             binding = extent > 1 and not array.is_empty
             yield _Measure(formula, stride if binding else abs(stride), buffer, binding)

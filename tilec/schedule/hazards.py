@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilec.ir.buffer import Access
 from tilec.ir.context import Context, Threads
 from tilec.ir.evaluate import evaluate, grid, is_enumerable
 from tilec.ir.expr import Expr, Var, eq, le, linear, lt, terms_of
-from tilec.ir.stmt import LOOPS, Block, Parallel, Stmt, walk_paths
+from tilec.ir.stmt import LOOPS, Atomic, Block, For, Forever, Jump, Parallel, Stmt, walk, walk_paths
 from tilec.ir.taint import Taint
 from tilec.ir.tmem import is_left_running, uses_tensor_memory
 from tilec.schedule.storage import Storage
@@ -26,7 +26,7 @@ LARGEST_FOOTPRINT = 1 << 17
 
 def may_clash(a: Access, b: Access, storage: Storage, context: Context) -> bool:
     """Whether the order of two accesses can matter, going by their buffers alone."""
-    if a.mode == b.mode != "write" or a.buffer.root.scope != b.buffer.root.scope:
+    if (a.mode == b.mode != "write" and a.update == b.update) or a.buffer.root.scope != b.buffer.root.scope:
         return False
     if a.buffer.scope == "shared":
         return storage.overlap(a.buffer, b.buffer)
@@ -67,11 +67,16 @@ def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: C
             ]
             if access.mode != "read":
                 conditions += [eq(digit, 0) for digit in loop.layout.replica_digits(thread)]
-            access = Access(access.buffer, access.mode, tuple(index.substitute(values) for index in access.indices))
+            access = replace(access, indices=tuple(index.substitute(values) for index in access.indices))
             counters = {register: loop.layout.registers, **counters}
         by_hand = is_left_running(owner) or any(parent.by_hand for parent in inner)
         touches.append(Touch(access, running, counters, tuple(conditions), owner.loc, by_hand))
     return touches
+
+
+def _may_wait(stmt: Stmt) -> bool:
+    """Whether it is a loop that ends when something has happened."""
+    return isinstance(stmt, Forever) or (isinstance(stmt, For) and any(isinstance(x, Jump) for x in walk(stmt.body)))
 
 
 class Hazards:
@@ -83,12 +88,19 @@ class Hazards:
             for var in stmt.binds
             if stmt.blocks or any(isinstance(parent, (*LOOPS, Parallel)) for parent in parents)
         }
+        self._polled = {
+            stmt.place.buffer.root
+            for stmt, parents in walk_paths(body)
+            if isinstance(stmt, Atomic) and stmt.result and any(map(_may_wait, parents))
+        }
         self._known: dict[tuple[Touch, Touch], bool] = {}
 
     def between(self, a: Touch, b: Touch) -> bool:
         """Whether two different threads, or a thread and an engine, may meet at one place."""
         if not may_clash(a.access, b.access, self._storage, self._context):
             return False
+        if a.access.mode == b.access.mode == "atomic" and a.access.buffer.root in self._polled:
+            return False  # a thread that waits for a flag would never reach a barrier before the flag's store
         if a.access.buffer.scope == "tmem" and not (a.access.async_proxy or b.access.async_proxy):
             # Each warp reaches only its own lanes, and has waited for its loads and stores.
             return max(a.threads.end, b.threads.end) - min(a.threads.first, b.threads.first) > WARPGROUP

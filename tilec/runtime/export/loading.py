@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tilec.dtypes import BY_NAME, int64
+from tilec.dtypes import BY_NAME, CODED, int64
 from tilec.errors import NOWHERE, ArgumentError, DeviceError, PerformanceWarning
 from tilec.hardware.targets import TARGETS, VECTOR_BYTES
 from tilec.ir.buffer import Buffer
@@ -75,7 +75,8 @@ def _variable(entry: Entry) -> Var:
 
 def _buffer(entry: Entry, named: Named) -> Buffer:
     strides = _formulas(entry["strides"], named) if "strides" in entry else None
-    return Buffer(entry["name"], _formulas(entry["shape"], named), BY_NAME[entry["dtype"]], "global", NOWHERE, strides)
+    shape, coded = _formulas(entry["shape"], named), CODED[entry["holds"]] if "holds" in entry else None
+    return Buffer(entry["name"], shape, BY_NAME[entry["dtype"]], "global", NOWHERE, strides, coded=coded)
 
 
 def _formulas(formulas: list[Any], named: Named) -> tuple[Any, ...]:

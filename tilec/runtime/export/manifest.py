@@ -74,6 +74,7 @@ def _parameter(signature: Signature, param: Buffer | Var, names: Names) -> Entry
 
 def _tensor(buffer: Buffer, names: Names) -> Entry:
     entry = {"name": names[buffer], "dtype": str(buffer.dtype.storage)}
+    entry |= {"holds": str(buffer.coded)} if buffer.coded else {}
     axes = {"shape": buffer.shape} | ({} if buffer.strides is None else {"strides": buffer.strides})
     return entry | {key: [encode(x, names) for x in exprs] for key, exprs in axes.items()}
 

@@ -11,9 +11,9 @@ import numpy as np
 from tilec.sim.decode import SCOPES, Op, dtype_of, translates
 from tilec.sim.formats import FORMATS, larger, smaller
 from tilec.sim.instructions.loads import acquire_from, locator, observe, poll, release_to, unpacker
-from tilec.sim.lanes import UNSIGNED, Array
+from tilec.sim.lanes import LANES, UNSIGNED, WARP, Array, indices_of
 from tilec.sim.machine import Step, Strand, Wait
-from tilec.sim.memory import PIECES, as_pieces, gather_lanes
+from tilec.sim.memory import PIECES, Access, as_pieces, gather_lanes, locate
 from tilec.sim.patterns import Pattern
 from tilec.sim.races import Kind
 from tilec.sim.syntax import TYPE_BITS
@@ -73,32 +73,55 @@ def _atomic(op: Op) -> Step:
     size = bits // 8 * len(operands[0])
     find, unpack = locator(op, address, size, space), unpacker(op, op.operands[0], kind) if returns else None
     in_shared, in_global = reduction(operation, kind), reduction(operation, kind, flush=kind == "f32")
+    on_bytes = operation in ("and", "or") and kind == "b32" and not returns and not releases
+    base, offset = op.address(address)
+
+    def update(strand: Strand, part: Access, given: list[Array], combine: Callable[..., Array]) -> Array:
+        warp, pattern, memory = strand.warp, part.pattern, part.memory
+        part.require_writable()
+        before = part.read()
+        acquire_from(strand, part)
+        if memory.block is not None and operation != "exch":
+            warp.warn_if_unwritten(instruction, part, before)
+        observe(warp, instruction, part, Kind.POLL if operation == "cas" else Kind.ATOMIC)
+        cells = memory.pieces[pattern.size][part.origin // pattern.size :]
+        old = np.empty(len(before), PIECES[pattern.size])
+        for turn in _turns(pattern):
+            units, lanes = pattern.units[turn], pattern.lanes[turn]
+            old[turn] = current = cells[units]
+            cells[units] = combine(current, *(pieces[lanes] for pieces in given))
+        warp.launch.signals += part.read().tobytes() != before.tobytes()
+        if releases or warp.has_fenced:
+            release_to(strand, part)
+        return old
 
     def step(strand: Strand) -> Wait | None:
-        warp, registers, parts = strand.warp, strand.registers, find(strand)
+        registers = strand.registers
         given = [as_pieces([registers[slot] for slot in slots], bits) for slots in operands]
-        seen = []
-        for part in parts:
-            pattern, memory = part.pattern, part.memory
-            part.require_writable()
-            before = part.read()
-            acquire_from(strand, part)
-            if memory.block is not None and operation != "exch":
-                warp.warn_if_unwritten(instruction, part, before)
-            observe(warp, instruction, part, Kind.POLL if operation == "cas" else Kind.ATOMIC)
-            cells, old = memory.pieces[size][part.origin // size :], np.empty(len(before), PIECES[size])
-            combine = in_global if memory.block is None else in_shared
-            for turn in _turns(pattern):
-                units, lanes = pattern.units[turn], pattern.lanes[turn]
-                old[turn] = current = cells[units]
-                cells[units] = combine(current, *(pieces[lanes] for pieces in given))
-            warp.launch.signals += part.read().tobytes() != before.tobytes()
-            if releases or warp.has_fenced:
-                release_to(strand, part)
-            seen.append(old)
+        if on_bytes and not strand.warp.has_fenced:
+            words = np.broadcast_to(np.asarray(registers[base], np.uint64), WARP)
+            if narrow := _one_byte_each(words, offset, given[0], operation, strand.mask):
+                for part in locate(strand.warp, space, narrow[0], offset, 1, strand.mask):
+                    update(strand, part, [narrow[1]], _ON_INTEGERS[operation])
+                return None
+        parts = find(strand)
+        seen = [update(strand, part, given, in_global if part.memory.block is None else in_shared) for part in parts]
         if unpack is None:
             return None
         unpack(registers, gather_lanes(parts, seen, size) if strand.mask & strand.mask - 1 else seen[0])
         return poll(strand, instruction, parts[0], seen[0]) if operation not in ("min", "max") else None
 
     return step
+
+
+def _one_byte_each(words: Array, offset: int, operands: Array, operation: str, mask: int) -> tuple[Array, Array] | None:
+    """The addresses and operands of bytes, if every lane's operand can change just one byte of its word.
+
+    No instruction takes a byte, so that is how one is updated. It neither races with its neighbours nor needs them.
+    """
+    lanes, parts = indices_of(mask), np.ascontiguousarray(operands).view(np.uint8).reshape(WARP, 4)
+    changes = parts != (0xFF if operation == "and" else 0)
+    if (changes[lanes].sum(axis=1) != 1).any() or (words[lanes] % 4 != -offset % 4).any():
+        return None
+    byte = changes.argmax(axis=1)
+    return words + byte.astype(np.uint64), parts[LANES, byte]
