@@ -9,15 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilec.dtypes import int32
 from tilec.hardware.targets import L2_SHARE
 from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate, is_enumerable
-from tilec.ir.expr import Expr, as_int, eq, op, select
+from tilec.ir.expr import Expr, as_expr, as_int, cast, eq, lt, op, select
+from tilec.ir.program import Kernel
 from tilec.ir.scheduled import TensorCopy
 from tilec.ir.stmt import Block, For, walk
 from tilec.ir.taint import Taint
 
 DEFAULT_PANEL = 8
+LARGEST_SECTION = 1024
 LIKELY_SIZE = 4096  # stands for a size that only the launch knows
 Namer = Callable[[str, Expr], Expr]  # binds a value to a name
 
@@ -57,13 +60,22 @@ class LongestFirst:
 
     axis: int
     backwards: bool
-    section: int
+    section: Expr
 
     def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
         length, (first, second) = grid[self.axis], (axis for axis in range(3) if axis != self.axis)
-        section = math.gcd(self.section, grid[first].multiple * grid[second].multiple)  # clusters shrink the grid
-        position = number // section % length
-        other = named("other", number // (length * section) * section + number % section)
+        size, known = as_int(self.section), grid[first].multiple * grid[second].multiple
+        if size is not None and known % size == 0:
+            position = number // size % length
+            other = named("other", number // (length * size) * size + number % size)
+        else:  # what is left over goes first, so that the launch ends with many short tiles
+            section = named("section", self.section)
+            spare = named("spare", grid[first] * grid[second] % section)
+            is_spare, few = lt(number, spare * length), op("max", spare, 1)
+            later = named("later", op("max", number - spare * length, 0))
+            row = named("row", later // section)
+            position = named("position", select(is_spare, number // few, row % length))
+            other = named("other", select(is_spare, number % few, spare + row // length * section + later % section))
         indices = [other % grid[first], other // grid[first]]
         indices.insert(self.axis, length - 1 - position if self.backwards else position)
         return indices
@@ -85,7 +97,8 @@ def choose_order(producer: Block, context: Context) -> Order:
     if not loads:
         return RowMajor()
     if order := _longest_first(producer, context):
-        benefit = f"the longest tiles start first, in sections of {order.section}"
+        size = as_int(order.section) or "as many as fit in L2"
+        benefit = f"the longest tiles start first, in sections of {size}"
         return order if context.decide("tile_order", kernel.loc, benefit) else RowMajor()
     taints = [Taint(producer, [var], lambda buffer: False) for var in kernel.block[:2]]
     uses = {tuple(taint.in_operands(load) for taint in taints) for load in loads}
@@ -106,10 +119,23 @@ def _longest_first(producer: Block, context: Context) -> LongestFirst | None:
         )
         if trips[0] == trips[1]:
             continue
-        per_trip = sum(stmt.nbytes for stmt in walk(loop.body) if isinstance(stmt, TensorCopy))
-        longest = loop.extent.hi if len(loop.extent.variables) == 1 else max(trips)
-        fit = L2_SHARE // max(per_trip * int(min(longest, max(trips) * 4)), 1)
-        others = math.prod(extent.multiple for axis, extent in enumerate(kernel.grid) if axis != axes[0])
-        section = max(n for n in range(1, min(max(fit, 1), 1024) + 1) if others % n == 0)
-        return LongestFirst(axes[0], bool(trips[1] > trips[0]), section)
+        is_backwards = bool(trips[1] > trips[0])
+        return LongestFirst(axes[0], is_backwards, _section(loop, axes[0], is_backwards, max(trips), producer, kernel))
     return None
+
+
+def _section(loop: For, axis: int, is_backwards: bool, likely_trips: int, producer: Block, kernel: Kernel) -> Expr:
+    """How many of the longest tile's operands fit in L2 together."""
+    room = L2_SHARE // max(sum(stmt.nbytes for stmt in walk(loop.body) if isinstance(stmt, TensorCopy)), 1)
+    index = kernel.block[axis]
+    longest = loop.extent.substitute({index: cast((kernel.grid[axis] - 1) * is_backwards, index.dtype)})
+    if longest.variables and longest.variables.isdisjoint(var for stmt in walk(producer) for var in stmt.binds):
+        return cast(op("max", op("min", as_expr(room) // op("max", longest, 1), LARGEST_SECTION), 1), int32)
+    trips = loop.extent.hi if len(loop.extent.variables) == 1 else likely_trips
+    fit = min(max(room // max(int(min(trips, likely_trips * 4)), 1), 1), LARGEST_SECTION)
+    others = math.prod(extent.multiple for each, extent in enumerate(kernel.grid) if each != axis)
+    even = max(n for n in range(1, fit + 1) if others % n == 0)  # which takes fewer divisions
+    is_all = (
+        all(as_int(extent) is not None for each, extent in enumerate(kernel.grid) if each != axis) and even == others
+    )
+    return as_expr(even if is_all or 2 * even >= fit else fit)

@@ -63,11 +63,19 @@ def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context
     if cluster:
         extents[cluster.axis] = ceildiv(extents[cluster.axis], size)
     tiles = _Tiles(extents, order, cluster, grid.indices[0], context)
-    if not is_persistent:
+    if is_persistent:
+        _persist(grid, tiles, context)
+    else:
         grid.extents = (tiles.count * size, ONE, ONE)
         grid.producer, grid.consumer = (tiles.bound(grid.indices[0] // size, role) for role in (producer, consumer))
-        return grid
+    if tiles.constants:
+        constants = [Let(var, value, loc=kernel.loc) for value, var in tiles.constants.items()]
+        grid.producer, grid.consumer = (_bound(constants, role) for role in (grid.producer, grid.consumer))
+    return grid
 
+
+def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
+    kernel, cluster, size = context.kernel, tiles.cluster, BLOCKS if tiles.cluster else 1
     _double_single_stages(grid, context)
     before, grid.consumer, after = defer_stores(grid.consumer, context)
     limit = context.options.max_sms
@@ -86,7 +94,6 @@ def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context
             for role in (grid.producer, grid.consumer)
         )
     grid.consumer = (*before, *grid.consumer, *after)
-    return grid
 
 
 def _bound(bindings: list[Let], role: Block) -> Block:
@@ -100,6 +107,7 @@ class _Tiles:
     cluster: Cluster | None
     block: Var
     context: Context
+    constants: dict[Expr, Var] = field(default_factory=dict)  # what the order needs that is the same for every tile
 
     @property
     def count(self) -> Expr:
@@ -112,6 +120,8 @@ class _Tiles:
         def named(name: str, value: Expr) -> Expr:
             if value.lo == value.hi:
                 return as_expr(int(value.lo))
+            if value.variables.isdisjoint(binding.var for binding in bindings):
+                return self.constants.setdefault(value, Var.like(name, value))
             bindings.append(Let(var := Var.like(name, value), value, loc=kernel.loc))
             return var
 
