@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import tilec
 import tilec.language as T
@@ -153,10 +152,11 @@ def doubled(A):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("spelling", [torch.uint8, torch.int8, torch.float4_e2m1fn_x2])
+@pytest.mark.parametrize("spelling", ["uint8", "int8", "float4_e2m1fn_x2"])
 def test_sizes_count_elements_and_tensors_count_bytes(device, spelling, tmp_path):
+    torch = pytest.importorskip("torch")
     whole = random_bytes(3, 20)
-    given = torch.from_numpy(whole).to(device).view(spelling)[:, :11]
+    given = torch.from_numpy(whole).to(device).view(getattr(torch, spelling))[:, :11]
     expected = pack(np.clip(unpack(whole[:, :11], "float4_e2m1fn") * 2, -6, 6), "float4_e2m1fn")
     kernel = tilec.compile(doubled.get_tir(given))
     kernel.export(tmp_path / "doubled")

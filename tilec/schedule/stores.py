@@ -70,6 +70,7 @@ def hint_streaming_stores(body: Block, context: Context) -> Block:
         tensor = stmt.tensor.buffer
         is_large = math.prod(extent.hi for extent in tensor.shape) * tensor.dtype.bytes >= 2 * L2_SHARE
         doubt = None if is_large else f"`{tensor.name}` may fit in L2, where its reader would find it"
+        doubt = f"later sums come back to `{tensor.name}`" if stmt.adds else doubt
         hinted = context.decide("cache_hints", stmt.loc, f"`{tensor.name}` is stored to be evicted first", doubt=doubt)
         return (replace(stmt, eviction="evict_first") if hinted else stmt,)
 
