@@ -61,7 +61,7 @@ def attention_decisions(spelling):
         ("bare", set()),
         ("bias", set()),
         ("macros", {"fold_clears", "tile_order", "multicast"}),  # it has no clear, and its grid has no rows
-        ("dynamic", {"cache_hints", "multicast"}),  # these depend on the sizes
+        ("dynamic", {"cache_hints", "multicast", "reciprocals"}),  # these depend on the sizes
     ],
 )
 def test_gemm_takes_the_plain_decisions(spelling, excused, size):
@@ -70,7 +70,8 @@ def test_gemm_takes_the_plain_decisions(spelling, excused, size):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "excused"), [("seeded", {"fold_clears"}), ("window", set()), ("dynamic", {"cache_hints"})]
+    ("spelling", "excused"),
+    [("seeded", {"fold_clears"}), ("window", set()), ("dynamic", {"cache_hints", "reciprocals"})],
 )
 def test_attention_takes_the_plain_decisions(spelling, excused):
     assert attention_decisions("plain") >= {"rotate", "guard_masks", "tile_counter", "warp_stores"}

@@ -189,7 +189,7 @@ def scaled_configs(rows: float, target: Target, product: Product, scaling: Scali
 def grouped_configs(rows: float, target: Target, product: Product) -> list[Config]:
     """One each, since the cost model does not know the groups' sizes."""
     table = _GROUPED if target.has(Feature.WGMMA) or target.has(Feature.TCGEN05) else _OTHERS_GROUPED
-    configs = [config_of(block, target) for block in _listed(table, rows)]
+    configs: list[Config] = [config_of(block, target) for block in _listed(table, rows)]
     for config in configs:  # a plain clear runs while the tile's bounds are loaded; a folded one must wait for them
         config["pass_configs"]["tilec.fold_clears"] = False
     return configs

@@ -85,7 +85,8 @@ def backward(
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     problem = "the gradient of a captured tensor is summed in no fixed order"
     require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
-    d_kept, d_up, *sums = gradients = _gradients(d_out, kept, up, captured, learned)
+    gradients: list[Tensor] = _gradients(d_out, kept, up, captured, learned)
+    d_kept, d_up, *sums = gradients
     for each in sums:
         each.zero_()
     if kept.numel():

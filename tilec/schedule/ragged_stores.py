@@ -67,7 +67,7 @@ def store_ragged_rows(body: Block, context: Context) -> Block:
         if copies:
             context.remarks.applied("warp_stores", loop.loc, "the lanes copy a piece that this condition cuts")
             idle = idle_gemms(loop, cut.condition, body, context)
-            cut_copies = {copy: _copied_above_cut(copy, cut, context) for copy in copies}
+            cut_copies: dict[Stmt, Block] = {copy: _copied_above_cut(copy, cut, context) for copy in copies}
             body = replace_statements(whole, {**cut_copies, **idle})
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,7 @@ def bias_type(product: Product, batch: Any, M: Any, N: Any) -> Any:
     return T.Tensor((N,), dtype) if rank == 1 else matrices("bias", batch, (M, N), dtype)
 
 
-def finisher(product: Product, Bias: Any, Kept: Any, Captured: Sequence[Any], rows: Any) -> Callable[..., None]:
+def finisher(product: Product, Bias: Any, Kept: Any, Captured: Sequence[Any], rows: Any) -> Any:
     """Where a batch has been stacked into one matrix, the epilogue counts within each `rows` of it."""
     epilogue = Formula(product.epilogue, Captured, FUNCTIONS)
 
