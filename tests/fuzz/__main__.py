@@ -24,6 +24,7 @@ def _arguments():
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--no-build", action="store_true", help="only compile to CUDA source")
+    parser.add_argument("--reaching", nargs="+", metavar="TOPIC", help="build only programs that reach one of these")
     parser.add_argument("--damage", action="store_true", help="put a slip into each program; implies --no-build")
     parser.add_argument("--shrink", type=float, default=0, metavar="SECONDS", help="shrink each kind of failure")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for failing programs; a temporary one by default")
@@ -40,6 +41,8 @@ def main():
 
     def trial(seed, source=None):
         source = source or source_of(seed, strategy)
+        if args.reaching and (plan := judge(source, target_of(seed), False)).reached.isdisjoint(args.reaching):
+            return plan
         return judge(source, target_of(seed), not (args.no_build or args.damage), not args.damage)
 
     def keep(seed, source, note):

@@ -13,7 +13,7 @@ class Dice:
 
     def __init__(self, draw):
         self._draw = draw
-        self.wildness = 0
+        self.wildness, self.theme = 0, None
 
     def pick(self, *options):
         return options[self._draw(st.integers(0, len(options) - 1))]
@@ -21,12 +21,15 @@ class Dice:
     def chance(self, percent):
         return self._draw(st.integers(0, 127)) >= 128 - percent * 1.28
 
-    def wild(self, weight=1):
-        """Whether to do something that stands in a fast path's way. Tame programs are the ones that reach those."""
-        return self.chance(min(self.wildness * weight, 60))
+    def wild(self, weight=1, theme=""):
+        """Whether to do something that stands in a fast path's way.
 
-    def usually(self, usual, *others):
-        return self.pick(*others) if self.wild() else usual
+        Tame programs are the ones that reach those paths, so a program is often wild in one theme alone.
+        """
+        return self.chance(40 if theme == self.theme else min(self.wildness * weight, 60))
+
+    def usually(self, usual, *others, theme=""):
+        return self.pick(*others) if self.wild(1, theme) else usual
 
 
 class Index(NamedTuple):

@@ -8,8 +8,19 @@ TX = "T.get_thread_binding()"
 
 class Oddities(Tiles):
     def oddity(self, block, tile):
-        kinds = [self.view, self.grouped, self.reducer, self.histogram, self.row_by_row, self.barrier]
-        kinds += [self.per_thread, self.divergent] * (tile.scope == "shared" and not block.is_partial)
+        kinds = [
+            self.view,
+            self.grouped,
+            self.reducer,
+            self.histogram,
+            self.row_by_row,
+            self.barrier,
+            self.poke,
+            self.vectors,
+        ]
+        kinds += [self.per_thread, self.divergent, self.uneven, self.across_lanes] * (
+            tile.scope == "shared" and not block.is_partial
+        )
         self.dice.pick(*kinds)(block, tile)
 
     def view(self, block, tile):
@@ -56,6 +67,38 @@ class Oddities(Tiles):
 
     def barrier(self, block, _):
         block.add("T.sync_threads()")
+
+    def poke(self, block, tile):
+        """Sets an element or a row."""
+        if tile.scope == "shared" and not block.is_partial:
+            block.add(f"if {TX} == {self.threads - 1}:", f"    {tile.written()}[0, {tile.shape[1] - 1}] = 1")
+        elif tile.scope == "fragment":
+            self.each(block, tile.shape, f"if i == {self.looked_up(block).text}:", f"    {tile.written()}[i, j] = 1")
+
+    def vectors(self, block, tile):
+        """Each iteration takes a few columns, in a loop of its own that may end early."""
+        rows, columns = tile.shape
+        width = self.dice.pick(*(n for n in (4, 8, 2, 1) if columns % n == 0))
+        out = self.new(block, "tile", tile.shape, self.dice.pick(*self.types), self.dice.pick("shared", "fragment"))
+        kind, at = self.dice.pick("vectorized", "serial", "unroll"), f"[i, j * {width} + v]"
+        ending = ["    if v > i % 5:", "        break"] * (kind == "serial")
+        block.add(f"T.clear({out.written()})")
+        steps = f"for v in T.{kind}({width}):", *ending, f"    {out}{at} = {self.small(f'{tile.read()}{at}')}"
+        self.each(block, (rows, columns // width), *steps)
+
+    def uneven(self, block, tile):
+        """A loop whose trips differ from thread to thread, each over a row of its own."""
+        (rows, columns), step = tile.shape, self.name("step")
+        own = f"{tile.written()}[{TX}, {step}]"
+        block.add(f"if {TX} < {rows}:", f"    for {step} in T.serial({TX} % {min(columns, 5) + 1}):")
+        block.add(f"        {own} = {self.small(f'T.int32({own}) + 1')}")
+
+    def across_lanes(self, block, tile):
+        if self.threads % 32 == 0:
+            value = f"T.int32({tile.read()}[{TX} % {tile.shape[0]}, {TX} % {tile.shape[1]}]) % 7"
+            call = self.dice.pick("warp_reduce_sum({})", "shfl_xor({}, 5)", "syncthreads_count({} > 1)")
+            out = self.tensor("Out", (self.bx.count, self.by.count, self.threads), "int32", 2, 2)
+            block.add(f"{out}[bx, by, {TX}] = T.{call.format(value)}")
 
     def per_thread(self, block, tile):
         (rows, columns), name = tile.shape, self.name("mine")

@@ -16,6 +16,7 @@ TYPES = [  # of a GEMM's operands, and of its sums
     ("int8", "int32"), ("uint8", "int32"), ("float8_e4m3fn", "float32"), ("float8_e5m2", "float32"),
     ("float64", "float64"),
 ]  # fmt: skip
+THEMES = ("addresses", "control", "statements", "layouts", "loads", "operands", "elements", "stores")
 MOST_TRIPS = 12  # of all the loops around a statement
 
 
@@ -37,12 +38,15 @@ def _geometry(dice, narrow):
 
 class Writer(Oddities):
     def __init__(self, dice):
-        dice.wildness = dice.pick(0, 3, 3, 8, 8, 8, 20)
+        dice.wildness = dice.pick(0, 0, 3, 3, 8, 8, 20)
+        dice.theme = dice.pick(None, None, *THEMES)
         narrow, wide = dice.pick(*TYPES)
         threads, self.m, self.n, self.k = _geometry(dice, narrow)
         grid = dice.pick((1, 1), (2, 1), (1, 3), (3, 1), (2, 2), (2, 2), (3, 2), (1, 2), (5, 1))
         super().__init__(dice, narrow, wide, threads, grid)
-        self.budget = dice.pick(0, 1, 1, 2, 3, 5)  # of statements beyond the first pattern
+        self.budget = dice.pick(0, 1, 1, 2, 3, 5) + 2 * (
+            dice.theme in ("control", "statements")
+        )  # of statements beyond the first pattern
 
     def program(self):
         dice, body = self.dice, Block()
@@ -56,6 +60,8 @@ class Writer(Oddities):
             self.close(body)
         extents = [self.scalar(at.count) if dice.chance(15) else at.count for at in (self.bx, self.by)]
         head = f"with T.Kernel({extents[0]}, {extents[1]}, threads={self.threads}) as (bx, by):"
+        if dice.chance(12):
+            head = f"with T.Kernel(1, {extents[1]}, {extents[0]}, threads={self.threads}) as (_, by, bx):"
         if dice.chance(6) and not any("thread_return" in line for line in body.lines):
             head, each_tile, body = f"with T.Kernel(2, threads={self.threads}) as worker:", body, Block()
             body.nest(f"for bx, by in T.Persistent([{extents[0]}, {extents[1]}], 2, worker, group_size=2):", each_tile)
@@ -82,7 +88,7 @@ class Writer(Oddities):
             self.store(block, tile)
 
     def some(self, block, percent=None):
-        while self.budget > 0 and (self.dice.wild(2) if percent is None else self.dice.chance(percent)):
+        while self.budget > 0 and (self.dice.wild(2, "statements") if percent is None else self.dice.chance(percent)):
             self.budget -= 1
             self.statement(block)
 
@@ -124,6 +130,10 @@ class Writer(Oddities):
         ways = ["continue", "break"] * 3 * bool(block.counters)
         block.add(f"if {self.condition(block)}:", f"    {self.dice.pick(*ways, 'T.thread_return()')}")
 
+    def maybe_jump(self, block):
+        if self.dice.wild(0.5, "control") and not block.is_partial:
+            self.jump(block)
+
     def part(self, block):
         def write(inner, threads):
             whole, self.m = self.m, min(self.m, threads // 2)
@@ -161,7 +171,7 @@ class Writer(Oddities):
         stages = dice.pick(2, 3, 2, 1, 4) if write or dice.chance(50) else 0
         head = f"for {name} in T.Pipelined({extent}, num_stages={stages}):"
         inner = Block(block, Index(name, most))
-        form = dice.usually("pipelined", "serial", "backwards", "offset", "while", "unrolled")
+        form = dice.usually("pipelined", "serial", "backwards", "offset", "while", "unrolled", theme="control")
         if form == "offset":
             head = f"for {name}_from_2 in T.Pipelined(2, {extent} + 2, num_stages={stages}):"
             inner.add(f"{name} = {name}_from_2 - 2")
@@ -176,10 +186,12 @@ class Writer(Oddities):
                 f"for {name} in {'T.unroll' if form == 'unrolled' and extent in (1, 2, 3) else 'T.serial'}({extent}):"
             )
         self.some(inner)
-        if write and inner.depth < 3 and dice.wild(1.5):
+        self.maybe_jump(inner)
+        if write and inner.depth < 3 and dice.wild(1.5, "control"):
             self.branch(inner, write)
         else:
             (write or self.anything)(inner)
+        self.maybe_jump(inner)
         self.some(inner)
         self.close(inner)
         block.nest(head, inner)
@@ -196,19 +208,19 @@ class Writer(Oddities):
         """The text of a GEMM's operand. `outside` is the chance that it is loaded ahead of the loop."""
         dice, (rows, columns) = self.dice, shape
         fitting = [x for x in block.visible() if (x.shape, x.dtype, x.is_small) == (shape, self.narrow, True)]
-        if fitting and dice.wild(3):
+        if fitting and dice.wild(3, "operands"):
             tile = dice.pick(*fitting)
             return (self.load(block, tile, along) if dice.chance(40) else tile).read().name
         while block.parent and not block.hides_fragments and dice.chance(outside):
             block, outside = block.parent, 30
             along = [at if at in (self.bx, self.by, *block.counters) else ZERO for at in along]
-        scope = "fragment" if dice.wild(1.5 if stem == "a" else 0.3) else "shared"
-        if block.visible() and dice.wild(1.5):
+        scope = "fragment" if (dice.wild(1.5, "operands") if stem == "a" else dice.wild(0.3)) else "shared"
+        if block.visible() and dice.wild(1.5, "elements"):
             source = dice.pick(*block.visible())
             return self.derive(block, source, self.new(block, stem, shape, self.narrow, scope)).read().name
         if scope == "shared" and dice.wild(0.5):
             return self.staged_by_hand(block, stem, shape, along)
-        if not dice.wild():
+        if not dice.wild(1, "operands"):
             return self.load(block, self.new(block, stem, shape, self.narrow, scope), along).read().name
         down, across = dice.pick((8, 0), (0, columns), (rows, 0), (0, 16), (3, 0))
         tile = self.load(

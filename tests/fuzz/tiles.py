@@ -69,7 +69,7 @@ class Tiles(Draft):
         return Index(name, 3)
 
     def index(self, block, usual):
-        if not self.dice.wild(2):
+        if not self.dice.wild(2, "addresses"):
             return usual
         others = [ZERO, self.bx, self.by, *block.counters, Index(f"({usual.count - 1} - {usual.text})", usual.count)]
         others.append(Index(f"({usual.text} // 2)", usual.count))
@@ -85,7 +85,7 @@ class Tiles(Draft):
     def new(self, block, stem, shape, dtype, scope, is_small=True):
         tile = self.tile(block, stem, shape, dtype, scope, is_small)
         may_be_given = len(shape) == 2 and not (block.is_partial and scope == "fragment")
-        if may_be_given and self.dice.wild(0.5) and (layout := self._layout(tile)):
+        if may_be_given and self.dice.wild(0.5, "layouts") and (layout := self._layout(tile)):
             self.declarations.append(f"T.annotate_layout({{{tile}: {layout}}})")
         return tile
 
@@ -114,7 +114,9 @@ class Tiles(Draft):
             box = f"{down.times(rows, top)} : {down.times(rows, top + rows)}, bx % 2, "
             block.add(f"T.copy({tensor}[{box}{across.times(columns)} : {across.times(columns, columns)}], {tile})")
             return tile.written()
-        if not layer and self._inputs and dice.chance(8):
+        if not layer and dice.wild(0.3, "loads"):
+            tensor = self._through_pointer(shape, dtype) if dice.chance(50) else self._strided(shape, dtype)
+        elif not layer and self._inputs and dice.chance(8):
             tensor = dice.pick(*self._inputs)
         else:
             tensor = self.tensor("In", [*(at.count for at in layer), *shape], dtype, self.low, self.high)
@@ -122,11 +124,20 @@ class Tiles(Draft):
             if dice.wild(0.2):
                 self.declarations.append(f"T.annotate_safe_value({{{tensor}: 1}})")
         ahead, row, column = "".join(f"{at.text}, " for at in layer), down.times(rows, top), across.times(columns, left)
-        form = dice.usually("point", "loop", "halves", "halves", "gather", "plain", "shifted")
+        form = dice.usually(
+            "point", "loop", "halves", "halves", "gather", "plain", "shifted", "some rows", "hinted", theme="loads"
+        )
         if form == "halves" and rows > 1:
             half = dice.pick(rows // 2, min(8, rows - 1))
             block.add(f"T.copy({tensor}[{ahead}{row}, {column}], {tile}[:{half}, :])")
             block.add(f"T.copy({tensor}[{ahead}{row} + {half}, {column}], {tile}[{half}:, :])")
+        elif form == "some rows":
+            block.add(f"{(count := self.name('rows'))} = T.min({self.looked_up(block).times(rows // 2 + 1)}, {rows})")
+            block.add(f"T.clear({tile})")
+            self.each(block, (count, columns), f"{tile}[i, j] = {tensor}[{ahead}{row} + i, {column} + j]")
+        elif form == "hinted":
+            hint = dice.pick("coalesced_width=2", "coalesced_width=8", 'eviction_policy="evict_last"')
+            block.add(f"T.copy({tensor}[{ahead}{row}, {column}], {tile}, {hint})")
         elif form in ("loop", "gather"):
             i = "i" if form == "loop" else f"{self.table(rows, rows)}[i]"
             self.each(block, tile.shape, f"{tile}[i, j] = {tensor}[{ahead}{row} + {i}, {column} + j]")
@@ -134,6 +145,18 @@ class Tiles(Draft):
             row += " + bx * 8 - 8" * (form == "shifted" and self.bx.count > 1)
             block.add(f"T.copy({tensor}[{ahead}{row}, {column}], {tile}{', disable_tma=True' * (form == 'plain')})")
         return tile.written()
+
+    def _through_pointer(self, shape, dtype):
+        tensor, name = self.tensor("In", shape, dtype, self.low, self.high), self.name("pointed")
+        self.declarations.append(f'{name} = T.make_tensor({tensor}.data, {tuple(shape)}, "{dtype}")')
+        return name
+
+    def _strided(self, shape, dtype):
+        (rows, columns), name = shape, self.name("strided")
+        tensor = self.tensor("In", (rows * (columns + 16) * 2,), dtype, self.low, self.high)
+        strides = self.dice.pick((columns + 16, 1), (1, rows), (columns * 2, 2), (0, 1))
+        self.declarations.append(f'{name} = T.make_tensor({tensor}.data, {tuple(shape)}, "{dtype}", {strides})')
+        return name
 
     def each(self, block, shape, *lines):
         head = f"for {', '.join('ij'[: len(shape)])} in T.Parallel({', '.join(map(str, shape))}):"
@@ -143,7 +166,7 @@ class Tiles(Draft):
         """One for each iteration of a loop over `shape`: often its own, and else some other thread's."""
 
         def position(name, reach, extent):
-            if self.dice.wild(2):
+            if self.dice.wild(2, "elements"):
                 others = f"({name} + 1)", f"({name} ^ 1)", f"({name} // 2)", f"({reach - 1} - {name})", f"({name} + 8)"
                 return f"{self.dice.pick(*others)} % {extent}"
             return name if reach <= extent else f"{name} % {extent}"
@@ -172,6 +195,12 @@ class Tiles(Draft):
     def factor(self, block, shape):
         """A small value from global memory, as a GEMM's scales or a bias are."""
         step = self.index(block, block.counters[-1] if block.counters else self.bx)
+        if self.dice.chance(30):  # by way of a tile
+            dim, scope = self.dice.pick(0, 1), self.dice.pick("shared", "fragment")
+            tensor = self.tensor("Scale", (step.count, shape[dim]), self.wide, self.low, self.high)
+            vector = self.new(block, "scale", (shape[dim],), self.wide, scope)
+            block.add(f"T.copy({tensor}[{step.text}, :{shape[dim]}], {vector.written().read()})")
+            return f"{vector}[{'ij'[dim]}]"
         forms = (step.text, (step.count,)), (f"i, {step.text}", (shape[0], step.count)), ("j", shape[1:])
         at, extents = self.dice.pick(*forms, (f"{step.text}, j // 32", (step.count, 4)))
         return f"{self.tensor('Scale', extents, self.wide, self.low, self.high)}[{at}]"
@@ -252,7 +281,10 @@ class Tiles(Draft):
         if earlier and dice.chance(50):
             out, clear = dice.pick(*earlier), dice.pick(False, True)
         else:
-            out, clear = self.new(block, "row", shape, dtype, dice.usually("fragment", "shared"), False), True
+            out, clear = (
+                self.new(block, "row", shape, dtype, dice.usually("fragment", "shared", theme="elements"), False),
+                True,
+            )
         block.add(f"T.reduce_{dice.pick(*kinds)}({tile.read()}, {out.written()}, dim={dim}, clear={clear})")
         return out
 
@@ -275,7 +307,7 @@ class Tiles(Draft):
             self._write(block, tile)
 
     def _box(self, block, tile, dtype, down, across, layers):
-        (rows, columns), gap = tile.shape, self.dice.usually(0, 8, 3)
+        (rows, columns), gap = tile.shape, self.dice.usually(0, 8, 3, theme="stores")
         shape = self.ragged(down.count * (rows + gap), dtype, False), self.ragged(across.count * columns, dtype, True)
         tensor = self.tensor("Out", [*(at.count for at in layers), *shape], dtype, 2, 2)
         row = down.times(rows + gap)
@@ -309,10 +341,11 @@ class Tiles(Draft):
         dice = self.dice
         dtype = dice.pick(tile.dtype, *(self.types if tile.is_small else ("float16", "bfloat16", "float32")))
         earlier = [(old, box) for shape, old, box in self._outputs if shape == tile.shape]
-        if earlier and dice.wild():
+        if earlier and dice.wild(1, "stores"):
             dtype, box = dice.pick(*earlier)
         else:
             layers = block.counters if dice.chance(60) else ()
+            layers = [self.looked_up(block)] if dice.wild(0.5, "addresses") else layers
             box = self._box(block, tile, dtype, self.by, self.bx, layers)
             self._outputs += [(tile.shape, dtype, box)] * (not block.counters and dtype in ("float32", "float16"))
         tensor, row, column = box
@@ -336,7 +369,7 @@ class Tiles(Draft):
             self.each(
                 block, tile.shape, f"if {dice.usually(keeps, f'i > {end}', f'j < {end}')}:", f"    {place} = {value}"
             )
-        if dice.wild(0.5):  # what the block has just stored comes back
+        if dice.wild(0.5, "stores"):  # what the block has just stored comes back
             echo = self.new(block, "echo", tile.shape, dtype, dice.pick("shared", "fragment"), False)
             block.add(f"T.copy({tensor}{row}, {column}], {echo})")
             tensor, row, column = self._box(block, echo, dtype, self.by, self.bx, block.counters)
