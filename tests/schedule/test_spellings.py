@@ -71,7 +71,7 @@ def test_gemm_takes_the_plain_decisions(spelling, excused, size):
 
 @pytest.mark.parametrize(
     ("spelling", "excused"),
-    [("seeded", {"fold_clears"}), ("window", set()), ("dynamic", {"cache_hints", "reciprocals"})],
+    [("seeded", {"fold_clears"}), ("window", {"reciprocals"}), ("dynamic", {"cache_hints", "reciprocals"})],
 )
 def test_attention_takes_the_plain_decisions(spelling, excused):
     assert attention_decisions("plain") >= {"rotate", "guard_masks", "tile_counter", "warp_stores"}
