@@ -48,6 +48,11 @@ def as_strides(strides: Any, shape: tuple[Expr, ...]) -> tuple[Expr, ...] | None
 
 
 def _static(shape: Any, scope: Scope) -> list[int]:
+    if varying := [extent for extent in as_shape(shape) if as_int(extent) is None]:
+        raise error(
+            f"an extent of a {scope} buffer must be known at compile time, but is `{varying[0]!r}`",
+            "Allocate the most that it can be, and use a slice of that; or make the size a T.const.",
+        )
     return [static_int(extent, f"an extent of a {scope} buffer", least=1) for extent in as_shape(shape)]
 
 
