@@ -48,6 +48,23 @@ def test_a_gemm_of_weights_that_a_copy_widens(run, target, no_slow_paths, dtype)
     assert ("cp_async" if target == "sm_80" else "W_map") in source  # the packed tile moves as bytes
 
 
+def test_a_gemm_of_4_bit_integers(run, target):
+    @T.prim_func
+    def program(A: T.Tensor((64, 256), "int4"), B: T.Tensor((40, 256), "int4"), C: T.Tensor((64, 40), "int32")):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 128), "int4"), T.alloc_shared((48, 128), "int4")
+            acc = T.alloc_fragment((64, 48), "int32")
+            T.clear(acc)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, step * 128], a)
+                T.copy(B[0, step * 128], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, C[0, 0])
+
+    a, b = random_bytes(64, 128), random_bytes(40, 128, seed=1)
+    check(run, target, program, a, b, Out(unpack(a, "int4") @ unpack(b, "int4").T, "int32"))
+
+
 @pytest.mark.parametrize("through", ["fragment", "shared", "elements"])
 def test_rounding_to_e2m1(run, through):
     @T.prim_func
@@ -194,7 +211,10 @@ def test_calls_that_do_not_fit():
         (lambda A, s: T.reduce_max(s, T.alloc_fragment(16, "int8")), "cannot take `s`"),
         (lambda A, s: T.cumsum(s), "cannot take `s`"),
         (lambda A, s: T.print(s), "cannot take `s`"),
-        (lambda A, s: T.gemm(s, s, T.alloc_fragment((16, 16), "int32")), "T.copy converts a tile"),
+        (
+            lambda A, s: T.gemm(s, T.view(s, dtype=T.float4_e2m1fn), T.alloc_fragment((16, 16), "int32")),
+            "T.copy converts a tile",
+        ),
         (lambda A, s: T.async_copy(A[0, 1], s), "may start or end inside one"),
         (lambda A, s: T.view(T.alloc_fragment(8, "int4"), 4, "uint8"), "hold each 4-bit element apart"),
         (lambda A, s: T.cast(1.0, "float4_e2m1fnx2"), "is two numbers"),

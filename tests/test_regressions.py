@@ -1,6 +1,7 @@
 """Programs of unusual shapes that tilec once got wrong."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -199,3 +200,43 @@ def test_atomics_of_different_kinds_keep_their_order(run, scope):
     expected = np.maximum(a + 5, 6)
     left = Out(expected * (scope == "global"), "int32", initial=0)
     check(run, "sm_80", program, a, left, Out(expected, "int32"))
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_clear_that_only_an_empty_loop_needs_reaches_tensor_memory(run, trips):
+    @T.prim_func
+    def program(A: T.Tensor((128, 128), "float16"), C: T.Tensor((128, 128), "float32"), count: T.int32):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((128, 64), "float16"), T.alloc_fragment((128, 128), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(count, num_stages=2):
+                T.copy(A[0, step * 64], a)
+                T.gemm(a, a, acc, transpose_B=True)
+            T.copy(acc, C)
+
+    a = Draw().integers(128, 128)
+    kernel = check(run, "sm_100a", program, a, Out(product(a[:, : trips * 64], a[:, : trips * 64].T)), trips)
+    source = kernel.get_kernel_source()
+    branch = re.search(r"\n( +)if \(count < 1\) \{\n(.*?)\n\1\}", source, re.DOTALL)
+    assert "tcgen05_st" in branch[2]
+
+
+def test_a_broadcast_does_not_keep_parts_of_a_sum_from_sharing_a_layout(run, no_slow_paths):
+    @T.prim_func
+    def program(A: T.Tensor((128, 64), "float16"), Bias: T.Tensor(128), C: T.Tensor((64, 128), "float32")):
+        with T.Kernel(1):
+            a, bias = T.alloc_shared((128, 64), "float16"), T.alloc_fragment(128, "float32")
+            part, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 128), "float32")
+            T.copy(A, a)
+            T.copy(Bias, bias)
+            for half in (0, 64):
+                T.gemm(a[0:64, :], a[half : half + 64, :], part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    acc[i, half + j] = part[i, j]
+            for i, j in T.Parallel(64, 128):
+                acc[i, j] += bias[j]
+            T.copy(acc, C)
+
+    a, bias = Draw().integers(128, 64), Draw(1).integers(128, dtype="float32")
+    kernel = check(run, "sm_90a", program, a, bias, Out(product(a[:64], a.T) + bias))
+    assert [remark for remark in kernel.remarks if remark.topic == "conversion"] == []

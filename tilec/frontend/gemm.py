@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilec import dtypes
-from tilec.dtypes import DType
+from tilec.dtypes import Coded, DType
 from tilec.frontend.barriers import as_mbarrier
-from tilec.frontend.buffers import Element, Tile, as_slice
+from tilec.frontend.buffers import Element, Slice, Tile, as_slice
 from tilec.frontend.builder import current
 from tilec.frontend.copies import copy
 from tilec.frontend.diagnostics import error, here, hints, operation
@@ -176,6 +176,19 @@ def _out_of_registers(operand: Any, is_usable: bool) -> Any:
     return tile
 
 
+def _widened(operand: Any) -> Any:
+    """No current tensor core multiplies 4-bit integers, so they are widened first."""
+    if not isinstance(operand, Tile | Slice) or not isinstance(operand.dtype, Coded) or not operand.dtype.is_integer:
+        return operand
+    box = as_slice(operand, "an operand of T.gemm")
+    if box.source.scope not in ("shared", "fragment"):
+        return operand
+    extents = box.region("T.gemm").extents
+    tile = Tile(current().allocate(f"{box.source.name}_wide", extents, operand.dtype.read_as, box.source.scope))
+    copy(operand, tile)
+    return tile
+
+
 @operation
 def gemm(
     A: Any,
@@ -195,6 +208,7 @@ def gemm(
     If C is in tensor memory, `mbar` gets one arrival when it is over.
     """
     hints("gemm", annotations)
+    A, B = _widened(A), _widened(B)
     pending = 0 if wg_wait is None else static_int(wg_wait, "wg_wait", least=-1)
     if as_slice(C, "operand C of T.gemm").source.scope == "tmem":
         if pending > 0:

@@ -75,8 +75,9 @@ def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, Fra
     open_uses = ((loop, use) for loop in waiting for use in loop.uses if use.buffer not in context.fragments)
     least = next((loop.size for loop, use in open_uses if use.buffer.size < loop.size), 0)
     for loop in waiting:
-        if loop.size < least:
-            break
+        fixes_a_large_one = any(use.buffer.size >= least and use.buffer not in context.fragments for use in loop.uses)
+        if loop.size < least and not fixes_a_large_one:
+            continue
         if found := _layout_from_fragments(loop, context):
             return loop, found[0], f"beside `{found[1].name}`, whose layout it follows"
     return None

@@ -121,7 +121,9 @@ class _Placer:
         if not users:
             return run, live
         edits, first = Edits(), users[0]
-        if has_value and len(users) == 1 and isinstance(first, If) and not self.divergence.steers(first):
+        is_branch = len(users) == 1 and isinstance(first, If) and not self.divergence.steers(first)
+        arms = [arm for arm in first.blocks if self.fragment in touched(arm)]
+        if is_branch and (has_value or all(map(self._is_set_unread, arms))):
             edited, live = self._statement(first, live, exits)
             return tuple(edited if stmt is first else stmt for stmt in run), live
         writers = [stmt for stmt in users if self.fragment in written([stmt])]

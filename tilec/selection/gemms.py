@@ -65,8 +65,8 @@ def _widened(gemm: Gemm, threads: Threads, context: Context) -> tuple[list[Stmt]
 
 
 def _oriented(gemm: Gemm, parents: tuple[Stmt, ...], threads: Threads, context: Context) -> Gemm:
-    """wgmma needs 64 rows but only 8 columns, so a tile of few rows may run as the transposed product."""
-    if gemm.mnk[0] >= WGMMA_M or gemm.by_hand or not context.target.has(Feature.WGMMA):
+    """wgmma takes rows by 64 but columns by 8, so a tile of other rows may run as the transposed product."""
+    if gemm.mnk[0] % WGMMA_M == 0 or gemm.by_hand or not context.target.has(Feature.WGMMA):
         return gemm
     swapped = replace(gemm, a=gemm.b, b=gemm.a, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
     swapped, atom = replace(swapped, transpose_c=True), atom_of(gemm, context)
