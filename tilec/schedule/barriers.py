@@ -98,12 +98,11 @@ class _Placer:
         result: list[Stmt] = []
         for position, stmt in enumerate(block):
             if isinstance(stmt, SelfOrdered):
-                lookups = self._lookups(stmt, parents)
-                state = self._ordered(state, lookups, [], threads, stmt.loc, result)
-                state = state | dict.fromkeys(lookups, frozenset())
+                state = self._after_reads(self._lookups(stmt, parents), state, threads, stmt.loc, result)
                 result.append(stmt)
                 continue
             if isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
+                state = self._after_reads(self.touches(stmt, parents), state, threads, stmt.loc, result)
                 whole = not isinstance(stmt, Barrier) or stmt.count is None
                 state = self._barrier(stmt, state, threads if whole else None, result)
                 continue
@@ -134,6 +133,12 @@ class _Placer:
             stmt, state = self._compound(stmt, state, parents)
             result.append(stmt)
         return tuple(result), state
+
+    def _after_reads(
+        self, reads: list[Touch], state: Pending, threads: Threads, loc: Loc, result: list[Stmt]
+    ) -> Pending:
+        """Even a statement that synchronises reads its operands first."""
+        return self._ordered(state, reads, [], threads, loc, result) | dict.fromkeys(reads, frozenset())
 
     def _lookups(self, stmt: SelfOrdered, parents: tuple[Stmt, ...]) -> list[Touch]:
         """A prefetch or a warp's store orders only the tiles that it fills, and not those that hold its addresses."""
