@@ -34,7 +34,7 @@ def _arguments():
 def main():
     args, began = _arguments(), time.monotonic()
     strategy = damaged_programs() if args.damage else programs()
-    verdicts, reached, failures = collections.Counter(), collections.Counter(), {}
+    verdicts, reached, failures = collections.Counter(), collections.defaultdict(list), {}
 
     def target_of(seed):
         return args.targets[seed % len(args.targets)]
@@ -54,14 +54,16 @@ def main():
 
     for seed, outcome in outcomes(trial, range(args.seed, args.seed + args.count), args.jobs, args.seconds):
         verdicts[target_of(seed), outcome.verdict] += 1
-        reached.update(outcome.reached)
+        for topic in outcome.reached:
+            reached[topic].append(seed)
         if outcome.verdict == "failed":
             failures.setdefault(outcome.kind, seed)
             print(f"{keep(seed, source_of(seed, strategy), outcome.detail)}: {outcome.kind}", flush=True)
 
     print(f"{verdicts.total()} programs in {time.monotonic() - began:.0f} s")
     print(*(f"{count:6} {target} {verdict}" for (target, verdict), count in sorted(verdicts.items())), sep="\n")
-    print("Reached:", ", ".join(f"{name} {count}" for name, count in reached.most_common()))
+    for topic, seeds in sorted(reached.items()):
+        print(f"{len(seeds):6} reached {topic}, such as seed {min(seeds)}")
     for kind, seed in failures.items() if args.shrink else ():
         if kind not in ("hang", "crash"):
             source = shrunk(seed, lambda source: trial(seed, source).kind == kind, args.shrink, strategy)

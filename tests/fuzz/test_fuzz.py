@@ -22,9 +22,17 @@ from tilec.runtime.targets import parse_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.TilecWarning")
 
-# Seeds chosen so that few programs reach all of this. A change to the generator calls for new ones.
+# Few programs reach all of this. After a change to the generator or to the options, take new seeds from the report of
+# `python -m tests.fuzz --no-build --targets ...`.
 QUICK = {
-    "sm_80": ([0], "gemm"),
+    "sm_80": ([1, 3], "mma.sync, prefetch"),
+    "sm_90a": (
+        [20, 91, 99, 100, 133, 190],
+        "producer, persistent, tile_counter, multicast, rotate, hold_operands, swap_operands, warp_stores, TMA sum, "
+        "ragged store, defer_stores, late release, sunk release, fenced release, early_loads",
+    ),
+    "sm_100a": ([3, 20, 21, 22, 28, 40, 100], "tcgen05, issuer_warp, first warp issues, double_sums, tcgen05 fallback"),
+    "sm_120a": ([1, 4], "mma.sync, producer"),
 }  # fmt: skip
 FOUND = sorted((Path(__file__).parent / "found").glob("*.py"))
 
@@ -41,7 +49,7 @@ def test_a_program_that_once_failed(path, target):
     compare(load(path.read_text()), target)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n < 2 else pytest.mark.sweep) for n in range(100)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n == 1 else pytest.mark.sweep) for n in range(100)])
 def test_each_tile_pass_keeps_the_meaning(target, seed):
     module = load(source_of(seed))
     program = module.main.program
@@ -58,9 +66,9 @@ def test_each_tile_pass_keeps_the_meaning(target, seed):
             np.testing.assert_equal(result(body := changed), expected, err_msg=step.__name__)
 
 
-def test_a_damaged_program_compiles_or_is_refused_at_a_line(target):
-    sources = [source_of(seed, damaged_programs()) for seed in range(8)]
-    judged = [judge(source, target, build=False, is_legal=False) for source in sources]
+def test_a_damaged_program_compiles_or_is_refused_at_a_line():
+    cases = enumerate([*QUICK] * 4)
+    judged = [judge(source_of(seed, damaged_programs()), target, False, is_legal=False) for seed, target in cases]
     assert {outcome.verdict for outcome in judged} == {"compiled", "refused"}, [outcome.detail for outcome in judged]
 
 
