@@ -56,7 +56,7 @@ def reduce(
 ) -> None:
     """Reduces one dimension of `buffer` into `out`. Unless `clear`, what `out` holds takes part, once."""
     what = f"T.reduce_{choice('reduce_type', reduce_type, get_args(ReduceKind))}"
-    hints("reduce", annotations)
+    hints("reduce", annotations, "enable_fadd2")  # a packed instruction, which changes no result
     static_int(batch, "`batch`", least=1)
     source, target = as_slice(buffer, f"the source of {what}"), as_slice(out, f"the destination of {what}")
     axis, src, dst = _axis(source, dim, what), source.region(what), target.region(what)
