@@ -16,8 +16,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     parts = BLOCK.split(page.read_text())
     # Prose becomes blank lines, so that an error names the page's own line; an opening fence takes one too.
     code = "".join("\n" + part if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts))
-    if "get_profiler" in code:
-        pytest.importorskip("torch")
+    for extra in re.findall(r"^import (torch|jax)\b", code, re.MULTILINE):
+        pytest.importorskip(extra)
     script = tmp_path / f"{page.stem}.py"
     script.write_text(code)
     monkeypatch.chdir(tmp_path)

@@ -1,7 +1,6 @@
 """The package's rooms import one way, and importing it is light."""
 
 import ast
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -102,4 +101,4 @@ def test_what_is_out_of_scope_imports_and_is_refused_on_use():
         with pytest.raises(tilec.ProgramError, match=f"^{name} is not supported") as raised:
             use()
         assert raised.value.loc.line == use.__code__.co_firstlineno
-    assert pickle.whichmodule(object(), "anything") == "__main__"  # it probes every module
+    assert not hasattr(tvm, "anything")  # pickle probes every module

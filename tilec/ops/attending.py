@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilec.ops import attention_op
 from tilec.ops.recording import record
-from tilec.ops.tensors import autocast, require, require_halves
+from tilec.ops.tensors import autocast, require, require_halves, require_tensors
 
 WIDEST_HEAD = 256
 _WIDEST_WINDOW = 2**30  # positions and windows add up within 32 bits
@@ -43,6 +43,9 @@ def attention(
 
     A row that sees no key gives zeros.
     """
+    require_tensors(
+        query=query, key=key, value=value, attn_mask=attn_mask, query_starts=query_starts, key_starts=key_starts
+    )
     query, key, value = autocast(query), autocast(key), autocast(value)
     require_halves("attention", {"query": query, "key": key, "value": value})
     require(query.dim() >= 2 and key.dim() == query.dim() == value.dim(), "query, key and value need one rank, from 2")
@@ -73,7 +76,11 @@ def attention(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if attn_mask is not None:
         shape = (*outer, *query.shape[-3:-1], k.shape[2])
-        require(torch.broadcast_shapes(attn_mask.shape, shape) == shape, "attn_mask must broadcast to the scores")
+        sides = zip(attn_mask.shape[::-1], shape[::-1], strict=False)
+        fits = attn_mask.dim() <= len(shape) and all(have == 1 or have == want for have, want in sides)
+        require(fits, "attn_mask must broadcast to the scores, which are [..., heads, queries, keys]")
+        is_typed = attn_mask.dtype == torch.bool or attn_mask.is_floating_point()
+        require(is_typed, "attn_mask must be bool, or a float that is added to the scores", "Pass attn_mask.bool().")
         mask = _batched(attn_mask[None, None] if attn_mask.dim() < 2 else attn_mask, outer, keeps_one=True)
         if mask.dtype == torch.bool:
             mask_mod = functools.partial(_and_mask, mask, mask_mod)
@@ -103,11 +110,13 @@ def check_heads(heads: int, key: torch.Size, value: torch.Size, dim: int) -> Non
 
 
 def checked_sinks(sinks: Tensor | None, heads: int) -> Tensor | None:
+    require_tensors(sinks=sinks)
     require(sinks is None or sinks.shape == (heads,), "sinks must have one value for each of the query's heads")
     return None if sinks is None else sinks.float()
 
 
 def checked_window(window: int | None) -> int:
+    require(not isinstance(window, (tuple, list)), "window is one number", "For a one-sided one, add is_causal=True.")
     require(window is None or window > 0, "window must be at least 1", "Leave it out for no window.")
     return 0 if window is None else min(window, _WIDEST_WINDOW)
 

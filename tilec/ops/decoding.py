@@ -10,7 +10,7 @@ from tilec.ops.attending import check_heads, checked_sinks, checked_window
 from tilec.ops.blocks import Config, Family, processors
 from tilec.ops.kernels.decode import decode
 from tilec.ops.kernels.scores import Variant
-from tilec.ops.tensors import autocast, dtype_name, require, require_halves, with_whole_rows
+from tilec.ops.tensors import autocast, dtype_name, require, require_halves, require_tensors, with_whole_rows
 
 _BLOCKS_PER_SM = 2
 _FEWEST_KEYS = 256  # for one block
@@ -42,6 +42,7 @@ def decode_attention(
 
     Key t of sequence n is row `t % page size` of page `page_table[n, t // page size]`, for t below `lengths[n]`.
     """
+    require_tensors(query=query, key_cache=key_cache, value_cache=value_cache, page_table=page_table, lengths=lengths)
     query = autocast(query)
     require_halves("decode_attention", {"query": query, "key_cache": key_cache, "value_cache": value_cache})
     ranks = query.dim(), key_cache.dim(), value_cache.dim(), page_table.dim(), lengths.dim()

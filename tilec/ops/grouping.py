@@ -10,7 +10,7 @@ from tilec.ops.kernels.product import Product
 from tilec.ops.matmul_blocks import GROUPED_ROWS, families, grouped_configs, listing_configs
 from tilec.ops.multiplying import matmul, require_same_depth
 from tilec.ops.operands import require_one_device, stored, with_aligned_rows
-from tilec.ops.tensors import autocast, dtype_name, require, require_halves
+from tilec.ops.tensors import autocast, dtype_name, require, require_halves, require_tensors
 
 ROWS = families(grouped_rows, listing_configs, GROUPED_ROWS)
 SUMS = families(grouped_sums, grouped_configs, GROUPED_ROWS)
@@ -22,6 +22,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor | None = None) -> Tenso
     - [M, K] by [groups, K, N] gives [M, N], and [groups, M, K] by [K, N] does too. What no group covers is zero.
     - [M, K] by [K, N] gives [groups, M, N].
     """
+    require_tensors(a=a, b=b, offsets=offsets)
     a, b = autocast(a), autocast(b)
     require_halves("grouped_matmul", {"a": a, "b": b})
     require(a.dim() in (2, 3) and b.dim() in (2, 3), "grouped_matmul takes tensors of 2 or 3 dimensions")

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilec.ops import matmul_op
 from tilec.ops.operands import checked_bias, require_one_device
 from tilec.ops.recording import record
-from tilec.ops.tensors import autocast, require, require_halves
+from tilec.ops.tensors import autocast, require, require_halves, require_tensors
 
 
 def matmul(
@@ -24,6 +24,7 @@ def matmul(
     deterministic: bool = False,
 ) -> Tensor:
     """`epilogue(torch.matmul(a, b) + bias, row, column)`, rounded once. docs/matmul.md has the rest."""
+    require_tensors(a=a, b=b, bias=bias)
     a, b = autocast(a), autocast(b)
     require_halves("matmul", {"a": a, "b": b})
     require_one_device("matmul", a, b, bias)
@@ -51,6 +52,7 @@ def gated_matmul(
     a: Tensor, gate: Tensor, up: Tensor, activation: Callable[..., Any] | None = None, *, deterministic: bool = False
 ) -> Tensor:
     """`activation(a @ gate) * (a @ up)` for two weights of [K, N]. The activation is SiLU unless another is given."""
+    require_tensors(a=a, gate=gate, up=up)
     a, gate, up = autocast(a), autocast(gate), autocast(up)
     require_halves("gated_matmul", {"a": a, "gate": gate, "up": up})
     require_one_device("gated_matmul", a, gate, up)

@@ -53,8 +53,8 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 _COMPOSED: dict[str, Callable[..., Any]] = {
-    "gt": lambda a, b: b < a,
-    "ge": lambda a, b: b <= a,
+    "gt": lambda a, b: a.recorder.call("lt", (b, a), {}),
+    "ge": lambda a, b: a.recorder.call("le", (b, a), {}),
     "relu": lambda x, inplace=False: x.maximum(0),
     "silu": lambda x, inplace=False: x * x.sigmoid(),
     "gelu": _gelu,
@@ -99,6 +99,8 @@ class Recorder:
         return self.add("load", [slot, *[self.term(index).number for index in indices]])
 
     def call(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if name.startswith("logical_"):
+            args = [self.call("ne", (arg, 0), {}) for arg in args]
         name = name.strip("_").removeprefix("bitwise_").removeprefix("logical_")
         name = _SYNONYMS.get(name, name)
         if name == "getitem":
@@ -134,6 +136,10 @@ class Term:
     def __bool__(self) -> bool:
         advice = "Use torch.where(condition, a, b), and & or | between conditions."
         raise ArgumentError("this function runs inside a kernel, where Python cannot branch on a value", None, advice)
+
+    def __float__(self) -> float:
+        advice = "Use torch's function of that name, not the one in `math`."
+        raise ArgumentError("this function runs inside a kernel, where a value is no Python number", None, advice)
 
     def to(self, dtype: torch.dtype) -> Any:
         """Floats are computed in float32, whatever is asked for."""

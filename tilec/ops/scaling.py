@@ -13,7 +13,7 @@ from tilec.ops.matmul_blocks import SCALED_ROWS, families, scaled_configs
 from tilec.ops.multiplying import require_same_depth
 from tilec.ops.operands import checked_bias, loadable_bias, require_one_device, skew, with_aligned_rows, with_some_depth
 from tilec.ops.recording import record
-from tilec.ops.tensors import HALVES, described, dtype_name, require
+from tilec.ops.tensors import HALVES, described, dtype_name, require, require_tensors
 
 _EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALED = families(factory, scaled_configs, SCALED_ROWS)
@@ -34,6 +34,7 @@ def scaled_matmul(
 
     `scale_a` has one element, or the shape [M, 1] or [M, K / 128]. `scale_b` has one, or [1, N] or [K / 128, N / 128].
     """
+    require_tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
     require(a.dtype in _EIGHTS and b.dtype in _EIGHTS, "scaled_matmul takes float8_e4m3fn or float8_e5m2")
     require(out_dtype in (*HALVES, torch.float32), "out_dtype must be float16, bfloat16 or float32")
     require(scale_a.dtype == scale_b.dtype == torch.float32, "the scales must be float32")

@@ -17,6 +17,13 @@ def require(condition: bool, problem: str, *advice: str) -> None:
         raise ArgumentError(problem, None, *advice)
 
 
+def require_tensors(**given: object) -> None:
+    """None passes, since the optional ones default to it."""
+    for name, value in given.items():
+        if value is not None and not isinstance(value, torch.Tensor):
+            raise ArgumentError(f"`{name}` must be a torch tensor, not a {type(value).__name__}")
+
+
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
@@ -28,7 +35,8 @@ def described(tensors: Iterable[torch.Tensor]) -> tuple[tuple[str, int], ...]:
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """As torch's own matrix products treat their operands."""
     device = tensor.device.type
-    is_cast = torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    is_cast = is_on and tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(device)) if is_cast else tensor
 
 
