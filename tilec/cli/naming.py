@@ -157,6 +157,8 @@ def parse_settings(words: Iterable[str]) -> dict[str, Any]:
     """
     >>> parse_settings(["M=4096", "dtype=float16", "causal=true", "block_N=[64,128]", "out=[float16, float32]"])
     {'M': 4096, 'dtype': 'float16', 'causal': True, 'block_N': [64, 128], 'out': ['float16', 'float32']}
+    >>> parse_settings(["block_M=64,128", "shape=(4,4)"])
+    {'block_M': [64, 128], 'shape': (4, 4)}
     """
     settings: dict[str, Any] = {}
     for word in words:
@@ -167,7 +169,8 @@ def parse_settings(words: Iterable[str]) -> dict[str, Any]:
         if key in settings:
             raise ArgumentError(f"`{key}` is given twice")
         try:
-            settings[key] = _value(ast.parse(text, mode="eval").body)
+            value = _value(ast.parse(text, mode="eval").body)
+            settings[key] = list(value) if isinstance(value, tuple) and text[0] != "(" else value
         except (SyntaxError, ValueError):
             if not text[0].isalpha() and text[0] not in "/_~":
                 advice = "Give a number, a word, True, False, None, T.NAME, a 'quoted string' or a [list]."
