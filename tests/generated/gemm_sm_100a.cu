@@ -19,6 +19,8 @@ template <int AXIS> DEVICE int block_index() {
 
 DEVICE int grid_size() { return gridDim.x; }
 
+DEVICE bool is_first_warp() { return (int(threadIdx.x) >> 5) == 0; }
+
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Run by one warp. It waits until the columns are free, and writes their address to shared memory.
@@ -120,7 +122,8 @@ DEVICE void named_barrier_sync(int number, int threads) {
 }
 
 template <int COLUMNS> DEVICE void tmem_free(int address) {
-  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" :: "r"(address), "n"(COLUMNS) : "memory");
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;"
+               :: "r"(address), "n"(COLUMNS) : "memory");
 }
 
 template <int COUNT> DEVICE void shrink_registers() {
@@ -174,14 +177,14 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
   bfloat16* const C_pieces = (bfloat16*)(shared_memory + 196608);  // 16 x 16 x 64, full-bank (128-byte) swizzle
   unsigned long long* const a_b_full = (unsigned long long*)(shared_memory + 229376);  // 4, row-major
   unsigned long long* const a_b_empty = (unsigned long long*)(shared_memory + 229408);  // 4, row-major
-  int* const tmem_address = (int*)(shared_memory + 229440);  // scalar, row-major
+  int* const tmem_address = (int*)(shared_memory + 229440);  // 2, row-major
   unsigned long long* const acc_tmem_full = (unsigned long long*)(shared_memory + 229448);  // 2, row-major
   unsigned long long* const acc_tmem_empty = (unsigned long long*)(shared_memory + 229464);  // 2, row-major
   const int warp = warp_uniform(thread_index() >> 5);
   const int lane = thread_index() & 31;
   const int block_x = block_index<0>();
   const int blocks = grid_size();
-  if ((thread_index() >> 5) == 0) {
+  if (is_first_warp()) {
     tmem_allocate<512>(&tmem_address[0]);
   }
   tcgen05_before_thread_sync();

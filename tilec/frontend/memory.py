@@ -212,7 +212,7 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
 
 @operation
 def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = None, align: int = -1) -> Tile:
-    """Gives a `T.handle` parameter its tensor type. `align` is not needed, since each call's addresses are looked at."""
+    """Gives a `T.handle` parameter its tensor type. `align` is not needed: each call's addresses show it."""
     builder = current()
     extents = as_shape(shape)
     tensor = as_held(Buffer("tensor", extents, as_element_type(dtype), "global", here(), as_strides(strides, extents)))
