@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 from tests.fuzz.campaign import outcomes
-from tests.fuzz.damage import damaged_programs
-from tests.fuzz.programs import programs
+from tests.fuzz.damage import damaged_program
+from tests.fuzz.packed import packed_program
+from tests.fuzz.programs import program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.trial import judge
 
@@ -25,6 +26,7 @@ def _arguments():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--no-build", action="store_true", help="only compile to CUDA source")
     parser.add_argument("--reaching", nargs="+", metavar="TOPIC", help="build only programs that reach one of these")
+    parser.add_argument("--packed", action="store_true", help="programs with 4-bit types")
     parser.add_argument("--damage", action="store_true", help="put a slip into each program; implies --no-build")
     parser.add_argument("--shrink", type=float, default=0, metavar="SECONDS", help="shrink each kind of failure")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for failing programs; a temporary one by default")
@@ -33,14 +35,14 @@ def _arguments():
 
 def main():
     args, began = _arguments(), time.monotonic()
-    strategy = damaged_programs() if args.damage else programs()
+    generator = damaged_program if args.damage else packed_program if args.packed else program
     verdicts, reached, failures = collections.Counter(), collections.defaultdict(list), {}
 
     def target_of(seed):
         return args.targets[seed % len(args.targets)]
 
     def trial(seed, source=None):
-        source = source or source_of(seed, strategy)
+        source = source or source_of(seed, generator)
         if args.reaching and (plan := judge(source, target_of(seed), False)).reached.isdisjoint(args.reaching):
             return plan
         return judge(source, target_of(seed), not (args.no_build or args.damage), not args.damage)
@@ -58,7 +60,7 @@ def main():
             reached[topic].append(seed)
         if outcome.verdict == "failed":
             failures.setdefault(outcome.kind, seed)
-            print(f"{keep(seed, source_of(seed, strategy), outcome.detail)}: {outcome.kind}", flush=True)
+            print(f"{keep(seed, source_of(seed, generator), outcome.detail)}: {outcome.kind}", flush=True)
 
     print(f"{verdicts.total()} programs in {time.monotonic() - began:.0f} s")
     print(*(f"{count:6} {target} {verdict}" for (target, verdict), count in sorted(verdicts.items())), sep="\n")
@@ -66,7 +68,7 @@ def main():
         print(f"{len(seeds):6} reached {topic}, such as seed {min(seeds)}")
     for kind, seed in failures.items() if args.shrink else ():
         if kind not in ("hang", "crash"):
-            source = shrunk(seed, lambda source: trial(seed, source).kind == kind, args.shrink, strategy)
+            source = shrunk(seed, lambda source: trial(seed, source).kind == kind, args.shrink, generator)
             print(f"{keep(seed, source, trial(seed, source).detail)}: shrunk to {len(source.splitlines())} lines")
     return int(bool(failures))
 

@@ -3,10 +3,8 @@
 import ast
 import copy
 
-from hypothesis import strategies as st
-
 from tests.fuzz.draft import Dice
-from tests.fuzz.programs import programs
+from tests.fuzz.programs import program
 
 CONSTANTS = (0, 1, -1, 2, 3, 7, 100, 1000, 0.5, True, None, "float16", "int8", "bool", "flaot32", (), (4, 4))
 FUNCTIONS = (
@@ -53,13 +51,12 @@ def _slip(dice, kernel):
             lines.insert(dice.pick(*range(len(lines) + 1)), taken)
 
 
-@st.composite
-def damaged_programs(draw):
-    """Each is still valid Python."""
-    source = draw(programs())
+def damaged_program(below):
+    """It is still valid Python."""
+    source = program(below)
     while True:
         module = ast.parse(source)
-        _slip(Dice(draw), module.body[-1].body[0])
+        _slip(Dice(below), module.body[-1].body[0])
         try:
             compile(text := ast.unparse(module), "<damaged>", "exec")
         except SyntaxError:

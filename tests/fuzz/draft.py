@@ -5,21 +5,19 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from hypothesis import strategies as st
-
 
 class Dice:
     """Choices that Hypothesis can shrink: towards the first option, and towards "no"."""
 
-    def __init__(self, draw):
-        self._draw = draw
+    def __init__(self, below):
+        self._below = below
         self.wildness, self.theme = 0, None
 
     def pick(self, *options):
-        return options[self._draw(st.integers(0, len(options) - 1))]
+        return options[self._below(len(options))]
 
     def chance(self, percent):
-        return self._draw(st.integers(0, 127)) >= 128 - percent * 1.28
+        return self._below(128) >= 128 - percent * 1.28
 
     def wild(self, weight=1, theme=""):
         """Whether to do something that stands in a fast path's way.

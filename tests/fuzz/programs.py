@@ -1,14 +1,14 @@
 """Legal tile programs, as source. GEMMs and loops follow the usual patterns, with random statements in between."""
 
-import dataclasses
-
-from hypothesis import strategies as st
-
 from tests.fuzz.draft import ZERO, Block, Dice, Index
 from tests.fuzz.oddities import Oddities
-from tilec.options import Options
 
-DECISIONS = [field.name for field in dataclasses.fields(Options) if field.type == "bool | None"]
+# Listed here, so that a new option does not change what each seed stands for.
+DECISIONS = (
+    "swap_operands", "fold_clears", "guard_masks", "hold_operands", "defer_release", "early_loads", "rotate",
+    "warp_stores", "multicast", "persistent", "defer_stores", "tile_counter", "tile_order", "cache_hints", "late_sums",
+    "skip_ones", "take_turns", "hold_waits", "dependent_launch", "issuer_warp", "double_sums",
+)  # fmt: skip
 SWITCHES = ("wgmma", "tcgen05", "tma", "warp_specialize", "share_sm")
 OFTEN_FORCED = ("persistent", "multicast", "tile_counter", "take_turns", "skip_ones", "swap_operands", "defer_stores")
 TYPES = [  # of a GEMM's operands, and of its sums
@@ -40,13 +40,16 @@ class Writer(Oddities):
     def __init__(self, dice):
         dice.wildness = dice.pick(0, 0, 3, 3, 8, 8, 20)
         dice.theme = dice.pick(None, None, *THEMES)
-        narrow, wide = dice.pick(*TYPES)
-        threads, self.m, self.n, self.k = _geometry(dice, narrow)
+        narrow, wide, threads, self.m, self.n, self.k = self.kernel_kind(dice)
         grid = dice.pick((1, 1), (2, 1), (1, 3), (3, 1), (2, 2), (2, 2), (3, 2), (1, 2), (5, 1))
         super().__init__(dice, narrow, wide, threads, grid)
         self.budget = dice.pick(0, 1, 1, 2, 3, 5) + 2 * (
             dice.theme in ("control", "statements")
         )  # of statements beyond the first pattern
+
+    def kernel_kind(self, dice):
+        narrow, wide = dice.pick(*TYPES)
+        return narrow, wide, *_geometry(dice, narrow)
 
     def program(self):
         dice, body = self.dice, Block()
@@ -387,10 +390,9 @@ class Writer(Oddities):
         self.loop(block, trip)
 
 
-@st.composite
-def programs(draw):
+def program(below):
     """A module's source. It defines `main`, and the ARGUMENTS, OPTIONS and SIMULATION with which to run that.
 
     Its tensors lie SKEW bytes past an aligned address.
     """
-    return Writer(Dice(draw)).program()
+    return Writer(Dice(below)).program()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.fuzz.campaign import outcomes
-from tests.fuzz.damage import damaged_programs
+from tests.fuzz.damage import damaged_program
 from tests.fuzz.faults import FAULTS, finder, planted
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.trial import Outcome, compare, inputs, judge, load, reached
@@ -22,7 +22,7 @@ from tilec.runtime.targets import parse_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.TilecWarning")
 
-# Few programs reach all of this. After a change to the generator or to the options, take new seeds from the report of
+# Few programs reach all of this. After a change to the generator, take new seeds from the report of
 # `python -m tests.fuzz --no-build --targets ...`.
 QUICK = {
     "sm_80": ([1, 3], "mma.sync, prefetch"),
@@ -68,7 +68,7 @@ def test_each_tile_pass_keeps_the_meaning(target, seed):
 
 def test_a_damaged_program_compiles_or_is_refused_at_a_line():
     cases = enumerate([*QUICK] * 4)
-    judged = [judge(source_of(seed, damaged_programs()), target, False, is_legal=False) for seed, target in cases]
+    judged = [judge(source_of(seed, damaged_program), target, False, is_legal=False) for seed, target in cases]
     assert {outcome.verdict for outcome in judged} == {"compiled", "refused"}, [outcome.detail for outcome in judged]
 
 
