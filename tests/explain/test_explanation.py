@@ -213,4 +213,6 @@ def test_the_machine_code_names_the_python_lines_for_a_profiler(target, opcodes,
         for opcode in opcodes:
             lines[opcode] |= {place} if f" {opcode}." in text else set()
     expected = [["T.gemm("], ["T.copy(A[", "T.copy(B[col"]]
-    assert list(lines.values()) == [{(gemm.__code__.co_filename, line_of(gemm, x)) for x in each} for each in expected]
+    file = gemm.__code__.co_filename
+    found = [each - {(file, line_of(gemm, "T.Pipelined("))} for each in lines.values()]  # ptxas may merge into the loop
+    assert found == [{(file, line_of(gemm, x)) for x in each} for each in expected]
