@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 import tilec
 from tests.ops.support import DEVICE, normal
@@ -31,6 +32,9 @@ FUNCTIONS = [
     lambda x, j: torch.log1p(x.square()) + torch.log2(x.exp() + 1) + torch.rsqrt(x.exp2()) + (x * x + 1).reciprocal(),
     lambda x, j: x.sin() * x.cos() + x.tanh() + x.erf() + torch.sigmoid(-x) + (abs(x) + 1).sqrt().log(),
     lambda x, j: x * TABLE[-1 - j] + TABLE[TABLE[j]].float() + (j - 8).abs().to(torch.bfloat16) + math.pi,
+    lambda x, j: x.masked_fill(j > 11, 2.0) + F.leaky_relu(x, 0.25) + (j >> 2) + (1 << j % 4),
+    lambda x, j: x * (j - 3).to(x.dtype) / 2 + (x * 3).to(j.dtype) + (j / 4).to((x + j).dtype) + j.to((j > 1).dtype),
+    lambda x, j: x * and_masks(noop_mask, or_masks(lambda n, h, i, j: j > 9, lambda n, h, i, j: j < 2))(j, j, j, j),
 ]
 
 

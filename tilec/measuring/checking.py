@@ -90,6 +90,9 @@ def check(
         atol: By default `rtol` times the root mean square of the expected tensor.
     """
     signature = require_kernel(kernel, "check")._signature
+    if not (ref is None or callable(ref)) or not isinstance(inputs, Mapping | None):
+        advice = 'Tensors go by name, as in check(kernel, inputs={"A": a}).'
+        raise ArgumentError("`ref` must be a function, and `inputs` a dict", None, advice)
     program, made = signature.program, Inputs(signature, inputs or {}, seed)
     if not all(bound is None or bound >= 0 for bound in (rtol, atol)):
         raise ArgumentError(f"a tolerance must be a number from 0 up, but rtol={rtol} and atol={atol}")

@@ -89,7 +89,7 @@ def attention(
     if score_mod is None and scale <= 0:  # the kernel would otherwise take the largest score before scaling
         score_mod = _unchanged
     captured: list[Tensor] = []
-    score_text, mask_text = record(score_mod, 5, captured), record(mask_mod, 4, captured)
+    score_text, mask_text = record(score_mod, 1, 4, captured), record(mask_mod, 0, 4, captured)
     seed = torch.randint(2**31, (1,), dtype=torch.int32, device=q.device) if dropout_p else None
     out, lse = attention_op.forward(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,

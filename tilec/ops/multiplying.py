@@ -41,7 +41,7 @@ def matmul(
         left, right = left.expand(*outer, m, k).reshape(batch, m, k), right.expand(*outer, k, n).reshape(batch, k, n)
     bias = checked_bias(bias, shape, (left.shape[0], left.shape[1], n))
     captured: list[Tensor] = []
-    text = record(epilogue, 3, captured)
+    text = record(epilogue, 1, 2, captured)
     keeps = epilogue is not None and _needs_gradient(a, b, bias, *captured)
     captured = [tensor.to(a.device) for tensor in captured]
     out: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic)[0]
@@ -59,7 +59,7 @@ def gated_matmul(
     require(a.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape, "gate and up must be matrices of one shape")
     require_same_depth(a, gate)
     captured: list[Tensor] = []
-    text = record(_silu if activation is None else activation, 1, captured)
+    text = record(_silu if activation is None else activation, 1, 0, captured)
     keeps, rows = _needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
     captured = [tensor.to(a.device) for tensor in captured]
     out: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic)[0]

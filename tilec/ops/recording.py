@@ -17,24 +17,12 @@ UNARY = (
     "neg", "abs", "not", "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos",
     "floor", "ceil", "float", "int",
 )  # fmt: skip
+_COMPARISONS = ("lt", "le", "eq", "ne")
 BINARY = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "floordiv",
-    "mod",
-    "pow",
-    "max",
-    "min",
-    "lt",
-    "le",
-    "eq",
-    "ne",
-    "and",
-    "or",
-    "xor",
-)
+    "add", "sub", "mul", "div", "floordiv", "mod", "pow", "max", "min", "and", "or", "xor", "lshift", "rshift",
+    *_COMPARISONS,
+)  # fmt: skip
+_OF_ANY_TYPE = ("neg", "abs", "not", "floor", "ceil", "where", *BINARY)
 _SYNONYMS = {
     "truediv": "div", "true_divide": "div", "floor_divide": "floordiv", "remainder": "mod", "floormod": "mod",
     "maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "invert": "not", "Not": "not",
@@ -59,6 +47,8 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "silu": lambda x, inplace=False: x * x.sigmoid(),
     "gelu": _gelu,
     "clamp": _clamp,
+    "masked_fill": lambda x, mask, value: x.recorder.call("where", (mask, value, x), {}),
+    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.masked_fill(x <= 0, x * negative_slope),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1.0 / x,
 }
@@ -71,9 +61,9 @@ class Recorder:
         self.steps: list[str] = []
         self.tensors = tensors
 
-    def add(self, name: str, operands: Sequence[object]) -> Term:
+    def add(self, name: str, operands: Sequence[object], dtype: torch.dtype = torch.int32) -> Term:
         self.steps.append(" ".join([name, *[f"{operand}" for operand in operands]]))
-        return Term(self, len(self.steps) - 1)
+        return Term(self, len(self.steps) - 1, dtype)
 
     def term(self, value: Any) -> Term:
         if isinstance(value, Term):
@@ -83,9 +73,9 @@ class Recorder:
         if isinstance(value, (bool, int, float)):
             if torch.compiler.is_compiling():  # the number becomes part of the text, so it must stay what it is
                 value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-            return self.add(
-                "bool" if isinstance(value, bool) else "integer" if isinstance(value, int) else "real", [value]
-            )
+            if isinstance(value, bool):
+                return self.add("bool", [value], torch.bool)
+            return self.add("integer", [value]) if isinstance(value, int) else self.add("real", [value], torch.float32)
         raise ArgumentError(f"a {type(value).__name__} cannot take part in a kernel's arithmetic")
 
     def load(self, tensor: torch.Tensor, indices: Sequence[Any]) -> Term:
@@ -96,7 +86,7 @@ class Recorder:
         if not known:
             self.tensors.append(tensor)
         slot = known[0] if known else len(self.tensors) - 1
-        return self.add("load", [slot, *[self.term(index).number for index in indices]])
+        return self.add("load", [slot, *[self.term(index).number for index in indices]], tensor.dtype)
 
     def call(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if name.startswith("logical_"):
@@ -110,7 +100,17 @@ class Recorder:
         if keywords or len(args) != (1 if name in UNARY else 2 if name in BINARY else 3 if name == "where" else -1):
             known = ", ".join(sorted([*UNARY, *BINARY, *_COMPOSED, "where"]))
             raise ArgumentError(f"`{name}` cannot run inside a kernel in this form", None, f"These can: {known}.")
-        return self.add(name, [self.term(arg).number for arg in args])
+        terms = [self.term(arg) for arg in args]
+        return self.add(name, [term.number for term in terms], _result_type(name, [term.dtype for term in terms]))
+
+
+def _result_type(name: str, operands: Sequence[torch.dtype]) -> torch.dtype:
+    if name in _COMPARISONS or (
+        name in ("not", "and", "or", "xor", "where") and all(x == torch.bool for x in operands)
+    ):
+        return torch.bool
+    is_real = name == "div" or name not in _OF_ANY_TYPE or any(x.is_floating_point for x in operands)
+    return torch.float32 if is_real and name != "int" else torch.int32
 
 
 def _method(name: str, is_reflected: bool = False) -> Callable[..., Any]:
@@ -123,8 +123,10 @@ def _method(name: str, is_reflected: bool = False) -> Callable[..., Any]:
 class Term:
     """One value inside the kernel. It takes Python's operators, and torch's and tilec's elementwise functions."""
 
-    def __init__(self, recorder: Recorder, number: int) -> None:
-        self.recorder, self.number = recorder, number
+    device = None
+
+    def __init__(self, recorder: Recorder, number: int, dtype: torch.dtype) -> None:
+        self.recorder, self.number, self.dtype = recorder, number, dtype
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -147,16 +149,16 @@ class Term:
             return self.recorder.call("ne", [self, 0], {})
         return self.recorder.call("float" if dtype.is_floating_point else "int", [self], {})
 
-    def new_ones(self, shape: object, dtype: torch.dtype = torch.bool) -> Any:
-        return self.recorder.term(True).to(dtype)
+    def new_ones(self, size: object, dtype: torch.dtype | None = None, device: object = None) -> Any:
+        return self.recorder.term(True).to(dtype or self.dtype)
 
-    def new_zeros(self, shape: object, dtype: torch.dtype = torch.bool) -> Any:
-        return self.recorder.term(False).to(dtype)
+    def new_zeros(self, size: object, dtype: torch.dtype | None = None, device: object = None) -> Any:
+        return self.recorder.term(False).to(dtype or self.dtype)
 
     __hash__ = None  # type: ignore[assignment]
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
     setattr(Term, f"__{_name}__", _method(_name))
     setattr(Term, f"__r{_name}__", _method(_name, is_reflected=True))
 for _name in ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
@@ -178,16 +180,19 @@ class _Indexing(torch.overrides.TorchFunctionMode):
         return _dispatch(function, args, kwargs or {})
 
 
-def record(function: Callable[..., Any] | None, arity: int, tensors: list[torch.Tensor]) -> str:
-    """The text of what `function` computes; empty for None. The tensors that it reads are added to `tensors`.
+def record(function: Callable[..., Any] | None, values: int, indices: int, tensors: list[torch.Tensor]) -> str:
+    """What `function` computes of so many floats and then integers, as text; empty for None.
 
-    >>> record(lambda x, i: 2 * x + i, 2, [])
+    The tensors that it reads are added to `tensors`.
+
+    >>> record(lambda x, i: 2 * x + i, 1, 1, [])
     'argument 0; argument 1; integer 2; mul 2 0; add 3 1; return 4'
     """
     if function is None:
         return ""
     recorder = Recorder(tensors)
     with _Indexing():
-        result = function(*[recorder.add("argument", [number]) for number in range(arity)])
+        types = [torch.float32] * values + [torch.int32] * indices
+        result = function(*[recorder.add("argument", [number], dtype) for number, dtype in enumerate(types)])
     recorder.add("return", [recorder.term(result).number])
     return "; ".join(recorder.steps)

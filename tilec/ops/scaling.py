@@ -56,7 +56,7 @@ def scaled_matmul(
         not use_fast_accum or scale_a.dim() == scale_b.dim() == 1, "use_fast_accum does not go with scales by block"
     )
     captured: list[Tensor] = []
-    text, bias = record(epilogue, 3, captured), checked_bias(bias, (m, n), (1, m, n))
+    text, bias = record(epilogue, 1, 2, captured), checked_bias(bias, (m, n), (1, m, n))
     captured = [tensor.to(a.device) for tensor in captured]
     out: Tensor = forward(a, b, scale_a, scale_b, bias, captured, text, out_dtype, use_fast_accum)
     return out

@@ -35,6 +35,7 @@ def _of_reals(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _arithmetic(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "abs", "pow")},
+    **{name: _arithmetic(getattr(operator, name)) for name in ("lshift", "rshift")},
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "xor")},
     **{name: _of_reals(getattr(T, name)) for name in ("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt")},
     **{name: _of_reals(getattr(T, name)) for name in ("tanh", "sigmoid", "erf", "sin", "cos")},
