@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import types
 import warnings
 
@@ -20,6 +21,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not driver.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _forget_temporary_modules(tmp_path_factory):
+    """A test's file would otherwise stand in for a package of the same name in later tests."""
+    before = set(sys.modules)
+    yield
+    temporary = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [folder for folder in sys.path if not str(folder).startswith(temporary)]
+    for name in sys.modules.keys() - before:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(temporary):
+            del sys.modules[name]
 
 
 @pytest.fixture(params=["sm_80", "sm_90a", "sm_100a", pytest.param("sm_120a", marks=pytest.mark.sweep)])

@@ -12,6 +12,7 @@ import sysconfig
 import traceback
 import types
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +65,9 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     if not is_text:
         raise ProgramError(f"{path} is not UTF-8 text, or holds zero bytes", None, "Save it as UTF-8.")
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else f"_tilec_file_{len(sys.modules)}"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    spec = ModuleSpec(name, SourceFileLoader(name, str(path)), origin=str(path))
+    spec.has_location = True
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     linecache.checkcache(str(path))
     # Its neighbours import as they do under `python FILE.py`, and its package as under `python -m`.
     sys.path[:0] = [folder for folder in map(str, (path.parent, Path.cwd())) if folder not in sys.path]
