@@ -1,6 +1,8 @@
 """The ready attention inside PyTorch's machinery, and inside models of transformers."""
 
+import contextlib
 import copy
+import runpy
 
 import pytest
 
@@ -107,3 +109,12 @@ def test_a_cuda_graph_replays_forward_and_backward_on_new_values():
         inputs[0].detach().mul_(2)
         graph.replay()
         assert all(map(torch.equal, replayed, step()))
+
+
+@pytest.mark.parametrize(
+    ("version", "is_refused"), [("2.7.1+cu126", True), ("2.8.0a0+5228986", False), ("2.10.0", False)]
+)
+def test_an_old_torch_is_named(version, is_refused, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    with pytest.raises(ImportError, match=r"2\.8 or later.*2\.7\.1") if is_refused else contextlib.nullcontext():
+        runpy.run_path(ops.__file__)

@@ -3,6 +3,11 @@
 Their programs are in `tilec.ops.kernels`. They are there to be read and copied, and may change in any release.
 """
 
+import torch
+
+if torch.__version__ < "2.8.0.dev0":
+    raise ImportError(f"tilec.ops needs torch 2.8 or later, and this is {torch.__version__}. Upgrade torch.")
+
 from tilec.ops.attending import attention
 from tilec.ops.blocks import options
 from tilec.ops.custom import custom_op

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilec.ops import attention_op
 from tilec.ops.recording import record
-from tilec.ops.tensors import autocast, require, require_halves, require_tensors
+from tilec.ops.tensors import autocast, broadcasts_to, require, require_halves, require_tensors
 
 WIDEST_HEAD = 256
 _WIDEST_WINDOW = 2**30  # positions and windows add up within 32 bits
@@ -76,8 +76,7 @@ def attention(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if attn_mask is not None:
         shape = (*outer, *query.shape[-3:-1], k.shape[2])
-        sides = zip(attn_mask.shape[::-1], shape[::-1], strict=False)
-        fits = attn_mask.dim() <= len(shape) and all(have == 1 or have == want for have, want in sides)
+        fits = broadcasts_to(attn_mask, shape)
         require(fits, "attn_mask must broadcast to the scores, which are [..., heads, queries, keys]")
         is_typed = attn_mask.dtype == torch.bool or attn_mask.is_floating_point()
         require(is_typed, "attn_mask must be bool, or a float that is added to the scores", "Pass attn_mask.bool().")

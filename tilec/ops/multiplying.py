@@ -12,7 +12,7 @@ from torch import Tensor
 from tilec.ops import matmul_op
 from tilec.ops.operands import checked_bias, require_one_device
 from tilec.ops.recording import record
-from tilec.ops.tensors import autocast, require, require_halves, require_tensors
+from tilec.ops.tensors import aligned_sizes, autocast, require, require_halves, require_tensors
 
 
 def matmul(
@@ -31,7 +31,7 @@ def matmul(
     require(a.dim() > 0 and b.dim() > 0, "a and b need at least one dimension each")
     left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     require_same_depth(left, right)
-    sides = zip(left.shape[-3::-1], right.shape[-3::-1], strict=False)
+    sides = aligned_sizes(left.shape[:-2], right.shape[:-2])
     require(all(x == y or x == 1 or y == 1 for x, y in sides), "the batch dimensions of a and b do not broadcast")
     outer, (m, k), n = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
     batch, shape = math.prod(outer), (*outer, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilec.hardware.targets import VECTOR_BYTES
-from tilec.ops.tensors import dtype_name, require
+from tilec.ops.tensors import broadcasts_to, dtype_name, require
 
 _LINE_BYTES = 128
 
@@ -51,8 +51,7 @@ def checked_bias(bias: Tensor | None, shape: tuple[int, ...], stacked: tuple[int
     """A bias for a result of this shape, as [N] if that will do, and otherwise in the shape `stacked`."""
     if bias is None:
         return None
-    sides = zip(bias.shape[::-1], shape[::-1], strict=False)
-    fits = bias.dim() <= len(shape) and all(own == 1 or own == full for own, full in sides)
+    fits = broadcasts_to(bias, shape)
     require(fits and bias.is_floating_point(), "bias must be a float tensor that broadcasts to the result")
     if (bias.dim() == 1 and len(shape) > 0 and shape[-1] == stacked[2]) or bias.dim() == 0:
         return bias.expand(stacked[2])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -22,6 +22,16 @@ def require_tensors(**given: object) -> None:
     for name, value in given.items():
         if value is not None and not isinstance(value, torch.Tensor):
             raise ArgumentError(f"`{name}` must be a torch tensor, not a {type(value).__name__}")
+
+
+def aligned_sizes(shape: Sequence[int], other: Sequence[int]) -> list[tuple[int, int]]:
+    """The pairs that meet in a broadcast. Before 2.10, torch.compile cannot trace a `zip` of unequal lengths."""
+    return [(shape[-back], other[-back]) for back in range(1, min(len(shape), len(other)) + 1)]
+
+
+def broadcasts_to(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
+    pairs = aligned_sizes(tensor.shape, shape)
+    return tensor.dim() <= len(shape) and all(own == 1 or own == full for own, full in pairs)
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
