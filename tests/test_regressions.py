@@ -240,3 +240,29 @@ def test_a_broadcast_does_not_keep_parts_of_a_sum_from_sharing_a_layout(run, no_
     a, bias = Draw().integers(128, 64), Draw(1).integers(128, dtype="float32")
     kernel = check(run, "sm_90a", program, a, bias, Out(product(a[:64], a.T) + bias))
     assert [remark for remark in kernel.remarks if remark.topic == "conversion"] == []
+
+
+@pytest.mark.parametrize("scope", ["shared", "global"])
+@pytest.mark.parametrize("kind", ["add", "max", "min", "or"])
+def test_atomics_on_bytes_leave_the_rest_of_their_word_alone(run, kind, scope):
+    """Both ends of the tensor lie inside words, and its odd bytes are stored meanwhile."""
+
+    @T.prim_func
+    def program(A: T.Tensor((96, 3), "int8"), B: T.Tensor(5, "int8")):
+        with T.Kernel(1, threads=128):
+            cells = T.alloc_shared(5, "int8") if scope == "shared" else B
+            if scope == "shared":
+                T.copy(B, cells)
+            thread = T.get_thread_binding()
+            if thread < 96:
+                for j in T.serial(3):
+                    getattr(T, f"atomic_{kind}")(cells[2 * j], A[thread, j])
+            elif thread < 98:
+                cells[2 * (thread - 96) + 1] = 9
+            if scope == "shared":
+                T.copy(cells, B)
+
+    a, expected = Draw().integers(96, 3, dtype="int8", low=0, high=30) * np.int8([1, -4, 2]), np.full(5, 9, "int8")
+    combine = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwise_or}[kind]
+    expected[::2] = combine.reduce(a, initial=1, dtype="int8")
+    check(run, "sm_80", program, a, Out(expected, "int8", initial=1), skew=1)

@@ -17,15 +17,16 @@ from tilec.ir.stmt import Atomic, Block, Forever, Jump, Let, Stmt, guarded, stor
 
 _WORDS = (t.int32, t.uint32, t.int64, t.uint64)
 _REGISTER_CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
+# The caller has read `expected` atomically. Every swap differs in its own byte alone, so that a checker can tell which.
 _BYTE_SWAP = helper("""
     DEVICE unsigned char compare_and_swap_byte(void* place, unsigned char expected, unsigned char desired) {
+      if (desired == expected) return expected;
       unsigned* word = (unsigned*)((size_t)place & ~(size_t)3);
       const int shift = (size_t)place % 4 * 8;
-      for (unsigned seen = atomicOr(word, 0), before;; ) {
-        if ((unsigned char)(seen >> shift) != expected) return seen >> shift;
-        before = seen;
-        seen = atomicCAS(word, before, (before & ~(0xffu << shift)) | (unsigned)desired << shift);
-        if (seen == before) return expected;
+      for (unsigned guess = (unsigned)expected << shift;;) {
+        const unsigned seen = atomicCAS(word, guess, guess ^ (unsigned)(expected ^ desired) << shift);
+        if (seen == guess || (unsigned char)(seen >> shift) != expected) return seen >> shift;
+        guess = seen;
       }
     }
 """)

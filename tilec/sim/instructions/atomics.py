@@ -74,37 +74,54 @@ def _atomic(op: Op) -> Step:
     find, unpack = locator(op, address, size, space), unpacker(op, op.operands[0], kind) if returns else None
     in_shared, in_global = reduction(operation, kind), reduction(operation, kind, flush=kind == "f32")
     on_bytes = operation in ("and", "or") and kind == "b32" and not returns and not releases
+    swaps_words = operation == "cas" and bits == 32
     base, offset = op.address(address)
 
     def update(strand: Strand, part: Access, given: list[Array], combine: Callable[..., Array]) -> Array:
-        warp, pattern, memory = strand.warp, part.pattern, part.memory
+        """`part` is what is checked. It may be just the byte that a swap of a word changes."""
+        warp, memory = strand.warp, part.memory
+        whole = _words_around(part) if swaps_words and part.pattern.size == 1 else part
+        pattern, places = whole.pattern, {part, whole}
         part.require_writable()
         before = part.read()
-        acquire_from(strand, part)
+        for place in places:
+            acquire_from(strand, place)
         if memory.block is not None and operation != "exch":
             warp.warn_if_unwritten(instruction, part, before)
         observe(warp, instruction, part, Kind.POLL if operation == "cas" else Kind.ATOMIC)
-        cells = memory.pieces[pattern.size][part.origin // pattern.size :]
+        cells = memory.pieces[pattern.size][whole.origin // pattern.size :]
         old = np.empty(len(before), PIECES[pattern.size])
         for turn in _turns(pattern):
             units, lanes = pattern.units[turn], pattern.lanes[turn]
             old[turn] = current = cells[units]
             cells[units] = combine(current, *(pieces[lanes] for pieces in given))
         warp.launch.signals += part.read().tobytes() != before.tobytes()
-        if releases or warp.has_fenced:
-            release_to(strand, part)
+        for place in places if releases or warp.has_fenced else ():
+            release_to(strand, place)
         return old
+
+    def changed_bytes(strand: Strand, changes: Array) -> tuple[list[Access], Array] | None:
+        """The bytes, and their places in their words, if each lane can change just one.
+
+        No instruction takes a byte, so that is how one is updated. It neither races with its neighbours nor needs them.
+        """
+        words = np.broadcast_to(np.asarray(strand.registers[base], np.uint64), WARP)
+        lanes, differs = indices_of(strand.mask), _bytes_of(changes) != 0
+        if (differs[lanes].sum(axis=1) != 1).any() or (words[lanes] % 4 != -offset % 4).any():
+            return None
+        byte = differs.argmax(axis=1)
+        return locate(strand.warp, space, words + byte.astype(np.uint64), offset, 1, strand.mask), byte
 
     def step(strand: Strand) -> Wait | None:
         registers = strand.registers
         given = [as_pieces([registers[slot] for slot in slots], bits) for slots in operands]
-        if on_bytes and not strand.warp.has_fenced:
-            words = np.broadcast_to(np.asarray(registers[base], np.uint64), WARP)
-            if narrow := _one_byte_each(words, offset, given[0], operation, strand.mask):
-                for part in locate(strand.warp, space, narrow[0], offset, 1, strand.mask):
-                    update(strand, part, [narrow[1]], _ON_INTEGERS[operation])
-                return None
-        parts = find(strand)
+        is_plain_mask = on_bytes and not strand.warp.has_fenced
+        if is_plain_mask and (narrow := changed_bytes(strand, ~given[0] if operation == "and" else given[0])):
+            for part in narrow[0]:
+                update(strand, part, [_bytes_of(given[0])[LANES, narrow[1]]], _ON_INTEGERS[operation])
+            return None
+        narrow = changed_bytes(strand, given[0] ^ given[1]) if swaps_words else None
+        parts = narrow[0] if narrow else find(strand)
         seen = [update(strand, part, given, in_global if part.memory.block is None else in_shared) for part in parts]
         if unpack is None:
             return None
@@ -114,14 +131,9 @@ def _atomic(op: Op) -> Step:
     return step
 
 
-def _one_byte_each(words: Array, offset: int, operands: Array, operation: str, mask: int) -> tuple[Array, Array] | None:
-    """The addresses and operands of bytes, if every lane's operand can change just one byte of its word.
+def _bytes_of(words: Array) -> Array:
+    return np.ascontiguousarray(words).view(np.uint8).reshape(WARP, 4)
 
-    No instruction takes a byte, so that is how one is updated. It neither races with its neighbours nor needs them.
-    """
-    lanes, parts = indices_of(mask), np.ascontiguousarray(operands).view(np.uint8).reshape(WARP, 4)
-    changes = parts != (0xFF if operation == "and" else 0)
-    if (changes[lanes].sum(axis=1) != 1).any() or (words[lanes] % 4 != -offset % 4).any():
-        return None
-    byte = changes.argmax(axis=1)
-    return words + byte.astype(np.uint64), parts[LANES, byte]
+
+def _words_around(access: Access) -> Access:
+    return Access(access.memory, access.origin, Pattern(access.pattern.offsets & ~3, 4, access.pattern.lanes))
