@@ -1,7 +1,10 @@
 import os
+import shlex
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -162,11 +165,19 @@ def test_a_missing_nvcc_says_what_was_searched_and_what_to_install(monkeypatch, 
     monkeypatch.setattr(tools, "_search", tools._search.__wrapped__)
     monkeypatch.delenv("TILEC_NVCC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(
-        tilec.ToolchainError, match=r"(?s)nvcc was not found.*CUDA_HOME.*cuda-toolkit\[nvcc\]"
-    ) as raised:
+    with pytest.raises(tilec.ToolchainError, match=r"(?s)nvcc was not found.*CUDA_HOME.*cuda-toolkit\[nvcc") as raised:
         nvcc.build(SOURCE, "sm_80")
     assert str(tmp_path) in str(raised.value)
+
+
+def test_parts_of_different_releases_are_named_with_the_requirement_that_aligns_them(monkeypatch):
+    log = "ptxas kernel.ptx, line 9; fatal   : Unsupported .version 9.5; current version is '9.0'"
+    tools.fingerprint(tools.find("nvcc"))
+    monkeypatch.setattr(tools, "run", lambda command: (False, log))
+    with pytest.raises(tilec.ToolchainError, match="NVVM is newer than its ptxas") as raised:
+        nvcc.build(SOURCE, "sm_80")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert shlex.split(str(raised.value).splitlines()[-1])[-1] in project["dependencies"]
 
 
 def test_a_missing_gcc_says_what_to_install(monkeypatch, tmp_path):

@@ -99,6 +99,9 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], log: str, suffix: 
             f"Searched PATH ({os.environ.get('PATH', 'unset')}).",
             "Install them (on Debian and Ubuntu: apt install g++), or set NVCC_CCBIN to the path of a g++.",
         )  # fmt: skip
+    if "Unsupported .version" in log:
+        advice = f"Bring them to one release with: {tools.INSTALL_NVCC}"
+        return ToolchainError("nvcc's parts do not match: its NVVM is newer than its ptxas", None, *lines, advice)
     descriptor, kept = tempfile.mkstemp(prefix="tilec-failed-", suffix=suffix)
     with open(descriptor, "w", encoding="utf-8") as file:
         file.write(source)

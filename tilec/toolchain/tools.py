@@ -13,9 +13,10 @@ from pathlib import Path
 
 from tilec.errors import ToolchainError
 
+INSTALL_NVCC = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cudart]>=13.0.1,<14'"
 _DISASSEMBLER_ADVICE = "Install it with: pip install 'tilec[sass]'"
 _ADVICE = {
-    "nvcc": "Install it with: pip install 'cuda-toolkit[nvcc]>=13,<14', or set TILEC_NVCC to the path of an nvcc.",
+    "nvcc": f"Install it with: {INSTALL_NVCC}, or set TILEC_NVCC to the path of an nvcc.",
     "cuobjdump": _DISASSEMBLER_ADVICE,
     "nvdisasm": _DISASSEMBLER_ADVICE,
 }
