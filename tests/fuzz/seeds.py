@@ -46,13 +46,15 @@ class _Fails(Exception):
     pass
 
 
+class _OutOfTime(BaseException):
+    """Hypothesis lets it through, where it would go on to shrink an `Exception`."""
+
+
 def shrunk(seed, fails, seconds, generator=program):
     """The simplest source for which `fails` holds, of those that Hypothesis finds in so many seconds."""
     end, failing = time.monotonic() + seconds, [source_of(seed, generator)]
 
-    @functools.cache
-    def verdict(source):
-        return time.monotonic() < end and fails(source)
+    verdict = functools.cache(fails)
 
     @hypothesis.settings(
         database=InMemoryExampleDatabase(), phases=["reuse", "shrink"], deadline=None, derandomize=False,
@@ -60,13 +62,15 @@ def shrunk(seed, fails, seconds, generator=program):
     )  # fmt: skip
     @hypothesis.given(sources(generator))
     def attempt(source):
+        if time.monotonic() > end:
+            raise _OutOfTime
         if verdict(source):
             failing.append(source)
             raise _Fails
 
-    try:
-        attempt.hypothesis.fuzz_one_input(_bytes_of(seed))
-    except _Fails:
-        with contextlib.suppress(_Fails):
+    with contextlib.suppress(_Fails, _OutOfTime):
+        try:
+            attempt.hypothesis.fuzz_one_input(_bytes_of(seed))
+        except _Fails:
             attempt()
     return failing[-1]

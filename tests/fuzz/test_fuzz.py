@@ -2,6 +2,7 @@
 
 import os
 import time
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -90,6 +91,13 @@ def test_a_failure_shrinks():
     seed = next(seed for seed in range(100) if fails(source_of(seed)) and len(source_of(seed).splitlines()) > 70)
     source = shrunk(seed, fails, seconds=float("inf"))
     assert fails(source) and len(source.splitlines()) < 40
+
+
+def test_shrinking_ends_when_its_time_is_up(monkeypatch):
+    tried = []
+    monkeypatch.setattr("tests.fuzz.seeds.time", types.SimpleNamespace(monotonic=lambda: len(tried)))
+    assert shrunk(0, lambda source: tried.append(source) or len(tried) == 1, seconds=3) == source_of(0)
+    assert len(tried) == 4
 
 
 def test_a_campaign_outlives_a_crash_and_a_hang():
