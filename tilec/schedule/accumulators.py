@@ -20,7 +20,22 @@ from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.expr import TRUE, eq
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import LOOPS, Block, For, Gemm, If, Jump, Parallel, Stmt, touched, walk, walk_paths, written
+from tilec.ir.stmt import (
+    LOOPS,
+    Block,
+    For,
+    Gemm,
+    If,
+    Jump,
+    Parallel,
+    Reduce,
+    Stmt,
+    read,
+    touched,
+    walk,
+    walk_paths,
+    written,
+)
 from tilec.ir.taint import Taint, divergence
 from tilec.ir.tmem import TmemMove, is_tcgen05
 from tilec.layout.tmem import TmemLayout
@@ -113,8 +128,16 @@ class _Placer:
     def _starts_afresh(self, loop: Stmt) -> bool:
         if not isinstance(loop, For) or escapes(loop.body):
             return False
-        first = next(stmt for stmt in loop.body if self.fragment in touched([stmt]))
-        return isinstance(first, Gemm) and self._is_gemm(first) and first.clear == eq(loop.var, 0)
+        return self._clears_on_first_trip(loop) and self._is_gemm(self._first_user(loop.body))
+
+    def _clears_on_first_trip(self, loop: For) -> bool:
+        first = self._first_user(loop.body)
+        if not isinstance(first, Gemm) or self.fragment in (first.a.buffer, first.b.buffer):
+            return False
+        return first.c.is_whole and first.clear == eq(loop.var, 0)
+
+    def _first_user(self, block: Block) -> Stmt:
+        return next(stmt for stmt in block if self.fragment in touched([stmt]))
 
     def _in_registers(self, run: Block, live: bool, exits: _Exits, has_value: bool = True) -> tuple[Block, bool]:
         users = [stmt for stmt in run if self.fragment in touched([stmt])]
@@ -140,6 +163,10 @@ class _Placer:
         for stmt in (stmt for stmt in block if self.fragment in touched([stmt])):
             if overwrites(stmt, self.fragment):
                 return True
+            if isinstance(stmt, Gemm | Reduce):
+                return self.fragment not in read([stmt]) and (stmt.c if isinstance(stmt, Gemm) else stmt.dst).is_whole
+            if isinstance(stmt, For) and self.context.least(stmt.extent) >= 1 and not escapes(stmt.body):
+                return self._clears_on_first_trip(stmt) or self._is_set_unread(stmt.body)
             if isinstance(stmt, If):
                 is_tested = any(access.buffer is self.fragment for access in stmt.accesses())
                 return not is_tested and all(map(self._is_set_unread, stmt.blocks))
