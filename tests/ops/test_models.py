@@ -53,6 +53,20 @@ def test_a_model_has_the_same_logits_and_gradients(kind, padding, settings, monk
         assert error(result, wanted.double()) < 1.5 * error(rival, wanted.double())
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(("padding", "cache"), [(0, "dynamic"), (4, "dynamic"), (0, "static")])
+def test_generation_from_a_cache_gives_the_same_logits(padding, cache):
+    tokens = torch.randint(3, 64, (2, 11), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    mask = torch.ones_like(tokens)
+    mask[0, :padding] = 0
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    ours, theirs = (
+        model.half().generate(tokens, attention_mask=mask, cache_implementation=cache, **settings).logits
+        for model in models(initializer_range=0.1)
+    )
+    torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0)
+
+
 @pytest.mark.gpu
 def test_a_llama_trains_to_the_same_loss():
     """It learns to repeat 16 random tokens, which only attention can do."""
