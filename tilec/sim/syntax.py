@@ -69,6 +69,7 @@ class Instruction:
     scope: Scope
     loc: Loc | None
     ptx_line: int
+    used_bytes: int | None = None  # of a load that nvcc has widened, a bit for each byte that the program asked for
 
     def __str__(self) -> str:
         return f"`{self.opcode}` (PTX line {self.ptx_line})"
@@ -93,6 +94,7 @@ _STATEMENT = re.compile(
     | (?P<table>[\w$]+)\s*:\s*\.branchtargets(?P<targets>[^;]*);
     | (?P<label>[\w$%]+)\s*:(?!:)
     | (?:@(?P<guard>!?\s*[\w$%]+)\s+)?(?P<opcode>[a-z]\w*(?:\s*\.[\w:]+)*)(?P<operands>[^;]*);
+    | \.pragma\s*"used_bytes_mask\s+(?P<used>\w+)"\s*;
     | (?P<skip>\.(?:version|target|address_size|file)\s[^\n]* | \.section\s[^{]*\{[^}]*\} | \.pragma[^;]*; | ;)
     | (?:\.(?:visible|extern|weak)\s+)*\.(?P<kind>entry|func)\b(?P<header>[^{;]*)(?P<body>[{;])
     | (?P<declaration>\.[^;]*);
@@ -121,6 +123,7 @@ def read_functions(ptx: str) -> dict[str, Function]:
     functions: dict[str, Function] = {}
     scope, body = Scope(), list[Instruction | Label]()
     position, counted, line = 0, 0, 1
+    used_bytes = None
     while position < len(text):
         match = _STATEMENT.match(text, position)
         if match is None:
@@ -131,7 +134,10 @@ def read_functions(ptx: str) -> dict[str, Function]:
             counted = match.start("opcode")
             operands = tuple(map(_operand, _OPERAND.findall(match["operands"])))
             guard = match["guard"] and match["guard"].replace(" ", "")
-            body.append(Instruction("".join(opcode.split()), operands, guard, scope, lines.current, line))
+            body.append(Instruction("".join(opcode.split()), operands, guard, scope, lines.current, line, used_bytes))
+            used_bytes = None
+        elif match["used"]:
+            used_bytes = integer_literal(match["used"])
         elif match["loc"]:
             lines.advance(match["loc"])
         elif match["open"]:

@@ -8,9 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 from tilec.sim.decode import SCOPES, Op, dtype_of, translates
+from tilec.sim.faults import AccessError
 from tilec.sim.lanes import ALL_LANES, LANES, UNSIGNED, WARP, Array, Value, signed, stack
 from tilec.sim.machine import Step, Strand, Wait, Warp
-from tilec.sim.memory import PIECES, Access, address_of, as_pieces, gather_lanes, locate
+from tilec.sim.memory import PIECES, POISON, Access, address_of, as_pieces, gather_lanes, locate
 from tilec.sim.patterns import CHUNK, Pattern
 from tilec.sim.races import Kind, by_lanes, require_agreement
 from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Operand
@@ -38,8 +39,12 @@ def _is_kernel_parameter(op: Op, operand: Operand) -> bool:
 
 def observe(warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None) -> None:
     """Counts and checks an access by the warp's lanes. A write comes with its `pieces`, and before it is made."""
-    memory = access.memory
     warp.launch.count(instruction, access)
+    _check(warp, instruction, access, kind, pieces)
+
+
+def _check(warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None) -> None:
+    memory = access.memory
     if memory.address:
         warp.warn_if_too_early(instruction, access)
     shadow = warp.block.cluster.shadow(memory)
@@ -114,6 +119,8 @@ def _load(op: Op) -> Step:
             return _load_parameter(op, op.storage.initial[base] + offset, size)
     find, unpack = locator(op, address, size, space), unpacker(op, target, kind)
     watched, touch = not is_constant and space not in ("param", "local"), Kind.POLL if strong else Kind.READ
+    if watched and not strong and instruction.used_bytes:
+        return _load_used_bytes(op, space, size, instruction.used_bytes, unpack)
 
     def step(strand: Strand) -> Wait | None:
         warp, parts = strand.warp, find(strand)
@@ -129,6 +136,34 @@ def _load(op: Op) -> Step:
         uniform = len(parts) == 1 and pattern.end - pattern.start == size
         unpack(strand.registers, pieces[0][:1] if uniform else gather_lanes(parts, pieces, size))
         return poll(strand, instruction, parts[0], pieces[0]) if strong else None
+
+    return step
+
+
+def _load_used_bytes(op: Op, space: str, size: int, used: int, unpack: Callable[[list[Value], Array], None]) -> Step:
+    """nvcc joins loads across gaps, and past a tensor's end. What it adds is not checked, and reads as poison."""
+    instruction, (base, offset) = op.instruction, op.address(op.operands[1])
+    is_used = np.array([used >> byte & 1 for byte in range(size)])
+    grain = max(n for n in PIECES if n <= size and (is_used == is_used[::n].repeat(n)).all())
+    starts = [start for start in range(0, size, grain) if is_used[start]]
+
+    def step(strand: Strand) -> None:
+        warp, loaded = strand.warp, np.full((WARP, size), POISON, np.uint8)
+        for start in starts:
+            parts = locate(warp, space, strand.registers[base], offset + start, grain, strand.mask)
+            pieces = [part.read() for part in parts]
+            for part, read in zip(parts, pieces, strict=True):
+                if start == starts[0]:
+                    whole = Pattern(part.pattern.offsets - start, size, part.pattern.lanes)
+                    if not whole.aligned and part.memory is not warp.local:
+                        place = part.memory.describe(part.origin + part.pattern.start - start)
+                        raise AccessError(f"misaligned: a load of {size} bytes at {place}")
+                    warp.launch.count(instruction, Access(part.memory, part.origin, whole))
+                if part.memory.block is not None:
+                    warp.warn_if_unwritten(instruction, part, read)
+                _check(warp, instruction, part, Kind.READ)
+            loaded[:, start : start + grain] = gather_lanes(parts, pieces, grain).view(np.uint8).reshape(WARP, grain)
+        unpack(strand.registers, loaded.view(PIECES[size]).ravel())
 
     return step
 
