@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,7 @@ def ones():
 def tilec(tmp_path, monkeypatch, capsys):
     """Runs a command line in a folder that holds `k.py`, and returns its status, its output and its errors."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("k.py").write_text(KERNELS, encoding="utf-8")
 
     def run(line):

@@ -165,7 +165,9 @@ def test_a_missing_nvcc_says_what_was_searched_and_what_to_install(monkeypatch, 
     monkeypatch.setattr(tools, "_search", tools._search.__wrapped__)
     monkeypatch.delenv("TILEC_NVCC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(tilec.ToolchainError, match=r"(?s)nvcc was not found.*CUDA_HOME.*cuda-toolkit\[nvcc") as raised:
+    with pytest.raises(
+        tilec.ToolchainError, match=r"(?s)nvcc was not found.*CUDA_HOME.*cuda-toolkit\[nvcc,nvvm,crt,cudart\]"
+    ) as raised:
         nvcc.build(SOURCE, "sm_80")
     assert str(tmp_path) in str(raised.value)
 

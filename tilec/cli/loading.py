@@ -12,7 +12,7 @@ import sysconfig
 import traceback
 import types
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,8 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     if not is_text:
         raise ProgramError(f"{path} is not UTF-8 text, or holds zero bytes", None, "Save it as UTF-8.")
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else f"_tilec_file_{len(sys.modules)}"
-    spec = ModuleSpec(name, SourceFileLoader(name, str(path)), origin=str(path))
-    spec.has_location = True
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     linecache.checkcache(str(path))
     # Its neighbours import as they do under `python FILE.py`, and its package as under `python -m`.

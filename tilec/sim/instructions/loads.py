@@ -154,11 +154,7 @@ def _load_used_bytes(op: Op, space: str, size: int, used: int, unpack: Callable[
             pieces = [part.read() for part in parts]
             for part, read in zip(parts, pieces, strict=True):
                 if start == starts[0]:
-                    whole = Pattern(part.pattern.offsets - start, size, part.pattern.lanes)
-                    if not whole.aligned and part.memory is not warp.local:
-                        place = part.memory.describe(part.origin + part.pattern.start - start)
-                        raise AccessError(f"misaligned: a load of {size} bytes at {place}")
-                    warp.launch.count(instruction, Access(part.memory, part.origin, whole))
+                    warp.launch.count(instruction, _whole_load(warp, part, start, size))
                 if part.memory.block is not None:
                     warp.warn_if_unwritten(instruction, part, read)
                 _check(warp, instruction, part, Kind.READ)
@@ -166,6 +162,15 @@ def _load_used_bytes(op: Op, space: str, size: int, used: int, unpack: Callable[
         unpack(strand.registers, loaded.view(PIECES[size]).ravel())
 
     return step
+
+
+def _whole_load(warp: Warp, part: Access, start: int, size: int) -> Access:
+    """The load that has `part` at its byte `start`. Alignment and traffic go by all of it."""
+    whole = Pattern(part.pattern.offsets - start, size, part.pattern.lanes)
+    if not whole.aligned and part.memory is not warp.local:
+        place = part.memory.describe(part.origin + part.pattern.start - start)
+        raise AccessError(f"misaligned: a load of {size} bytes at {place}")
+    return Access(part.memory, part.origin, whole)
 
 
 def _load_parameter(op: Op, start: int, size: int) -> Step:
