@@ -12,7 +12,7 @@ from tilec.ir.context import Context
 from tilec.ir.explicit import PinRegisters, is_meeting, is_signal
 from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import LOOPS, Block, For, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk
+from tilec.ir.stmt import LOOPS, Block, For, Forever, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk, written
 from tilec.schedule.hazards import may_clash
 from tilec.schedule.storage import Storage
 
@@ -104,7 +104,7 @@ class _Waits:
         if isinstance(stmt, LOOPS):
             key = stmt, frozenset(state.items())
             while key not in self._loops:
-                body, out = self.block(stmt.body, state)
+                body, out = self._trip(stmt, state)
                 if (joined := _join(state, out)) == state:
                     self._loops[key] = replace(stmt, body=body), state
                 state = joined
@@ -118,6 +118,19 @@ class _Waits:
             then, otherwise = then + self.drain(one, stmt.loc), otherwise + self.drain(other, stmt.loc)
             one = other = {}
         return replace(stmt, then=then, otherwise=otherwise), _join(one, other)
+
+    def _trip(self, loop: For | Forever, state: InFlight) -> tuple[Block, InFlight]:
+        """A wgmma ends in its own trip if the next gives its left operand's registers new values.
+
+        No wait holds back what does not depend on it, so nvcc may set those registers above a wait in the next trip.
+        """
+        body, out = self.block(loop.body, state)
+        own, changed = set(walk([loop])), written([loop])
+        gemms = ((group.stmt, age) for group, age in out.items() if isinstance(group.stmt, Gemm) and group.stmt in own)
+        if ages := [age for gemm, age in gemms if gemm.a.buffer.scope == "fragment" and gemm.a.buffer.root in changed]:
+            wait, out = self._wait(Wait(self.queue, min(ages), loc=loop.loc), out)
+            body += (wait,)
+        return body, out
 
     def _after(self, stmt: Stmt, state: InFlight) -> InFlight:
         if isinstance(stmt, ChannelOp) and stmt.kind == "advance":
