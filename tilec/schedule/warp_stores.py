@@ -118,6 +118,11 @@ def _share_of(layout: FragmentLayout | None) -> _Share | None:
     return _Share(tops, columns * MMA_N) if held == atoms and layout.replicas == 1 else None
 
 
+def _corner(layout: FragmentLayout, warp: Expr) -> tuple[Expr, ...]:
+    """How far a warp's share lies from the first warp's. A thread's first register need not hold its first element."""
+    return tuple(index - first for index, first in zip(layout.element(warp * WARP, 0), layout.origin, strict=True))
+
+
 def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
     """The loop that fills the tile which `sink` copies out, if the tile does nothing else."""
     move = move_of(sink.body)
@@ -186,13 +191,13 @@ def _stored_by_warps(
 
         def stage(at: tuple[Var, ...]) -> list[Stmt]:
             warp, i, j = at
-            row, column = held.element(warp * WARP, 0)
+            row, column = _corner(held, warp)
             element = packed[row + top + i, column + left + j]
             return [store(staging[warp * buffers + slot, i, j], element, loc)]
 
         warp, corner = context.kernel.thread // WARP, list(box.tensor.start)
         (row_dim, _), (column_dim, _) = box.pairs
-        row, column = held.element(warp * WARP, 0)
+        row, column = _corner(held, warp)
         corner[row_dim] += row + top
         corner[column_dim] += column + left
         extents = tuple({row_dim: ROWS, column_dim: width}.get(dim, 1) for dim in range(len(corner)))
