@@ -118,8 +118,7 @@ def device(index: int) -> Device:
 
 def current_device() -> Device:
     """The device that this thread works on, or else the first."""
-    status, handle = bindings().cuCtxGetDevice()
-    return device(0 if status else int(handle))
+    return device(int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0)
 
 
 @functools.lru_cache(maxsize=4096)
