@@ -50,8 +50,6 @@ DEVICE void mbarrier_wait(void* barrier, int parity) {
                :: "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 DEVICE void mbarrier_arrive_if(void* barrier, bool arrives) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                :: "r"(shared_address(barrier)), "r"((unsigned)arrives) : "memory");
@@ -62,6 +60,8 @@ DEVICE void ldmatrix_x4(void* to, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
 }
+
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Names a matrix in shared memory. The offsets are in bytes.
 template <int SWIZZLE, int LEADING, int STRIDE>
@@ -140,10 +140,12 @@ DEVICE void wgmma_rs_m64n128k16_f32_bf16_bf16_b_mn_major(void* accumulator, cons
 
 // Stores nothing, since no grid is empty. ptxas cannot tell, and so keeps the registers until here.
 template <int WORDS> DEVICE void keep_alive(const void* words) {
+  unsigned blocks;
+  asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(blocks));
+  if (blocks != 0) return;
   #pragma unroll
   for (int i = 0; i < WORDS; ++i)
-    asm volatile("{ .reg .pred p; .reg .u32 n; mov.u32 n, %%nctaid.x; setp.eq.u32 p, n, 0; "
-                 "@p st.shared.u32 [n], %0; }" :: "r"(((const unsigned*)words)[i]));
+    asm volatile("st.shared.u32 [%0], %1;" :: "r"(blocks), "r"(((const unsigned*)words)[i]));
 }
 
 template <int PENDING> DEVICE void tma_store_wait_read() {
@@ -274,7 +276,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
       next_tile_previous = next_tile_stage;
       next_tile_phase = next_tile_phase ^ (int)(next_tile_stage == 1);
       next_tile_stage = next_tile_stage == 1 ? 0 : next_tile_stage + 1;
-      fence_proxy_async();
       __syncwarp();
       mbarrier_arrive_if(&next_tile_empty[next_tile_previous], lane == 0);
       if (2048 <= tile_number) {

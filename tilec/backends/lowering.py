@@ -46,10 +46,12 @@ from tilec.ir.stmt import (
     Parallel,
     Reduce,
     Stmt,
+    Store,
     accesses,
     guarded,
     transform,
     walk,
+    written,
 )
 from tilec.ir.tmem import ByIssuer
 from tilec.schedule.plan import Schedule
@@ -95,6 +97,7 @@ class _Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads)
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
+        self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store))  # and not by TMA
 
     def block(self, block: Block, site: Site) -> Block:
         result: list[Stmt] = []
@@ -121,7 +124,8 @@ class _Lowering:
             case TensorCopy():
                 return lower_tensor_copy(_on_registers(stmt, site.context), site)
             case ChannelOp():
-                return sync.lower_channel_op(stmt, site, not self.read_by_lanes.isdisjoint(stmt.channel.tiles))
+                tiles = set(stmt.channel.tiles)
+                return sync.lower_channel_op(stmt, site, bool(tiles & self.read_by_lanes), not tiles & self.stored)
             case Wait():
                 return sync.lower_wait(stmt, site)
             case Hold():

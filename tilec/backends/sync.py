@@ -28,10 +28,12 @@ _BARRIER_ARRIVE = helper("""
 _KEEP_ALIVE = helper("""
     // Stores nothing, since no grid is empty. ptxas cannot tell, and so keeps the registers until here.
     template <int WORDS> DEVICE void keep_alive(const void* words) {
+      unsigned blocks;
+      asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(blocks));
+      if (blocks != 0) return;
       #pragma unroll
       for (int i = 0; i < WORDS; ++i)
-        asm volatile("{ .reg .pred p; .reg .u32 n; mov.u32 n, %%nctaid.x; setp.eq.u32 p, n, 0; "
-                     "@p st.shared.u32 [n], %0; }" :: "r"(((const unsigned*)words)[i]));
+        asm volatile("st.shared.u32 [%0], %1;" :: "r"(blocks), "r"(((const unsigned*)words)[i]));
     }
 """)
 _MATCH_ALL = helper("""
@@ -61,7 +63,7 @@ def start_position(channel: Channel, is_producer: bool, loc: Loc) -> Block:
     return store(channel.stage[()], 0, loc), store(channel.phase[()], int(is_producer), loc)
 
 
-def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Block:
+def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool = False, by_tma: bool = True) -> Block:
     channel, loc = stmt.channel, stmt.loc
     stage, phase, previous = channel.stage[()], channel.phase[()], channel.previous[()]
     full, empty = pointer(channel.full[stage,]), pointer(channel.empty[stage,])
@@ -86,11 +88,11 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
         if stmt.is_fenced:
             return (arrive,)
         # An arrival can overtake the warp's own loads, and TMA then overwrites what they have yet to read.
-        finish_reads = run(library.PROXY_FENCE(), loc), run(library.SYNC_WARP(), loc)
+        meet = run(library.SYNC_WARP(), loc)
         if has_lane_readers:
-            return *finish_reads, arrive
+            return *[run(library.PROXY_FENCE(), loc)] * by_tma, meet, arrive
         # The lanes meet at a wgmma. With tcgen05, one could still be waiting for the phase that lane 0 then ends.
-        return *finish_reads[1:] * bool(site.context.columns), arrive
+        return *[meet] * bool(site.context.columns), arrive
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
     if stmt.kind == "drain":
@@ -104,7 +106,7 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool) -> Blo
 
 def lower_hold(hold: Hold, site: Site) -> Block:
     pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if hold.fragment.dtype.bits == 32 else []
-    return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site, False)
+    return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site)
 
 
 def lower_keep_alive(stmt: KeepAlive, site: Site) -> Stmt:
