@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from tilec.backends.addresses import is_inside
 from tilec.backends.matrices import lower_as_matrices
 from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.vectors import WIDEST, vectorise
 from tilec.inference.uses import fragment_uses, registers_used, table_lookup
 from tilec.ir.explicit import CpAsync
-from tilec.ir.expr import TRUE, Expr, Load, Var, all_of, cast, eq, le, lt
+from tilec.ir.expr import TRUE, Expr, Load, Var, all_of, cast, conjuncts, eq, le, lt
 from tilec.ir.stmt import (
     Atomic,
     Block,
@@ -49,10 +50,23 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
         )
 
     if trips <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop])):
-        return unrolled("r", trips, vector, loc)
+        lowered = unrolled("r", trips, vector, loc)
+        return guarded(_common_bounds(loop, body_at, site), lowered, loc)
     (rolled,) = unrolled("r", trips, vector, loc, "serial")
     assert isinstance(rolled, For)
     return (replace(rolled, unroll_factor=8),)
+
+
+def _common_bounds(loop: Parallel, body_at: Callable[[Expr, Expr], Block], site: Site) -> Expr:
+    """The bounds tests that all of a thread's atomics share. ptxas would branch around each atomic by itself."""
+    if not (len(loop.body) == 1 and isinstance(loop.body[0], Atomic) and loop.layout and loop.layout.registers > 1):
+        return TRUE
+    register = Var.counter("register", loop.layout.registers)
+    match body_at(site.thread, register):
+        case (Atomic(place=place),):
+            tests = conjuncts(is_inside(place))
+            return all_of(test for test in tests if register not in test.variables and not test.reads_memory)
+    return TRUE
 
 
 def _thread_body(loop: Parallel, site: Site) -> Callable[[Expr, Expr], Block]:

@@ -12,6 +12,16 @@ from tilec.ops.kernels.formula import captured_types
 from tilec.ops.kernels.scores import LOG2E, Sequences, Variant, dropout_factor, formulas, strided, tiles
 
 PADDING = 128  # rows of the scratch tensors come in multiples of this
+BAND = 16
+
+
+def place_of(band: Any, position: Any) -> tuple[Any, Any]:
+    """The row and column of one of dQ's sums, which are stored in bands of 16 rows, as the tensor cores hold them.
+
+    A warp then adds 512 adjacent bytes straight from its registers.
+    """
+    row = band * BAND + position // 16 % 8 + position // 2 % 2 * 8
+    return row, position // 128 * 8 + position // 4 % 4 * 2 + position % 2
 
 
 def attention_backward(
@@ -79,7 +89,7 @@ def attention_backward(
         rows, columns, sequences = (most_queries, most_keys, starts - 1) if variant.packed else (queries, keys, batch)
         padded, mods = T.max(tiles(rows, PADDING), 1) * PADDING, formulas(variant, Captured)
         Stats = T.alloc_global((sequences, heads, 2, padded), "float32")  # each query's lse, and its dOut . Out
-        Sums = T.alloc_global((sequences, heads, 0 if deterministic else padded, dim), "float32")
+        Sums = T.alloc_global((sequences, heads, 0 if deterministic else padded // BAND, BAND * dim), "float32")
         sums = dict(zip(learned, Captured[len(variant.captured) :], strict=True))
 
         def sequence(n: Any) -> Sequences:
@@ -99,7 +109,7 @@ def attention_backward(
                 Stats[n, h, 0, top + i] = lse if is_seen else T.infinity("float32")  # which makes every weight 0
                 Stats[n, h, 1, top + i] = row_sum[i] - dLse[element] if is_seen else 0.0
             if not deterministic:
-                T.clear(Sums[n, h, top : top + 32, :])
+                T.clear(Sums[n, h, top // BAND : (top + 32) // BAND, :])
 
         with T.Kernel(tiles(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
             k, v = T.alloc_shared((block_keys, dim), dtype), T.alloc_shared((block_keys, value_dim), dtype)
@@ -133,9 +143,9 @@ def attention_backward(
                     for i, j in T.Parallel(block_keys, block_queries):
                         kept = dropout_factor(Seed[0], rate, n, h, top + j, left + i) if variant.dropout else 1
                         narrow_weight[i, j] = weight[i, j] * kept
-                    T.gemm(narrow_weight, d_out, d_v)
                     slope(d_weight, weight, raw, stats, place, at, h, (scale, rate, Seed, mods[0], sums))
                     T.copy(d_weight, d_score)
+                    T.gemm(narrow_weight, d_out, d_v)  # here it hides the wait for the other warps' scores
                     if not deterministic:
                         if allocate_operand is T.alloc_fragment:
                             T.copy(d_score, staged)
@@ -143,7 +153,8 @@ def attention_backward(
                         T.gemm(left_operand, k, d_q, transpose_A=True, clear_accum=True)
                     T.gemm(d_score, q, d_k)
                     if not deterministic:
-                        T.atomic_add(Sums[n, h, top, 0], d_q)
+                        for band, x in T.Parallel(block_queries // BAND, BAND * dim):
+                            T.atomic_add(Sums[n, h, top // BAND + band, x], d_q[place_of(band, x)])
             for Gradient, result, factor in ((dK, d_k, scale), (dV, d_v, 1)):
                 for i, j in T.Parallel(*result.shape):
                     if not variant.packed or left + i < at.keys:
@@ -177,7 +188,8 @@ def attention_backward(
                     T.copy(d_weight, d_score)
                     T.gemm(d_score, k, d_q)
             else:
-                T.copy(Sums[n, h, top, 0], d_q)
+                for band, x in T.Parallel(block_rows // BAND, BAND * dim):
+                    d_q[place_of(band, x)] = Sums[n, h, top // BAND + band, x]
             for i, j in T.Parallel(block_rows, dim):
                 if not variant.packed or top + i < at.queries:
                     dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * scale
