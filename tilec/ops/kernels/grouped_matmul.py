@@ -46,7 +46,7 @@ def grouped_rows(
             a, b = T.alloc_shared((block_M, block_K), dtype), shared_tile((block_K, block_N), dtype, b_is_nk)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             own, first, last, left = Tiles[row, 0], T.clamp(Tiles[row, 1], 0, LONGEST), Tiles[row, 2], col * block_N
-            T.use_swizzle(8)
+            T.use_swizzle(1)
             T.clear(acc)
             for step in T.Pipelined(T.Select(own < groups, steps, 0), num_stages=stages):
                 T.copy(A[0, first, step * block_K], a)
