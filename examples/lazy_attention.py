@@ -43,9 +43,11 @@ def lazy_attention(batch, heads, seq, dim, causal, block_M=128, block_N=128, sta
                 T.reduce_max(score, seen, dim=1)
                 for i in T.Parallel(block_M):
                     level = seen[i] * to_log2
-                    raised = level if level > peak[i] + HEADROOM else peak[i]
-                    decay[i] = T.exp2(peak[i] - raised)
-                    peak[i] = raised
+                    if level > peak[i] + HEADROOM:
+                        decay[i] = T.exp2(peak[i] - level)
+                        peak[i] = level
+                    else:
+                        decay[i] = 1.0
                 for i, j in T.Parallel(block_M, block_N):
                     score[i, j] = T.exp2(score[i, j] * to_log2 - peak[i])
                 T.reduce_sum(score, mass, dim=1)

@@ -9,6 +9,7 @@ from examples.fp8_block_scaled import fp8_block_scaled
 from examples.gemm import gemm
 from examples.gemm_bias_activation import gelu, gemm_bias_activation, relu
 from examples.int4_gemm import int4_gemm
+from examples.lazy_attention import lazy_attention
 from examples.packed_attention import packed_attention
 from examples.rms_norm import EPSILON, rms_norm
 from examples.softmax import softmax
@@ -102,6 +103,14 @@ def test_attention(run, target, shape, causal, tiles):
     batch, seq, heads, dim = shape
     q, k, v = Draw().normal(3, *shape, dtype=BF16)
     program = attention(batch, heads, seq, dim, causal, **tiles)
+    check(run, target, program, q, k, v, Out(attend(q, k, v, causal), BF16, tolerance=0.04))
+
+
+@pytest.mark.parametrize("causal", [True, pytest.param(False, marks=pytest.mark.sweep)])
+def test_lazy_attention_when_some_rows_outgrow_their_maximum(run, target, causal):
+    q, k, v = Draw().normal(3, 1, 200, 1, 32, dtype=BF16)
+    k[:, 70], k[:, 141] = k[:, 70] * 8, k[:, 141] * 16
+    program = lazy_attention(1, 1, 200, 32, causal, block_M=64, block_N=32, threads=128)
     check(run, target, program, q, k, v, Out(attend(q, k, v, causal), BF16, tolerance=0.04))
 
 

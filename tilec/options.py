@@ -38,6 +38,7 @@ class Options:
     cache_hints: bool | None = None
     late_sums: bool | None = None
     skip_ones: bool | None = None
+    skip_joins: bool | None = None
     take_turns: bool | None = None
     hold_waits: bool | None = None
     dependent_launch: bool | None = None

@@ -360,6 +360,9 @@ class Writer(Oddities):
         if has_rows:
             total = self.new(block, "total", (m,), self.wide, "fragment", False)
             block.add(f"T.fill({total.written()}, 1)")
+        if is_lazy := has_rows and self.k == 32:
+            stale = self.new(block, "stale", (m,), self.wide, "fragment", False)
+            block.add(f"T.fill({stale.written()}, 0)")
 
         def trip(inner):
             score = self.fresh_product(inner, 80)
@@ -370,6 +373,10 @@ class Writer(Oddities):
                     self.new(inner, x, (m,), self.wide, "fragment", False) for x in ("peak", "sign", "row")
                 )
                 inner.add(f"T.reduce_max({score}, {peak.read()}, dim=1)")
+                if is_lazy:
+                    raised = f"T.if_then_else({peak}[i] > {stale.read()}[i] + 9, {peak}[i], {stale}[i])"
+                    self.each(inner, (m,), f"{stale.written()}[i] = {raised}")
+                    peak = stale
                 other = -1 if self.low else 0
                 self.each(inner, (m,), f"{sign.read()}[i] = T.if_then_else(T.int32({peak}[i]) % 29 == 0, {other}, 1)")
                 self.each(inner, score.shape, f"{score}[i, j] = {self.small(f'{score}[i, j] - {peak}[i]')}")

@@ -10,6 +10,7 @@ import tilec
 from examples.attention import attention
 from examples.fp8_block_scaled import fp8_block_scaled
 from examples.gemm import gemm
+from examples.lazy_attention import lazy_attention
 from tests.checking import Draw, Out, agree, product, wide
 from tests.schedule.decisions import BF16, DECISIONS, applied, attend
 
@@ -21,7 +22,7 @@ M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)
 BLOCK_ROWS = {"gemm": 64, "thin": 32}
 CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")]
-CASES += [("thin", "sm_90a"), ("scaled", "sm_90a")]
+CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
 
 
 def covering_set(seed):
@@ -42,7 +43,8 @@ def build(name, target, seed, row):
     elif name == "scaled":
         program = fp8_block_scaled(M, N, 2 * K - 48, 64, out_dtype="float32")
     else:
-        program = attention(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
+        factory = lazy_attention if name == "lazy" else attention
+        program = factory(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
     configs = {f"tilec.{decision}": factors[decision] for decision in DECISIONS} | {"tl.enable_fast_math": True}
     return tilec.compile(program, target=target, pass_configs=configs, max_sms=3 if factors["capped"] else None)
 

@@ -10,7 +10,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import TRUE
 from tilec.ir.scheduled import ChannelOp, Hold, Turn, Wait
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Barrier, Block, For, Gemm, If, Parallel, Stmt, replace_statements, touched, walk
+from tilec.ir.stmt import Barrier, Block, Collective, For, Gemm, If, Parallel, Stmt, replace_statements, touched, walk
 
 FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
 
@@ -64,9 +64,10 @@ def hold_waits(body: Block, context: Context) -> Block:
             is_hidden = results and not any(isinstance(stmt, Gemm) for stmt in between)
             if not is_hidden or not isinstance(advance, ChannelOp) or advance.kind != "advance":
                 continue
-            # After a branch, such as a mask's, the wait would be lifted above all of the work.
-            is_straight = "skip_ones" in context.taken and not any(isinstance(stmt, If) for stmt in between)
-            doubt = "a loop that mostly skips its scaling runs better with the wait early" if is_straight else None
+            # After a branch such as a mask's, the wait would be lifted above all of the work. A vote's comes later.
+            votes = any(isinstance(stmt, Collective) for stmt in between)
+            is_hidden_enough = "skip_ones" in context.taken and (votes or not any(isinstance(s, If) for s in between))
+            doubt = "a loop that mostly skips its scaling runs better with the wait early" if is_hidden_enough else None
             if context.decide("hold_waits", advance.loc, benefit, doubt=doubt):
                 largest = max(results, key=lambda fragment: fragment.size)
                 changed[advance] = [Hold(advance.channel, largest, loc=advance.loc), advance]

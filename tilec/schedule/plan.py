@@ -19,6 +19,7 @@ from tilec.schedule.explicit import demands_of, resolve_explicit
 from tilec.schedule.grid import plan_grid
 from tilec.schedule.handovers import choose_issuer, hand_over
 from tilec.schedule.idle_groups import skip_idle_gemms
+from tilec.schedule.joins import skip_joins
 from tilec.schedule.live_operands import keep_operands_alive
 from tilec.schedule.map_updates import update_tensor_maps
 from tilec.schedule.multicast import form_clusters
@@ -56,7 +57,15 @@ BEFORE_ROLES = (
     choose_issuer,
     move_to_tensor_memory,
 )
-AFTER_BARRIERS = (share_fences, skip_unit_scaling, take_turns, hold_waits, keep_operands_alive, skip_idle_gemms)
+AFTER_BARRIERS = (
+    share_fences,
+    skip_unit_scaling,
+    skip_joins,
+    take_turns,
+    hold_waits,
+    keep_operands_alive,
+    skip_idle_gemms,
+)
 
 
 @dataclass(frozen=True)

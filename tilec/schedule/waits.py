@@ -12,7 +12,21 @@ from tilec.ir.context import Context
 from tilec.ir.explicit import PinRegisters, is_meeting, is_signal
 from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import LOOPS, Block, For, Forever, Gemm, If, OnThreads, Parallel, Queue, Stmt, accesses, walk, written
+from tilec.ir.stmt import (
+    LOOPS,
+    Block,
+    For,
+    Forever,
+    Gemm,
+    If,
+    OnThreads,
+    Parallel,
+    Queue,
+    Stmt,
+    accesses,
+    walk,
+    written,
+)
 from tilec.schedule.hazards import may_clash
 from tilec.schedule.storage import Storage
 

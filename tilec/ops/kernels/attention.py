@@ -72,9 +72,11 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                         score[i, j] = score[i, j] if mask_mod(n, h, top + i, left + j) else -T.infinity("float32")
                 T.reduce_max(score, seen, dim=1)
                 for i in T.Parallel(block_M):
-                    raised = seen[i] if (seen[i] - peak[i]) * (unit * LOG2E) > HEADROOM else peak[i]
-                    decay[i] = T.exp2((peak[i] - raised) * (unit * LOG2E))
-                    peak[i] = raised
+                    growth = (seen[i] - peak[i]) * (unit * LOG2E)
+                    if growth > HEADROOM:
+                        decay[i], peak[i] = T.exp2(-growth), seen[i]
+                    else:
+                        decay[i] = 1.0
                 for i, j in T.Parallel(block_M, block_N):
                     if variant.score_mod:
                         score[i, j] = T.exp2((score[i, j] - peak[i]) * LOG2E)
