@@ -272,7 +272,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
     alignas(16) bfloat16 Out_tile[64];  // threads: 4 by column 2, 8 by row 1, 8 by row 16; registers: 2 by column 1, 2 by row 8, 16 by column 8
     while (true) {
       mbarrier_wait(&next_tile_full[next_tile_stage], next_tile_phase);
-      const int tile_number = warp_uniform(next_tile[next_tile_stage * 32]);
+      const int tile_number = warp_uniform((thread & 31) == 0 ? next_tile[next_tile_stage * 32] : 0);
       next_tile_previous = next_tile_stage;
       next_tile_phase = next_tile_phase ^ (int)(next_tile_stage == 1);
       next_tile_stage = next_tile_stage == 1 ? 0 : next_tile_stage + 1;

@@ -19,7 +19,7 @@ from tilec.backends.vectors import lower_vectorised
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Expr, Load, Var, all_of, as_int, eq, is_op, le, lt
+from tilec.ir.expr import Expr, Load, Var, all_of, as_int, eq, is_op, le, lt, select
 from tilec.ir.launch import COUNTER_SLOT, TensorMapSpec
 from tilec.ir.scheduled import (
     ChannelOp,
@@ -183,9 +183,15 @@ def _on_registers(stmt: _S, context: Context) -> _S:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr.buffer.scope == "fragment":
             return context.registers_of(expr.buffer)[flatten(expr.args, expr.buffer.extents),]
-        return library.UNIFORM(*expr.args) if is_op(expr, "warp_uniform") else expr
+        return _from_first_lane(expr.args[0], context) if is_op(expr, "warp_uniform") else expr
 
     return stmt.map_operands(lambda expr: expr.rewrite(rule))
+
+
+def _from_first_lane(value: Expr, context: Context) -> Expr:
+    """Only lane 0 loads. It also frees the slot, and racecheck does not credit its arrival to the other lanes."""
+    is_first = eq(context.kernel.thread % WARP, 0)
+    return library.UNIFORM(select(is_first, value, 0) if isinstance(value, Load) else value)
 
 
 def _lower_thread_op(stmt: Stmt, context: Context) -> Block:
