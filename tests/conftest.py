@@ -15,6 +15,8 @@ from tilec.runtime import arrays, driver, memory
 
 _ALIGNMENT = 256
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX would take most of the card
+# These need a recent Triton. Their tests skip without one, but the search for doctests would import them.
+collect_ignore = ["sim/witnesses.py", "sim/witness_kernels.py"]
 
 
 def pytest_collection_modifyitems(items):

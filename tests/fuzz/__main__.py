@@ -58,6 +58,8 @@ def main():
         verdicts[target_of(seed), outcome.verdict] += 1
         for topic in outcome.reached:
             reached[topic].append(seed)
+        if outcome.verdict == "unfinished":
+            print(f"seed {seed} for {target_of(seed)} was unfinished {outcome.detail}")
         if outcome.verdict == "failed":
             failures.setdefault(outcome.kind, seed)
             print(f"{keep(seed, source_of(seed, generator), outcome.detail)}: {outcome.kind}", flush=True)

@@ -41,7 +41,7 @@ class _Worker:
 
 
 def outcomes(work, seeds, jobs, seconds=float("inf"), patience=PATIENCE):
-    """Yields (seed, `work(seed)`). Programs that are under way when the time is up do not count."""
+    """Yields (seed, `work(seed)`). A program that is under way when the time is up is "unfinished", and may hang."""
     end, seeds, busy = time.monotonic() + seconds, iter(seeds), []
 
     def employ(worker=None):
@@ -62,6 +62,8 @@ def outcomes(work, seeds, jobs, seconds=float("inf"), patience=PATIENCE):
                 if outcome.verdict == "failed":  # a fault on a GPU spoils the process
                     worker.end()
                 employ(None if outcome.verdict == "failed" else worker)
+        for worker in busy:
+            yield worker.seed, Outcome("unfinished", detail=f"after {time.monotonic() - worker.since:.0f} s")
     finally:
         for worker in busy:
             worker.end()

@@ -109,3 +109,4 @@ def test_a_campaign_outlives_a_crash_and_a_hang():
 
     kinds = {seed: outcome.kind for seed, outcome in outcomes(work, range(4), jobs=2, patience=3)}
     assert kinds == {0: "", 1: "crash", 2: "hang", 3: ""}
+    assert [(seed, outcome.verdict) for seed, outcome in outcomes(work, [2], jobs=1, seconds=1)] == [(2, "unfinished")]

@@ -37,7 +37,7 @@ DETAILS = {
 
 
 class Outcome(NamedTuple):
-    verdict: str  # "simulated", "ran on the GPU", "compiled", "refused" or "failed"
+    verdict: str  # "simulated", "ran on the GPU", "compiled", "refused", "unfinished" or "failed"
     reached: frozenset = frozenset()
     kind: str = ""  # of a failure, the same for its like
     detail: str = ""
