@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pytest
 
 import tilec.language as T
 from tests.checking import Out, product, wide
@@ -17,6 +18,26 @@ def test_overlapping_writes_keep_their_order(check):
             T.copy(tile, B)
 
     check(main, Out(np.r_[0:64, 1000:1128], "int32"))
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_trip_overwrites_what_another_threads_other_register_wrote(check, draw, is_shared):
+    @T.prim_func
+    def main(A: T.Tensor((4, 256), T.int32), B: T.Tensor((4, 320), T.int32)):
+        with T.Kernel(1):
+            values = T.alloc_fragment((4, 256), T.int32)
+            T.annotate_layout({values: T.Fragment((4, 256), forward_fn=lambda i, j: (j // 2, i * 2 + j % 2))})
+            out = T.alloc_shared((4, 320), T.int32) if is_shared else B
+            T.copy(A, values)
+            T.clear(out)
+            for k in T.serial(2):
+                for i, j in T.Parallel(4, 256):
+                    out[i, j + k] = values[i, j] + k
+            if is_shared:
+                T.copy(out, B)
+
+    a = draw.integers(4, 256, dtype="int32")
+    check(main, a, Out(np.c_[a[:, :1], a + 1, np.zeros((4, 63))], "int32"))
 
 
 def test_a_read_is_done_before_the_next_trips_write(check, draw):

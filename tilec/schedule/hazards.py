@@ -126,8 +126,10 @@ class Hazards:
                 chosen[var] = extent
         return chosen
 
-    def _is_fixed(self, term: Expr) -> bool:
-        return not (term.reads_memory or self._taint.in_value(term)) and self._changing.isdisjoint(term.variables)
+    def _is_fixed(self, term: Expr, touch: Touch) -> bool:
+        """A touch's own counter of registers is bound by no statement, and changes all the same."""
+        changes = any(var in self._changing or var in touch.counters for var in term.variables)
+        return not (changes or term.reads_memory or self._taint.in_value(term))
 
     def _threads_meet(self, a: Touch, b: Touch) -> bool:
         """Each index is a part that is enumerated, and a rest of which only a divisor is known."""
@@ -140,7 +142,7 @@ class Hazards:
         keys: list[Any] = [0, 0]
         for pair in zip(a.access.indices, b.access.indices, strict=True):
             (left, left_offset), (right, right_offset) = map(terms_of, pair)
-            for term in [term for term, k in left.items() if right.get(term) == k and self._is_fixed(term)]:
+            for term in [term for term, k in left.items() if right.get(term) == k and self._is_fixed(term, a)]:
                 del left[term], right[term]
             one, other = (
                 linear(left.items(), left_offset, pair[0].dtype),
