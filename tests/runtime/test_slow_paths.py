@@ -1,6 +1,7 @@
 """Warnings and stepping back, with a scripted compiler whose builds spill as each test needs."""
 
 import dataclasses
+import shlex
 import warnings
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.runtime.programs import axpy, integers
 from tilec.errors import Loc, Remark
 from tilec.options import Options
 from tilec.runtime import variants
+from tilec.toolchain import cache, tools
 from tilec.toolchain.report import Usage
 
 HERE = Loc(__file__, 1)
@@ -65,6 +67,23 @@ def test_it_steps_back_if_ptxas_runs_out_of_registers_but_not_from_other_failure
     script(tilec.ToolchainError("refused", None, "syntax error"), CLEAN)
     with pytest.raises(tilec.ToolchainError, match="syntax"):
         tilec.compile(axpy())
+
+
+@pytest.mark.parametrize("crashes_always", [False, True])
+def test_a_crash_of_nvcc_is_tried_again_with_fewer_optimisations(tmp_path, monkeypatch, crashes_always):
+    real, find, wrapper = tools.find("nvcc"), tools.find, tmp_path / "nvcc"
+    spared = "--version" if crashes_always else "--version|*Ofast-compile*"
+    wrapper.write_text(f'#!/bin/sh\ncase "$*" in {spared}) exec {shlex.quote(str(real))} "$@";; esac\nexit 139\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setattr(tools, "find", lambda name: wrapper if name == "nvcc" else find(name))
+    monkeypatch.setattr(cache, "_enabled", False)
+    if crashes_always:
+        with pytest.raises(tilec.ToolchainError, match=r"(?s)crashed.*Another release"):
+            tilec.compile(axpy())
+    else:
+        kernel, x = tilec.compile(axpy(), out_idx=-1), integers(4 * 64).reshape(4, 64)
+        assert any("because nvcc crashed" in remark.message for remark in kernel.remarks)
+        np.testing.assert_array_equal(kernel(x, x, 1.0), 2 * x)
 
 
 def test_if_no_build_is_clean_the_least_bad_is_kept_with_a_warning(script):

@@ -175,7 +175,7 @@ def test_a_missing_nvcc_says_what_was_searched_and_what_to_install(monkeypatch, 
 def test_parts_of_different_releases_are_named_with_the_requirement_that_aligns_them(monkeypatch):
     log = "ptxas kernel.ptx, line 9; fatal   : Unsupported .version 9.5; current version is '9.0'"
     tools.fingerprint(tools.find("nvcc"))
-    monkeypatch.setattr(tools, "run", lambda command: (False, log))
+    monkeypatch.setattr(tools, "run", lambda command: (1, log))
     with pytest.raises(tilec.ToolchainError, match="NVVM is newer than its ptxas") as raised:
         nvcc.build(SOURCE, "sm_80")
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]

@@ -25,11 +25,13 @@ from tilec.ir.launch import Compiled
 from tilec.ir.program import Program
 from tilec.options import Facts, Options
 from tilec.runtime.driver import Device
-from tilec.toolchain.nvcc import Binary, build
+from tilec.toolchain.nvcc import Binary, CrashError, build
 from tilec.toolchain.tools import MissingToolError
 
 HOPEFUL = Facts()
 _TOO_FEW_REGISTERS = "Insufficient registers"  # ptxas gives up, where otherwise it would spill
+# Lower levels, and -O1, would leave fragments in local memory. Given to ptxas too, this one would cost setmaxnreg.
+_FEWER_PASSES = "-Xcicc=--Ofast-compile=min"
 SourceHook = Callable[[str, Target], str]
 _source_hook: SourceHook | None = None
 _warning_registry: dict[Any, Any] = {}
@@ -209,6 +211,12 @@ class Variants:
         compiled = self._compile(options, facts)
         try:
             binary = build(compiled.source, self.target.name, compiled.flags)
+        except CrashError:
+            if _FEWER_PASSES in options.compile_flags:
+                raise
+            gentler = dataclasses.replace(options, compile_flags=(*options.compile_flags, _FEWER_PASSES))
+            self._announce((self._step_back_remark(options, gentler, "nvcc crashed"),))
+            return self._attempt(gentler, facts)
         except ToolchainError as error:
             # A producer lowers the registers that a thread starts with, and mma.sync needs few at once.
             last_resort: dict[str, Any] = {"warp_specialize" if options.warp_specialize else "wgmma": False}

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shlex
+import signal
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,12 @@ _log = logging.getLogger("tilec")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _SHOWN_LINES = 20
 _QUOTE_IN_FILE_NAME = re.compile(r"^#line .*\\042.*", re.MULTILINE)  # ptxas cannot parse one, however it is escaped
+# nvcc starts its stages through a shell, and exits as that does.
+_CRASHES = {128 + number for number in (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)}
+
+
+class CrashError(ToolchainError):
+    """One of nvcc's stages died, which says nothing against the source."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +84,9 @@ def _run_nvcc(nvcc: Path, source: str, options: Sequence[str], file: str = "kern
             files = ["--keep", f"--keep-dir={folder}", "-o", f"{folder}/kernel.cubin", f"{folder}/{file}"]
             command = [str(nvcc), *options, *files]
             _log.debug("%s", shlex.join(command))
-            succeeded, log = tools.run(command)
-            if not succeeded:
-                raise _failure(nvcc, source, options, log.replace(f"{folder}/", ""), Path(file).suffix)
+            status, log = tools.run(command)
+            if status:
+                raise _failure(nvcc, source, options, status, log.replace(f"{folder}/", ""), Path(file).suffix)
             if not (ptx_files := list(folder.glob("*.ptx"))):
                 raise ToolchainError(f"nvcc made no PTX with the flags {shlex.join(options)}", None, *log.splitlines())
             ptx = ptx_files[0].read_text(encoding="utf-8", errors="replace")
@@ -91,7 +98,7 @@ def _run_nvcc(nvcc: Path, source: str, options: Sequence[str], file: str = "kern
         raise ToolchainError(f"nvcc's working files could not be handled: {error}", None, advice) from None
 
 
-def _failure(nvcc: Path, source: str, options: Sequence[str], log: str, suffix: str) -> ToolchainError:
+def _failure(nvcc: Path, source: str, options: Sequence[str], status: int, log: str, suffix: str) -> ToolchainError:
     lines = [line for line in log.splitlines() if line.strip()]
     if "host compiler properties" in log:
         return tools.MissingToolError(
@@ -106,6 +113,9 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], log: str, suffix: 
     with open(descriptor, "w", encoding="utf-8") as file:
         file.write(source)
     again = f"To see all of it, run: {shlex.join([str(nvcc), *options, kept])}"
+    if status in _CRASHES:
+        advice = "This is a fault of nvcc's. Another release of it, or other block sizes, may get around it."
+        return CrashError(f"nvcc {tools.version(nvcc)} crashed", None, *lines[-_SHOWN_LINES:], advice, again)
     return ToolchainError(f"nvcc {tools.version(nvcc)} refused the kernel", None, *lines[:_SHOWN_LINES], again)
 
 
@@ -114,7 +124,7 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(prefix="tilec-", suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        succeeded, output = tools.run([cuobjdump, "-sass", file.name], {"NVDISASM_PATH": str(nvdisasm.parent)})
-    if not succeeded:
+        status, output = tools.run([cuobjdump, "-sass", file.name], {"NVDISASM_PATH": str(nvdisasm.parent)})
+    if status:
         raise ToolchainError("cuobjdump could not read the kernel", None, *output.splitlines()[:_SHOWN_LINES])
     return output

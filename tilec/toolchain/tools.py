@@ -45,8 +45,8 @@ def _search(name: str) -> Path:
     raise MissingToolError(f"{name} was not found", None, searched, _ADVICE[name])
 
 
-def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> tuple[bool, str]:
-    """Whether the command succeeded, and what it printed."""
+def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> tuple[int, str]:
+    """The command's exit status, and what it printed."""
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
@@ -54,7 +54,7 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
         )  # fmt: skip
     except OSError as error:
         raise ToolchainError(f"{command[0]} could not be started: {error.strerror}") from None
-    return done.returncode == 0, done.stdout
+    return done.returncode, done.stdout
 
 
 @functools.cache

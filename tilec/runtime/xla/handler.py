@@ -58,8 +58,8 @@ def shared_library(source: str) -> ctypes.CDLL:
             else:
                 file.write_text(source, "utf-8")
                 compiler = os.environ.get("CXX") or "g++"
-                succeeded, log = tools.run([compiler, *_FLAGS, f"-I{include}", file, "-o", library, "-ldl"])
-                if not succeeded:
+                status, log = tools.run([compiler, *_FLAGS, f"-I{include}", file, "-o", library, "-ldl"])
+                if status:
                     raise ToolchainError(
                         f"{compiler} could not build the handler for XLA", None, *log.splitlines()[:20]
                     )
