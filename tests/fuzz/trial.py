@@ -14,6 +14,7 @@ import numpy as np
 import tilec
 from tests.checking import Draw, _between_guards
 from tests.conftest import _run, card_runs
+from tests.fuzz.clobbers import clobbers
 from tilec.compiler import compile_program
 from tilec.runtime.configs import make_options
 from tilec.runtime.targets import parse_target
@@ -78,6 +79,8 @@ def inputs(module):
 def compare(module, target):
     """Raises unless both witnesses leave the same bytes in and around every tensor. Returns the kernel."""
     kernel, starts = tilec.compile(module.main, target=target, **module.OPTIONS), inputs(module)
+    if "wgmma.mma_async" in kernel.get_ptx():
+        assert not (writes := clobbers(kernel.get_sass())), f"ptxas overwrites a running wgmma's registers: {writes}"
     expected, found = ([_between_guards(x, module.SKEW) if np.ndim(x) else (x, None) for x in starts] for _ in range(2))
     kernel.interpret(*(value for value, _ in expected))
     _run(kernel, *(value for value, _ in found), exact=True, **module.SIMULATION)

@@ -10,6 +10,7 @@ from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
 from tilec.ir.explicit import PinRegisters, is_meeting, is_signal
+from tilec.ir.expr import TRUE
 from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait
 from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
@@ -86,7 +87,7 @@ class _Waits:
         for stmt in block:
             descends = stmt.blocks and not isinstance(stmt, Parallel | SelfOrdered) and self._changes_queue(stmt)
             own = stmt.map_blocks(lambda _: ()) if descends and not isinstance(stmt, OnThreads) else stmt
-            if ages := [age for group, age in state.items() if self._must_finish(group, own)]:
+            if ages := [age for group, age in state.items() if self._must_finish(group, own) or _drops(stmt, group)]:
                 wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
                 result.append(wait)
             if descends:
@@ -181,6 +182,19 @@ class _Waits:
         ):
             effects = [access for access in effects if access.buffer is not stmt.c.buffer]  # the hardware chains these
         return any(may_clash(a, b, self.storage, self.context) for a in accesses([stmt]) for b in effects)
+
+
+def _drops(stmt: Stmt, group: _Group) -> bool:
+    """Whether a GEMM clears the group's accumulator, or will once nvcc has unrolled this loop.
+
+    Unless a wait comes first, ptxas takes the running wgmma's result for dead, and gives its registers to other values.
+    """
+    if not isinstance(group.stmt, Gemm) or group.stmt.queue != "gemm":
+        return False
+    gemms = (x for x in walk([stmt]) if isinstance(x, Gemm) and x.c.buffer is group.stmt.c.buffer)
+    if isinstance(stmt, For):
+        return any(gemm.clear.variables == {stmt.var} for gemm in gemms)
+    return isinstance(stmt, Gemm) and any(gemm.clear == TRUE for gemm in gemms)
 
 
 def _pins_for_skipped_loop(loop: Stmt, before: InFlight, after: InFlight) -> list[Stmt]:
