@@ -78,7 +78,7 @@ def scaled_steps(change=None):
                     continue
                 T.copy(A[0, step * 32], a)
                 for i in T.Parallel(64):
-                    scale[i] = Scales[i, 2 - step] + Scales[1, step]
+                    scale[i] = Scales[i, step // 2] if change == "slow" else Scales[i, 2 - step] + Scales[1, step]
                 T.gemm(a, a, part, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(64, 64):
                     acc[i, j] += part[i, j] * scale[i]
@@ -96,6 +96,11 @@ def test_scales_are_loaded_a_trip_early(run, target):
     a, scales = Draw().integers(64, DEPTH, dtype=BF16), Draw(1).integers(64, 3, dtype="float32")
     factors = (scales[:, ::-1] + scales[1]).repeat(32, 1)
     agree(run, kernel, a, scales, Out(product(wide(a) * factors, a.T), "float32"))
+
+
+def test_a_load_that_trips_share_starts_early_only_on_request():
+    assert "early_loads" not in applied(planned(scaled_steps("slow")))
+    assert "early_loads" in applied(planned(scaled_steps("slow"), early_loads=True))
 
 
 @pytest.mark.parametrize("change", ["continue", "store"])

@@ -68,6 +68,10 @@ def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Conte
     if any(isinstance(stmt, Atomic | Extern | Instruction) for stmt in walk(loop.body)):
         obstacle = "the loop may wait for another kernel's stores"
     doubt = f"{names} would hold {needed} more registers" if needed > MOST_REGISTERS else None
+    if all(
+        x.substitute({loop.var: loop.var * 0}) == x.substitute({loop.var: loop.var * 0 + 1}) for x in loads.values()
+    ):
+        doubt = f"trips in a row read the same elements of {names}, which are then in the cache"
     if not context.decide("early_loads", user.loc, f"the loads of {names} start a trip early", obstacle, doubt):
         return (), loop
     held: dict[Expr, Load] = {}
