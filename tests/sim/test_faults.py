@@ -189,3 +189,48 @@ def test_an_arrival_may_overtake_a_read_that_tma_then_overwrites(fenced, recwarn
         args = aligned(128), np.zeros(32, np.uint32), fenced
         report = run(source, "refill", *args, block=64, shared_bytes=144, fenced_reads=asked)
         assert ["too soon" in warning for warning in report.warnings] == [True] * (asked and not fenced)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("meeting", ["__syncwarp()", "out[TID] = __shfl_xor_sync(~0, trip, 1)", ""])
+def test_a_lane_that_nothing_waits_for_may_miss_a_phase(meeting, order, recwarn):
+    source = """
+    KERNEL lapped(u32* out) {
+      const u32 empty = shared(0), full = shared(8);
+      if (TID == 0) bar_init(empty, 1), bar_init(full, 1);
+      __syncthreads();
+      for (u32 trip = 0; trip < 2; ++trip) {
+        if (TID < 32) {
+          bar_wait(full, trip);
+          MEETING;
+          asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}"
+                       :: "r"(empty), "r"(TID));
+        } else if (TID == 32) {
+          bar_arrive(full);
+          bar_wait(empty, trip);
+        }
+      }
+    }""".replace("MEETING", meeting)
+    report = run(source, "lapped", np.zeros(32, np.uint32), block=64, shared_bytes=16, order=order)
+    assert ["lane 1 of warp 0 may miss a phase" in warning for warning in report.warnings] == [True] * (not meeting)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_load_that_follows_a_wait_keeps_its_phase_from_ending_too_soon(order):
+    source = """
+    KERNEL armed_early(const u32* from, u32* out) {
+      const u32 full = shared(256);
+      if (TID == 0) bar_init(full, 1), bar_expect(full, 128);
+      for (u32 trip = 0; trip < 2; ++trip) {
+        __syncthreads();
+        if (TID == 0) bulk_load(shared(trip * 128), from + trip * 32, 128, full);
+        bar_wait(full, trip);
+        if (TID == 0 && trip == 0) bar_expect(full, 128);
+      }
+      out[TID] = view<u32>()[TID];
+    }"""
+    given, out = aligned(256).view(np.uint32), np.zeros(64, np.uint32)
+    given[:] = THREAD
+    run(source, "armed_early", given, out, block=64, shared_bytes=264, order=order)
+    np.testing.assert_array_equal(out, THREAD)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tilec.sim.faults import ProtocolError
-from tilec.sim.lanes import Array, ranges
+from tilec.sim.lanes import Array, first_lane, ranges
 from tilec.sim.races import mention
 from tilec.sim.syntax import Instruction
 
@@ -29,6 +29,7 @@ class MBarrier:
         self.origin = timeline.author(created)[0]
         self.counted: dict[Instruction, tuple[int, int]] = {}  # the arrivals and expected bytes of this phase
         self.last_seen: dict[tuple[Warp, int], int] = {}  # the phase in which these lanes' last wait passed
+        self.waits: dict[tuple[Warp, int], int] = {}  # the serials of this phase's waits that no signal has followed
         self.agent = timeline.new_barrier_agent()
         self.gathering = timeline.new_clock()  # what has been released into the barrier so far
         self.completed = timeline.new_clock()  # the same, when the last phase ended
@@ -63,11 +64,29 @@ class MBarrier:
         if abs(self.bytes_due) >= MBARRIER_LIMIT:
             raise ProtocolError(f"{self} cannot count {self.bytes_due} bytes")
         if self.pending == 0 and self.bytes_due == 0:
+            self._warn_of_missable_phase()
             self.phase += 1
             self.pending = self.expected
             self.counted = {}
             self.completed = self.gathering.copy()
             self.block.cluster.launch.signals += 1
+
+    def follow_waits(self, clock: Array) -> None:
+        """This phase cannot end before the waits that `clock` knows to be over."""
+        self.waits = {
+            (warp, unknown): serial
+            for (warp, mask), serial in self.waits.items()
+            if (unknown := mask & ~warp.clock.lanes_past(serial, clock))
+        }
+
+    def _warn_of_missable_phase(self) -> None:
+        """A wait knows only a parity, so one that comes a phase late blocks. Timing may well spare the kernel that."""
+        self.follow_waits(self.gathering)
+        for (warp, mask), serial in self.waits.items():
+            wait = warp.clock.timeline.author(serial)[0]
+            lead = f"lane {first_lane(mask)} of {warp} may miss a phase of {self} and hang: the next can end before"
+            warp.launch.warnings.setdefault(wait, " ".join(mention(lead, wait)))
+        self.waits = {}
 
     def passes(self, parity: int) -> bool:
         return self.phase & 1 != parity

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilec.sim.lanes import ALL_LANES, WARP, Array, indices_of
+from tilec.sim.lanes import ALL_LANES, WARP, Array, indices_of, mask_of
 from tilec.sim.syntax import Instruction
 
 if TYPE_CHECKING:
@@ -152,6 +152,12 @@ class WarpClock:
         clock = self._known_to_any(mask).copy()
         self._publish(clock, mask)
         return clock
+
+    def lanes_past(self, serial: int, clock: Array) -> int:
+        """The lanes that `clock` knows to have got past `serial`."""
+        if clock.item(0, self.base + Unit.CONVERGED) >= serial:
+            return ALL_LANES
+        return mask_of(clock[0, self.base : self.base + WARP] >= serial)
 
     def await_loads(self) -> None:
         self.known[self.base + Unit.RETURNED] = self.timeline.serial

@@ -110,6 +110,7 @@ class _Issuer:
         def land() -> None:
             target.write(pieces)
             learn(barrier.gathering, barrier.agent, actor.serial)
+            barrier.follow_waits(actor.clock)
             barrier.update(0, -pieces.nbytes)
 
         cluster.issue(Work(self.instruction, self.warp, land, barrier))

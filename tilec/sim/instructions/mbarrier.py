@@ -142,6 +142,8 @@ def _count_bytes(op: Op) -> Step:
         for barrier, mask in find(strand):
             if barrier.block.exited:
                 _note_visit(strand.warp, op.instruction, barrier, mask)
+            if barrier.waits:
+                barrier.follow_waits(strand.warp.clock.seen_by(mask))
             for lane in lanes_of(mask):
                 barrier.update(0, sign * in_lane(strand.registers[amount], lane), op.instruction)
 
@@ -163,6 +165,8 @@ def _wait(op: Op) -> Step:
             if barrier.passes(parity):
                 warp.clock.acquire(barrier.completed, warp.with_exited(mask))
                 passed |= mask
+                if blocks and warp.launch.checks:
+                    barrier.waits[warp, mask] = warp.clock.timeline.stamp(op.instruction, warp)
                 if barrier.last_seen.get((warp, mask)) == barrier.phase:
                     warp.idle_waits[barrier] = op.instruction
                 else:
