@@ -11,6 +11,7 @@ from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
 from tilec.backends.divisions import divide_by_reciprocals
 from tilec.backends.loops import lower_parallel
+from tilec.backends.meetings import unmet_releases
 from tilec.backends.reductions import lower_reduce
 from tilec.backends.state import Emitter, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
@@ -98,6 +99,7 @@ class _Lowering:
         self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads)
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
         self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store))  # and not by TMA
+        self.unmet = unmet_releases(schedule.consumer)
 
     def block(self, block: Block, site: Site) -> Block:
         result: list[Stmt] = []
@@ -125,7 +127,8 @@ class _Lowering:
                 return lower_tensor_copy(_on_registers(stmt, site.context), site)
             case ChannelOp():
                 tiles = set(stmt.channel.tiles)
-                return sync.lower_channel_op(stmt, site, bool(tiles & self.read_by_lanes), not tiles & self.stored)
+                has_lane_readers, by_tma = bool(tiles & self.read_by_lanes), not tiles & self.stored
+                return sync.lower_channel_op(stmt, site, has_lane_readers, by_tma, stmt in self.unmet)
             case Wait():
                 return sync.lower_wait(stmt, site)
             case Hold():

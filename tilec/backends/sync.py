@@ -63,7 +63,9 @@ def start_position(channel: Channel, is_producer: bool, loc: Loc) -> Block:
     return store(channel.stage[()], 0, loc), store(channel.phase[()], int(is_producer), loc)
 
 
-def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool = False, by_tma: bool = True) -> Block:
+def lower_channel_op(
+    stmt: ChannelOp, site: Site, has_lane_readers: bool = False, by_tma: bool = True, is_unmet: bool = False
+) -> Block:
     channel, loc = stmt.channel, stmt.loc
     stage, phase, previous = channel.stage[()], channel.phase[()], channel.previous[()]
     full, empty = pointer(channel.full[stage,]), pointer(channel.empty[stage,])
@@ -91,8 +93,8 @@ def lower_channel_op(stmt: ChannelOp, site: Site, has_lane_readers: bool = False
         meet = run(library.SYNC_WARP(), loc)
         if has_lane_readers:
             return *[run(library.PROXY_FENCE(), loc)] * by_tma, meet, arrive
-        # The lanes meet at a wgmma. With tcgen05, one could still be waiting for the phase that lane 0 then ends.
-        return *[meet] * bool(site.context.columns), arrive
+        # A lane could still be waiting for the phase that lane 0 then ends. They do not meet at a tcgen05.mma.
+        return *[meet] * (is_unmet or bool(site.context.columns)), arrive
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
     if stmt.kind == "drain":
