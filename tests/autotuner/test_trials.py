@@ -11,7 +11,9 @@ from examples.attention import attention
 from examples.gemm import gemm
 from tests.autotuner.support import Watcher, dawdle, tuned
 from tilec.autotuner import set_autotune_inputs, shipping
+from tilec.autotuner.rigs import Budget, SimulatorRig
 from tilec.compiler import compile_program
+from tilec.errors import DeviceError
 from tilec.hardware.targets import TARGETS
 from tilec.runtime import driver
 
@@ -159,3 +161,8 @@ def test_a_shipped_program_compiles_to_the_same_source(make):
         compile_program(each, TARGETS["sm_90a"]).source for each in (program, pickle.loads(shipping.dumps(program)))
     ]
     assert sources[0] == sources[1]
+
+
+def test_the_simulator_refuses_to_time():
+    with pytest.raises(DeviceError, match="cannot time"):
+        SimulatorRig().race([], None, Budget(0, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 import random
 import statistics
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tilec.errors import DeviceError
 from tilec.runtime import timing
 from tilec.runtime.kernel import JITKernel
 from tilec.runtime.supply import require_torch
@@ -50,7 +52,7 @@ class Arguments(Protocol):
     def restore(self) -> None: ...
 
 
-class Rig:
+class Rig(abc.ABC):
     is_gpu = False
     device = "cpu"
 
@@ -59,19 +61,21 @@ class Rig:
         """Runs once, when a worker starts."""
         require_torch()
 
+    @abc.abstractmethod
     def run(self, kernel: JITKernel, args: Sequence[Any]) -> None:
-        raise NotImplementedError
+        """Runs the kernel once, to its end."""
 
+    @abc.abstractmethod
     def race(self, kernels: Sequence[JITKernel], arguments: Arguments, budget: Budget) -> list[float]:
         """Each kernel's milliseconds."""
-        raise NotImplementedError
 
 
 class SimulatorRig(Rig):
-    """It checks, and cannot time."""
-
     def run(self, kernel: JITKernel, args: Sequence[Any]) -> None:
         kernel.simulate(*args, progress=False)
+
+    def race(self, kernels: Sequence[JITKernel], arguments: Arguments, budget: Budget) -> list[float]:
+        raise DeviceError("the simulator checks kernels, and cannot time them", None, "Tune on a machine with a GPU.")
 
 
 class GpuRig(Rig):

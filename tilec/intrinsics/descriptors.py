@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import enum
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -49,17 +50,18 @@ class DescriptorParams:
     panel_offset: int | None = None
 
 
-class DescriptorEmitter(TensorCoreIntrinEmitter):
+class DescriptorEmitter(TensorCoreIntrinEmitter, abc.ABC):
     _reader: ClassVar[Reader]
     a_shared_layout: Layout | None = None
     b_shared_layout: Layout | None = None
 
+    @abc.abstractmethod
     def _widths(self, name: str) -> tuple[int, int]:
         """How much of M or N an instruction reads of operand `name`, and how much its tile has."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _check_major(self, name: str, is_k_major: bool) -> None:
-        raise NotImplementedError
+        """Refuses an orientation of operand `name` that the instruction cannot read."""
 
     def _depth(self, usual: int) -> int:
         return usual

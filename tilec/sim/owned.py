@@ -5,6 +5,7 @@ They hold `Owned` marks, on which any computation fails; the scheduler turns tha
 
 from __future__ import annotations
 
+import abc
 from typing import TYPE_CHECKING, NoReturn
 
 from tilec.sim.faults import RaceError
@@ -27,14 +28,15 @@ class Owned:
         raise TypeError("a register in flight has no value")
 
 
-class Owner:
+class Owner(abc.ABC):
     def __init__(self, instruction: Instruction, slots: list[int]) -> None:
         self.instruction = instruction
         self.slots = set(slots)  # every register that a mark may have been moved to
         self.marks = tuple([Owned(self, index) for index in range(len(slots))])
 
+    @abc.abstractmethod
     def used_early(self, warp: Warp) -> RaceError:
-        raise NotImplementedError
+        """The report for a warp that touches one of these registers."""
 
 
 def touched_in_flight(strand: Strand, instruction: Instruction) -> RaceError | None:
