@@ -74,6 +74,7 @@ INFERENCE: tuple[Pass, ...] = (
 )
 
 REGISTER_HUNGRY = ("hold_operands", "defer_stores", "persistent", "rotate", "defer_release")  # given up in this order
+_TRIED_FIRST = REGISTER_HUNGRY[: REGISTER_HUNGRY.index("persistent")]
 DEFAULT_OPTIONS, NO_FACTS = Options(), Facts()
 
 
@@ -202,6 +203,10 @@ def _step_back(plan: Schedule, context: Context) -> Options | None:
         return replace(context.options, lean_producer=True)
     unforced = (name for name in REGISTER_HUNGRY if name in context.taken and getattr(context.options, name) is None)
     changes: dict[str, Any] = dict.fromkeys(itertools.islice(unforced, 1), False)
+    if "persistent" in context.taken and not context.options.reread_lane and changes.keys().isdisjoint(_TRIED_FIRST):
+        return replace(context.options, reread_lane=True)
+    if "persistent" in changes:
+        changes["reread_lane"] = False
     return replace(context.options, lean_producer=False, **changes) if changes else None
 
 

@@ -20,6 +20,7 @@ class Options:
     warp_specialize: bool = True
     share_sm: bool = True  # limit registers so that two blocks fit an SM
     lean_producer: bool = False  # off unless the other threads would spill: it gives them all that it can
+    reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
     swap_operands: bool | None = None

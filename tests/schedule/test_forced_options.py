@@ -16,7 +16,7 @@ from tests.schedule.decisions import BF16, DECISIONS, applied, attend
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
 
-FACTORS = [*DECISIONS, "capped", "variant"]
+FACTORS = [*DECISIONS, "capped", "variant", "reread_lane"]
 ROWS = 8
 M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)
@@ -45,7 +45,8 @@ def build(name, target, seed, row):
     else:
         factory = lazy_attention if name == "lazy" else attention
         program = factory(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
-    configs = {f"tilec.{decision}": factors[decision] for decision in DECISIONS} | {"tl.enable_fast_math": True}
+    configs = {f"tilec.{decision}": factors[decision] for decision in [*DECISIONS, "reread_lane"]}
+    configs["tl.enable_fast_math"] = True
     return tilec.compile(program, target=target, pass_configs=configs, max_sms=3 if factors["capped"] else None)
 
 

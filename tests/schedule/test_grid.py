@@ -1,16 +1,21 @@
-"""The launch of a persistent kernel: its cap, and its counter."""
+"""The launch of a persistent kernel: its cap, its counter, and what it keeps from tile to tile."""
 
+import dataclasses
 import math
+import re
 
+import numpy as np
 import pytest
 
 import tilec
+import tilec.language as T
 from examples.attention import attention
 from examples.gemm import gemm
-from tests.checking import Draw
+from tests.checking import Draw, Out, agree
 from tests.schedule.decisions import BF16, applied, attend, planned
 from tilec.ir.expr import as_expr, as_int
 from tilec.ir.launch import RESIDENT_BLOCKS
+from tilec.options import Options
 
 ROOM = 264  # blocks that the card holds at once
 
@@ -39,6 +44,35 @@ def test_a_cap_that_cannot_be_kept_is_reported():
     compiled = planned(gemm(4096, 4096, 256), max_sms=8, persistent=False)
     assert launched_blocks(compiled) == 1024
     assert ("max_sms", "slow") in {(remark.topic, remark.verdict) for remark in compiled.remarks}
+
+
+def test_a_grid_of_two_scalars_that_may_be_negative_can_persist(run):
+    @T.prim_func
+    def number(Numbers: T.Tensor((3, 5), "int32"), rows: T.int32, columns: T.int32):
+        with T.Kernel(rows, columns, threads=32) as (i, j):
+            Numbers[i, j] = i * 5 + j
+
+    kernel = tilec.compile(number, target="sm_90a", max_sms=2)
+    assert "persistent" in applied(kernel)
+    agree(run, kernel, Out(np.arange(15).reshape(3, 5), "int32"), 3, 5)
+    agree(run, kernel, Out(np.full((3, 5), 7), "int32", initial=7), -3, -5)
+
+
+def test_stepping_back_rereads_the_lane_before_it_gives_up_persistence():
+    program, tried = attention(8, 16, 1024, 128, causal=True, block_M=128, threads=256), [Options()]
+    while fallback := planned(program, **dataclasses.asdict(tried[-1])).fallback:
+        tried.append(fallback)
+    (at,) = (n for n, options in enumerate(tried) if options.reread_lane)
+    assert tried[at].lean_producer and tried[at].hold_operands is False and tried[at].persistent is None
+    assert tried[at + 1].persistent is False
+
+
+@pytest.mark.parametrize("tile_counter", [False, True])
+def test_a_reread_lane_is_the_only_one_in_the_loop_over_tiles(tile_counter):
+    options = {"reread_lane": True, "tile_counter": tile_counter, "multicast": False, "defer_stores": False}
+    source = planned(gemm(4096, 4096, 256), **options).source
+    loop = source[source.index("= thread_index_again()") : source.index("// the producer")]
+    assert {*re.findall(r"\b\w*lane\b", loop)} == {"tile_lane"}
 
 
 @pytest.mark.gpu

@@ -11,6 +11,14 @@ SYNC_WARP = Helper("__syncwarp")
 THREAD_FENCE = Helper("__threadfence")
 
 THREAD_INDEX = helper("DEVICE int thread_index() { return threadIdx.x; }")
+THREAD_INDEX_AGAIN = helper("""
+    // nvcc cannot lift this, or what depends on it, out of a loop.
+    DEVICE int thread_index_again() {
+      int thread;
+      asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+      return thread;
+    }
+""")
 BLOCK_INDEX = helper("""
     template <int AXIS> DEVICE int block_index() {
       return AXIS == 0 ? blockIdx.x : AXIS == 1 ? blockIdx.y : blockIdx.z;

@@ -10,6 +10,7 @@ from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
 from tilec.backends.divisions import divide_by_reciprocals
+from tilec.backends.lane_reads import reread_lane
 from tilec.backends.loops import lower_parallel
 from tilec.backends.meetings import unmet_releases
 from tilec.backends.reductions import lower_reduce
@@ -76,6 +77,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
     producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
     issuer = lowering.block(schedule.issuer, site)
     producer, body, issuer = (divide_by_reciprocals(role, context) for role in (producer, body, issuer))
+    body = reread_lane(body, lane, context)
 
     thread: Expr = library.THREAD_INDEX()
     feeds_descriptors = bool(producer or context.columns) or any(s.queue == "gemm" for s in walk(schedule.consumer))

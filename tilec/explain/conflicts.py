@@ -114,7 +114,7 @@ class _Walker:
 
     def result(self, node: Load | Call, operands: list[Any]) -> Any:
         """What all lanes fetch alike moves all their addresses alike, so any value will do."""
-        if isinstance(node, Call) and node.helper is library.THREAD_INDEX:
+        if isinstance(node, Call) and node.helper in (library.THREAD_INDEX, library.THREAD_INDEX_AGAIN):
             return self.threads
         if isinstance(node, Call) and node.helper is library.ELECT:
             return _LANES == 0

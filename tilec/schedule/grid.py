@@ -144,7 +144,7 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
     if not producer and not limit and context.options.persistent is None:
         return False
     obstacle = synchronises_by_hand(consumer, context)
-    if math.prod(extent.lo for extent in kernel.grid) >= 2**31:
+    if math.prod(max(extent.lo, 0) for extent in kernel.grid) >= 2**31:
         obstacle = "the grid has 2^31 blocks or more"
     doubt = None
     try:

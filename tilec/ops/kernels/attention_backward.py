@@ -162,7 +162,9 @@ def attention_backward(
 
         block_rows = threads // 2 if deterministic and dim <= 128 else 64
         with T.Kernel(tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
-            d_q, at, top = T.alloc_fragment((block_rows, dim), "float32"), sequence(n), tile * block_rows
+            # The stored sums pass through shared memory, so that each thread writes 16 adjacent bytes of dQ.
+            d_q = (T.alloc_fragment if deterministic else T.alloc_shared)((block_rows, dim), "float32")
+            at, top = sequence(n), tile * block_rows
             if deterministic:
                 q, d_out = T.alloc_shared((block_rows, dim), dtype), T.alloc_shared((block_rows, value_dim), dtype)
                 k, v = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
