@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tilec.errors import ProgramError, TilecError
 from tilec.ir.program import Program
 from tilec.runtime.configs import Flags, PassConfigKey, make_options
+from tilec.runtime.dynamo import untraced
 from tilec.runtime.kernel import JITKernel
 from tilec.runtime.signature import Signature
 from tilec.runtime.targets import parse_target
@@ -26,6 +27,7 @@ _log = logging.getLogger("tilec")
 Item = TypeVar("Item")
 
 
+@untraced
 def compile(
     func: PrimFunc,
     out_idx: int | Sequence[int] | None = None,
@@ -53,7 +55,7 @@ def compile(
     """
     program = getattr(func, "program", None)
     if not isinstance(program, Program):
-        advice = ["If it makes a kernel from sizes, call it and compile what it returns."] * callable(func)
+        advice = ["If it makes a kernel from sizes, call it and compile what it returns."] if callable(func) else []
         raise ProgramError(f"compile takes a function decorated with @T.prim_func, not {func!r}", None, *advice)
     if execution_backend is not None and execution_backend not in _EXECUTION_BACKENDS:
         message = f"the execution backend {execution_backend!r} is not supported"
@@ -70,6 +72,7 @@ def compile(
     return kernel
 
 
+@untraced
 def par_compile(
     funcs: Iterable[PrimFunc],
     out_idx: int | Sequence[int] | None = None,

@@ -23,9 +23,10 @@ from tilec.frontend.builder import NotTracing
 from tilec.frontend.eager import EagerFunction, SizeSource, looks_eager
 from tilec.frontend.scalar import Scalar
 from tilec.frontend.source import Definition
-from tilec.runtime import api
+from tilec.runtime import api, copying
 from tilec.runtime.arrays import is_jax, is_tensor, row_major
 from tilec.runtime.configs import Flags
+from tilec.runtime.dynamo import untraced, untraced_call
 from tilec.runtime.kernel import JITKernel
 
 __all__ = ["JITFunction", "jit"]
@@ -135,7 +136,7 @@ class _Family:
         self.sizes: Callable[..., tuple[int, ...]] = eval(f"lambda args: ({''.join(reads)})", {"stride": _stride})
 
 
-class JITFunction:
+class JITFunction(copying.Shared):
     """What `tilec.jit` makes. Calling a factory returns a kernel; calling an eager function runs one."""
 
     def __init__(self, func: Callable[..., Any], options: Mapping[str, Any], definition: Definition | None) -> None:
@@ -158,6 +159,9 @@ class JITFunction:
     def __repr__(self) -> str:
         return f"<tilec {'factory' if self.is_factory else 'function'} {self._name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _jitted, (copying.reference(self.func), self._options)
+
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)
 
@@ -169,6 +173,7 @@ class JITFunction:
     def _loc(self) -> Loc | None:
         return None if self._definition is None else self._definition.loc
 
+    @untraced_call
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         instance, runtime = self._find(args, kwargs)
         kernel = instance.kernel or self._build(instance)
@@ -181,6 +186,7 @@ class JITFunction:
                 raise self._missing(self._eager.runtime_parameters, self._split(*args, **kwargs)[0])
         return kernel(*runtime)
 
+    @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments. An eager function's tensors may be left out, given its sizes by keyword."""
         instance = self._find(args, kwargs)[0]
@@ -382,16 +388,29 @@ def jit(
         "debug_root_path": debug_root_path, "strict": strict, "max_sms": max_sms,
     }  # fmt: skip
 
-    def decorate(function: Callable[..., Any]) -> JITFunction:
-        if isinstance(function, PrimFunc):
-            program = function
-            return JITFunction(lambda: program, options, None)
-        if not callable(function):
-            raise ProgramError(f"jit decorates a function, not {function!r}", None, "Give its options by keyword.")
-        try:
-            definition = Definition(function)
-        except ProgramError:
-            definition = None  # only a factory can do without its source
-        return JITFunction(function, options, definition)
+    return functools.partial(_jitted, options=options) if func is None else _jitted(func, options)
 
-    return decorate if func is None else decorate(func)
+
+@dataclass(frozen=True)
+class _Traced:
+    """The factory of a program that is traced already."""
+
+    program: PrimFunc
+
+    def __call__(self) -> PrimFunc:
+        return self.program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copying.reduced(self.program, _Traced)
+
+
+def _jitted(function: Callable[..., Any], options: Mapping[str, Any]) -> JITFunction:
+    if isinstance(function, PrimFunc):
+        return JITFunction(_Traced(function), options, None)
+    if not callable(function):
+        raise ProgramError(f"jit decorates a function, not {function!r}", None, "Give its options by keyword.")
+    try:
+        definition = Definition(function)
+    except ProgramError:
+        definition = None  # only a factory can do without its source
+    return JITFunction(function, options, definition)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilec.errors import ProgramError, Remark
+from tilec.runtime.dynamo import untraced
 from tilec.runtime.formulas import show
 from tilec.runtime.host import HostCall
 from tilec.runtime.launcher import launcher_source
 from tilec.runtime.runnable import Runnable
 from tilec.runtime.signature import Signature
 from tilec.runtime.supply import TensorSupplyType
+from tilec.runtime.torch_calls import run_visibly
 from tilec.runtime.variants import HOPEFUL, Variants
 from tilec.toolchain.report import Usage
 
@@ -49,6 +51,11 @@ class JITKernel(Runnable):
     def __class_getitem__(cls, _: object) -> type[JITKernel]:
         return cls
 
+    def _labels(self) -> dict[str, Any]:
+        names = ("prim_func", "config", "latency", "ref_latency", "tuning", "_keywords")
+        return {name: getattr(self, name) for name in names}
+
+    @untraced
     def interpret(
         self,
         *args: Any,
@@ -60,9 +67,13 @@ class JITKernel(Runnable):
 
         With `block`, only that block runs, and the result is its tiles by name. `trap_nan` stops at the first NaN.
         """
-        call = HostCall(self._signature, args, memory)
-        tiles = call.interpret({"block": block, "trap_nan": trap_nan})
-        return call.result() if block is None else tiles
+
+        def run(plain: tuple[Any, ...]) -> Any:
+            call = HostCall(self._signature, plain, memory)
+            tiles = call.interpret({"block": block, "trap_nan": trap_nan})
+            return call.result() if block is None else tiles
+
+        return run_visibly(self._signature, run, args)
 
     def explain(self) -> Explanation:
         """Layouts, instructions, bank conflicts, memory, roles, registers and decisions, for aligned arguments."""

@@ -1,0 +1,97 @@
+"""`copy` and `pickle` of kernels and jit functions, which a model may hold among its attributes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import tilec
+from tilec.errors import TilecError
+from tilec.runtime import shipping
+
+if TYPE_CHECKING:
+    from tilec.runtime.signature import Signature
+    from tilec.runtime.variants import Builds
+
+
+class Shared:
+    """Code, which a deep copy shares with its original as it does a Python function."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+
+class Kernel(Shared):
+    """A pickle holds its program and its builds, and nothing that belongs to this process or its cards."""
+
+    _signature: Signature
+    _variants: Builds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        signature = copy.copy(self._signature)
+        signature._solvers = {}  # generated functions
+        return reduced((type(self), signature, self._variants, self._labels()), _kernel)
+
+    def _labels(self) -> dict[str, Any]:
+        """The attributes that a pickle holds besides."""
+        return {}
+
+
+def reduced(value: object, rebuild: Callable[[Any], object]) -> tuple[Any, ...]:
+    """A result for `__reduce__` that unpickles as `rebuild(value)`. The value may hold IR, which releases change."""
+    return _unpickled, (tilec.__version__, shipping.dumps((rebuild, value)))
+
+
+def _unpickled(version: str, payload: bytes) -> object:
+    if version != tilec.__version__:
+        problem = f"this kernel was pickled by tilec {version}, and this is tilec {tilec.__version__}"
+        raise TilecError(problem, None, "Load it with that release. kernel.export(path) writes what later ones open.")
+    rebuild, value = pickle.loads(payload)
+    return rebuild(value)
+
+
+def _kernel(parts: tuple[Any, ...]) -> object:
+    from tilec.runtime.runnable import Runnable
+
+    kind, signature, variants, labels = parts
+    kernel = object.__new__(kind)
+    Runnable.__init__(kernel, signature, variants)
+    vars(kernel).update(labels)
+    return kernel
+
+
+class ByName:
+    """Unpickles as a function that its decorators have replaced in its module, where pickle would not find it."""
+
+    def __init__(self, *path: Any) -> None:
+        self._path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _decorated, self._path
+
+
+def reference(function: Callable[..., Any]) -> object:
+    """What to pickle for a function that may be decorated."""
+    module, name = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
+    held: Any = sys.modules.get(module or "")
+    for part in name.split("."):
+        held = getattr(held, part, None)
+    depth = 0
+    while held is not None and held is not function:
+        held = getattr(held, "__wrapped__", None)
+        depth += 1
+    return ByName(module, name, depth) if held is function and depth else function
+
+
+def _decorated(module: str, name: str, depth: int) -> Any:
+    return functools.reduce(getattr, [*name.split("."), *["__wrapped__"] * depth], importlib.import_module(module))

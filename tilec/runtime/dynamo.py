@@ -1,0 +1,57 @@
+"""Keeps `torch.compile` out of tilec's own Python: it breaks its graph at a kernel, and runs the call as it is."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """`torch.compiler.disable` for a function that may be defined before torch is imported, or without it."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules:
+            return sys.modules["torch"].compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, _never_inlined(call))
+
+
+def untraced_call(method: Function) -> Function:
+    """The same for a class's `__call__`, which cannot afford a wrapper: once torch is there, its code is marked."""
+
+    @functools.wraps(method)
+    def until_torch_is_imported(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch" in sys.modules:
+            untraced(_unwrap)(type(self), method)
+        return method(self, *args, **kwargs)
+
+    if "torch" in sys.modules:
+        _skip_frames(method)
+        return _never_inlined(method)
+    _never_inlined(method)
+    return cast(Function, _never_inlined(until_torch_is_imported))
+
+
+def _unwrap(kind: type, method: Callable[..., Any]) -> None:
+    _skip_frames(method)
+    for owner in kind.__mro__:
+        if getattr(vars(owner).get("__call__"), "__wrapped__", None) is method:
+            owner.__call__ = method  # type: ignore[method-assign]
+
+
+def _never_inlined(function: Function) -> Function:
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def _skip_frames(function: Callable[..., Any]) -> None:
+    """After a graph break, torch would compile the function's frame, and those of all that it calls."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

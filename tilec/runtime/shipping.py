@@ -1,0 +1,75 @@
+"""Turns traced programs and built kernels into bytes, for other processes.
+
+None of the user's Python travels, so it does not matter where a kernel was defined, or what it closes over.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import io
+import pickle
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tilec.ir import launch, map_updates
+from tilec.ir.expr import Const, Load, Op, Sum, Var, as_expr
+from tilec.layout.shared import SharedLayout
+from tilec.layout.tmem import TmemLayout
+
+# The compiler and the runtime know these by their identity.
+_UNIQUE = {
+    value: (module.__name__, name)
+    for module in (launch, map_updates)
+    for name, value in vars(module).items()
+    if isinstance(value, Var)
+}
+_LOCK = type(threading.RLock())
+
+
+def dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Formula:
+    """A layout's function, as the expression that it computes."""
+
+    indices: tuple[Var, ...]
+    result: Any  # an expression, or a tuple of them
+
+    def __call__(self, indices: Sequence[Any]) -> Any:
+        values = dict(zip(self.indices, map(as_expr, indices), strict=True))
+        if isinstance(self.result, tuple):
+            return tuple(as_expr(each).substitute(values) for each in self.result)
+        return as_expr(self.result).substitute(values)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Expressions are built anew, since their hashes hold addresses."""
+        match value:
+            case Var() if value in _UNIQUE:
+                return _attribute, _UNIQUE[value]
+            case Var():
+                return Var, (value.name, value.dtype, value.lo, value.hi, value.multiple)
+            case Const():
+                return Const, (value.value, value.dtype)
+            case Sum():
+                return Sum, (dict(zip(value.args, value.factors, strict=True)), value.offset, value.dtype)
+            case Op():
+                return Op, (value.name, value.args, value.dtype, value.mode)
+            case Load():
+                return Load, (value.buffer, value.args)
+            case SharedLayout() | TmemLayout() if value.formula and not isinstance(value.formula, _Formula):
+                indices = tuple(Var.counter("index", extent) for extent in value.shape)
+                traced = dataclasses.replace(value, formula=_Formula(indices, value.formula(indices)))
+                return type(value), tuple(getattr(traced, part.name) for part in dataclasses.fields(traced))
+        return (threading.RLock, ()) if isinstance(value, _LOCK) else NotImplemented
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
