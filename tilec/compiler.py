@@ -12,6 +12,7 @@ from typing import Any
 from tilec.backends.calls import Helper
 from tilec.backends.cuda.names import identifier
 from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
+from tilec.backends.float_rules import FloatRules
 from tilec.backends.lowering import Lowered, lower
 from tilec.errors import Remarks, ResourceError
 from tilec.hardware.registers import with_producer
@@ -89,11 +90,12 @@ def compile_program(
     for name in options.ignored:
         remarks.declined("option", program.loc, f"{name} has no effect in tilec")
     helpers: dict[str, Helper] = {}
+    floats = FloatRules.of(program, options)
     sources, launches, layouts, fallbacks = [], list[Launch](), list[tuple[str, str]](), []
     for number, kernel in enumerate(program.kernels):
         new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
         plan, context = schedule_that_fits(new_context, options)
-        lowered = lower(plan, context)
+        lowered = floats.apply(lower(plan, context))
         if watch:
             lowered = watch(plan, lowered, context)
         suffix = f"_{number}" * (number > 0)
@@ -104,7 +106,7 @@ def compile_program(
         fallbacks.append(_step_back(plan, context))
         remarks = Remarks([*remarks, *context.remarks])
 
-    flags = ("-std=c++17", *["--use_fast_math"] * options.fast_math, *options.compile_flags)
+    flags = ("-std=c++17", *floats.flags)
     preludes = [text for kernel in program.kernels for text in kernel.prelude]
     source = print_file(sources, helpers, preludes, target, flags)
     fallback = next(filter(None, fallbacks), None)

@@ -19,7 +19,8 @@ SAVED_STAGES = {".cu": "cuda", ".ptx": "ptx", ".sass": "sass", ".ir": "ir"}
 _BUILT = ("cuda", "ptx", "sass")  # each is made from the one before
 # A saved file's own flags are obeyed only if they cannot name a program or a path.
 _PLAIN_FLAG = re.compile(
-    r"--use_fast_math|-std=c\+\+\d+|-O\d|-D\w+(=\w*)?|--?maxrregcount=\d+|--ptxas-options=--register-usage-level=\d+"
+    r"--use_fast_math|--fmad=false|-std=c\+\+\d+|-O\d|-D\w+(=\w*)?|--?maxrregcount=\d+"
+    r"|--ptxas-options=--register-usage-level=\d+"
 )
 _SEEN_ELSEWHERE = ("gemm", "swizzle", "registers", "banks", "spills")  # remarks that repeat a fact
 

@@ -17,13 +17,14 @@ from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.loops import coordinates
 from tilec.frontend.scalar import Scalar, apply, binary, convert, converted, is_scalar, operand, to_expr, unify
 from tilec.ir import expr as ir
+from tilec.ir.exact import exact as marked_exact
 from tilec.ir.expr import FOLD_INTEGER, Const, Expr, Load
 
 __all__ = [
     "Cast", "__cos", "__exp", "__exp2", "__exp10", "__ffs", "__fns", "__log", "__log2", "__log10", "__sigmoid", "__sin",
     "__tan", "__tanh", "abs", "acos", "align_up", "asin", "atan", "atan2", "bitwise_and", "bitwise_not", "bitwise_or",
-    "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dp4a", "erf", "exp",
-    "exp2", "exp10", "fast_rcp", "floor", "floordiv", "floormod", "fmod", "ieee_add", "ieee_fdiv", "ieee_fmaf",
+    "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dp4a", "erf", "exact",
+    "exp", "exp2", "exp10", "fast_rcp", "floor", "floordiv", "floormod", "fmod", "ieee_add", "ieee_fdiv", "ieee_fmaf",
     "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub", "index_to_coordinates", "infinity", "isfinite",
     "isinf", "isnan", "log", "log1p", "log2", "log10", "max", "max_value", "min", "min_value", "nearbyint", "popcount",
     "pow", "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "sqrt", "tan",
@@ -223,6 +224,12 @@ ieee_fmaf = named("ieee_fmaf", lambda x, y, z, rounding_mode="rn": _ieee("ieee_f
 ieee_frcp = named("ieee_frcp", lambda x, rounding_mode="rn": _ieee("ieee_rcp", rounding_mode, x))
 ieee_fsqrt = named("ieee_fsqrt", lambda x, rounding_mode="rn": _ieee("ieee_sqrt", rounding_mode, x))
 ieee_frsqrt = named("ieee_frsqrt", lambda x: _ieee("ieee_rsqrt", "rn", x))
+
+
+@operation
+def exact(value: Any) -> Any:
+    """`value`, with each float operation in it rounded on its own and at full precision, even under fast math."""
+    return value if isinstance(value, numbers.Number) else Scalar(marked_exact(to_expr(value)))
 
 
 @operation

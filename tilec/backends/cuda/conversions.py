@@ -10,7 +10,7 @@ from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS
 from tilec.hardware.mma import PTX_TYPES
 from tilec.ir.expr import Expr, cast, op
 
-_PTX_ROUNDING = {"": "rn", "rn": "rn", "rz": "rz", "ru": "rp", "rd": "rm"}
+PTX_ROUNDING = {"": "rn", "rn": "rn", "rz": "rz", "ru": "rp", "rd": "rm"}
 _TO_INTEGER = {"rn": "nearbyint", "ru": "ceil", "rd": "floor"}
 _CUDA_NAMES = {
     t.int32: "int",
@@ -124,7 +124,7 @@ def spelled_out(value: Expr, dtype: t.DType, mode: str) -> Expr | None:
     if dtype in NARROW_FLOATS:
         is_exact = source is t.float32 or (not source.is_float and max(-value.lo, value.hi) <= 1 << 24)
         wide = cast(value, t.float32) if is_exact else _rounded_to_odd(source)(value, dtype=t.float32)
-        if mode not in _PTX_ROUNDING or (narrow := _narrow(dtype, _PTX_ROUNDING[mode])) is None:
+        if mode not in PTX_ROUNDING or (narrow := _narrow(dtype, PTX_ROUNDING[mode])) is None:
             raise ValueError(f'the hardware does not round to {dtype} in mode "{mode}"')
         return narrow(wide, dtype=dtype)
     if source.is_float and not dtype.is_float and mode in _TO_INTEGER:

@@ -6,11 +6,15 @@ import functools
 
 from tilec import dtypes as t
 from tilec.backends.calls import Helper, helper
+from tilec.backends.cuda.conversions import PTX_ROUNDING
 from tilec.ir.expr import Expr, Op, cast, const, op, reinterpret
 
 _C_NAMES = {"abs": "fabs", "min": "fmin", "max": "fmax", "round_away": "round"}
 _FAST = {"exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan"}  # nvcc has an intrinsic for each
-_APPROXIMATIONS = {"exp2": "ex2.approx.ftz.f32", "rcp": "rcp.approx.ftz.f32", "tanh": "tanh.approx.f32"}
+_APPROXIMATIONS = {
+    "exp2": "ex2.approx.ftz.f32", "log2": "lg2.approx.ftz.f32", "rcp": "rcp.approx.ftz.f32",
+    "sqrt": "sqrt.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32", "tanh": "tanh.approx.f32",
+}  # fmt: skip
 _FLOOR_DIVISION = {
     "floordiv": helper(
         "template <class T> DEVICE T floor_div(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }"
@@ -48,21 +52,32 @@ def _float_call(node: Op) -> Expr:
             return op("div", 1, x) if plain == "rcp" else op(plain, x)
         if plain == "sigmoid":
             return op("fast_rcp", 1 + op("fast_exp", -x))
-        return (Helper(f"__{plain}f") if plain in _FAST else _approximation(plain))(x, dtype=dtype)
+        return (Helper(f"__{plain}f") if plain in _FAST else approximation(plain))(x, dtype=dtype)
     if name == "ieee_rsqrt":
         return op("rsqrt", x) if is_double else Helper("__frsqrt_rn")(x, dtype=dtype)
     if name.startswith("ieee_"):
         plain = name.removeprefix("ieee_")
-        stem = ("fma" if is_double else "fmaf") if plain == "fma" else "fd"[is_double] + plain
-        return Helper(f"__{stem}_{node.mode or 'rn'}")(*args, dtype=dtype)
+        return _rounded_once(plain, node.mode or "rn", len(args), is_double)(*args, dtype=dtype)
     return Helper(_C_NAMES.get(name, name) + ("" if is_double else "f"))(*args, dtype=dtype)
 
 
 @functools.cache
-def _approximation(name: str) -> Helper:
+def approximation(name: str) -> Helper:
     return helper(
         f'DEVICE float approximate_{name}(float x) {{ asm("{_APPROXIMATIONS[name]} %0, %0;" : "+f"(x)); return x; }}'
     )
+
+
+@functools.cache
+def _rounded_once(name: str, mode: str, arity: int, is_double: bool) -> Helper:
+    """In PTX, since fast math makes nvcc's own float32 intrinsics flush subnormal numbers to zero."""
+    if is_double:
+        return Helper(f"__{name if name == 'fma' else 'd' + name}_{mode}")
+    parameters = ", ".join(f"float {x}" for x in "abc"[:arity])
+    instruction = f"{name}.{PTX_ROUNDING[mode]}.f32 " + ", ".join(f"%{n}" for n in range(arity + 1))
+    inputs = ", ".join(f'"f"({x})' for x in "abc"[:arity])
+    body = f'float y; asm("{instruction};" : "=f"(y) : {inputs}); return y;'
+    return helper(f"DEVICE float ieee_{name}_{mode}({parameters}) {{ {body} }}")
 
 
 def _integer_call(node: Op) -> Expr:
