@@ -28,7 +28,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
 from tilec.ir.journal import Journal
 from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
-from tilec.ir.program import Program
+from tilec.ir.program import Kernel, Program
 from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
@@ -116,7 +116,7 @@ def compile_program(
 def context_for(
     program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS, journal: bool = False
 ) -> Context:
-    kernel = program.kernels[number]
+    kernel = _with_overlaps(program.kernels[number], program, facts)
     if kernel.threads > MAX_THREADS:
         raise ResourceError(
             f"the block has {kernel.threads} threads; a GPU allows {MAX_THREADS}", kernel.loc, "Use fewer threads."
@@ -132,6 +132,16 @@ def context_for(
     tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
     kept = Journal() if journal else None
     return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles, journal=kept)
+
+
+def _with_overlaps(kernel: Kernel, program: Program, facts: Facts) -> Kernel:
+    """As if the kernel had declared the call's overlaps. A pointer may overlap any tensor that is so declared."""
+    if not facts.overlaps:
+        return kernel
+    used = touched(kernel.body)
+    pairs = ([x for at in pair if isinstance(x := program.params[at], Buffer)] for pair in facts.overlaps)
+    shared = (tensor for pair in pairs if all(tensor in used for tensor in pair) for tensor in pair)
+    return replace(kernel, may_alias=kernel.may_alias.union(shared))
 
 
 def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:

@@ -56,3 +56,4 @@ class Facts:
     # An empty tensor counts as misaligned, so the sizes of an aligned one are positive.
     alignments: tuple[tuple[int, int], ...] = ()  # (position in Program.params, bytes), if less than 16
     divisors: tuple[tuple[int, int], ...] = ()  # (position in Compiled.hoped_divisors, greatest common divisor)
+    overlaps: tuple[tuple[int, int], ...] = ()  # pairs of positions in Program.params, whose memory may be shared

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tilec.dtypes import DType, lookup, lookup_coded
 from tilec.errors import ArgumentError
 
 HOST = -1
+_ANY_ADDRESS = 256  # aligned, and not null
 _DLPACK_HOST_KINDS = (1, 3)  # plain and pinned
 _DLPACK_GPU_KINDS = (2, 13)  # device and managed
 _DLPACK_NAMES = {
@@ -42,6 +44,12 @@ class Array:
     @property
     def is_empty(self) -> bool:
         return 0 in self.shape
+
+    @property
+    def element_bytes(self) -> int:
+        """Read from the type's name, since a tensor that is passed as a pointer may be of any."""
+        bits = re.search(r"\d+", self.dtype)
+        return max(int(bits[0]) // 8, 1) if bits else 1
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -76,7 +84,7 @@ def is_tensor(value: object) -> bool:
 
 def outline(value: Any) -> Array:
     """A row-major, aligned tensor of the same shape and type, with no memory."""
-    return Array(0, tuple(value.shape), row_major(value.shape), str(value.dtype), 0, None)
+    return Array(_ANY_ADDRESS, tuple(value.shape), row_major(value.shape), str(value.dtype), 0, None)
 
 
 def device_of(value: Any, name: str) -> int:
@@ -105,6 +113,8 @@ def describe(value: Any, name: str, device: int, stream: int | None) -> Array:
     if is_traced(value):
         return outline(value)
     try:
+        if is_torch(value):
+            require_storage(value, name)
         if device == HOST:
             array = _as_numpy(value)
             return _from_numpy_like(array, array.__array_interface__["data"][0], device, name)
@@ -116,6 +126,15 @@ def describe(value: Any, name: str, device: int, stream: int | None) -> Array:
         return _from_capsule(value.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM), device)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"the memory of `{name}` cannot be reached: {error}") from None
+
+
+def require_storage(tensor: Any, name: str) -> None:
+    """torch lets a storage be freed or shrunk under its views, as sharded training does with parameters."""
+    if elements := reach(tensor.shape, tensor.stride()):
+        needed, held = (tensor.storage_offset() + elements) * tensor.element_size(), tensor.untyped_storage().nbytes()
+        if held < needed:
+            problem = f"`{name}` needs {needed:,} bytes of its storage, which has only {held:,}"
+            raise ArgumentError(problem, None, "The storage was freed or resized. Restore it before the call.")
 
 
 def _from_numpy_like(array: Any, address: int, device: int, name: str) -> Array:

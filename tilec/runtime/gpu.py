@@ -11,6 +11,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.ir.launch import COUNTER_SLOT, Launch
 from tilec.runtime import driver
+from tilec.runtime.arrays import require_storage
 from tilec.runtime.frameworks import Framework
 from tilec.runtime.functions import Function, launch_config, load_function
 from tilec.runtime.plan import Geometry, MapArgument, Plan, Step, scalar_bytes
@@ -47,6 +48,7 @@ class GpuPlan:
         self._plan, self._variants, self._framework, self._card = plan, variants, framework, driver.device(device)
         signature = plan.signature
         self._buffers = [*(param for param in signature.inputs if isinstance(param, Buffer)), *signature.allocated]
+        self._tensors = [(at, param.name) for at, param in enumerate(signature.inputs) if param in signature.touched]
         self.device = device
         self.allocators = self._allocators(plan.geometries)
         self.prepared: dict[Key, tuple[Prepared, ...]] = {}
@@ -58,11 +60,17 @@ class GpuPlan:
             for launch in self.prepared.get(key) or self.prepare(key):
                 driver.call("cuLaunchKernelEx", *launch[:3], 0)
 
-    def prepare(self, key: Key) -> Iterable[Prepared]:
-        """Launches that take a counter or scratch memory never enter `prepared`, and so come here on every call."""
+    def prepare(self, key: Key, unchecked: Sequence[Any] = ()) -> Iterable[Prepared]:
+        """Launches that take a counter or scratch memory never enter `prepared`, and so come here on every call.
+
+        `unchecked` are the arguments of a call that found this plan by its layout. Its key ends with the sizes of their
+        storages.
+        """
         if bound := self._unfinished.get(key):
             return self._finish(bound)
-        addresses = dict(zip(self._buffers, key[1:], strict=True))
+        for position, name in self._tensors if unchecked else ():
+            require_storage(unchecked[position], name)
+        addresses = dict(zip(self._buffers, key[1:], strict=False))
         variant, steps = self._plan.steps(addresses, self._resident_blocks)
         bound = [
             _Bound(

@@ -32,7 +32,7 @@ def launch(args):
     if plan is None:
         return general(args, layout)
 {allocations}    key = (current_stream(plan.device), {addresses})
-    for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key):
+    for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key, args):
         status, = launch_kernel(config, function, parameters, 0)
         if status:
             plan.retry(config, function, parameters)
@@ -43,7 +43,7 @@ def launch(args):
 def launcher_source(signature: Signature) -> str:
     names = [f"arg{position}" for position in range(len(signature.inputs))]
     made = [f"new{position}" for position in range(len(signature.allocated))]
-    layout, addresses = [], []
+    layout, addresses, storages = [], [], []
     for name, param in zip(names, signature.inputs, strict=True):
         if isinstance(param, Var):
             layout.append(_scalar_key(name, param, signature))
@@ -53,19 +53,22 @@ def launcher_source(signature: Signature) -> str:
         optional = param not in signature.touched
         layout.append(f"None if {name} is None else ({parts})" if optional else parts)
         addresses.append(f"0 if {name} is None else {name}.data_ptr()" if optional else f"{name}.data_ptr()")
+        if not optional:  # a storage that has shrunk may lie where a whole one did
+            storages.append(f"{name}.untyped_storage().nbytes()")
     returned = made[: len(signature.outputs)]
     return _TEMPLATE.format(
         names=", ".join(names),
         layout="".join(f"\n            {part}," for part in layout),
         allocations="".join(f"    {name} = plan.allocators[{i}]()\n" for i, name in enumerate(made)),
-        addresses=", ".join(addresses + [f"{name}.data_ptr()" for name in made]),
+        addresses=", ".join(addresses + [f"{name}.data_ptr()" for name in made] + storages),
         result=f"[{', '.join(returned)}]" if len(returned) > 1 else "".join(returned) or "None",
     )
 
 
 def _scalar_key(name: str, param: Var, signature: Signature) -> str:
     if param in signature.program.pointers:
-        return f"{name} if {name} is None or type({name}) is int else ({name}.data_ptr(), {name}.get_device())"
+        pointee = f"{name}.data_ptr(), {name}.get_device(), {name}.untyped_storage().nbytes()"
+        return f"{name} if {name} is None or type({name}) is int else ({pointee})"
     return f"float_bytes({name})" if param.dtype.is_float else f"index({name})"  # as floats, 0.0 and -0.0 are equal
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilec.dtypes import DType
-from tilec.errors import ArgumentError, ResourceError
+from tilec.errors import ArgumentError, ProgramError, ResourceError
 from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
 from tilec.hardware.tensor_maps import MapArguments
 from tilec.ir.buffer import Buffer
@@ -17,6 +17,8 @@ from tilec.ir.expr import Var
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS, Launch, TensorMapSpec
 from tilec.ir.map_updates import LAUNCHED_BLOCKS
 from tilec.options import Facts
+from tilec.runtime.aliasing.overlaps import Overlaps
+from tilec.runtime.aliasing.verdicts import SEPARATE, require_no_repeat
 from tilec.runtime.formulas import Number, evaluate, evaluate_all
 from tilec.runtime.signature import Call, Signature
 from tilec.runtime.variants import Builds, Variant
@@ -24,6 +26,7 @@ from tilec.runtime.variants import Builds, Variant
 _SIMULATED_CLUSTERS = 2  # few, so that the blocks of a small test loop over several tiles
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+Pairs = tuple[tuple[int, int], ...]  # as in Facts
 # How many of a launch's blocks run at once; None in a simulation that names no limit.
 Residency = Callable[[Variant, Launch], int | None]
 
@@ -67,18 +70,41 @@ class Plan:
             for position, (variable, hoped) in enumerate(variants.hopeful.hoped_divisors)
             if (divisor := math.gcd(int(call.values.get(variable, 0)), hoped)) < hoped
         )
-        self._steps: dict[tuple[tuple[int, int], ...], tuple[Variant, Sequence[Step]]] = {}
+        self._passed = [buffer for _, buffer, is_empty in self._used if buffer in call.arrays and not is_empty]
+        self._overlaps = Overlaps(signature, call)
+        for tensor, strides in self._overlaps.repeating():
+            require_no_repeat(signature.program, tensor, strides, self._overlaps.values)
+        self._steps: dict[tuple[Pairs, Pairs], tuple[Variant, Sequence[Step]]] = {}
 
     def facts(self, addresses: Mapping[Buffer, int]) -> Facts:
+        """Those of a call whose arguments do not overlap."""
         return Facts(tuple(self._short_alignments(addresses)), self._divisors)
 
     def steps(self, addresses: Mapping[Buffer, int], resident_blocks: Residency) -> tuple[Variant, Sequence[Step]]:
-        alignments = tuple(self._short_alignments(addresses))
-        if alignments not in self._steps:
-            variant = self._variants.get(Facts(alignments, self._divisors))
+        for buffer in self._passed:
+            if not addresses[buffer]:
+                raise self.signature.error(f"`{buffer.name}` is not empty, but its address is null")
+        key = tuple(self._short_alignments(addresses)), self._overlapping(addresses)
+        if key not in self._steps:
+            variant = self._variant(*key)
             steps = (self._step(variant, launch, resident_blocks) for launch in variant.compiled.launches)
-            self._steps[alignments] = variant, [step for step in steps if step]
-        return self._steps[alignments]
+            self._steps[key] = variant, [step for step in steps if step]
+        return self._steps[key]
+
+    def _overlapping(self, addresses: Mapping[Buffer, int]) -> Pairs:
+        position = self.signature.program.params.index
+        found = filter(self._variants.needs_variant, self._overlaps.at(addresses))
+        return tuple([(position(overlap.first), position(overlap.second)) for overlap in found])
+
+    def _variant(self, alignments: Pairs, overlaps: Pairs) -> Variant:
+        try:
+            return self._variants.get(Facts(alignments, self._divisors, overlaps))
+        except (ProgramError, ResourceError) as error:
+            if not overlaps:
+                raise
+            params = self.signature.program.params
+            names = " and ".join(dict.fromkeys(f"`{params[at].name}`" for pair in overlaps for at in pair))
+            raise self.signature.error(f"{names} share memory, and then {error.message}", SEPARATE) from error
 
     def _short_alignments(self, addresses: Mapping[Buffer, int]) -> Iterator[tuple[int, int]]:
         for position, buffer, is_empty in self._used:

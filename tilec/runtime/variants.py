@@ -24,6 +24,8 @@ from tilec.hardware.targets import Target
 from tilec.ir.launch import Compiled
 from tilec.ir.program import Program
 from tilec.options import Facts, Options
+from tilec.runtime.aliasing.overlaps import Overlap
+from tilec.runtime.aliasing.verdicts import needs_variant
 from tilec.runtime.driver import Device
 from tilec.toolchain.nvcc import Binary, CrashError, build
 from tilec.toolchain.tools import MissingToolError
@@ -95,6 +97,9 @@ class Builds(Protocol):
 
     def get(self, facts: Facts) -> Variant: ...
 
+    def needs_variant(self, overlap: Overlap) -> bool:
+        """Whether the overlap belongs among the facts. Raises if no variant can give the serial result."""
+
     def cubin_for(self, variant: Variant, card: Device) -> bytes: ...
 
     def arch_for(self, card: Device) -> str:
@@ -149,6 +154,9 @@ class Variants:
                 self._announce((*variant.compiled.remarks, *remarks, *variant.losses()))
                 self._built[facts] = variant
             return self._built[facts]
+
+    def needs_variant(self, overlap: Overlap) -> bool:
+        return needs_variant(self.program, overlap, self.options.insert_barriers)
 
     @property
     def built(self) -> list[Facts]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -224,6 +225,7 @@ class _Body:
     def __init__(self, kernel: Entry) -> None:
         self._kernel, self._arguments = kernel, c_arguments(kernel)
         self._named: dict[str, _Code] = {}
+        self._in_place: list[list[str]] = []
         self._floats = {arg["name"]: BY_NAME[arg["dtype"]] for arg in self._arguments if _is_real(arg)}
 
     def _declare(self, name: str, value: _Code) -> str:
@@ -235,8 +237,10 @@ class _Body:
         return "{" + ", ".join(_code(formula, self._named).text for formula in formulas) + "}"
 
     def _span(self, tensor: Entry) -> str:
-        axes = f"{self._list(tensor['shape'])}, {self._list(tensor.get('strides', ()))}"
-        return f"call.span({_text(tensor['name'])}, {BY_NAME[tensor['dtype']].bytes}, {axes})"
+        return f"call.span({_text(tensor['name'])}, {BY_NAME[tensor['dtype']].bytes}, {self._axes(tensor)})"
+
+    def _axes(self, tensor: Entry) -> str:
+        return f"{self._list(tensor.get('shape', ()))}, {self._list(tensor.get('strides', ()))}"
 
     def _allocate(self, tensors: Sequence[Entry]) -> Iterator[str]:
         return (self._declare(tensor["name"], _Code(f"call.allocate({self._span(tensor)})")) for tensor in tensors)
@@ -277,6 +281,28 @@ class _Body:
                 address, size = self._named[arg["name"]].text, BY_NAME[arg["dtype"]].bytes
                 value = f"call.alignment({_text(arg['name'])}, {address}, {size}, {self._span(arg)})"
                 yield f"const Whole alignment_{address} __attribute__((unused)) = {value};"
+        yield from self._overlap_checks()
+
+    def _overlap_checks(self) -> Iterator[str]:
+        """Defines an `in_place_N` for each pair that some variant takes as one tensor, and refuses other overlaps."""
+        used = [arg for arg in self._arguments if arg["kind"] != "scalar" and arg["access"] != "none"]
+        footprints = {arg["name"]: f"footprint_{self._named[arg['name']].text}" for arg in used}
+        for arg in used:
+            name, size = arg["name"], BY_NAME[arg["dtype"]].bytes if arg["kind"] == "tensor" else 0
+            fields = f"{self._named[name].text}, {size}, {self._axes(arg)}"
+            yield f"const Footprint {footprints[name]} = call.footprint({_text(name)}, {fields});"
+            if arg["access"] == "write" and "strides" in arg:
+                yield f"call.require_distinct_elements({footprints[name]});"
+        for first, second in itertools.combinations(used, 2):
+            pair = [first["name"], second["name"]]
+            if "write" not in (first["access"], second["access"]) or pair in self._kernel["may_overlap"]:
+                continue
+            both = ", ".join(map(footprints.__getitem__, pair))
+            if any(pair in variant["in_place"] for variant in self._kernel["variants"]):
+                self._in_place.append(pair)
+                yield f"const bool in_place_{len(self._in_place) - 1} = call.is_in_place({both});"
+            elif "tensor" in (first["kind"], second["kind"]):
+                yield f"call.require_apart({both});"
 
     def _needs(self, variant: Entry) -> dict[str, str]:
         """Each of a variant's assumptions as a test, with the words for a call that fails it."""
@@ -285,6 +311,9 @@ class _Body:
             f"alignment_{named[name].text} >= {n}": f"`{name}` must be aligned to {n} bytes, and not be empty"
             for name, n in variant["alignments"].items()
         }
+        for number, pair in enumerate(self._in_place):
+            if pair not in variant["in_place"]:
+                needs[f"!in_place_{number}"] = f"`{pair[0]}` and `{pair[1]}` may be one tensor only if all are aligned"
         multiples = variant["multiples"].items()
         return needs | {
             f"{named[name].text} % {n} == 0": f"`{name}` must be a multiple of {n}" for name, n in multiples

@@ -9,6 +9,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #ifdef __CUDACC__
@@ -67,6 +68,89 @@ struct FloatType {
     if (isinf(value)) return sign | Whole(2 * bias() + 1) << mantissa;
     const int power = exponent(value);
     return sign | ((Whole(power + bias() - 1) << mantissa) + Whole(ldexp(fabs(value), mantissa - power)));
+  }
+};
+
+// The memory of one argument: the axes along which it has several elements. Of a pointer only the first byte is known.
+struct Footprint {
+  struct Axis {
+    Whole stride, last;  // in bytes, and the last index
+  };
+  enum { kMostAxes = 32, kMostTrials = 1 << 16 };
+
+  const char* name;
+  Whole address;
+  int element_bytes, rank;
+  bool is_pointer, is_empty;
+  uint64_t ones;  // a bit for each axis that is left out
+  Axis axes[kMostAxes];
+
+  Whole reach(int sign) const {
+    Whole bytes = 0;
+    for (int axis = 0; axis < rank; ++axis) bytes += greatest(sign * axes[axis].stride, 0) * axes[axis].last;
+    return bytes;
+  }
+
+  // Whether indices exist for which the sum of stride * index lies between low and high. If unsure, it says yes.
+  static bool can_reach(std::vector<Axis> terms, Whole low, Whole high) {
+    std::map<Whole, Whole> merged;
+    for (const Axis& term : terms) {
+      if (term.stride) merged[magnitude(term.stride)] += term.last;
+      if (term.stride < 0) low -= term.stride * term.last, high -= term.stride * term.last;
+    }
+    terms.clear();
+    for (const auto& term : merged) terms.push_back({term.first, term.second});
+    int trials = kMostTrials;
+    return search(terms.data(), (int)terms.size(), low, high, trials);
+  }
+
+  // Tries each index that can serve for the largest stride, which is the last.
+  static bool search(const Axis* terms, int count, Whole low, Whole high, int& trials) {
+    if (!count) return low <= 0 && 0 <= high;
+    const Axis& top = terms[count - 1];
+    Whole below = 0, divisor = top.stride;
+    for (int at = 0; at < count - 1; ++at) {
+      below += terms[at].stride * terms[at].last;
+      for (Whole other = terms[at].stride; other; std::swap(divisor, other)) divisor %= other;
+    }
+    if (floor_div(high, divisor) * divisor < low) return false;
+    const Whole first = greatest(-floor_div(below - low, top.stride), 0);
+    for (Whole index = first; index <= least(floor_div(high, top.stride), top.last); ++index) {
+      const Whole taken = index * top.stride;
+      if (--trials < 0 || search(terms, count - 1, low - taken, high - taken, trials)) return true;
+    }
+    return false;
+  }
+
+  bool shares_elements(const Footprint& other) const {
+    const Whole low = other.address - address - element_bytes + 1, high = other.address - address + other.element_bytes - 1;
+    if (is_empty || other.is_empty || low > reach(1) + other.reach(-1) || high < -reach(-1) - other.reach(1)) return false;
+    std::vector<Axis> terms(axes, axes + rank);
+    for (int axis = 0; axis < other.rank; ++axis) terms.push_back({-other.axes[axis].stride, other.axes[axis].last});
+    return can_reach(terms, low, high);
+  }
+
+  // Two indices of one element first differ along some axis, by 1 or more. Along the later ones they differ either way.
+  bool overlaps_itself() const {
+    for (int axis = 0; axis < rank && !is_empty; ++axis) {
+      std::vector<Axis> terms{{axes[axis].stride, axes[axis].last - 1}};
+      Whole target = -axes[axis].stride;
+      for (int later = axis + 1; later < rank; ++later) {
+        terms.push_back({axes[later].stride, 2 * axes[later].last});
+        target += axes[later].stride * axes[later].last;
+      }
+      if (can_reach(terms, target, target)) return true;
+    }
+    return false;
+  }
+
+  bool is_one_tensor_with(const Footprint& other) const {
+    if (address != other.address) return false;
+    if (is_pointer || other.is_pointer) return true;
+    bool is_alike = element_bytes == other.element_bytes && rank == other.rank && ones == other.ones;
+    for (int axis = 0; is_alike && axis < rank; ++axis)
+      is_alike = axes[axis].stride == other.axes[axis].stride && axes[axis].last == other.axes[axis].last;
+    return is_alike;
   }
 };
 
@@ -190,6 +274,49 @@ class Call {
       fail(TILEC_BAD_ARGUMENT, "`%s` lies at %#llx, which is not aligned for its elements", name,
            (unsigned long long)address);
     return bytes ? address & -address : element_bytes;
+  }
+
+  // `element_bytes` is 0 for a pointer. The tensor's span has been checked, so nothing here overflows.
+  Footprint footprint(const char* name, Whole address, int element_bytes, Wholes shape, Wholes strides) {
+    Footprint made;
+    made.name = name;
+    made.address = address;
+    made.is_pointer = !element_bytes;
+    made.element_bytes = made.is_pointer ? 1 : element_bytes;
+    made.rank = 0;
+    made.ones = 0;
+    made.is_empty = !ok() || !address;
+    for (const Whole extent : shape) made.is_empty |= extent == 0;
+    Whole dense = element_bytes;
+    for (size_t axis = shape.size(); !made.is_empty && axis--; dense *= shape.begin()[axis]) {
+      const Whole stride = strides.size() ? strides.begin()[axis] * element_bytes : dense;
+      if (shape.begin()[axis] == 1)
+        made.ones |= uint64_t(1) << axis % 64;
+      else if (made.rank < Footprint::kMostAxes)
+        made.axes[made.rank++] = {stride, shape.begin()[axis] - 1};
+      else
+        made.is_empty = !fail(TILEC_BAD_ARGUMENT, "`%s` has too many axes", name);
+    }
+    return made;
+  }
+
+  void require_distinct_elements(const Footprint& tensor) {
+    if (tensor.overlaps_itself())
+      fail(TILEC_BAD_ARGUMENT, "`%s` is written, but with these strides several of its elements share memory",
+           tensor.name);
+  }
+
+  void require_apart(const Footprint& a, const Footprint& b) {
+    if (a.shares_elements(b))
+      fail(TILEC_BAD_ARGUMENT, "`%s` and `%s` share memory, and no variant is built for that; pass a copy of one",
+           a.name, b.name);
+  }
+
+  // For two that some variant takes as one tensor. Any other overlap is refused.
+  bool is_in_place(const Footprint& a, const Footprint& b) {
+    if (!a.is_empty && !b.is_empty && a.is_one_tensor_with(b)) return true;
+    require_apart(a, b);
+    return false;
   }
 
   // The thread's own context if it has one, or else the stream's.

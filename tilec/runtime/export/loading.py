@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilec.dtypes import BY_NAME, CODED, int64
 from tilec.errors import NOWHERE, ArgumentError, DeviceError, PerformanceWarning
@@ -16,6 +16,8 @@ from tilec.ir.expr import INF, Var
 from tilec.ir.launch import Compiled, Launch, SharedSpan, TensorMapSpec
 from tilec.ir.program import Program
 from tilec.options import Facts, Options
+from tilec.runtime.aliasing.overlaps import Overlap
+from tilec.runtime.aliasing.verdicts import SEPARATE
 from tilec.runtime.driver import Device
 from tilec.runtime.export.folder import ExportError, damaged, read_folder
 from tilec.runtime.export.formulas import decode
@@ -27,6 +29,9 @@ from tilec.runtime.variants import Variant, require_shared_memory
 from tilec.toolchain.nvcc import Binary
 
 Named = dict[str, Any]  # tensors, scalars and sizes
+_WHAT_MAY_OVERLAP = (
+    "A new export takes one tensor for both if that is safe for all sizes, and any overlap that its program declares."
+)
 
 
 class LoadedKernel(Runnable):
@@ -100,6 +105,13 @@ def _argument(entry: Any, named: Named) -> Any:
     return TensorMapSpec(named[entry["tensor"]], entry["data_type"], *axes, entry["swizzle"], entry["l2_promotion"])
 
 
+class _Stored(NamedTuple):
+    assumed: dict[Buffer | Var, int]
+    in_place: set[tuple[int, int]]
+    slow_paths: list[str]  # that no warning has told of yet
+    variant: Variant
+
+
 class _StoredVariants:
     """A call gets the first variant whose assumptions it meets."""
 
@@ -107,19 +119,37 @@ class _StoredVariants:
         self.target, self._signature = TARGETS[manifest["target"]], signature
         first = manifest["variants"][0]
         hoped = tuple((named[name], divisor) for name, divisor in first["multiples"].items())
-        self._variants: list[tuple[dict[Buffer | Var, int], list[str], Variant]] = []
+        position = {entry["name"]: at for at, entry in enumerate(manifest["parameters"])}
+
+        def pairs(entry: Entry, key: str) -> set[tuple[int, int]]:
+            return {(position[first], position[second]) for first, second in entry.get(key, ())}
+
+        self._may_overlap = pairs(manifest, "may_overlap")
+        self._variants: list[_Stored] = []
         for entry in manifest["variants"]:
             stem, launches = entry["name"], tuple(_launch(launch, named) for launch in entry["launches"])
             compiled = Compiled(files[f"{stem}.kernel.cu"], (), launches, (), (), hoped)
             variant = Variant(Options(), compiled, Binary(files[f"{stem}.ptx"], files[f"{stem}.cubin"], ""))
             assumed = {named[name]: n for name, n in (entry["alignments"] | entry["multiples"]).items()}
             slow_paths = [words for words in entry["slow_paths"] if words not in first["slow_paths"]]
-            self._variants.append((assumed, slow_paths, variant))
-        self.hopeful = self._variants[0][2].compiled
+            self._variants.append(_Stored(assumed, pairs(entry, "in_place"), slow_paths, variant))
+        self.hopeful = self._variants[0].variant.compiled
+
+    def needs_variant(self, overlap: Overlap) -> bool:
+        params, first, second = self._signature.program.params, overlap.first, overlap.second
+        pair = params.index(first), params.index(second)
+        if pair in self._may_overlap or (isinstance(first, Var) and isinstance(second, Var)):
+            return False
+        if overlap.placement.is_in_place and any(pair in stored.in_place for stored in self._variants):
+            return True
+        problem = f"`{first.name}` and `{second.name}` share memory, and this export holds no variant for that"
+        raise self._signature.error(problem, SEPARATE, _WHAT_MAY_OVERLAP)
 
     def get(self, facts: Facts) -> Variant:
         known, unmet = assumptions(self._signature, facts, self.hopeful.hoped_divisors), []
-        for assumed, slow_paths, variant in self._variants:
+        for assumed, in_place, slow_paths, variant in self._variants:
+            if not in_place.issuperset(facts.overlaps):
+                continue
             if not (unmet := [(x, n) for x, n in assumed.items() if known.get(x, 1) % n]):
                 while slow_paths:
                     warnings.warn(slow_paths.pop(0), PerformanceWarning, stacklevel=2)

@@ -12,6 +12,7 @@ from tilec.ir.expr import Var
 from tilec.ir.launch import Launch, TensorMapSpec
 from tilec.options import Facts
 from tilec.runtime.export.formulas import encode
+from tilec.runtime.plan import Pairs
 from tilec.runtime.signature import Signature
 from tilec.runtime.variants import Variant
 
@@ -19,14 +20,22 @@ Entry = dict[str, Any]
 Names = Mapping[Buffer | Var, str]
 
 
-def describe_kernel(signature: Signature, target: str, variants: Sequence[tuple[Facts, Variant]]) -> Entry:
-    """The variants come in order of preference. The first is named "aligned" if it assumes all that one can."""
+def describe_kernel(
+    signature: Signature, target: str, variants: Sequence[tuple[Facts, Variant]], may_overlap: Pairs = ()
+) -> Entry:
+    """The variants come in order of preference. The first is named "aligned" if it assumes all that one can.
+
+    `may_overlap` are the pairs of parameters that can share memory in any way, in every variant.
+    """
     program = signature.program
     names = _named({}, (*program.params, *program.sizes, *program.scratch))
     described = [_variant(signature, facts, variant, names) for facts, variant in variants]
     for number, ((facts, _), entry) in enumerate(zip(variants, described, strict=True)):
         assumes = entry["alignments"] or entry["multiples"]
-        entry["name"] = "aligned" if facts == Facts() else f"partly_aligned_{number}" if assumes else "general"
+        is_aligned = not facts.alignments and not facts.divisors
+        entry["name"] = "aligned" if is_aligned else f"partly_aligned_{number}" if assumes else "general"
+        if facts.overlaps:
+            entry["name"] += "_in_place"
     return {
         "name": program.name,
         "target": target,
@@ -35,8 +44,13 @@ def describe_kernel(signature: Signature, target: str, variants: Sequence[tuple[
         "sizes": [_number(size, names) for size in program.sizes],
         "scratch": [_tensor(buffer, names) for buffer in program.scratch],
         "requires": [{"condition": encode(test, names), "message": words} for test, words, _ in program.requirements],
+        "may_overlap": _pairs(may_overlap, signature, names),
         "variants": described,
     }
+
+
+def _pairs(pairs: Pairs, signature: Signature, names: Names) -> list[list[str]]:
+    return [[names[signature.program.params[at]] for at in pair] for pair in pairs]
 
 
 def assumptions(signature: Signature, facts: Facts, hoped: Sequence[tuple[Var, int]]) -> dict[Buffer | Var, int]:
@@ -94,6 +108,7 @@ def _variant(signature: Signature, facts: Facts, variant: Variant, names: Names)
         "name": "",
         "alignments": {names[x]: n for x, n in assumed.items() if isinstance(x, Buffer)},
         "multiples": {names[x]: n for x, n in assumed.items() if isinstance(x, Var)},
+        "in_place": _pairs(facts.overlaps, signature, names),
         "slow_paths": list(dict.fromkeys(f"{r.topic}: {r.message}" for r in remarks if r.verdict == "slow")),
         "launches": [_launch(launch, _named(names, launch.scratch)) for launch in variant.compiled.launches],
     }
