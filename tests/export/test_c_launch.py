@@ -16,7 +16,7 @@ from tilec.toolchain import tools
 
 HERE = Path(__file__).parent
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wno-overlength-strings", "-Werror"]
-STREAM, A, B, C = 0x77, 0x10000, 0x20000, 0x30000
+STREAM, A, B, C = 0x77, 0x100000, 0x200000, 0x300000
 # Launches what `caller.cc` does, through tilec's own launcher. Outputs are placed where the caller has them.
 PYTHON_CALLER = """
 import json, sys, tilec
@@ -87,6 +87,7 @@ def test_c_launches_exactly_what_python_does(call, exports):
         gemm("aligned", A, 1000),
         gemm("general", A + 2, 70),
         ("mixed", "aligned", (A, 0.1, -7, B, C, 80), [x, None, 0.1, -7, total]),
+        ("mixed", "aligned_in_place", (B, 0.1, -7, B, C, 80), [total, None, 0.1, -7, total]),
     ]
     from_c, all_sizes = [], []
     for name, variant, words, _ in cases:
@@ -106,7 +107,9 @@ def test_c_launches_exactly_what_python_does(call, exports):
     ("words", "card", "status", "complaint"),
     [
         (("gemm", 0, 0, B, C, 8), 90, 1, "gemm_kernel: `A` is null"),
-        (("gemm", 0, A + 1, B, C, 8), 90, 1, "`A` lies at 0x10001, which is not aligned"),
+        (("gemm", 0, A + 1, B, C, 8), 90, 1, "`A` lies at 0x100001, which is not aligned"),
+        (("gemm", 0, A, B, A + 2032, 8), 90, 1, "`A` and `C` share memory"),
+        (("mixed", 0, A, 1, 1, A + 4, C, 8), 90, 1, "`X` and `Total` share memory"),
         (("gemm", 0, A, B, C, -1), 90, 1, "`rows` is -1, outside 0 to 2147483647"),
         (("mixed", 0, A, 1, 13, B, C, 8), 90, 1, "shift is unlucky"),
         (("gemm", 0, A, B, C, 8), 100, 2, "built for sm_90a, and this GPU is sm_100"),

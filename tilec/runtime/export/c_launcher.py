@@ -289,8 +289,8 @@ class _Body:
         footprints = {arg["name"]: f"footprint_{self._named[arg['name']].text}" for arg in used}
         for arg in used:
             name, size = arg["name"], BY_NAME[arg["dtype"]].bytes if arg["kind"] == "tensor" else 0
-            fields = f"{self._named[name].text}, {size}, {self._axes(arg)}"
-            yield f"const Footprint {footprints[name]} = call.footprint({_text(name)}, {fields});"
+            fields = f"{_text(name)}, {self._named[name].text}, {size}, {self._axes(arg)}"
+            yield f"const Footprint {footprints[name]} __attribute__((unused)) = call.footprint({fields});"
             if arg["access"] == "write" and "strides" in arg:
                 yield f"call.require_distinct_elements({footprints[name]});"
         for first, second in itertools.combinations(used, 2):
