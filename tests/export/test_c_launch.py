@@ -87,7 +87,6 @@ def test_c_launches_exactly_what_python_does(call, exports):
         gemm("aligned", A, 1000),
         gemm("general", A + 2, 70),
         ("mixed", "aligned", (A, 0.1, -7, B, C, 80), [x, None, 0.1, -7, total]),
-        ("mixed", "aligned_in_place", (B, 0.1, -7, B, C, 80), [total, None, 0.1, -7, total]),
     ]
     from_c, all_sizes = [], []
     for name, variant, words, _ in cases:

@@ -14,8 +14,9 @@ from tilec.dtypes import DType
 from tilec.hardware.targets import Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import as_int
-from tilec.runtime import driver
+from tilec.runtime import copying, driver, torch_calls
 from tilec.runtime.arrays import HOST, Array, describe, is_cupy, is_jax, is_tensor, is_torch, is_traced
+from tilec.runtime.dynamo import untraced, untraced_call
 from tilec.runtime.formulas import show
 from tilec.runtime.frameworks import CUPY, TORCH, framework_for
 from tilec.runtime.gpu import GpuPlan
@@ -56,21 +57,22 @@ class KernelParam:
         return not self.is_tensor
 
 
-class Runnable:
+class Runnable(copying.Kernel):
     def __init__(self, signature: Signature, variants: Builds) -> None:
         self.last_report: Report | None = None
         """What the latest simulation counted."""
         self._signature, self._variants = signature, variants
         self._plans: dict[Hashable, GpuPlan] = {}
         self._launcher: Launcher | None = None
+        self._enter = torch_calls.entry(self)
 
     def __repr__(self) -> str:
         names = ", ".join(param.name for param in self._signature.inputs)
         return f"<tilec kernel {self._signature.program.name}({names}) for {self.target}>"
 
+    @untraced_call
     def __call__(self, *args: Any) -> Any:
-        launcher = self._launcher
-        return launcher(args) if launcher else self._check_and_run(args, None)
+        return self._enter(args)
 
     def _check_and_run(self, args: tuple[Any, ...], layout: Hashable) -> Any:
         signature = self._signature
@@ -104,6 +106,7 @@ class Runnable:
         plan.run((stream, *given, *map(framework.address, made)))
         return signature.result(made)
 
+    @untraced
     def simulate(
         self,
         *args: Any,
@@ -122,7 +125,6 @@ class Runnable:
         simulated card holds at once; by default a persistent kernel gets two clusters. `strict_tcgen05=False`
         grants tcgen05 the order that other compilers count on.
         """
-        call = HostCall(self._signature, args, memory)
         options = {
             "order": order,
             "seed": seed,
@@ -130,8 +132,13 @@ class Runnable:
             "progress": progress,
             "strict_tcgen05": strict_tcgen05,
         }
-        self.last_report = call.simulate(self._variants, resident_blocks, options)
-        return call.result()
+
+        def run(plain: tuple[Any, ...]) -> Any:
+            call = HostCall(self._signature, plain, memory)
+            self.last_report = call.simulate(self._variants, resident_blocks, options)
+            return call.result()
+
+        return torch_calls.run_visibly(self._signature, run, args)
 
     def tensor_maps(self, *args: Any) -> list[TensorMap]:
         """The tensor maps that a call with these arguments passes. Those of what it would allocate have address 0."""
