@@ -18,6 +18,7 @@ from tilec.runtime import driver
 from tilec.runtime.functions import load_function
 from tilec.sim.syntax import Instruction, read_functions
 from tilec.toolchain import tools
+from tilec.toolchain.file_names import cubin_with_paths
 
 TARGETS = ["sm_80", "sm_90a", "sm_100a"]
 
@@ -202,7 +203,8 @@ def test_the_machine_code_names_the_python_lines_for_a_profiler(target, opcodes,
         nvdisasm = tools.find("nvdisasm")
     except tilec.ToolchainError:
         pytest.skip("needs nvdisasm, from the `sass` extra")
-    (tmp_path / "k.cubin").write_bytes(compiled(target)._variants.hopeful_build.binary.cubin)
+    binary = compiled(target)._variants.hopeful_build.binary
+    (tmp_path / "k.cubin").write_bytes(cubin_with_paths(binary.cubin, binary.paths))  # as the driver gets it
     listing = subprocess.check_output(
         [nvdisasm, "--print-line-info-inline", "--print-code", tmp_path / "k.cubin"], text=True
     )

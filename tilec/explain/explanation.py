@@ -80,6 +80,6 @@ def explain(replay: Replay, binary: Binary | None, remarks: Sequence[Remark]) ->
     return Explanation(
         replay.program.name, replay.program.loc, replay.target.name, options,
         tuple(gather(watched, launch, binary) for watched, launch in launches), tuple(remarks),
-        replay.compiled.source, binary.ptx if binary else None,
+        replay.compiled.source, binary.ptx_with_paths if binary else None,
         frozenset(stmt.loc.file for watched in replay.kernels for stmt in walk(watched.lowered.body)),
     )  # fmt: skip

@@ -49,7 +49,9 @@ def gather(watched: Watched, launch: Launch, binary: Binary | None) -> KernelFac
         rings=tuple(_rings(watched, roles, names)),
         buffers=tuple(_buffers(watched, used, names)),
         operations=tuple(by_line),
-        accesses=tuple(shared_accesses(watched.lowered.body, plan, context, names, binary.ptx if binary else "")),
+        accesses=tuple(
+            shared_accesses(watched.lowered.body, plan, context, names, binary.ptx_with_paths if binary else "")
+        ),
         shared_memory=_spans(plan.storage.spans, watched, names),
         tensor_memory=_spans(plan.storage.columns, watched, names),
         instructions=dict(count_ptx(binary.ptx)[launch.entry].most_common()) if binary else {},

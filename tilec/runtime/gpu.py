@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from tilec.runtime.frameworks import Framework
 from tilec.runtime.functions import Function, launch_config, load_function
 from tilec.runtime.plan import Geometry, MapArgument, Plan, Step, scalar_bytes
 from tilec.runtime.variants import Builds, Variant
+from tilec.toolchain.file_names import cubin_with_paths
 
 _MOST_PREPARED = 1024
 
@@ -118,10 +120,15 @@ class GpuPlan:
 
     def _function(self, variant: Variant, launch: Launch) -> Function:
         cubin = self._variants.cubin_for(variant, self._card)
-        return load_function(self._card, cubin, launch.entry, launch.shared_bytes)
+        return load_function(self._card, _for_profilers(cubin, variant), launch.entry, launch.shared_bytes)
 
     def _resident_blocks(self, variant: Variant, launch: Launch) -> int:
         return self._function(variant, launch).resident_blocks(launch)
+
+
+@functools.lru_cache(maxsize=256)
+def _for_profilers(cubin: bytes, variant: Variant) -> bytes:
+    return cubin_with_paths(cubin, variant.binary.paths)
 
 
 def _keep(cache: dict[Key, Value], key: Key, value: Value) -> Value:

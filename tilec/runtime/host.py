@@ -59,7 +59,7 @@ class HostCall:
         variant, steps = Plan(self._signature, variants, self._call).steps(addresses, in_whole_clusters)
         total = sim.Report()
         for step in steps:
-            report = self._simulate_step(_parse(variant.binary.ptx), step, options)
+            report = self._simulate_step(_parse(variant.binary.ptx_with_paths), step, options)
             total.instructions += report.instructions
             total.warnings += report.warnings
             total.forms |= report.forms

@@ -12,17 +12,16 @@ import shlex
 import signal
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilec.errors import ToolchainError
-from tilec.toolchain import cache, tools
+from tilec.toolchain import cache, file_names, tools
 from tilec.toolchain.report import Usage, parse_report
 
 _log = logging.getLogger("tilec")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _SHOWN_LINES = 20
-_QUOTE_IN_FILE_NAME = re.compile(r"^#line .*\\042.*", re.MULTILINE)  # ptxas cannot parse one, however it is escaped
 # nvcc starts its stages through a shell, and exits as that does.
 _CRASHES = {128 + number for number in (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)}
 
@@ -33,11 +32,16 @@ class CrashError(ToolchainError):
 
 @dataclass(frozen=True)
 class Binary:
-    """One build. `cubin` was assembled from exactly this `ptx`."""
+    """One build. `cubin` was assembled from exactly this `ptx`. Both know files by short names, which `paths` has."""
 
     ptx: str
     cubin: bytes
     log: str
+    paths: file_names.Paths = field(default_factory=dict, compare=False)
+
+    @functools.cached_property
+    def ptx_with_paths(self) -> str:
+        return file_names.ptx_with_paths(self.ptx, self.paths)
 
     @functools.cached_property
     def usage(self) -> dict[str, Usage]:
@@ -46,8 +50,12 @@ class Binary:
 
 def build(source: str, arch: str, flags: Sequence[str] = ()) -> Binary:
     """Builds `source` for an architecture such as "sm_90a", or takes the result from the cache."""
+    source, paths = file_names.without_paths(source)
+    return replace(_cached_build(source, arch, flags), paths=paths)
+
+
+def _cached_build(source: str, arch: str, flags: Sequence[str]) -> Binary:
     nvcc = tools.find("nvcc")
-    source = _QUOTE_IN_FILE_NAME.sub(lambda line: line[0].replace("\\042", "'"), source)
     options = [*_options(arch), *flags]
     if _reads_other_files(source, flags):
         return _run_nvcc(nvcc, source, options)
@@ -62,11 +70,11 @@ def build(source: str, arch: str, flags: Sequence[str] = ()) -> Binary:
 
 def assemble(ptx: str, arch: str) -> Binary:
     """Builds PTX from any compiler. The result is not cached."""
-    return _run_nvcc(tools.find("nvcc"), ptx, _options(arch), "kernel.ptx")
+    return Binary(ptx, *_run_stage(tools.find("nvcc"), ptx, ["-cubin", *_options(arch)], ".ptx", ptx))
 
 
 def _options(arch: str) -> list[str]:
-    return ["-cubin", "-lineinfo", "-Xptxas=-v", f"-gencode=arch=compute_{arch[3:]},code={arch}"]
+    return ["-lineinfo", "-Xptxas=-v", f"-gencode=arch=compute_{arch[3:]},code={arch}"]
 
 
 def _reads_other_files(source: str, flags: Sequence[str]) -> bool:
@@ -75,24 +83,31 @@ def _reads_other_files(source: str, flags: Sequence[str]) -> bool:
     return by_flag or re.search(r"^\s*#\s*include\b", source, re.MULTILINE) is not None
 
 
-def _run_nvcc(nvcc: Path, source: str, options: Sequence[str], file: str = "kernel.cu") -> Binary:
+def _run_nvcc(nvcc: Path, source: str, options: Sequence[str]) -> Binary:
+    """In two stages, between which the PTX loses the folders that nvcc wrote into it."""
+    named = f'#line 1 "{file_names.OWN_NAME}"\n{source}'
+    made, log = _run_stage(nvcc, named, ["-ptx", *options], ".cu", source)
+    ptx = file_names.ptx_without_folders(made.decode(errors="replace"))
+    cubin, report = _run_stage(nvcc, file_names.padded(ptx), ["-cubin", *options], ".ptx", ptx)
+    return Binary(ptx, cubin, log + report)
+
+
+def _run_stage(nvcc: Path, text: str, options: Sequence[str], suffix: str, kept: str) -> tuple[bytes, str]:
+    """What nvcc makes of `text`, and what it prints. After a failure, `kept` is left in a file for the user."""
     try:
         with tempfile.TemporaryDirectory(prefix="tilec-") as name:
             folder = Path(name).resolve()
-            (folder / file).write_text(source, encoding="utf-8")
-            # One run serves both devices: --keep leaves behind the PTX that nvcc hands to ptxas.
-            files = ["--keep", f"--keep-dir={folder}", "-o", f"{folder}/kernel.cubin", f"{folder}/{file}"]
-            command = [str(nvcc), *options, *files]
+            given, made = folder / f"kernel{suffix}", folder / "kernel.out"
+            given.write_text(text, encoding="utf-8")
+            command = [str(nvcc), *options, "-o", str(made), str(given)]
             _log.debug("%s", shlex.join(command))
             status, log = tools.run(command)
+            log = log.replace(f"{folder}/", "")
             if status:
-                raise _failure(nvcc, source, options, status, log.replace(f"{folder}/", ""), Path(file).suffix)
-            if not (ptx_files := list(folder.glob("*.ptx"))):
-                raise ToolchainError(f"nvcc made no PTX with the flags {shlex.join(options)}", None, *log.splitlines())
-            ptx = ptx_files[0].read_text(encoding="utf-8", errors="replace")
-            # nvcc makes file names absolute, even those of notebook cells, which are no paths.
-            ptx = ptx.replace(f'"{folder}/', '"').replace(f'"{os.getcwd()}/<', '"<')
-            return Binary(ptx, (folder / "kernel.cubin").read_bytes(), log)
+                raise _failure(nvcc, kept, options, status, log, suffix)
+            if not made.exists():
+                raise ToolchainError(f"nvcc made nothing with the flags {shlex.join(options)}", None, *log.splitlines())
+            return made.read_bytes(), log
     except OSError as error:
         advice = "Set TMPDIR to a writable folder with some free space."
         raise ToolchainError(f"nvcc's working files could not be handled: {error}", None, advice) from None

@@ -18,6 +18,7 @@ from tilec.runtime.export.folder import Content, write_folder
 from tilec.runtime.export.manifest import assumptions, describe_kernel
 from tilec.runtime.signature import Signature
 from tilec.runtime.variants import HOPEFUL, Variant, Variants
+from tilec.toolchain.file_names import without_paths
 
 
 def export_kernel(signature: Signature, variants: Variants, path: Path, c: bool | str) -> None:
@@ -47,8 +48,8 @@ def export_kernel(signature: Signature, variants: Variants, path: Path, c: bool 
 
 def _files(name: str, variant: Variant) -> dict[str, Content]:
     """The dotted suffix keeps the source apart from a launch function of any name."""
-    binary = variant.binary
-    return {f"{name}.kernel.cu": variant.compiled.source, f"{name}.ptx": binary.ptx, f"{name}.cubin": binary.cubin}
+    source, binary = without_paths(variant.compiled.source)[0], variant.binary
+    return {f"{name}.kernel.cu": source, f"{name}.ptx": binary.ptx, f"{name}.cubin": binary.cubin}
 
 
 def _obstacle(variants: Variants, facts: Facts) -> ProgramError | ResourceError | None:
