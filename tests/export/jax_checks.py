@@ -55,4 +55,37 @@ def check_declared_strides_and_pointers(target, _):
     assert_equal(sums, 2 * a + np.arange(8))
 
 
+@tilec.jit
+def bump(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32")):
+    with T.Kernel(1, threads=64):
+        for i in T.Parallel(64):
+            A[i] += 1
+            B[i] += 10
+
+
+@tilec.jit
+def add_reversed(A: T.Tensor((64,), "float32"), Total: T.Tensor((64,), "float32")):
+    with T.Kernel(2, threads=32) as block:
+        for i in T.Parallel(32):
+            Total[block * 32 + i] += A[63 - block * 32 - i]
+
+
+def check_updates_inside_vmap_and_scan(*_):
+    x, y = integers(3, 64), integers(3, 64, seed=1)
+
+    def thrice(x, y):
+        return jax.lax.scan(lambda pair, _: (tuple(bump(*pair)), None), (x, y), length=3)[0]
+
+    assert_equal(jax.jit(jax.vmap(bump))(x, y), (x + 1, y + 10))
+    assert_equal(jax.jit(jax.vmap(lambda x: thrice(x, x)))(x), (x + 3, x + 30))
+    assert_equal(jax.jit(jax.vmap(add_reversed))(x, y), y + x[:, ::-1])
+
+
+def check_one_array_for_two_parameters_is_two_values(*_):
+    x = integers(64)
+    assert_equal(jax.jit(lambda x: bump(x * 2, x * 2))(x), (2 * x + 1, 2 * x + 10))
+    assert_equal(jax.jit(lambda x: add_reversed(x * 2, x * 2))(x), 2 * (x + x[::-1]))
+    assert_equal(jax.jit(lambda x: add_reversed(x, x), donate_argnums=0)(jax.numpy.array(x)), x + x[::-1])
+
+
 CHECKS = [value for name, value in list(globals().items()) if name.startswith("check_")]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -133,7 +134,9 @@ class _JaxCall:
             for x, each in self._types.items()
         ]
         aliases = {self._passed.index(x): list(self._types).index(x) for x in self._updated}
-        places = " ".join(map(self._place, (*signature.program.params, *signature.program.sizes)))
+        arrays = {**dict(zip(self._passed, stored, strict=True)), **dict(zip(self._types, types, strict=True))}
+        nbytes = {x: math.prod(array.shape) * array.dtype.itemsize for x, array in arrays.items()}
+        places = " ".join(self._place(x, nbytes) for x in (*signature.program.params, *signature.program.sizes))
         results = jax.ffi.ffi_call(name, types, vmap_method="sequential", input_output_aliases=aliases)(
             *stored, places=places
         )
@@ -147,12 +150,14 @@ class _JaxCall:
         divisors = dict(facts.divisors) | {at: 1 for at, (variable, _) in hoped if variable in self._passed}
         return Facts(facts.alignments, tuple(sorted(divisors.items())))
 
-    def _place(self, param: Buffer | Var) -> str:
+    def _place(self, param: Buffer | Var, nbytes: Mapping[Buffer | Var, int]) -> str:
         """In the words of handler.inc."""
         if param in self._types:
-            return f"r{list(self._types).index(param)}"
+            result = f"r{list(self._types).index(param)}:{nbytes[param]}"
+            return f"{result}={self._passed.index(param)}" if param in self._updated else result
         if param in self._passed:
-            return f"{'s' if self._is_scalar(param) else 'a'}{self._passed.index(param)}"
+            operand = self._passed.index(param)
+            return f"s{operand}" if self._is_scalar(param) else f"a{operand}:{nbytes[param]}"
         value = self._call.values.get(param, 0) if isinstance(param, Var) else 0
         if isinstance(param, Var) and param.dtype.is_float:
             return f"f{int.from_bytes(struct.pack('<d', value), 'little')}"

@@ -1,7 +1,8 @@
 // The handler that XLA calls. It follows a launch function, and uses XLA's C interface alone, which builds quickly.
 //
 // Its one attribute says where each argument of the launch is, as a letter and a number: `a` the address of an operand,
-// `r` that of a result, `s` the value of an operand, `i` and `u` an integer, and `f` the bits of a double.
+// `r` that of a result, `s` the value of an operand, `i` and `u` an integer, and `f` the bits of a double. An address
+// is followed by a colon and the bytes there. A result that updates an operand then has `=` and that operand's number.
 #include <stdlib.h>
 
 #include <string>
@@ -83,6 +84,37 @@ bool fetch(const XLA_FFI_Buffer& buffer, Handle stream, Value& value) {
   }
 }
 
+// A tensor of the launch. `source` holds its values on entry, and is null for an output.
+struct Tensor {
+  size_t position, bytes;
+  uint64_t source, result;
+};
+
+// The kernel must see arrays that are separate values, but XLA keeps to that only loosely. When it fuses the call with
+// the slices of a loop, as under vmap, it ignores that a result updates an operand. And it may put a result where an
+// operand lies that nothing else needs.
+const char* separate(std::vector<Tensor>& tensors, Handle stream, Allocator& allocator) {
+  const auto copy = [&](uint64_t to, const Tensor& from) {
+    return !from.bytes || !TILEC_DRIVER(cuMemcpyDtoDAsync, to, from.source, from.bytes, stream);
+  };
+  for (Tensor& read : tensors) {
+    bool is_overwritten = false;
+    for (const Tensor& written : tensors) {
+      is_overwritten |= written.result && read.source < written.result + written.bytes &&
+                        written.result < read.source + read.bytes;
+    }
+    if (!read.source || !is_overwritten || read.source == read.result) continue;
+    const uint64_t spare = allocator.allocate(read.bytes);
+    if (!spare || !copy(spare, read)) return "tilec could not copy an operand that shares memory with a result";
+    read.source = spare;
+  }
+  for (const Tensor& each : tensors) {
+    if (each.source && each.result && each.source != each.result && !copy(each.result, each))
+      return "tilec could not copy an operand to the result that updates it";
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 extern "C" XLA_FFI_Error* tilec_handler(XLA_FFI_CallFrame* frame) {
@@ -99,19 +131,29 @@ extern "C" XLA_FFI_Error* tilec_handler(XLA_FFI_CallFrame* frame) {
   const XLA_FFI_ByteSpan& attribute = *(XLA_FFI_ByteSpan*)frame->attrs.attrs[0];
   std::string places(attribute.ptr, attribute.len);
   std::vector<Value> values;
+  std::vector<Tensor> tensors;
+  const auto address = [](void* buffer) { return (uint64_t)(uintptr_t)((XLA_FFI_Buffer*)buffer)->data; };
   for (char* next = &places[0]; *next;) {
     const char kind = *next++;
     const uint64_t number = strtoull(next, &next, 10);
+    if (kind == 'a' || kind == 'r') {
+      Tensor tensor = {values.size(), strtoull(next + 1, &next, 10), 0, 0};
+      if (kind == 'a') tensor.source = address(frame->args.args[number]);
+      if (kind == 'r') tensor.result = address(frame->rets.rets[number]);
+      if (*next == '=') tensor.source = address(frame->args.args[strtoull(next + 1, &next, 10)]);
+      tensors.push_back(tensor);
+    }
     next += *next == ' ';
     Value value = {kind == 'i' ? Whole((int64_t)number) : Whole(number), 0};
     if (kind == 'f') memcpy(&value.real, &number, sizeof number);
-    if (kind == 'a') value.whole = (uintptr_t)((XLA_FFI_Buffer*)frame->args.args[number])->data;
-    if (kind == 'r') value.whole = (uintptr_t)((XLA_FFI_Buffer*)frame->rets.rets[number])->data;
     if (kind == 's' && !fetch(*(XLA_FFI_Buffer*)frame->args.args[number], current.stream, value))
       return xla_error(frame->api, XLA_FFI_Error_Code_INTERNAL, "tilec could not read a traced scalar from the GPU");
     values.push_back(value);
   }
   XlaAllocator allocator(frame);
+  if (const char* problem = separate(tensors, current.stream, allocator))
+    return xla_error(frame->api, XLA_FFI_Error_Code_INTERNAL, problem);
+  for (const Tensor& each : tensors) values[each.position].whole = each.result ? each.result : each.source;
   const int status = tilec_run(values.data(), current.stream, &allocator);
   const auto code = status == TILEC_BAD_ARGUMENT ? XLA_FFI_Error_Code_INVALID_ARGUMENT : XLA_FFI_Error_Code_INTERNAL;
   return status ? xla_error(frame->api, code, last_error) : nullptr;
