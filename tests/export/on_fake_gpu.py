@@ -1,19 +1,24 @@
 """Loaded kernels and XLA's handlers on the fake driver. test_loading.py runs this file in a process of its own."""
 
+import contextlib
 import ctypes
 import functools
+import random
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilec
-from tests.export.jax_checks import CHECKS, TOTAL, X, assert_equal, jax
+from tests.export.jax_checks import CHECKS, TOTAL, X, assert_equal, check_updates_inside_vmap_and_scan, jax
 from tests.export.programs import gemm_inputs, gemm_kernel, mixed_kernel, mixed_result, product
 from tests.runtime.fake_driver import CLUSTER, FakeDriver
+from tests.runtime.in_place import shift_add
 from tests.runtime.launches import launch_probe
 from tests.runtime.programs import axpy_kernel, integers
 from tilec.runtime import driver, memory
+from tilec.runtime.arrays import Array
 
 fake = FakeDriver()
 XLA_STREAM = 0x77
@@ -67,6 +72,58 @@ def test_xla_launches_on_its_own_stream(check, cpu_as_gpu, shim, tmp_path):
     check("sm_90a", tmp_path)
     assert {launch.stream for launch in fake.launches} == {XLA_STREAM}
     assert ctypes.c_int.in_dll(shim, "lent_blocks").value == 0
+
+
+def test_an_update_is_right_if_xla_gives_its_result_other_memory(cpu_as_gpu, monkeypatch):
+    """As it does on a GPU, when it fuses the call with a loop's slices."""
+    call = jax.ffi.ffi_call
+    monkeypatch.setattr(jax.ffi, "ffi_call", lambda *args, **more: call(*args, **more | {"input_output_aliases": {}}))
+    jax.clear_caches()
+    check_updates_inside_vmap_and_scan()
+
+
+def test_the_handler_unmarks_the_maps_of_small_tensors(cpu_as_gpu, monkeypatch):
+    monkeypatch.setattr(fake, "marks_all_as_large", True)
+    a, b = gemm_inputs(8)
+    assert_equal(jax.jit(gemm_kernel())(a, b), product(a, b))
+    assert {arg[10] >> 5 & 1 for arg in fake.launches[-1].args if len(arg) == 128} == {0}
+
+
+def test_c_and_python_agree_on_which_views_of_one_allocation_may_be_passed(tmp_path, monkeypatch):
+    tilec.compile(shift_add(columns=8)).export(tmp_path / "out", c="affine")
+    command = ["g++", "-shared", "-fPIC", "-xc++", tmp_path / "out/affine.cu", "-o", tmp_path / "affine.so"]
+    subprocess.run(command, check=True)
+    in_c, loaded = ctypes.CDLL(str(tmp_path / "affine.so")).affine, tilec.load(tmp_path / "out")
+    in_c.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3 + [ctypes.c_void_p]
+    monkeypatch.setattr(fake, "memory", [])
+    whole, draw, verdicts = fake.allocate(4 * 256).view("float32"), random.Random(0).choice, set()
+    for _ in range(120):
+        rows, starts, pitches = (
+            draw((1, 2, 5)),
+            *([draw(x), draw(x)] for x in ((0, 0, 1, 8, 24), (0, 4, 8, 16, 17, 32))),
+        )
+        cells = [
+            start + pitch * np.arange(rows)[:, None] + np.arange(8)
+            for start, pitch in zip(starts, pitches, strict=True)
+        ]
+        is_one, are_apart = np.array_equal(*cells), not np.intersect1d(*cells).size
+        is_legal = np.unique(cells[1]).size == cells[1].size and (is_one or are_apart)
+        verdicts.add((is_legal, is_one))
+        x, y = (
+            Array(whole[at:].ctypes.data, (rows, 8), (n, 1), "float32", 0, None)
+            for at, n in zip(starts, pitches, strict=True)
+        )
+        expected = integers(256)
+        if is_legal:
+            expected[cells[1]] = 2 * expected[cells[0]] + 1
+        whole[:] = integers(256)
+        assert in_c(x.address, y.address, rows, *pitches, XLA_STREAM) == (0 if is_legal else 1)
+        assert_equal(whole, expected)
+        whole[:] = integers(256)
+        with contextlib.nullcontext() if is_legal else pytest.raises(tilec.ArgumentError, match="share memory"):
+            loaded(x, y)
+        assert_equal(whole, expected)
+    assert len(verdicts) == 4
 
 
 def test_only_a_traced_scalar_makes_the_handler_wait(cpu_as_gpu):

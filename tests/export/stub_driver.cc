@@ -51,6 +51,7 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, voi
   for (cuuint32_t axis = 0; axis < rank; ++axis)
     words.insert(words.end(), {(cuuint32_t)dims[axis], axis ? (cuuint32_t)strides[axis - 1] : 0, box[axis], steps[axis]});
   words.resize(32);
+  words[2] |= 1 << 21;  // marks the tensor as large, as Blackwell's drivers do with some small ones too
   memcpy(map, words.data(), sizeof *map);
   return CUDA_SUCCESS;
 }

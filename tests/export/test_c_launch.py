@@ -102,6 +102,14 @@ def test_c_launches_exactly_what_python_does(call, exports):
     assert sum(line.startswith("launch") for line in from_c) == 4
 
 
+@pytest.mark.parametrize(("rows", "is_large"), [(511, False), (512, True)])
+def test_only_the_map_of_a_tensor_of_128_kib_is_marked_as_large(call, exports, rows, is_large):
+    _, lines = call("gemm", STREAM, A, B, C, rows, sizes=parameter_sizes(exports / "gemm" / "aligned.ptx"))
+    maps = [int.from_bytes(bytes.fromhex(word), "little") for word in lines[-1].split() if len(word) == 256]
+    marks = {bits & 0xFFFFFFFF: bool(bits >> 85 & 1) for bits in maps}
+    assert (marks[A], marks[B]) == (is_large, False)
+
+
 @pytest.mark.parametrize(
     ("words", "card", "status", "complaint"),
     [

@@ -20,6 +20,7 @@ import numpy as np
 from tilec import sim
 from tilec.runtime import variants
 from tilec.sim.tensormap import MapFields
+from tilec.toolchain.file_names import cubin_with_paths
 
 INVALID_VALUE, INVALID_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, LAUNCH_FAILED = 1, 101, 201, 400, 719
 CONTEXTS = (0x1000, 0x2000)
@@ -84,6 +85,7 @@ class Contexts(threading.local):
 class FakeDriver:
     def __init__(self):
         self.launches, self.encoded_maps, self.memory = [], 0, []
+        self.marks_all_as_large = False  # tensor maps, where Blackwell's drivers do so with some
         self.capturing, self.queries = set(), []
         self.capability, self.shared_bytes, self.version = (9, 0), 227 << 10, 13020
         self.contexts, self._modules, self._functions, self._binaries = Contexts(), [], [], []
@@ -216,6 +218,8 @@ class FakeDriver:
     def cuMemcpyDtoHAsync(self, destination, source, nbytes, stream):
         ctypes.memmove(destination, source, nbytes)
 
+    cuMemcpyDtoDAsync = cuMemcpyDtoHAsync
+
     @exported(POINTER(c_uint64), c_void_p)
     def cuModuleLoadData(self, module, image):
         if not self.context:
@@ -224,7 +228,8 @@ class FakeDriver:
         ptx = next(
             binary.ptx
             for binary in reversed(self._binaries)
-            if all(ctypes.string_at(image, n) == binary.cubin[:n] for n in (64, len(binary.cubin)))
+            for cubin in (binary.cubin, cubin_with_paths(binary.cubin, binary.paths))
+            if all(ctypes.string_at(image, n) == cubin[:n] for n in (64, len(cubin)))
         )
         self._modules.append((self.context, ptx))
         module[0] = len(self._modules)
@@ -271,6 +276,7 @@ class FakeDriver:
             return INVALID_VALUE
         self.encoded_maps += 1
         ctypes.memmove(out, fields.encode(), 128)
+        c_uint64.from_address(out + 8).value |= self.marks_all_as_large << 21
 
     @exported(POINTER(Config), c_uint64, POINTER(c_void_p), c_void_p)
     def cuLaunchKernelEx(self, config, handle, parameters, extra):

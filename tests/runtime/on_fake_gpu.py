@@ -85,6 +85,48 @@ def test_a_warm_launcher_refuses_all_that_a_cold_one_does():
     assert len(fake.launches) == count
 
 
+def test_a_warm_launcher_sees_overlaps_and_lost_storage():
+    kernel, whole = tilec.compile(axpy()), cuda(integers(9, 64))
+    x, y = cuda(X), cuda(Y)
+
+    def view(tensor):
+        tensor = tensor.as_subclass(CudaTensor)
+        tensor.card = 0
+        return tensor
+
+    kernel(x, y, 2.0, cuda(X))
+    for times in (1, 2):
+        kernel(x, y, 2.0, y)
+        np.testing.assert_array_equal(y, 2 * times * X + Y)
+    count = len(fake.launches)
+    with pytest.raises(tilec.ArgumentError, match="`Y` and `Out` share memory"):
+        kernel(x, view(whole[1:]), 2.0, view(whole[:-1]))
+    freed = view(torch.ones(9, 64)[1:])
+    freed.untyped_storage().resize_(0)
+    shrunk = view(x.detach())  # as if a smaller storage had come to lie at the same address
+    shrunk.untyped_storage = torch.ones(4).untyped_storage
+    for lost in (freed, shrunk):
+        with pytest.raises(tilec.ArgumentError, match=r"`X` needs 2,\d+ bytes of its storage"):
+            kernel(lost, y, 2.0, y)
+    assert len(fake.launches) == count
+
+
+@pytest.mark.parametrize(("pitch", "is_large"), [(8720, False), (8736, True)])
+def test_only_the_map_of_a_tensor_that_spans_128_kib_is_marked_as_large(monkeypatch, pitch, is_large):
+    monkeypatch.setattr(fake, "marks_all_as_large", True)
+    monkeypatch.setattr(fake, "capability", (10, 0))
+    monkeypatch.setattr(driver, "device", functools.cache(driver.device.__wrapped__))
+    made = tilec.TensorMap.from_arguments(1, 2, 0x1000, (64, 16), (pitch,), (64, 8))
+    assert bool(bytes(made)[10] >> 5 & 1) == is_large
+
+
+def test_the_driver_gets_machine_code_that_names_the_python_file(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(gpu, "load_function", lambda *args: loaded.append(args[1]) or functions.load_function(*args))
+    tilec.compile(axpy(), out_idx=-1)(cuda(X), cuda(Y), 1.0)
+    assert axpy.__code__.co_filename.encode() in loaded[0]
+
+
 def test_scalars_that_compare_equal_are_passed_as_given():
     x = cuda(X)
     for a in (0.0, -0.0, 3, 0.0):

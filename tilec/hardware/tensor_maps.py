@@ -195,6 +195,21 @@ def encode(given: MapArguments) -> bytes:
     return bits.to_bytes(MAP_BYTES, "little")
 
 
+# With this bit set, Blackwell's TMA counts on 128 KiB of memory behind a map's address, and drivers set it for some
+# smaller tensors that are not dense. The size is CUTLASS's and Triton's. They trust drivers after CUDA 13.1, but those
+# of 13.2 have the fault too, and a sound driver leaves the bit clear. Hopper ignores it.
+LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES, LAST_BLACKWELL = 64 + 21, 128 << 10, 12
+
+
+def mended(raw: bytes, given: MapArguments, major: int) -> bytes:
+    """The map that the driver should have made of these arguments, for a GPU of this major compute capability."""
+    strides = (given.element.size, *given.strides)
+    span = given.element.size + sum((n - 1) * stride for n, stride in zip(given.dims, strides, strict=True))
+    if major > LAST_BLACKWELL or span >= LARGE_TENSOR_BYTES:
+        return raw
+    return (int.from_bytes(raw, "little") & ~(1 << LARGE_TENSOR_BIT)).to_bytes(MAP_BYTES, "little")
+
+
 def decode(raw: bytes) -> MapArguments:
     """An unknown type comes out as -1."""
     bits = int.from_bytes(raw, "little")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec.errors import DeviceError
-from tilec.hardware.tensor_maps import MAP_BYTES, MapArguments
+from tilec.hardware.tensor_maps import MAP_BYTES, MapArguments, mended
 
 _LIBRARY = "libcuda.so.1"
 _ON_THE_HOST = "Without a GPU, pass numpy arrays or CPU tensors: the kernel then runs in the simulator."
@@ -140,4 +140,4 @@ def encode_tensor_map(card: Device, given: MapArguments) -> bytes:
         )
     if status:
         raise failure(f"cuTensorMapEncodeTiled with {given}", status)
-    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+    return mended(ctypes.string_at(encoded.getPtr(), MAP_BYTES), given, card.capability[0])

@@ -13,6 +13,7 @@ from tilec.backends.cuda.names import Names, identifier
 from tilec.dtypes import BY_NAME, DType
 from tilec.errors import ArgumentError
 from tilec.hardware.targets import MAX_GRID
+from tilec.hardware.tensor_maps import ELEMENT_TYPES
 from tilec.ir.launch import TILE_COUNTERS
 from tilec.runtime.export.formulas import Formula
 from tilec.runtime.export.manifest import Entry
@@ -334,7 +335,8 @@ class _Body:
     def _pass(self, argument: Formula) -> str:
         if isinstance(argument, dict):
             axes = ", ".join(self._list(argument[key]) for key in ("dims", "strides", "box"))
-            fields = f"{argument['data_type']}, {axes}, {argument['swizzle']}, {argument['l2_promotion']}"
+            element = f"{argument['data_type']}, {ELEMENT_TYPES[argument['data_type']].size}"
+            fields = f"{element}, {axes}, {argument['swizzle']}, {argument['l2_promotion']}"
             return f"call.pass_map({self._named[argument['tensor']].text}, {fields});"
         value = _code(argument, self._named)
         bits = f"{_float_type(self._floats[argument])}.to_bits({value.text})" if value.is_real else value.text

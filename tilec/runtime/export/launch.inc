@@ -160,6 +160,7 @@ enum { kDriverVersion = 12000 };
 enum { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedBytes = 97 };  // attributes of a device
 enum { kCooperative = 2, kCluster = 4, kDependentLaunch = 6 };                // and of a launch
 enum { kDynamicSharedLimit = 8, kRelaxedCapture = 2, kPerThreadStream = 2 };
+enum { kLargeTensorBit = 85, kLargeTensorBytes = 128 << 10, kLastBlackwell = 12 };  // in a tensor map
 
 struct alignas(8) LaunchAttribute {
   int id, padding;
@@ -391,16 +392,23 @@ class Call {
   // The driver reads as many of the low bytes as the parameter has.
   void pass(Whole bits) { memcpy(next_argument(), &bits, sizeof(uint64_t)); }
 
-  void pass_map(uint64_t address, int type, Wholes dims, Wholes strides, Wholes box, int swizzle, int l2_promotion) {
+  void pass_map(uint64_t address, int type, int element_bytes, Wholes dims, Wholes strides, Wholes box, int swizzle,
+                int l2_promotion) {
+    Whole bytes = element_bytes;
     uint64_t extents[5] = {}, pitches[5] = {};
     uint32_t sides[5] = {}, steps[5] = {1, 1, 1, 1, 1};
     for (size_t axis = 0; axis < dims.size(); ++axis) {
       extents[axis] = (uint64_t)dims.begin()[axis];
       sides[axis] = (uint32_t)box.begin()[axis];
       if (axis < strides.size()) pitches[axis] = (uint64_t)strides.begin()[axis];
+      bytes += (dims.begin()[axis] - 1) * (axis ? strides.begin()[axis - 1] : element_bytes);
     }
-    (void)TILEC_TRY(cuTensorMapEncodeTiled, next_argument(), type, (uint32_t)dims.size(), address, &extents[0],
-                    &pitches[0], &sides[0], &steps[0], 0, swizzle, l2_promotion, 0);
+    unsigned char* const map = (unsigned char*)next_argument();
+    (void)TILEC_TRY(cuTensorMapEncodeTiled, map, type, (uint32_t)dims.size(), address, &extents[0], &pitches[0],
+                    &sides[0], &steps[0], 0, swizzle, l2_promotion, 0);
+    // Drivers may mark a small tensor that is not dense as large, and Blackwell's TMA then faults now and then.
+    if (bytes < kLargeTensorBytes && kOldestCard / 10 <= kLastBlackwell)
+      map[kLargeTensorBit / 8] &= ~(1 << kLargeTensorBit % 8);
   }
 
   int finish() {
