@@ -136,20 +136,20 @@ class Backward(Stateful):
 
     def __init__(self, causal, deterministic=False):
         self.causal, self.deterministic = causal, deterministic
+        self.settings = LARGE[3] ** -0.5, 0.0, 0, 0, 0, causal, False, "", "", deterministic
         self.name = "backward" + ",causal" * causal + ",det" * deterministic
         self.work, self.shapes = 10 * LARGE[0] * LARGE[1] * LARGE[2] ** 2 * LARGE[3] // (1 + causal), [LARGE]
 
     @functools.cached_property
     def state(self):
         q, k, v, d_out = (normal(LARGE[0], LARGE[2], LARGE[1], LARGE[3]).transpose(1, 2) for _ in range(4))
-        out, lse = ops.attention(q, k, v, is_causal=self.causal, return_lse=True)
+        out, lse, parts = attention_op.forward(q, k, v, None, [], None, None, None, *self.settings)
         saved = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, self.causal)
-        return q, k, v, d_out, (out, lse, torch.zeros_like(lse)), saved
+        return q, k, v, d_out, (out, parts, torch.zeros_like(lse)), saved
 
     def gradients(self):
-        q, k, v, d_out, (out, lse, d_lse), _ = self.state
-        settings = LARGE[3] ** -0.5, 0.0, 0, 0, 0, self.causal, False, "", "", self.deterministic
-        return attention_op.backward(q, k, v, [], [], out, d_out, lse, d_lse, None, None, None, *settings)
+        q, k, v, d_out, (out, parts, d_lse), _ = self.state
+        return attention_op.backward(q, k, v, [], [], out, d_out, parts, d_lse, None, None, None, *self.settings)
 
     def ours(self):
         return self.gradients()[2]

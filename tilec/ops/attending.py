@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tilec.ops import attention_op
+from tilec.ops.masks import and_mask, causal_diagonal, plus_mask
 from tilec.ops.recording import record
+from tilec.ops.tables import as_table
 from tilec.ops.tensors import autocast, broadcasts_to, require, require_halves, require_tensors
 
 WIDEST_HEAD = 256
 _WIDEST_WINDOW = 2**30  # positions and windows add up within 32 bits
+_USUAL_SCALES = 2.0**-60, 2.0**60
 
 
 def attention(
@@ -54,27 +58,33 @@ def attention(
     check_heads(q.shape[1], k.shape[1:], v.shape[1:], q.shape[3])
     if k.shape[1] != q.shape[1] and k.shape[1] != 1:
         require(enable_gqa, "query and key have different numbers of heads", "Pass enable_gqa=True.")
-    require(0 <= dropout_p < 1, "dropout_p must be from 0 to below 1")
+    require(0 <= dropout_p <= 1, "dropout_p must be from 0 to 1")
 
     most_queries = most_keys = 0
     if query_starts is not None:
         key_starts = query_starts if key_starts is None else key_starts
         require(q.shape[0] == 1, "packed sequences come as one batch", "Pass tensors of [heads, tokens, dim].")
-        is_table = query_starts.dim() == 1 and not query_starts.is_floating_point() and query_starts.shape[0] > 0
-        require(
-            is_table and key_starts.shape == query_starts.shape, "the starts must be two equally long integer vectors"
-        )
+        is_table = query_starts.dim() == 1 and query_starts.shape[0] > 0 and key_starts.shape == query_starts.shape
+        require(is_table, "the starts must be two equally long vectors")
         require(attn_mask is None, "packed sequences take no attn_mask", "Use mask_mod.")
-        if max_key_len is None and key_starts is query_starts:
-            max_key_len = max_query_len
-        most_queries, most_keys = _longest(query_starts, max_query_len), _longest(key_starts, max_key_len)
-        query_starts, key_starts = query_starts.to(q.device, torch.int32), key_starts.to(q.device, torch.int32)
+        is_shared = key_starts is query_starts
+        most_queries = _longest(query_starts, max_query_len)
+        most_keys = most_queries if is_shared and max_key_len is None else _longest(key_starts, max_key_len)
+        query_starts = as_table("query_starts", query_starts, q.device)
+        key_starts = query_starts if is_shared else as_table("key_starts", key_starts, q.device)
     else:
         is_unused = key_starts is None and max_query_len is None and max_key_len is None
         require(is_unused, "key_starts, max_query_len and max_key_len go with query_starts")
 
     scale = q.shape[3] ** -0.5 if scale is None else scale
+    diagonal = None if attn_mask is None else causal_diagonal(attn_mask, q.shape[2], k.shape[2])
+    if diagonal is not None:
+        if (is_causal or window is not None) and diagonal != (k.shape[2] - q.shape[2] if align_ends else 0):
+            attn_mask = q.new_ones((q.shape[2], k.shape[2]), dtype=torch.bool).tril(diagonal)
+        else:
+            attn_mask, is_causal, align_ends = None, True, bool(diagonal != 0)
     if attn_mask is not None:
+        require(attn_mask.layout == torch.strided and not attn_mask.is_nested, "attn_mask must be a dense tensor")
         shape = (*outer, *query.shape[-3:-1], k.shape[2])
         fits = broadcasts_to(attn_mask, shape)
         require(fits, "attn_mask must broadcast to the scores, which are [..., heads, queries, keys]")
@@ -82,15 +92,16 @@ def attention(
         require(is_typed, "attn_mask must be bool, or a float that is added to the scores", "Pass attn_mask.bool().")
         mask = _batched(attn_mask[None, None] if attn_mask.dim() < 2 else attn_mask, outer, keeps_one=True)
         if mask.dtype == torch.bool:
-            mask_mod = functools.partial(_and_mask, mask, mask_mod)
+            mask_mod = functools.partial(and_mask, mask, mask_mod)
         else:
-            score_mod = functools.partial(_plus_mask, mask, score_mod)
-    if score_mod is None and scale <= 0:  # the kernel would otherwise take the largest score before scaling
+            score_mod = functools.partial(plus_mask, mask, score_mod)
+    if score_mod is None and not _USUAL_SCALES[0] < scale < _USUAL_SCALES[1]:
+        # The kernel would otherwise take the largest score before scaling, and fold the scale into other factors.
         score_mod = _unchanged
     captured: list[Tensor] = []
     score_text, mask_text = record(score_mod, 1, 4, captured), record(mask_mod, 0, 4, captured)
-    seed = torch.randint(2**31, (1,), dtype=torch.int32, device=q.device) if dropout_p else None
-    out, lse = attention_op.forward(
+    seed = _seed(q) if dropout_p else None
+    out, lse, _ = attention_op.forward(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
         key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
         score_text, mask_text, deterministic,
@@ -130,24 +141,24 @@ def _batched(tensor: Tensor, outer: torch.Size, keeps_one: bool = False) -> Tens
 
 
 def _longest(starts: Tensor, given: int | None) -> int:
-    """A bound that is too low would leave rows out, so the device checks it."""
-    lengths = starts.diff(prepend=starts[:1])
+    """A bound that is too low would leave rows out, so the device checks it, along with the table."""
     if given is None:
-        return lengths.max().item()  # type: ignore[no-any-return]
-    torch._assert_async((lengths <= given).all(), "a packed sequence is longer than max_query_len or max_key_len")
+        starts = starts.long()
+        return starts.diff(prepend=starts[:1]).max().item()  # type: ignore[return-value]
+    require(given >= 0, "max_query_len and max_key_len must not be negative")
     return given
 
 
-def _element(mask: Tensor, place: tuple[Any, ...]) -> Any:
-    return mask[tuple([index * 0 if extent == 1 else index for index, extent in zip(place, mask.shape, strict=True)])]
+def _seed(like: Tensor) -> Tensor:
+    """To save memory torch.compile may draw a number again for the backward pass, and it replays the generator only
+    for a draw within a checkpoint."""
+    if torch.compiler.is_dynamo_compiling():
+        return checkpoint(_draw, like.device, use_reentrant=False)  # type: ignore[no-any-return]
+    return _draw(like.device)
 
 
-def _and_mask(mask: Tensor, mask_mod: Callable[..., Any] | None, *place: Any) -> Any:
-    return _element(mask, place) if mask_mod is None else mask_mod(*place) & _element(mask, place)
-
-
-def _plus_mask(mask: Tensor, score_mod: Callable[..., Any] | None, score: Any, *place: Any) -> Any:
-    return (score if score_mod is None else score_mod(score, *place)) + _element(mask, place)
+def _draw(device: torch.device) -> Tensor:
+    return torch.randint(2**31, (1,), dtype=torch.int32, device=device)
 
 
 def _unchanged(score: Any, *place: Any) -> Any:

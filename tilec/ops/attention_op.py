@@ -10,8 +10,11 @@ from tilec.hardware.targets import Feature, Target
 from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.attention import attention
 from tilec.ops.kernels.attention_backward import attention_backward
-from tilec.ops.kernels.scores import WHOLE, Variant
-from tilec.ops.tensors import described, dtype_name, empty_alike, require, with_whole_rows
+from tilec.ops.kernels.mending import mending
+from tilec.ops.kernels.scores import REST, SINK_WEIGHT, WHOLE, Variant, planes
+from tilec.ops.kernels.weights import PADDING, PLANES
+from tilec.ops.tables import require_starts
+from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, with_whole_rows
 
 
 def _forward_configs(target: Target, variant: Variant) -> list[Config]:
@@ -42,17 +45,34 @@ def _backward_configs(target: Target, variant: Variant, deterministic: bool, lea
 
 
 FORWARD, BACKWARD = Family(attention, _forward_configs, margin=0.1), Family(attention_backward, _backward_configs)
+MENDING = Family(mending, lambda target, variant, is_backward: [{}])
 
 
 def _variant(
-    q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor | None, sinks: Tensor | None, captured: Sequence[Tensor],
-    rate: float, window: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
+    tensors: Sequence[Tensor], sequences: int, packed: bool, sinks: bool, captured: Sequence[Tensor], rate: float,
+    window: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
 ) -> Variant:  # fmt: skip
-    packed = query_starts is not None
+    q, k, v = tensors[:3]
     return Variant(
         q.shape[1], k.shape[1], q.shape[3], v.shape[3], dtype_name(q), causal, window > 0, align_ends, packed,
-        not packed and k.shape[2] % WHOLE == 0, sinks is not None, rate > 0, score_mod, mask_mod, described(captured),
+        not packed and k.shape[2] % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured),
+        is_vast(tensors, q.shape[1], sequences),
     )  # fmt: skip
+
+
+def _dropout(rate: float) -> tuple[int, float]:
+    """The share of 2^31 that is dropped, and the gain of what is kept."""
+    return round(rate * 2**31), 1 / (1 - rate) if rate < 1 else 1.0
+
+
+def _narrowed(query_starts: Tensor | None, key_starts: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(None if starts is None else starts.int().contiguous() for starts in (query_starts, key_starts))
+
+
+def _may_be_spoiled(variant: Variant, results: Sequence[Tensor]) -> bool:
+    """Whether NaN at a hidden position may have reached the results. Only on the CPU is it free to look."""
+    hides = variant.causal or variant.windowed or variant.packed or variant.score_mod or variant.mask_mod
+    return bool(hides) and any(result.is_cuda or not result.isfinite().all() for result in results)
 
 
 @torch.library.custom_op("tilec::attention", mutates_args=())
@@ -60,15 +80,26 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, captured: Sequence[Tensor], query_starts: Tensor | None,
     key_starts: Tensor | None, seed: Tensor | None, scale: float, rate: float, window: int, most_queries: int,
     most_keys: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str, deterministic: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the log-sum-exp of each row."""
-    out, lse = _outputs(q, k, v)
-    if query_starts is not None:  # tokens beyond the last sequence
-        out.zero_(), lse.fill_(-torch.inf)
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The output, the log-sum-exp of each row, and the parts of that which the backward pass reads."""
+    out, lse, parts = _outputs(q, k, v, sinks)
+    sequences = q.shape[0]
+    most_queries, most_keys = min(most_queries, q.shape[2]), min(most_keys, k.shape[2])
+    if query_starts is not None and key_starts is not None:
+        sequences = query_starts.shape[0] - 1
+        require_starts(query_starts, q.shape[2], most_queries)
+        if key_starts is not query_starts or (k.shape[2], most_keys) != (q.shape[2], most_queries):
+            require_starts(key_starts, k.shape[2], most_keys)
+        # For the tokens outside all sequences.
+        out.zero_()
+        lse.fill_(-torch.inf)
+        parts.zero_()
     if lse.numel():
+        tensors = *map(with_whole_rows, (q, k, v)), out
         variant = _variant(
-            q, k, v, query_starts, sinks, captured, rate, window, causal, align_ends, score_mod, mask_mod
-        )
+            tensors, sequences, query_starts is not None, sinks is not None, captured, rate, window, causal, align_ends,
+            score_mod, mask_mod,
+        )  # fmt: skip
         work = {
             "batch": q.shape[0],
             "queries": q.shape[2],
@@ -76,21 +107,27 @@ def forward(
             "window": window,
             "longest": most_queries,
         }
-        tables = (None if table is None else table.contiguous() for table in (query_starts, key_starts, sinks))
-        arguments = *map(with_whole_rows, (q, k, v)), out, lse, *tables, seed, scale, rate, window, most_queries
-        FORWARD((variant,), work, *arguments, *captured)
-    return out, lse
+        tables = _narrowed(query_starts, key_starts)
+        sinks = None if sinks is None else sinks.contiguous()
+        settings = seed, scale, *_dropout(rate), window, most_queries
+        FORWARD((variant,), work, *tensors, lse, parts, *tables, sinks, *settings, *captured)
+        if _may_be_spoiled(variant, [out]):
+            MENDING((variant, False), {}, *tensors, *tables, *settings, most_keys, parts, *captured)
+    return out, lse, parts
 
 
 @forward.register_fake
-def _outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty_alike(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, heads, queries, _width = q.shape
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+    parts = lse.new_empty((batch, heads, planes(sinks is not None), queries))
+    return empty_alike(q, v.shape[3]), lse, parts
 
 
 @torch.library.custom_op("tilec::attention_backward", mutates_args=())
 def backward(
     q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor], learned: Sequence[int], out: Tensor, d_out: Tensor,
-    lse: Tensor, d_lse: Tensor, query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
+    parts: Tensor, d_lse: Tensor, query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
     scale: float, rate: float, window: int, most_queries: int, most_keys: int, causal: bool, align_ends: bool,
     score_mod: str, mask_mod: str, deterministic: bool,
 ) -> list[Tensor]:  # fmt: skip
@@ -99,15 +136,32 @@ def backward(
     problem = "the gradient of a captured tensor or of attn_mask is summed in no fixed order"
     require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
     gradients: list[Tensor] = _gradients(q, k, v, captured, learned)
-    is_empty = not (lse.numel() and k.numel())
+    is_empty = not (parts.numel() and k.numel())
     for gradient in gradients[0 if query_starts is not None or is_empty else 3 :]:
         gradient.zero_()
-    if not is_empty:
-        variant = _variant(q, k, v, query_starts, None, captured, rate, window, causal, align_ends, score_mod, mask_mod)
-        tables = (None if table is None else table.contiguous() for table in (lse, d_lse, query_starts, key_starts))
-        tensors = *map(with_whole_rows, (q, k, v, out, d_out)), *gradients[:3], *tables, seed
-        scalars = scale, rate, window, most_queries, most_keys
-        BACKWARD((variant, deterministic, tuple(learned)), {}, *tensors, *scalars, *captured, *gradients[3:])
+    if is_empty:
+        return gradients
+
+    sequences, rows = q.shape[0], q.shape[2]
+    most_queries, most_keys = min(most_queries, q.shape[2]), min(most_keys, k.shape[2])
+    if query_starts is not None:
+        sequences, rows = query_starts.shape[0] - 1, most_queries
+    q, k, v, out, d_out = map(with_whole_rows, (q, k, v, out, d_out))
+    results, sums = gradients[:3], gradients[3:]
+    variant = _variant(
+        (q, k, v, out, d_out, *results), sequences, query_starts is not None, False, captured, rate, window, causal,
+        align_ends, score_mod, mask_mod,
+    )  # fmt: skip
+    stats = parts.new_empty((sequences, q.shape[1], PLANES, max(-(-rows // PADDING), 1) * PADDING))
+    cut, gain = _dropout(rate)
+    settings = *_narrowed(query_starts, key_starts), seed, scale, cut, gain, window, most_queries, most_keys
+    tensors = q, k, v, out, d_out, *results, stats, parts[:, :, : REST + 1].contiguous(), d_lse.contiguous()
+    BACKWARD((variant, deterministic, tuple(learned)), {}, *tensors, *settings, *captured, *sums)
+    if _may_be_spoiled(variant, results):
+        MENDING((variant, True), {}, q, k, v, d_out, *settings, stats, *results, *captured)
+    if rate:
+        for gradient in sums:
+            gradient.mul_(gain)
     return gradients
 
 
@@ -119,25 +173,31 @@ def _gradients(
     return [*(empty_alike(tensor, tensor.shape[3]) for tensor in (q, k, v)), *sums]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sinks, captured, *rest = inputs
-    ctx.save_for_backward(q, k, v, sinks, *output, *rest[:3], *captured)
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    q, k, v, _, captured, *rest = inputs
+    out, _, parts = output
+    ctx.mark_non_differentiable(parts)
+    ctx.save_for_backward(q, k, v, out, parts, *rest[:3], *captured)
     ctx.settings = rest[3:]
     ctx.learned = [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
 
 
-def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
-    q, k, v, sinks, out, lse, query_starts, key_starts, seed, *captured = ctx.saved_tensors
+def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+    q, k, v, out, parts, query_starts, key_starts, seed, *captured = ctx.saved_tensors
     d_q, d_k, d_v, *sums = backward(
-        q, k, v, captured, ctx.learned, out, d_out, lse, d_lse, query_starts, key_starts, seed, *ctx.settings
+        q, k, v, captured, ctx.learned, out, d_out, parts, d_lse, query_starts, key_starts, seed, *ctx.settings
     )
     d_sinks = None
     if ctx.needs_input_grad[3]:
-        weights = torch.where(lse.isinf(), 0, (sinks[:, None] - lse).exp())
-        d_sinks = (weights * (d_lse - (out.float() * d_out).sum(-1))).sum((0, 2))
+        d_sinks = _product(parts[:, :, SINK_WEIGHT], d_lse - _product(out.float(), d_out).sum(-1)).sum((0, 2))
     by_slot = dict(zip(ctx.learned, sums, strict=True))
     d_captured = [by_slot[slot].to(x.dtype) if slot in by_slot else None for slot, x in enumerate(captured)]
     return d_q, d_k, d_v, d_sinks, d_captured, *[None] * (3 + len(ctx.settings))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """In which 0 hides whatever padding holds."""
+    return torch.where((a == 0) | (b == 0), 0, a * b)
 
 
 forward.register_autograd(_differentiate, setup_context=_remember)

@@ -10,13 +10,14 @@ from tilec.ops.attending import check_heads, checked_sinks, checked_window
 from tilec.ops.blocks import Config, Family, processors
 from tilec.ops.kernels.decode import decode
 from tilec.ops.kernels.scores import Variant
-from tilec.ops.tensors import autocast, dtype_name, require, require_halves, require_tensors, with_whole_rows
+from tilec.ops.tables import as_table, refusing_bad_tables
+from tilec.ops.tensors import autocast, dtype_name, is_vast, require, require_halves, require_tensors, with_whole_rows
 
 _BLOCKS_PER_SM = 2
 _FEWEST_KEYS = 256  # for one block
 
 
-def _configs(target: Target, variant: Variant, page_size: int) -> list[Config]:
+def _configs(target: Target, variant: Variant, page_size: int, index_types: tuple[str, str]) -> list[Config]:
     """As many stages as leave room for two blocks on an SM."""
     block_n = 64 if sum(variant.tile_dims) <= 256 else 32
     room = target.shared_bytes // _BLOCKS_PER_SM - (12 << 10)
@@ -52,11 +53,11 @@ def decode_attention(
         query.shape[1], key_cache.transpose(1, 2).shape[1:], value_cache.transpose(1, 2).shape[1:], query.shape[2]
     )
     require(query.shape[0] == page_table.shape[0] == lengths.shape[0], "query, page_table and lengths differ in batch")
-    require(not (page_table.is_floating_point() or lengths.is_floating_point()), "page_table and lengths hold integers")
     require(key_cache.shape[1] > 0, "a page must hold at least one key")
     scale = query.shape[2] ** -0.5 if scale is None else scale
-    tables = page_table.to(torch.int32), lengths.to(torch.int32), checked_sinks(sinks, query.shape[1])
-    out, lse = forward(query, key_cache, value_cache, *tables, scale, checked_window(window))
+    tables = as_table("page_table", page_table, query.device), as_table("lengths", lengths, query.device)
+    sinks = checked_sinks(sinks, query.shape[1])
+    out, lse = forward(query, key_cache, value_cache, *tables, sinks, scale, checked_window(window))
     return (out, lse) if return_lse else out
 
 
@@ -67,11 +68,17 @@ def forward(
     (batch, heads, dim), (_, page_size, kv_heads, value_dim) = q.shape, v.shape
     out, lse = _outputs(q, k, v)
     if lse.numel():
-        variant = Variant(heads, kv_heads, dim, value_dim, dtype_name(q), windowed=window > 0, sinks=sinks is not None)
+        q, k, v = map(with_whole_rows, (q, k, v))
+        variant = Variant(
+            heads, kv_heads, dim, value_dim, dtype_name(q), windowed=window > 0, sinks=sinks is not None,
+            vast=is_vast((q, k, v), batch),
+        )  # fmt: skip
         most_keys = min(table.shape[1] * page_size, window or 2**31)
         splits = max(1, min(_BLOCKS_PER_SM * processors(q.device) // (batch * kv_heads), most_keys // _FEWEST_KEYS))
         tables = (None if tensor is None else tensor.contiguous() for tensor in (table, lengths, sinks))
-        DECODE((variant, page_size), {}, *map(with_whole_rows, (q, k, v)), *tables, out, lse, scale, window, splits)
+        fixed = variant, page_size, (dtype_name(table), dtype_name(lengths))
+        with refusing_bad_tables():
+            DECODE(fixed, {}, q, k, v, *tables, out, lse, scale, window, splits)
     return out, lse
 
 

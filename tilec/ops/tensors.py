@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from tilec.errors import ArgumentError
-from tilec.hardware.targets import VECTOR_BYTES
+from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -66,6 +66,11 @@ def with_whole_rows(tensor: torch.Tensor) -> torch.Tensor:
     if strides[-1] == 1 and not (is_skewed and tensor.shape[-1] % unit == 0):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def is_vast(tensors: Iterable[torch.Tensor], *counts: int) -> bool:
+    """Whether a stride needs 64 bits, or one of the counts is too large for a grid's y or z."""
+    return max(counts) > MAX_GRID[1] or any(max(tensor.stride()) >= 2**31 for tensor in tensors)
 
 
 def empty_alike(tensor: torch.Tensor, width: int) -> torch.Tensor:

@@ -9,9 +9,22 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.scores import LOG2E, Sequences, Variant, dropout_factor, formulas, strided, tiles
+from tilec.ops.kernels.scores import LOG2E, PEAK, REST, Sequences, Variant, blocks, formulas, planes, strided, tiles
+from tilec.ops.kernels.weights import (
+    DELTA,
+    GROUP,
+    OFFSET,
+    PADDING,
+    PLANES,
+    PRODUCT,
+    SHIFT,
+    SHIFTED,
+    Tile,
+    slope,
+    weigh,
+)
 
-PADDING = 128  # rows of the scratch tensors come in multiples of this
+_COARSE = 2**10  # from here on, the rounding of a log-sum-exp would show in the weights
 BAND = 16
 
 
@@ -28,93 +41,92 @@ def attention_backward(
     variant: Variant, deterministic: bool = False, learned: Sequence[int] = (),
     block_keys: int = 128, block_queries: int = 64, stages: int = 2, threads: int = 256,
 ) -> Any:  # fmt: skip
-    """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed."""
+    """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed.
+
+    Those gradients lack dropout's gain. `Stats` is scratch, with room for the longest sequence.
+    """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
+    sequences = starts - 1 if variant.packed else batch
+    padded = T.dynamic("pads") * PADDING
+    width = math.lcm(block_keys, block_queries)
     gradients = captured_types([("float32", variant.captured[slot][1]) for slot in learned], "gradient")
     # With fewer than 16 keys for each warp, the weights' rows lie across warps, and pass through shared memory.
     allocate_operand = T.alloc_fragment if 2 * block_keys >= threads else T.alloc_shared
 
-    @T.macro
-    def weigh(score: Any, stats: Any, place: Any, at: Any, h: Any, scale: Any, mods: Any) -> None:
-        """Turns scores into weights. `place(i, j)` gives their row in `stats`, their query and their key."""
-        for i, j in T.Parallel(*score.shape):
-            row, query, key = place(i, j)
-            if variant.score_mod:
-                score[i, j] = T.exp(mods[0](score[i, j] * scale, at.n, h, query, key) - stats[0, row])
-            else:
-                score[i, j] = T.exp2(score[i, j] * (scale * LOG2E) - stats[0, row])
-        for i, j in T.Parallel(*score.shape):
-            if not at.in_range(*place(i, j)[1:], math.lcm(block_keys, block_queries)):
-                score[i, j] = 0.0
-        if variant.mask_mod:
-            for i, j in T.Parallel(*score.shape):
-                score[i, j] = score[i, j] if mods[1](at.n, h, *place(i, j)[1:]) else 0.0
-
-    @T.macro
-    def slope(d_weight: Any, weight: Any, raw: Any, stats: Any, place: Any, at: Any, h: Any, given: Any) -> None:
-        """Turns the weights' gradients into those of the scaled scores."""
-        scale, rate, Seed, score_mod, sums = given
-        for i, j in T.Parallel(*weight.shape):
-            row, query, key = place(i, j)
-            kept = dropout_factor(Seed[0], rate, at.n, h, query, key) if variant.dropout else 1
-            d_weight[i, j] = weight[i, j] * (d_weight[i, j] * kept - stats[1, row])
-            if variant.score_mod and weight[i, j] != 0:
-                d_weight[i, j] = score_mod.backward(d_weight[i, j], (raw[i, j] * scale, at.n, h, query, key), sums)
-
     @T.prim_func
     def attention_backward_kernel(
-        Q: strided("q", (batch, heads, queries, variant.dim), dtype),
-        K: strided("k", (batch, kv_heads, keys, variant.dim), dtype),
-        V: strided("v", (batch, kv_heads, keys, variant.value_dim), dtype),
-        Out: strided("out", (batch, heads, queries, variant.value_dim), dtype),
-        dOut: strided("d_out", (batch, heads, queries, variant.value_dim), dtype),
-        dQ: strided("d_q", (batch, heads, queries, variant.dim), dtype),
-        dK: strided("d_k", (batch, kv_heads, keys, variant.dim), dtype),
-        dV: strided("d_v", (batch, kv_heads, keys, variant.value_dim), dtype),
-        Lse: T.Tensor((batch, heads, queries), "float32"),
+        Q: strided(variant, "q", (batch, heads, queries, variant.dim)),
+        K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
+        V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
+        Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),
+        dOut: strided(variant, "d_out", (batch, heads, queries, variant.value_dim)),
+        dQ: strided(variant, "d_q", (batch, heads, queries, variant.dim)),
+        dK: strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
+        dV: strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
+        Stats: T.Tensor((sequences, heads, PLANES, padded), "float32"),
+        Parts: T.Tensor((batch, heads, planes(variant.sinks), queries), "float32"),
         dLse: T.Tensor((batch, heads, queries), "float32"),
         QueryStarts: T.Tensor((starts,), "int32"),
         KeyStarts: T.Tensor((starts,), "int32"),
         Seed: T.Tensor((1,), "int32"),
         scale: T.float32,
-        rate: T.float32,
+        cut: T.uint32,
+        gain: T.float32,
         window: T.int32,
         most_queries: T.int32,
         most_keys: T.int32,
         *Captured: (*captured_types(variant.captured), *gradients),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
-        rows, columns, sequences = (most_queries, most_keys, starts - 1) if variant.packed else (queries, keys, batch)
-        padded, mods = T.max(tiles(rows, PADDING), 1) * PADDING, formulas(variant, Captured)
-        Stats = T.alloc_global((sequences, heads, 2, padded), "float32")  # each query's lse, and its dOut . Out
+        rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)
+        mods = formulas(variant, Captured)
+        kept_gain = gain if variant.dropout else 1
         Sums = T.alloc_global((sequences, heads, 0 if deterministic else padded // BAND, BAND * dim), "float32")
         sums = dict(zip(learned, Captured[len(variant.captured) :], strict=True))
 
         def sequence(n: Any) -> Sequences:
             return Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
 
-        with T.Kernel(padded // 32, heads, sequences, threads=128) as (tile, h, n):
-            product, row_sum = T.alloc_fragment((32, value_dim), "float32"), T.alloc_fragment((32,), "float32")
-            at, top = sequence(n), tile * 32
-            for i, j in T.Parallel(32, value_dim):
+        with blocks(variant, tiles(padded, GROUP), heads, sequences, threads=128) as (tile, h, n):
+            product, is_set = (T.alloc_fragment((GROUP, value_dim), "float32") for _ in range(2))
+            row_sum, has_gradient, shift = (T.alloc_fragment((GROUP,), "float32") for _ in range(3))
+            largest_shift = T.alloc_fragment((1,), "float32")
+            at, top = sequence(n), tile * GROUP
+            for i, j in T.Parallel(GROUP, value_dim):
                 element = at.batch, h, at.first_query + top + i, j
                 product[i, j] = T.float32(Out[element]) * dOut[element]
+                is_set[i, j] = T.Select(dOut[element] != 0, 1.0, 0.0)
             T.reduce_sum(product, row_sum, dim=1)
-            for i in T.Parallel(32):
-                element = at.batch, h, at.first_query + top + i
-                is_seen = top + i < at.queries and Lse[element] > -T.infinity("float32")
-                lse = Lse[element] * (1 if variant.score_mod else LOG2E)
-                Stats[n, h, 0, top + i] = lse if is_seen else T.infinity("float32")  # which makes every weight 0
-                Stats[n, h, 1, top + i] = row_sum[i] - dLse[element] if is_seen else 0.0
+            T.reduce_max(is_set, has_gradient, dim=1)
+            for i in T.Parallel(GROUP):
+                row = at.first_query + top + i
+                peak = Parts[at.batch, h, PEAK, row]
+                rest = Parts[at.batch, h, REST, row]
+                d_lse = dLse[at.batch, h, row]
+                # A row that nothing depends on is padding, whatever it holds.
+                is_used = (
+                    top + i < at.queries and rest != -T.infinity("float32") and (has_gradient[i] > 0 or d_lse != 0)
+                )
+                level = peak * (variant.unit(scale) * LOG2E)
+                is_coarse = is_used and T.abs(level) >= _COARSE
+                shift[i] = peak if is_coarse else 0.0
+                offset = rest if is_coarse else level + rest
+                Stats[n, h, OFFSET, top + i] = offset if is_used else T.infinity("float32")
+                Stats[n, h, DELTA, top + i] = (row_sum[i] - d_lse) / kept_gain if is_used else 0.0
+                Stats[n, h, SHIFT, top + i] = shift[i]
+                Stats[n, h, PRODUCT, top + i] = row_sum[i] / kept_gain if is_used else 0.0
+            T.reduce_absmax(shift, largest_shift, dim=0)
+            for i in T.Parallel(GROUP):
+                Stats[n, h, SHIFTED, top + i] = largest_shift[0]
             if not deterministic:
-                T.clear(Sums[n, h, top // BAND : (top + 32) // BAND, :])
+                T.clear(Sums[n, h, top // BAND : (top + GROUP) // BAND, :])
 
-        with T.Kernel(tiles(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
+        with blocks(variant, tiles(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
             k, v = T.alloc_shared((block_keys, dim), dtype), T.alloc_shared((block_keys, value_dim), dtype)
             q, d_out = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
-            stats = T.alloc_shared((2, block_queries), "float32")
+            stats = T.alloc_shared((PLANES, block_queries), "float32")
             # These hold a key in each row, so that they feed the GEMMs for dK and dV from registers.
             weight, d_weight, raw = (T.alloc_fragment((block_keys, block_queries), "float32") for _ in range(3))
             narrow_weight, d_score = (allocate_operand((block_keys, block_queries), dtype) for _ in range(2))
@@ -131,19 +143,19 @@ def attention_backward(
             for h in T.serial(kv_head * group, (kv_head + 1) * group):
                 for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
                     top = step * block_queries
-                    place = lambda i, j: (j, top + j, left + i)
+                    scores = Tile(variant, at, h, stats, lambda i, j: (j, top + j, left + i), scale, mods, Seed, cut)
                     T.copy(Q[at.batch, h, at.first_query + top, 0], q)
                     T.copy(Stats[n, h, 0, top], stats)
                     T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
                     T.gemm(k, q, weight, transpose_B=True, clear_accum=True)
                     T.gemm(v, d_out, d_weight, transpose_B=True, clear_accum=True)
+                    is_shifted = scores.is_shifted()
                     if variant.score_mod:
                         T.copy(weight, raw)
-                    weigh(weight, stats, place, at, h, scale, mods)
+                    weigh(scores, weight, width, is_shifted)
                     for i, j in T.Parallel(block_keys, block_queries):
-                        kept = dropout_factor(Seed[0], rate, n, h, top + j, left + i) if variant.dropout else 1
-                        narrow_weight[i, j] = weight[i, j] * kept
-                    slope(d_weight, weight, raw, stats, place, at, h, (scale, rate, Seed, mods[0], sums))
+                        narrow_weight[i, j] = scores.dropped(weight[i, j], i, j)
+                    slope(scores, d_weight, weight, raw, sums, is_shifted)
                     T.copy(d_weight, d_score)
                     T.gemm(narrow_weight, d_out, d_v)  # here it hides the wait for the other warps' scores
                     if not deterministic:
@@ -155,13 +167,13 @@ def attention_backward(
                     if not deterministic:
                         for band, x in T.Parallel(block_queries // BAND, BAND * dim):
                             T.atomic_add(Sums[n, h, top // BAND + band, x], d_q[place_of(band, x)])
-            for Gradient, result, factor in ((dK, d_k, scale), (dV, d_v, 1)):
+            for Gradient, result, factor in ((dK, d_k, scale * kept_gain), (dV, d_v, kept_gain)):
                 for i, j in T.Parallel(*result.shape):
                     if not variant.packed or left + i < at.keys:
                         Gradient[at.batch, kv_head, at.first_key + left + i, j] = result[i, j] * factor
 
         block_rows = threads // 2 if deterministic and dim <= 128 else 64
-        with T.Kernel(tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
+        with blocks(variant, tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
             # The stored sums pass through shared memory, so that each thread writes 16 adjacent bytes of dQ.
             d_q = (T.alloc_fragment if deterministic else T.alloc_shared)((block_rows, dim), "float32")
             at, top = sequence(n), tile * block_rows
@@ -170,7 +182,7 @@ def attention_backward(
                 k, v = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
                 weight, d_weight, raw = (T.alloc_fragment((block_rows, block_queries), "float32") for _ in range(3))
                 d_score = T.alloc_fragment((block_rows, block_queries), dtype)
-                stats = T.alloc_shared((2, block_rows), "float32")
+                stats = T.alloc_shared((PLANES, block_rows), "float32")
                 start, stop = at.keys_of(top, block_rows)
                 T.copy(Q[at.batch, h, at.first_query + top, 0], q)
                 T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
@@ -178,15 +190,16 @@ def attention_backward(
                 T.clear(d_q)
                 for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
                     left = step * block_queries
-                    place = lambda i, j: (i, top + i, left + j)
+                    scores = Tile(variant, at, h, stats, lambda i, j: (i, top + i, left + j), scale, mods, Seed, cut)
                     T.copy(K[at.batch, h // group, at.first_key + left, 0], k)
                     T.copy(V[at.batch, h // group, at.first_key + left, 0], v)
                     T.gemm(q, k, weight, transpose_B=True, clear_accum=True)
                     T.gemm(d_out, v, d_weight, transpose_B=True, clear_accum=True)
                     if variant.score_mod:
                         T.copy(weight, raw)
-                    weigh(weight, stats, place, at, h, scale, mods)
-                    slope(d_weight, weight, raw, stats, place, at, h, (scale, rate, Seed, mods[0], {}))
+                    is_shifted = scores.is_shifted()
+                    weigh(scores, weight, width, is_shifted)
+                    slope(scores, d_weight, weight, raw, {}, is_shifted)
                     T.copy(d_weight, d_score)
                     T.gemm(d_score, k, d_q)
             else:
@@ -194,6 +207,6 @@ def attention_backward(
                     d_q[place_of(band, x)] = Sums[n, h, top // BAND + band, x]
             for i, j in T.Parallel(block_rows, dim):
                 if not variant.packed or top + i < at.queries:
-                    dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * scale
+                    dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * (scale * kept_gain)
 
     return attention_backward_kernel

@@ -5,13 +5,17 @@ import math
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.scores import LOG2E, Variant, strided
+from tilec.ops.kernels.scores import LOG2E, LONGEST, LOWEST, Variant, blocks, strided
+from tilec.ops.kernels.tables import check_pages
 
-LOWEST = -1e30
 SMALLEST_BOX = 8  # rows; smaller pages are gathered
 
 
-def decode(variant: Variant, page_size: int, block_N: int = 64, stages: int = 3, threads: int = 128) -> Any:
+def decode(
+    variant: Variant, page_size: int, index_types: tuple[str, str] = ("int32", "int32"),
+    block_N: int = 64, stages: int = 3, threads: int = 128,
+) -> Any:  # fmt: skip
+    """`index_types` are those of the page table and of the lengths."""
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, pages, slots = T.dynamic("batch, pages, slots")
     group, piece = heads // kv_heads, math.gcd(page_size, block_N)
@@ -21,19 +25,19 @@ def decode(variant: Variant, page_size: int, block_N: int = 64, stages: int = 3,
     def load(Cache: Any, Table: Any, n: Any, kv_head: Any, left: Any, tile: Any) -> None:
         if piece < SMALLEST_BOX:
             for i, j in T.Parallel(*tile.shape):
-                tile[i, j] = Cache[Table[n, (left + i) // page_size], (left + i) % page_size, kv_head, j]
+                tile[i, j] = Cache[T.int32(Table[n, (left + i) // page_size]), (left + i) % page_size, kv_head, j]
         else:
             for first in tuple(range(0, block_N, piece)):
-                page, row = Table[n, (left + first) // page_size], (left + first) % page_size
+                page, row = T.int32(Table[n, (left + first) // page_size]), (left + first) % page_size
                 T.copy(Cache[page, row : row + piece, kv_head, 0 : tile.shape[1]], tile[first : first + piece, :])
 
     @T.prim_func
     def decode_kernel(
-        Q: strided("q", (batch, heads, variant.dim), dtype),
-        K: strided("k", (pages, page_size, kv_heads, variant.dim), dtype),
-        V: strided("v", (pages, page_size, kv_heads, variant.value_dim), dtype),
-        Table: T.Tensor((batch, slots), "int32"),
-        Lengths: T.Tensor((batch,), "int32"),
+        Q: strided(variant, "q", (batch, heads, variant.dim)),
+        K: strided(variant, "k", (pages, page_size, kv_heads, variant.dim)),
+        V: strided(variant, "v", (pages, page_size, kv_heads, variant.value_dim)),
+        Table: T.Tensor((batch, slots), index_types[0]),
+        Lengths: T.Tensor((batch,), index_types[1]),
         Sinks: T.Tensor((heads,), "float32"),
         Out: T.Tensor((batch, heads, variant.value_dim), dtype),
         Lse: T.Tensor((batch, heads), "float32"),
@@ -43,18 +47,23 @@ def decode(variant: Variant, page_size: int, block_N: int = 64, stages: int = 3,
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         T.assume(splits > 0)
-        Parts = T.alloc_global((batch, splits, heads, value_dim), "float32")
-        Levels = T.alloc_global((batch, splits, heads), "float32")  # log2 of each part's total weight
+        T.assume(slots * page_size <= LONGEST)
+        Sums = T.alloc_global((batch, splits, heads, value_dim), "float32")
+        # A part's weights are relative to its own peak, which is too coarse to absorb their total where it is large.
+        Peaks, Totals = (T.alloc_global((batch, splits, heads), "float32") for _ in range(2))
 
-        with T.Kernel(kv_heads, splits, batch, threads=threads) as (kv_head, part, n):
+        def seen_keys(n: Any) -> tuple[Any, Any]:
+            length = T.int32(T.clamp(Lengths[n], 0, T.min(slots * page_size, LONGEST)))
+            return T.max(length - window, 0) if variant.windowed else 0, length
+
+        with blocks(variant, kv_heads, splits, batch, threads=threads) as (kv_head, part, n):
             q, weight = T.alloc_shared((rows, dim), dtype), T.alloc_shared((rows, block_N), dtype)
             k, v = T.alloc_shared((block_N, dim), dtype), T.alloc_shared((block_N, value_dim), dtype)
             score, acc = T.alloc_fragment((rows, block_N), "float32"), T.alloc_fragment((rows, value_dim), "float32")
             mass = T.alloc_fragment((rows, block_N), "float32")  # summed across warps only once, at the end
             peak, decay, total = (T.alloc_fragment((rows,), "float32") for _ in range(3))
 
-            length = T.min(Lengths[n], slots * page_size)
-            start = T.max(length - window, 0) if variant.windowed else 0
+            start, length = seen_keys(n)
             first, last = start // block_N, T.ceildiv(length, block_N)
             share = T.ceildiv(last - first, splits)
             T.copy(Q[n, kv_head * group, 0], q)
@@ -68,13 +77,13 @@ def decode(variant: Variant, page_size: int, block_N: int = 64, stages: int = 3,
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(rows, block_N):
                     is_seen = start <= left + j < length
-                    score[i, j] = score[i, j] * (scale * LOG2E) if is_seen else -T.infinity("float32")
+                    score[i, j] = T.ieee_mul(score[i, j], scale) if is_seen else -T.infinity("float32")
                 T.copy(peak, decay)
                 T.reduce_max(score, peak, dim=1, clear=False)
                 for i in T.Parallel(rows):
-                    decay[i] = T.exp2(decay[i] - peak[i])
+                    decay[i] = T.exp2((decay[i] - peak[i]) * LOG2E)
                 for i, j in T.Parallel(rows, block_N):
-                    score[i, j] = T.exp2(score[i, j] - peak[i])
+                    score[i, j] = T.exp2((score[i, j] - peak[i]) * LOG2E)
                     mass[i, j] = mass[i, j] * decay[i] + score[i, j]
                 T.copy(score, weight)
                 for i, j in T.Parallel(rows, value_dim):
@@ -86,28 +95,28 @@ def decode(variant: Variant, page_size: int, block_N: int = 64, stages: int = 3,
             T.reduce_sum(mass, total, dim=1)
             for i, j in T.Parallel(rows, value_dim):
                 if i < group:
-                    Parts[n, part, kv_head * group + i, j] = acc[i, j] / total[i] if total[i] != 0 else 0.0
+                    Sums[n, part, kv_head * group + i, j] = acc[i, j]
             for i in T.Parallel(rows):
                 if i < group:
-                    Levels[n, part, kv_head * group + i] = peak[i] + T.log2(total[i])
+                    Peaks[n, part, kv_head * group + i] = peak[i]
+                    Totals[n, part, kv_head * group + i] = total[i]
 
-        with T.Kernel(heads, batch, threads=value_dim) as (h, n):
+        with blocks(variant, heads, batch, threads=value_dim) as (h, n):
             j = T.get_thread_binding()
-            sink = Sinks[h] * LOG2E if variant.sinks else -T.infinity("float32")
-            level, mass, mean = (
-                T.alloc_var("float32", T.max(sink, LOWEST)),
-                T.alloc_var("float32"),
-                T.alloc_var("float32"),
-            )
+            sink = Sinks[h] if variant.sinks else -T.infinity("float32")
+            level = T.alloc_var("float32", T.max(sink, LOWEST))
             for part in T.serial(splits):
-                level = T.max(level, Levels[n, part, h])
-            mass, mean = T.exp2(sink - level), 0.0
+                level = T.max(level, Peaks[n, part, h])
+            mass = T.alloc_var("float32", T.exp(sink - level))
+            mean = T.alloc_var("float32", 0.0)
             for part in T.serial(splits):
-                share = T.exp2(Levels[n, part, h] - level)
-                mass += share
-                mean += share * Parts[n, part, h, j]
+                share = T.exp(Peaks[n, part, h] - level)
+                mass += share * Totals[n, part, h]
+                mean += share * Sums[n, part, h, j]
             Out[n, h, j] = mean / mass if mass != 0 else 0.0
             if j == 0:
-                Lse[n, h] = (level + T.log2(mass)) / LOG2E
+                Lse[n, h] = level + T.log(mass)
+            # Until here a page outside the cache has read as zeros. All the threads of a sequence share the check.
+            check_pages(Table, Lengths, n, seen_keys(n), K, h * value_dim + j, heads * value_dim)
 
     return decode_kernel

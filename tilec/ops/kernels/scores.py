@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,10 @@ from tilec.ops.kernels.formula import Formula
 LOG2E = math.log2(math.e)
 LONGEST = 2**29
 WHOLE = 128
+LOWEST = -3.4028234663852886e38  # of float32. A first peak that is finite lets a row see no key.
+# The planes of `Parts`, which is each row's log-sum-exp in a form that keeps its precision at any size: a weight is
+# 2^((score - PEAK) * unit * LOG2E - REST). Only a call with sinks has the last.
+PEAK, REST, SINK_WEIGHT = range(3)
 # The hardware's tanh is off by 2^-11, which a cap of 50 would turn into 2% of a weight.
 _FUNCTIONS = {"tanh": lambda x: 1 - 2 / (T.exp(2 * T.float32(x)) + 1)}
 
@@ -37,11 +42,21 @@ class Variant:
     score_mod: str = ""
     mask_mod: str = ""
     captured: tuple[tuple[str, int], ...] = ()
+    vast: bool = False  # a stride needs 64 bits, or the heads or the sequences are too many for a grid's y or z
+
+    def unit(self, scale: Any) -> Any:
+        """Of what a tile of scores holds. Without a score_mod they stay unscaled until the exponential."""
+        return 1.0 if self.score_mod else scale
 
     @property
     def tile_dims(self) -> tuple[int, int]:
         """Rounded up to whole swizzles. What lies beyond a head reads as zero."""
         return T.align_up(self.dim, 32), T.align_up(self.value_dim, 32)
+
+
+def planes(has_sinks: bool) -> int:
+    """Of `Parts`."""
+    return 3 if has_sinks else 2
 
 
 def tiles(length: Any, block: int) -> Any:
@@ -50,9 +65,22 @@ def tiles(length: Any, block: int) -> Any:
     return T.ceildiv(T.min(length, LONGEST), block)
 
 
-def strided(name: str, shape: Sequence[Any], dtype: str) -> Any:
+def strided(variant: Variant, name: str, shape: Sequence[Any]) -> Any:
     """A tensor whose last dimension is contiguous."""
-    return T.StridedTensor(shape, (*(T.dynamic(f"{name}_stride_{dim}") for dim in range(len(shape) - 1)), 1), dtype)
+    width = "int64" if variant.vast else "int32"
+    strides = [T.dynamic(f"{name}_stride_{dim}", width) for dim in range(len(shape) - 1)]
+    return T.StridedTensor(shape, (*strides, 1), variant.dtype)
+
+
+@contextlib.contextmanager
+def blocks(variant: Variant, *extents: Any, threads: int) -> Iterator[Any]:
+    """`T.Kernel`, with the grid folded onto x where another axis could not hold it."""
+    if variant.vast:
+        with T.Kernel(math.prod(map(T.int64, extents)), threads=threads) as number:
+            yield [T.int32(index) for index in reversed(T.index_to_coordinates(T.int32(number), extents[::-1]))]
+    else:
+        with T.Kernel(*extents, threads=threads) as indices:
+            yield indices
 
 
 class Sequences:
@@ -86,9 +114,15 @@ class Sequences:
     def in_range(self, query: Any, key: Any, tile: int) -> Any:
         """For keys that come in tiles of this size."""
         variant, ahead = self._variant, key - query - self._shift
-        tests = [key < self.keys] * (not variant.whole_keys or WHOLE % tile > 0) + [ahead <= 0] * variant.causal
+        tests = []
+        if not variant.whole_keys or WHOLE % tile:
+            tests.append(key < self.keys)
+        if variant.causal:
+            tests.append(ahead <= 0)
         if variant.windowed:
-            tests += [-ahead < self._window, *[ahead < self._window] * (not variant.causal)]
+            tests.append(-ahead < self._window)
+        if variant.windowed and not variant.causal:
+            tests.append(ahead < self._window)
         return functools.reduce(T.And, tests) if tests else True
 
 
@@ -96,11 +130,11 @@ def formulas(variant: Variant, Captured: Sequence[Any]) -> tuple[Formula, Formul
     return Formula(variant.score_mod, Captured, _FUNCTIONS), Formula(variant.mask_mod, Captured)
 
 
-def dropout_factor(seed: Any, rate: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
-    """0 for a share `rate` of the weights, and otherwise what keeps their mean. It is a hash of the weight's place."""
+def is_kept(seed: Any, cut: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
+    """False for a share `cut / 2^31` of the weights. It is a hash of the weight's place."""
     bits = T.uint32(seed)
     for part in (n, h, query, key):
         bits = (bits ^ T.uint32(part)) * T.uint32(0x9E3779B1)
         bits = (bits ^ bits >> 15) * T.uint32(0x85EBCA77)
         bits = bits ^ bits >> 13
-    return T.Select(T.float32(bits >> 8) < rate * 2**24, 0.0, 1 / (1 - rate))
+    return bits >> 1 >= cut

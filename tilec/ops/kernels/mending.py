@@ -1,0 +1,173 @@
+"""Mends what attention's kernels get wrong where a hidden position holds NaN or infinity.
+
+The tensor cores hide a position by a weight of 0, and 0 * NaN is NaN. To clean each tile before its product would slow
+every call, so these kernels run afterwards. They look at a few elements of a result, and end if those are finite.
+Otherwise they compute its spoiled tiles again, slowly, leaving out every term that has no weight.
+
+A few elements suffice. Each result is a sum of products `coefficients @ operand`. A bad element of the operand spoils a
+column of the whole tile, and a bad coefficient a whole row.
+"""
+
+from typing import Any
+
+import tilec.language as T
+from tilec.ops.kernels.formula import captured_types
+from tilec.ops.kernels.scores import PEAK, REST, Sequences, Variant, blocks, formulas, planes, strided, tiles
+from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, slope, weigh
+
+SPAN = 1024  # rows for a block
+SIDE = 32  # of a tile of scores
+THREADS = 128
+# No tile of the kernels before has fewer rows than these, and all have a multiple.
+_FORWARD_ROWS = 64
+_BACKWARD_ROWS = 16
+
+
+def _is_bad(value: Any) -> Any:
+    return T.Not(T.isfinite(T.float32(value)))
+
+
+def _flag(condition: Any) -> Any:
+    return T.Select(condition, 1.0, 0.0)
+
+
+@T.macro
+def _is_spoiled(Result: Any, corner: Any, rows: Any, span: int, step: int, by_column: bool) -> Any:
+    """Looks at every `step`-th of `span` rows, and perhaps at their first column. Only the first `rows` count."""
+    batch, h, first = corner
+    found = T.alloc_var("bool", False)
+    for i, j in T.Parallel(span // step, T.align_up(Result.shape[3], 32)):
+        found = found | (_is_bad(Result[batch, h, first + i * step, j]) & (i * step < rows))
+    if by_column:
+        for i in T.Parallel(span):
+            found = found | (_is_bad(Result[batch, h, first + i, 0]) & (i < rows))
+    return T.syncthreads_or(found) != 0
+
+
+@T.macro
+def _add_product(scores: Tile, coefficient: Any, weight: Any, operand: Any, acc: Any, by_key: bool) -> None:
+    """A bad row of the operand makes NaN of the rows of `acc` that take something from it, and leaves the others."""
+    is_bad = T.alloc_fragment(operand.shape, "float32")
+    is_bad_row = T.alloc_shared((SIDE,), "float32")
+    narrow = T.alloc_shared((SIDE, SIDE), operand.dtype)
+    for i, j in T.Parallel(*operand.shape):
+        is_bad[i, j] = _flag(_is_bad(operand[i, j]))
+        operand[i, j] = operand[i, j] if is_bad[i, j] == 0 else 0
+    T.reduce_max(is_bad, is_bad_row, dim=1)
+    for i, j in T.Parallel(SIDE, SIDE):
+        value = coefficient[i, j] if is_bad_row[i if by_key else j] == 0 else float("nan")
+        narrow[i, j] = value if scores.counts(weight[i, j], i, j) else 0.0
+    T.gemm(narrow, operand, acc, transpose_A=by_key)
+
+
+@T.macro
+def _is_lost(acc: Any) -> Any:
+    """Whether no element is left that could be mended."""
+    has_finite = T.alloc_var("bool", False)
+    for i, j in T.Parallel(*acc.shape):
+        has_finite = has_finite | T.isfinite(acc[i, j])
+    return T.syncthreads_or(has_finite) == 0
+
+
+def mending(variant: Variant, is_backward: bool) -> Any:
+    """Before the captured tensors comes `Parts`; or for the backward pass `Stats`, dQ, dK and dV."""
+    heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
+    batch, queries, keys = T.dynamic("batch, queries, keys")
+    starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
+    sequences = starts - 1 if variant.packed else batch
+    own = [T.Tensor((batch, heads, planes(variant.sinks), queries), "float32")]
+    if is_backward:
+        own = [
+            T.Tensor((sequences, heads, PLANES, T.dynamic("pads") * PADDING), "float32"),
+            strided(variant, "d_q", (batch, heads, queries, variant.dim)),
+            strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
+            strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
+        ]
+
+    @T.prim_func
+    def mending_kernel(
+        Q: strided(variant, "q", (batch, heads, queries, variant.dim)),
+        K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
+        V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
+        Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),  # or its gradient
+        QueryStarts: T.Tensor((starts,), "int32"),
+        KeyStarts: T.Tensor((starts,), "int32"),
+        Seed: T.Tensor((1,), "int32"),
+        scale: T.float32,
+        cut: T.uint32,
+        gain: T.float32,
+        window: T.int32,
+        most_queries: T.int32,
+        most_keys: T.int32,
+        *Rest: (*own, *captured_types(variant.captured)),
+    ) -> None:
+        T.annotate_pass_configs({"tl.enable_fast_math": True, "tilec.tcgen05": False, "tilec.wgmma": False})
+        Rows, *Gradients = Rest[: len(own)]
+        mods = formulas(variant, Rest[len(own) :])
+        results = dict(zip(("d_q", "d_k", "d_v"), Gradients, strict=True)) if is_backward else {"out": Out}
+        most = (most_queries, most_keys) if variant.packed else (queries, keys)
+
+        for name, Result in results.items():
+            by_key = name in ("d_k", "d_v")
+            has_slopes = name in ("d_q", "d_k")
+            grid = tiles(most[by_key], SPAN), Result.shape[1], sequences
+            with blocks(variant, *grid, threads=THREADS) as (span, head, n):
+                q, k = (T.alloc_shared((SIDE, dim), dtype) for _ in range(2))
+                v, d_out = (T.alloc_shared((SIDE, value_dim), dtype) for _ in range(2))
+                stats = T.alloc_shared((PLANES, SIDE), "float32")
+                weight, coefficient, raw = (T.alloc_fragment((SIDE, SIDE), "float32") for _ in range(3))
+                operand = {"out": v, "d_q": k, "d_k": q, "d_v": d_out}[name]
+                acc = T.alloc_fragment(operand.shape, "float32")
+
+                at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
+                first, length = (at.first_key, at.keys) if by_key else (at.first_query, at.queries)
+                begin = span * SPAN
+                step = _BACKWARD_ROWS if is_backward else _FORWARD_ROWS
+                if begin >= length:
+                    T.thread_return()
+                if not _is_spoiled(Result, (at.batch, head, first + begin), length - begin, SPAN, step, is_backward):
+                    T.thread_return()
+                for own_tile in T.serial(begin // SIDE, T.ceildiv(T.min(begin + SPAN, length), SIDE)):
+                    row = own_tile * SIDE
+                    if not _is_spoiled(Result, (at.batch, head, first + row), length - row, SIDE, 1, False):
+                        continue
+                    start, stop = at.queries_of(row, SIDE) if by_key else at.keys_of(row, SIDE)
+                    T.clear(acc)
+                    for member in T.serial(group if by_key else 1):
+                        h, kv_head = (head * group + member, head) if by_key else (head, head // group)
+                        for other in T.serial(start // SIDE, T.ceildiv(stop, SIDE)):
+                            top, left = (other * SIDE, row) if by_key else (row, other * SIDE)
+                            place = lambda i, j: (i, top + i, left + j)
+                            scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut)
+                            T.copy(Q[at.batch, h, at.first_query + top, 0], q)
+                            T.copy(K[at.batch, kv_head, at.first_key + left, 0], k)
+                            if name != "d_v":
+                                T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
+                            if is_backward:
+                                T.copy(Out[at.batch, h, at.first_query + top, 0], d_out)
+                                T.copy(Rows[n, h, 0, top], stats)
+                            else:
+                                for i in T.Parallel(SIDE):
+                                    rest = Rows[at.batch, h, REST, at.first_query + top + i]
+                                    stats[OFFSET, i] = T.infinity("float32") if rest == -T.infinity("float32") else rest
+                                    stats[SHIFT, i] = Rows[at.batch, h, PEAK, at.first_query + top + i]
+                            T.gemm(q, k, weight, transpose_B=True, clear_accum=True)
+                            if has_slopes and variant.score_mod:
+                                T.copy(weight, raw)
+                            weigh(scores, weight, SIDE, True)
+                            if has_slopes:
+                                T.gemm(d_out, v, coefficient, transpose_B=True, clear_accum=True)
+                                slope(scores, coefficient, weight, raw, {}, scores.is_shifted())
+                                _add_product(scores, coefficient, weight, operand, acc, by_key)
+                            else:
+                                for i, j in T.Parallel(SIDE, SIDE):
+                                    weight[i, j] = scores.dropped(weight[i, j], i, j)
+                                _add_product(scores, weight, weight, operand, acc, by_key)
+                            if _is_lost(acc):
+                                break
+                    for i, j in T.Parallel(*acc.shape):
+                        element = at.batch, head, first + row + i, j
+                        if row + i < length and _is_bad(Result[element]) and T.isfinite(acc[i, j]):
+                            Result[element] = acc[i, j] * (gain * scale if has_slopes else gain)
+
+    return mending_kernel

@@ -1,0 +1,38 @@
+"""Checks tables of indices on the device, so that the host need not wait for them."""
+
+from typing import Any
+
+import tilec.language as T
+
+_THREADS = 128
+BAD_ORDER = "query_starts and key_starts must not decrease, and must lie between 0 and the number of tokens"
+BAD_BOUND = "a packed sequence is longer than max_query_len or max_key_len"
+BAD_LENGTH = "a length is negative, or more than a row of page_table has room for"
+BAD_PAGE = "page_table names a page that the caches do not have"
+PROBLEMS = BAD_ORDER, BAD_BOUND, BAD_LENGTH, BAD_PAGE
+
+
+def check_starts(dtype: str) -> Any:
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def check_starts_kernel(Starts: T.Tensor((count,), dtype), tokens: T.int32, longest: T.int32) -> None:
+        with T.Kernel(T.ceildiv(count, _THREADS), threads=_THREADS) as block:
+            n = block * _THREADS + T.get_thread_binding()
+            if n < count:
+                start = Starts[T.max(n - 1, 0)]
+                end = Starts[n]
+                T.device_assert(0 <= start <= end <= tokens, BAD_ORDER)
+                T.device_assert(end - start <= longest, BAD_BOUND)
+
+    return check_starts_kernel
+
+
+@T.macro
+def check_pages(Table: Any, Lengths: Any, n: Any, seen: tuple[Any, Any], Cache: Any, thread: Any, threads: int) -> None:
+    """Only the pages that hold sequence n's `seen` range of keys must exist."""
+    pages, page_size = Cache.shape[:2]
+    start, stop = seen
+    T.device_assert(Lengths[n] == stop, BAD_LENGTH)
+    for slot in T.serial(start // page_size + thread, T.ceildiv(stop, page_size), threads):
+        T.device_assert(0 <= Table[n, slot] < pages, BAD_PAGE)

@@ -1,0 +1,52 @@
+"""Puts an `attn_mask` in the terms of the kernels: as causality, a `mask_mod` or a `score_mod`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.ops.tensors import require
+
+_HIDING = -104  # below this, an exponential is 0 in float32
+
+
+def causal_diagonal(mask: Tensor, queries: int, keys: int) -> int | None:
+    """For one of torch's causal bias objects, the last key that the first query sees. None for a tensor of values.
+
+    Any other subclass with a meaning of its own is refused, since what its memory holds need not be the mask.
+    """
+    if type(mask) is Tensor:
+        return None
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # which takes a second to import
+
+    if isinstance(mask, CausalBias):
+        advice = "Pass what causal_upper_left or causal_lower_right returned."
+        require(hasattr(mask, "variant"), "attn_mask was computed from a causal bias, which holds no values", advice)
+        fits = mask.seq_len_q == queries and mask.seq_len_kv == keys
+        require(fits, "attn_mask is a causal bias for other numbers of queries and keys")
+        return 0 if mask.variant == CausalVariant.UPPER_LEFT else keys - queries
+    if not isinstance(mask, torch.nn.Parameter):
+        handler = type(mask).__torch_function__
+        is_inherited = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+        is_plain = is_inherited or handler is torch.nn.Parameter.__torch_function__
+        problem = f"attn_mask is a {type(mask).__name__}, which gives torch's functions a meaning of its own"
+        require(is_plain, problem, "Pass a plain tensor, or a mask_mod.")
+    return None
+
+
+def and_mask(mask: Tensor, mask_mod: Callable[..., Any] | None, *place: Any) -> Any:
+    return _element(mask, place) if mask_mod is None else mask_mod(*place) & _element(mask, place)
+
+
+def plus_mask(mask: Tensor, score_mod: Callable[..., Any] | None, score: Any, *place: Any) -> Any:
+    """A bias that hides a key hides it whatever it holds, though NaN plus minus infinity is NaN."""
+    score = score if score_mod is None else score_mod(score, *place)
+    bias = _element(mask, place)
+    return torch.where((bias >= _HIDING) | (abs(score) < torch.inf), score, 0.0) + bias
+
+
+def _element(mask: Tensor, place: tuple[Any, ...]) -> Any:
+    return mask[tuple([index * 0 if extent == 1 else index for index, extent in zip(place, mask.shape, strict=True)])]
