@@ -57,10 +57,25 @@ def test_one_groups_nan_stays_in_it():
     assert ops.grouped_matmul(a.T, b, offsets()).isnan().any((1, 2)).tolist() == [n == 3 for n in range(6)]
 
 
-def test_offsets_that_fall_or_pass_the_end_are_held_to_the_tensor():
-    a, b = normal(245, 72), normal(6, 72, 40)
-    wanted = one_by_one(a.double(), b.double(), [0, 100, 100, 245, 245, 245])
-    assert_near(ops.grouped_matmul(a, b, offsets([-5, 100, 50, 2**31 - 1, 245, 300])), wanted)
+WRONG_ENDS = [[-5, 20, 40], [20, 10, 40], [10, 20, 41], [10, 2**31 - 1, -(2**31)], [10, 20, 2**32 + 30]]
+
+
+@pytest.mark.parametrize("ends", WRONG_ENDS, ids=str)
+def test_offsets_that_fall_or_pass_the_end_are_refused(ends):
+    """On the CPU, since a failed assertion would end the GPU's context."""
+    a = normal(40, 24).cpu()
+    for operands in ((a, normal(3, 24, 16).cpu()), (a.T, a), (a[:, :0], normal(3, 0, 16).cpu())):
+        with pytest.raises(tilec.ArgumentError, match="must not fall"):
+            ops.grouped_matmul(*operands, torch.tensor(ends))
+
+
+@pytest.mark.parametrize("ends", [*WRONG_ENDS, [*[0] * 200, 9, 8]], ids=lambda ends: str(ends[-3:]))
+def test_the_kernels_check_the_offsets_themselves(ends, monkeypatch):
+    monkeypatch.setattr(grouping, "_check_ends", lambda *_: None)
+    a = normal(40, 24).cpu()
+    for operands in ((a, normal(len(ends), 24, 16).cpu()), (a.T, a))[: 2 if len(ends) == 3 else 1]:
+        with pytest.raises(tilec.SimulationError, match="must not fall"):
+            ops.grouped_matmul(*operands, torch.tensor(ends))
 
 
 def test_opcheck_and_compile():

@@ -9,6 +9,8 @@ from tilec.ops import matmul_blocks, matmul_op
 from tilec.ops.blocks import Family, target_for
 from tilec.ops.kernels.gated_matmul import gated_matmul
 from tilec.ops.kernels.matmul import matmul
+from tilec.ops.kernels.product import Product
+from tilec.ops.recording import record
 from tilec.runtime.targets import parse_target
 
 F = torch.nn.functional
@@ -58,7 +60,7 @@ def test_every_target_multiplies_with_the_models_choice(on_target):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
 @pytest.mark.parametrize("layouts", [*itertools.product((False, True), repeat=2)], ids=str)
 def test_every_block_shape_in_every_layout(on_target, one_block, target, layouts):
-    product = matmul_op.Product(a_is_km=layouts[0], b_is_nk=layouts[1])
+    product = Product(a_is_km=layouts[0], b_is_nk=layouts[1])
     tables = (matmul_blocks.blocks_for(most, parse_target(target), product) for most in matmul_blocks.MATMUL_ROWS)
     for block in dict.fromkeys(itertools.chain(*tables)):
         one_block(block)
@@ -119,7 +121,7 @@ def test_a_thin_product_is_split_and_gives_the_same_bits_in_any_order():
     a, b = normal(8, 32768), normal(64, 32768).T
     work, target = {"M": 8, "N": 64, "K": 32768}, target_for(a.device)
     sizes = work | {"a_pitch": 32768, "b_pitch": 32768, "a_stride": 0, "b_stride": 0}
-    candidates = matmul_op.MATMUL(8).candidates((matmul_op.Product(),), target)
+    candidates = matmul_op.MATMUL(8).candidates((Product(),), target)
     best = min(candidates, key=lambda each: each.model.estimate(**sizes).ms)
     assert best.config["parts"] > 1
     kernel = tilec.compile(best.program, target=target, pass_configs=best.config["pass_configs"])
@@ -135,7 +137,7 @@ def test_a_thin_product_is_split_and_gives_the_same_bits_in_any_order():
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
 @pytest.mark.parametrize("layouts", [(False, True), (True, False)], ids=str)
 def test_every_gated_block_shape(on_target, target, layouts, monkeypatch):
-    settings = parse_target(target), matmul_op.Product()
+    settings = parse_target(target), Product()
     configs = [config for rows in matmul_blocks.GATED_ROWS for config in matmul_blocks.gated_configs(rows, *settings)]
     for config in {str(config): config for config in configs}.values():
         monkeypatch.setattr(matmul_op, "GATED", lambda rows, only=config: Family(gated_matmul, lambda *_: [only]))
@@ -177,7 +179,7 @@ def test_compiled_under_autocast_with_a_symbolic_number_of_tokens(one_block):
 
 def test_the_custom_ops_pass_opcheck(one_block):
     a, b, bias = normal(1, 24, 40, grad=True), normal(1, 40, 16, grad=True), normal(16, grad=True)
-    square = "argument 0; mul 0 0; return 1"
+    square = record(lambda x: x * x, 1, 0, [])
     torch.library.opcheck(matmul_op.forward, (a, b, bias, [], square, 24, True, False))
     torch.library.opcheck(matmul_op.gated, (a, b, normal(1, 40, 16, seed=1, grad=True), [], square, True, False))
 

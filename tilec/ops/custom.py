@@ -17,6 +17,7 @@ from tilec.errors import ArgumentError, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var, as_int
 from tilec.ops.custom_sources import REQUIRED, FunctionSource, KernelSource, Parameter, Values, source_of
+from tilec.ops.transforms import refuse_tangents
 from tilec.runtime.arrays import Array
 from tilec.runtime.formulas import evaluate
 from tilec.runtime.jit import JITFunction
@@ -69,6 +70,7 @@ class _Operator:
         schema = f"({', '.join(map(self._declaration, self.parameters))}) -> {returns}"
         self.op = torch.library.custom_op(name, self._run, mutates_args=sorted(self._mutated), schema=schema)
         self.op.register_fake(self._fake)
+        refuse_tangents(self.op)
         for key in _AUTOCAST_KEYS:
             self.op._lib.impl(name.partition("::")[2], self._autocast, key)
 

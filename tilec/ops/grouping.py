@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilec.ops.kernels.grouped_matmul import grouped_rows, grouped_sums
-from tilec.ops.kernels.product import Product
+from tilec.ops.kernels.grouped_matmul import BAD_OFFSETS, grouped_rows, grouped_sums
 from tilec.ops.matmul_blocks import GROUPED_ROWS, families, grouped_configs, listing_configs
 from tilec.ops.multiplying import matmul, require_same_depth
-from tilec.ops.operands import require_one_device, stored, with_aligned_rows
+from tilec.ops.operands import product_type, require_one_device, stored, with_aligned_rows
 from tilec.ops.tensors import autocast, dtype_name, require, require_halves, require_tensors
+from tilec.ops.transforms import bilinear, refuse_tangents
 
 ROWS = families(grouped_rows, listing_configs, GROUPED_ROWS)
 SUMS = families(grouped_sums, grouped_configs, GROUPED_ROWS)
@@ -35,22 +35,35 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor | None = None) -> Tenso
     assert offsets is not None
     require_one_device("grouped_matmul", a, b, offsets)
     require(all(x.dim() == 2 or x.shape[0] == offsets.shape[0] for x in (a, b)), "each group needs one offset")
-    ends = offsets.to(torch.int32)
-    out: Tensor = (
-        by_rows(b.T, a.mT, ends).T if a.dim() == 3 else by_rows(a, b, ends) if b.dim() == 3 else sums(a, b, ends)
-    )
-    return out
+    ends = offsets if offsets.dtype == torch.int32 else offsets.clamp(-1, 2**31 - 1).int()  # wrong ones stay wrong
+    if a.dim() == 3:
+        return _by_rows(b.T, a.mT, ends).T
+    return _by_rows(a, b, ends) if b.dim() == 3 else _sums(a, b, ends)
+
+
+def _check_ends(ends: Tensor, size: int, has_work: bool) -> None:
+    """On a GPU the kernels check them, if they run."""
+    if ends.is_cuda and has_work:
+        return
+    are_valid = ((ends.diff(prepend=ends.new_zeros(1)) >= 0) & (ends >= 0) & (ends <= size)).all()
+    if ends.is_cuda:
+        torch._assert_async(are_valid, BAD_OFFSETS)
+    else:
+        require(bool(are_valid), BAD_OFFSETS)
 
 
 @torch.library.custom_op("tilec::grouped_matmul", mutates_args=())
 def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """[M, K] by [groups, K, N]."""
     out = _rows_output(a, b, ends)
-    if not (a.numel() and b.numel()):
+    (m, _), groups = a.shape, ends.shape[0]
+    has_work = a.numel() > 0 and b.numel() > 0
+    _check_ends(ends, m, has_work)
+    if not has_work:
         return out.zero_()
-    b, b_is_nk = stored(b)
-    product = Product(dtype_name(a), b_is_nk=b_is_nk)
-    ROWS(a.shape[0] // ends.shape[0])((product,), {}, with_aligned_rows(a[None]), b, ends.contiguous(), out)
+    a, (b, b_is_nk) = with_aligned_rows(a[None]), stored(b)
+    product = product_type(m, groups, a, b)(dtype_name(a), b_is_nk=b_is_nk)
+    ROWS(m // groups)((product,), {}, a, b, ends.contiguous(), out)
     return out
 
 
@@ -63,10 +76,13 @@ def _rows_output(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 def sums(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """[M, K] by [K, N], with the groups along K."""
     out = _sums_output(a, b, ends)
-    if not (out.numel() and a.numel()):
+    has_work = out.numel() > 0 and a.numel() > 0
+    _check_ends(ends, a.shape[1], has_work)
+    if not has_work:
         return out.zero_()
     operands = with_aligned_rows(a.T[None]), with_aligned_rows(b[None])
-    SUMS(a.shape[0])((Product(dtype_name(a)),), {}, *operands, ends.contiguous(), out)
+    product = product_type(a.shape[0], ends.shape[0], *operands)(dtype_name(a))
+    SUMS(a.shape[0])((product,), {}, *operands, ends.contiguous(), out)
     return out
 
 
@@ -81,17 +97,21 @@ def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 def _differentiate_rows(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     a, b, ends = ctx.saved_tensors
-    d_a, d_b = by_rows(d_out, b.mT, ends) if ctx.needs_input_grad[0] else None, None
+    d_a, d_b = _by_rows(d_out, b.mT, ends) if ctx.needs_input_grad[0] else None, None
     if ctx.needs_input_grad[1]:  # stored as the weights are
-        d_b = sums(d_out.T, a, ends).mT if b.stride(1) == 1 else sums(a.T, d_out, ends)
+        d_b = _sums(d_out.T, a, ends).mT if b.stride(1) == 1 else _sums(a.T, d_out, ends)
     return d_a, d_b, None
 
 
 def _differentiate_sums(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     a, b, ends = ctx.saved_tensors
-    d_a = by_rows(b, d_out.mT, ends).T if ctx.needs_input_grad[0] else None
-    return d_a, by_rows(a.T, d_out, ends) if ctx.needs_input_grad[1] else None, None
+    d_a = _by_rows(b, d_out.mT, ends).T if ctx.needs_input_grad[0] else None
+    return d_a, _by_rows(a.T, d_out, ends) if ctx.needs_input_grad[1] else None, None
 
 
 by_rows.register_autograd(_differentiate_rows, setup_context=_remember)
 sums.register_autograd(_differentiate_sums, setup_context=_remember)
+refuse_tangents(by_rows)
+refuse_tangents(sums)
+_by_rows = bilinear(by_rows, _differentiate_rows)
+_sums = bilinear(sums, _differentiate_sums)

@@ -10,13 +10,17 @@ from tilec.ops.blocks import Family
 from tilec.ops.kernels.epilogue_backward import epilogue_backward
 from tilec.ops.kernels.gated_matmul import gated_matmul
 from tilec.ops.kernels.matmul import matmul
-from tilec.ops.kernels.product import Product
+from tilec.ops.kernels.product import keeps_float32
 from tilec.ops.matmul_blocks import GATED_ROWS, MATMUL_ROWS, families, gated_configs, matmul_configs
-from tilec.ops.operands import loadable_bias, skew, stored, with_aligned_rows, with_some_depth
+from tilec.ops.operands import loadable_bias, product_type, skew, stored, with_aligned_rows, with_some_depth
+from tilec.ops.recording import record
+from tilec.ops.replaying import replay
 from tilec.ops.tensors import described, dtype_name, require
+from tilec.ops.transforms import bilinear, refuse_tangents
 
 MATMUL, GATED = families(matmul, matmul_configs, MATMUL_ROWS), families(gated_matmul, gated_configs, GATED_ROWS)
 BACKWARD = Family(epilogue_backward, lambda *_: [{}])
+_IDENTITY = record(lambda value: value, 1, 0, [])
 
 
 @torch.library.custom_op("tilec::matmul", mutates_args=())
@@ -30,7 +34,8 @@ def forward(
         a, b = with_some_depth(a, b)
         (batch, m, n), k = out.shape, a.shape[2]
         (a, a_is_km), (b, b_is_nk), (bias, kind) = stored(a), stored(b), loadable_bias(bias)
-        product = Product(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps)
+        Kind = product_type(max(m, n), batch, a, b, bias, *captured)
+        product = Kind(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps)
         work = {"M": m, "N": n, "K": k, "batch": batch, "skew": skew(a) | skew(b)}
         MATMUL(m)((product,), work, a, b, bias, out, kept if keeps else None, rows, *captured)
     return out, kept
@@ -48,7 +53,11 @@ def _outputs(
     *_: Any,
 ) -> tuple[Tensor, Tensor]:
     shape = *a.shape[:2], b.shape[2]
-    return a.new_empty(shape), a.new_empty(shape if keeps else (0,))
+    return a.new_empty(shape), _empty_kept(a, shape, epilogue, keeps)
+
+
+def _empty_kept(a: Tensor, shape: tuple[int, ...], epilogue: str, keeps: bool) -> Tensor:
+    return a.new_empty(shape if keeps else (0,), dtype=torch.float32 if keeps_float32(epilogue) else a.dtype)
 
 
 @torch.library.custom_op("tilec::gated_matmul", mutates_args=())
@@ -62,7 +71,8 @@ def gated(
         (_, m, n), k = out.shape, a.shape[2]
         (a, a_is_km), (gate, b_is_nk) = stored(a), stored(gate)
         up = with_aligned_rows(up.mT if b_is_nk else up)
-        product = Product(dtype_name(a), a_is_km, b_is_nk, False, None, activation, described(captured), keeps)
+        Kind = product_type(m, 1, a, gate, up, *captured)
+        product = Kind(dtype_name(a), a_is_km, b_is_nk, False, None, activation, described(captured), keeps)
         work = {"M": m, "N": n, "K": k, "skew": skew(a) | skew(gate)}
         GATED(m)((product,), work, a, gate, up, out, *(kept if keeps else (None, None)), *captured)
     return out, kept[0], kept[1]
@@ -73,7 +83,13 @@ def _gated_outputs(
     a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = *a.shape[:2], gate.shape[2]
-    return a.new_empty(shape), a.new_empty(shape if keeps else (0,)), a.new_empty(shape if keeps else (0,))
+    return a.new_empty(shape), _empty_kept(a, shape, activation, keeps), a.new_empty(shape if keeps else (0,))
+
+
+def _require_order(deterministic: bool, learned: Sequence[int]) -> None:
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    problem = "the gradient of a captured tensor is summed in no fixed order"
+    require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
 
 
 @torch.library.custom_op("tilec::epilogue_backward", mutates_args=())
@@ -82,15 +98,14 @@ def backward(
     rows: int, deterministic: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of `kept` and `up`, and in float32 those of the captured tensors that `learned` numbers."""
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    problem = "the gradient of a captured tensor is summed in no fixed order"
-    require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
+    _require_order(deterministic, learned)
     gradients: list[Tensor] = _gradients(d_out, kept, up, captured, learned)
     d_kept, d_up, *sums = gradients
     for each in sums:
         each.zero_()
     if kept.numel():
-        product = Product(dtype_name(kept), epilogue=epilogue, captured=described(captured))
+        Kind = product_type(kept.shape[2], 1, *captured, *sums)
+        product = Kind(dtype_name(d_out), epilogue=epilogue, captured=described(captured))
         tensors = d_out, kept, up, d_kept, None if up is None else d_up
         matrices = (None if tensor is None else tensor.contiguous().flatten(0, 1) for tensor in tensors)
         BACKWARD((product, up is not None, tuple(learned)), {}, *matrices, rows, *captured, *sums)
@@ -102,13 +117,36 @@ def _gradients(
     d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor], learned: Sequence[int], *_: Any
 ) -> list[Tensor]:
     sums = (kept.new_empty(captured[slot].shape, dtype=torch.float32) for slot in learned)
-    return [kept.new_empty(kept.shape), kept.new_empty((0,) if up is None else kept.shape), *sums]
+    return [d_out.new_empty(kept.shape), d_out.new_empty((0,) if up is None else kept.shape), *sums]
+
+
+def _differentiable_backward(
+    d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor], learned: Sequence[int], epilogue: str,
+    rows: int, deterministic: bool,
+) -> list[Tensor]:  # fmt: skip
+    """`backward` in torch's operators, for a second derivative."""
+    _require_order(deterministic, learned)
+    is_gated = up is not None
+    # With a node of its own, each gets only the gradient that reaches it through the epilogue.
+    kept, up, *captured = (x.view_as(x) for x in (kept, kept if up is None else up, *captured))
+    inputs = [kept, up, *(captured[slot] for slot in learned)]
+    out = replay(epilogue, captured, kept, rows)
+    out = out * up if is_gated else out
+    if not out.requires_grad:
+        return [torch.zeros_like(x, dtype=d_out.dtype) for x in inputs]
+    d_kept, d_up, *sums = torch.autograd.grad(out, inputs, d_out.float(), create_graph=True, materialize_grads=True)
+    return [d_kept.to(d_out.dtype), d_up, *sums]
 
 
 def _through_epilogue(
-    ctx: Any, d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor]
-) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    d_kept, d_up, *sums = backward(d_out, kept, up, captured, ctx.learned, *ctx.settings)
+    ctx: Any, d_out: Tensor | None, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor]
+) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
+    if d_out is None:
+        return None, None, [None] * len(captured)
+    advice = "Trace or export it with gradients enabled."
+    require(kept.dim() == 3, "this product was traced without gradients, and kept nothing for them", advice)
+    differentiate = _differentiable_backward if torch.is_grad_enabled() else backward
+    d_kept, d_up, *sums = differentiate(d_out, kept, up, captured, ctx.learned, *ctx.settings)
     by_slot = dict(zip(ctx.learned, sums, strict=True))
     return d_kept, d_up, [by_slot[slot].to(x.dtype) if slot in by_slot else None for slot, x in enumerate(captured)]
 
@@ -120,8 +158,15 @@ def _product_like(like: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = No
     return forward(a, b, addend, [], "", 1, False, False)[0]
 
 
+def _joined(d_kept: Tensor | None, direct: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A second derivative sends a gradient straight to what was kept."""
+    if direct is None:
+        return d_kept
+    return (direct if d_kept is None else d_kept + direct).to(dtype)
+
+
 def _note(ctx: Any, kept: Sequence[Tensor], captured: Sequence[Tensor], *settings: Any) -> None:
-    ctx.mark_non_differentiable(*kept)
+    ctx.mark_non_differentiable(*(tensor for tensor in kept if tensor.dim() != 3))
     ctx.set_materialize_grads(False)
     ctx.learned, ctx.settings = [slot for slot, tensor in enumerate(captured) if tensor.requires_grad], settings
 
@@ -133,13 +178,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     _note(ctx, output[1:], captured, epilogue, rows, deterministic)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, d_out: Tensor | None, d_kept: Tensor | None) -> tuple[Any, ...]:
     a, b, kept, *captured = ctx.saved_tensors
     d_a = d_b = d_bias = None
     d_captured: list[Tensor | None] = [None] * len(captured)
+    if ctx.settings[0]:
+        d_out, _, d_captured = _through_epilogue(ctx, d_out, kept, None, captured)
+    d_out = _joined(d_out, d_kept, a.dtype)
     if d_out is not None:
-        if ctx.settings[0]:
-            d_out, _unused, d_captured = _through_epilogue(ctx, d_out, kept, None, captured)
         d_a = _product_like(a, d_out, b.mT) if ctx.needs_input_grad[0] else None
         d_b = _product_like(b, a.mT, d_out) if ctx.needs_input_grad[1] else None
         if ctx.needs_input_grad[2]:
@@ -153,16 +199,35 @@ def _remember_gated(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
     _note(ctx, output[1:], captured, activation, 1, deterministic)
 
 
-def _differentiate_gated(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Any, ...]:
+def _differentiate_gated(ctx: Any, d_out: Tensor | None, *d_kept: Tensor | None) -> tuple[Any, ...]:
     a, gate, up, kept_gate, kept_up, *captured = ctx.saved_tensors
-    if d_out is None:
-        return None, None, None, [None] * len(captured), None, None, None
     of_gate, of_up, d_captured = _through_epilogue(ctx, d_out, kept_gate, kept_up, captured)
-    d_a = _product_like(a, of_gate, gate.mT, _product_like(a, of_up, up.mT)) if ctx.needs_input_grad[0] else None
-    d_gate = _product_like(gate, a.mT, of_gate) if ctx.needs_input_grad[1] else None
-    d_up = _product_like(up, a.mT, of_up) if ctx.needs_input_grad[2] else None
+    of_gate, of_up = _joined(of_gate, d_kept[0], a.dtype), _joined(of_up, d_kept[1], a.dtype)
+    d_a = d_gate = d_up = None
+    if of_up is not None:
+        d_a = _product_like(a, of_up, up.mT) if ctx.needs_input_grad[0] else None
+        d_up = _product_like(up, a.mT, of_up) if ctx.needs_input_grad[2] else None
+    if of_gate is not None:
+        d_a = _product_like(a, of_gate, gate.mT, d_a) if ctx.needs_input_grad[0] else None
+        d_gate = _product_like(gate, a.mT, of_gate) if ctx.needs_input_grad[1] else None
     return d_a, d_gate, d_up, d_captured, None, None, None
 
 
+def _unrounded(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in float32."""
+    kept: Tensor = forward(a, b, None, [], _IDENTITY, 1, True, False)[1]
+    return kept
+
+
+def _differentiate_unrounded(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    a, b = ctx.saved_tensors
+    d_out = d_out.to(a.dtype)
+    d_a = unrounded(d_out, b.mT).to(a.dtype) if ctx.needs_input_grad[0] else None
+    return d_a, unrounded(a.mT, d_out).to(b.dtype) if ctx.needs_input_grad[1] else None
+
+
+unrounded = bilinear(_unrounded, _differentiate_unrounded)
+for _op in (forward, gated, backward):
+    refuse_tangents(_op)
 forward.register_autograd(_differentiate, setup_context=_remember)
 gated.register_autograd(_differentiate_gated, setup_context=_remember_gated)

@@ -12,7 +12,9 @@ from torch import Tensor
 from tilec.ops import matmul_op
 from tilec.ops.operands import checked_bias, require_one_device
 from tilec.ops.recording import record
+from tilec.ops.replaying import replay
 from tilec.ops.tensors import aligned_sizes, autocast, require, require_halves, require_tensors
+from tilec.ops.transforms import is_transformed
 
 
 def matmul(
@@ -41,9 +43,13 @@ def matmul(
         left, right = left.expand(*outer, m, k).reshape(batch, m, k), right.expand(*outer, k, n).reshape(batch, k, n)
     bias = checked_bias(bias, shape, (left.shape[0], left.shape[1], n))
     captured: list[Tensor] = []
-    text = record(epilogue, 1, 2, captured)
+    text = record(epilogue, 1, 2, captured, a.device)
     keeps = epilogue is not None and _needs_gradient(a, b, bias, *captured)
     captured = [tensor.to(a.device) for tensor in captured]
+    if is_transformed():
+        total = matmul_op.unrounded(left, right)
+        total = total if bias is None else total + bias
+        return (replay(text, captured, total, m) if text else total).to(a.dtype).reshape(shape)
     out: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic)[0]
     return out.view(shape)
 
@@ -59,9 +65,12 @@ def gated_matmul(
     require(a.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape, "gate and up must be matrices of one shape")
     require_same_depth(a, gate)
     captured: list[Tensor] = []
-    text = record(_silu if activation is None else activation, 1, 0, captured)
+    text = record(torch.nn.functional.silu if activation is None else activation, 1, 0, captured, a.device)
     keeps, rows = _needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
     captured = [tensor.to(a.device) for tensor in captured]
+    if is_transformed():
+        of_gate, of_up = matmul_op.unrounded(rows, gate[None]), matmul_op.unrounded(rows, up[None])
+        return (replay(text, captured, of_gate, 1) * of_up).to(a.dtype).reshape(*a.shape[:-1], gate.shape[1])
     out: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic)[0]
     return out.view(*a.shape[:-1], gate.shape[1])
 
@@ -74,7 +83,3 @@ def require_same_depth(a: Tensor, b: Tensor) -> None:
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def _silu(x: Any) -> Any:
-    return x * x.sigmoid()

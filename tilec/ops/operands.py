@@ -5,10 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilec.hardware.targets import VECTOR_BYTES
+from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
+from tilec.ops.kernels.product import HugeProduct, Product
 from tilec.ops.tensors import broadcasts_to, dtype_name, require
 
 _LINE_BYTES = 128
+_SMALLEST_TILE = 32  # along a size that is long enough to matter here
+_MOST_PARTS = 4
 
 
 def stored(matrices: Tensor) -> tuple[Tensor, bool]:
@@ -33,6 +36,16 @@ def with_aligned_rows(matrices: Tensor) -> Tensor:
         strides = stride, pitch, 1
         return matrices if matrices.stride() == strides else matrices.as_strided(matrices.shape, strides)
     return with_aligned_rows(matrices.new_empty((count, rows, padded))[..., :columns].copy_(matrices))
+
+
+def product_type(size: int, layers: int, *tensors: Tensor | None) -> type[Product]:
+    """Huge if the tiles along `size`, or so many layers of them, might overfill a grid, or a stride needs 64 bits."""
+    if size // _SMALLEST_TILE + layers * _MOST_PARTS > MAX_GRID[1]:
+        return HugeProduct
+    for tensor in tensors:
+        if tensor is not None and max((0, *tensor.stride(), *tensor.shape)) >= 2**31:
+            return HugeProduct
+    return Product
 
 
 def skew(matrices: Tensor) -> int:

@@ -6,14 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scaled_matmul import GROUP, LEAST_BOX, Scaling
 from tilec.ops.kernels.scaled_matmul import scaled_matmul as factory
 from tilec.ops.matmul_blocks import SCALED_ROWS, families, scaled_configs
 from tilec.ops.multiplying import require_same_depth
-from tilec.ops.operands import checked_bias, loadable_bias, require_one_device, skew, with_aligned_rows, with_some_depth
+from tilec.ops.operands import (
+    checked_bias,
+    loadable_bias,
+    product_type,
+    require_one_device,
+    skew,
+    with_aligned_rows,
+    with_some_depth,
+)
 from tilec.ops.recording import record
 from tilec.ops.tensors import HALVES, described, dtype_name, require, require_tensors
+from tilec.ops.transforms import refuse_tangents
 
 _EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALED = families(factory, scaled_configs, SCALED_ROWS)
@@ -56,7 +64,7 @@ def scaled_matmul(
         not use_fast_accum or scale_a.dim() == scale_b.dim() == 1, "use_fast_accum does not go with scales by block"
     )
     captured: list[Tensor] = []
-    text, bias = record(epilogue, 1, 2, captured), checked_bias(bias, (m, n), (1, m, n))
+    text, bias = record(epilogue, 1, 2, captured, a.device), checked_bias(bias, (m, n), (1, m, n))
     captured = [tensor.to(a.device) for tensor in captured]
     out: Tensor = forward(a, b, scale_a, scale_b, bias, captured, text, out_dtype, use_fast_accum)
     return out
@@ -79,7 +87,8 @@ def forward(
             scale_a = torch.nn.functional.pad(scale_a.T, (0, -m % LEAST_BOX)) if m % LEAST_BOX else scale_a.T
             scale_a = with_aligned_rows(scale_a[None])[0]
         scale_b = with_aligned_rows(scale_b.T[None])[0] if scaling.b_by_block else scale_b
-        product = Product(dtype_name(out), bias=kind, epilogue=epilogue, captured=described(captured))
+        Kind = product_type(m, 1, a, b, scale_a, scale_b, bias, *captured)
+        product = Kind(dtype_name(out), bias=kind, epilogue=epilogue, captured=described(captured))
         work = {"M": m, "N": n, "K": a.shape[2], "skew": skew(a) | skew(b)}
         SCALED(m)((product, scaling), work, a, b, scale_a, scale_b, bias, out[None], *captured)
     return out
@@ -91,3 +100,6 @@ def _output(
     epilogue: str, out_dtype: torch.dtype, *_: Any,
 ) -> Tensor:  # fmt: skip
     return a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
+
+
+refuse_tangents(forward)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula, captured_types
-from tilec.ops.kernels.product import FUNCTIONS, Product
+from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scores import tiles
 
 TILE = 8, 256
@@ -15,16 +15,19 @@ def epilogue_backward(product: Product, gated: bool, learned: Sequence[int]) -> 
     """`Tensors` are the captured ones, and then a sum for the gradient of each that `learned` numbers."""
     M, N = T.dynamic("M, N")
     Matrix, captured = T.Tensor((M, N), product.dtype), product.captured
-    sum_types = captured_types([("float32", captured[slot][1]) for slot in learned], "sum")
+    Input = T.Tensor((M, N), product.kept_dtype)
+    sum_types = captured_types([("float32", captured[slot][1]) for slot in learned], "sum", product.stride_type)
 
     @T.prim_func
     def epilogue_backward_kernel(
-        DC: Matrix, Kept: Matrix, Up: Matrix, DKept: Matrix, DUp: Matrix, rows: T.int32,
-        *Tensors: (*captured_types(captured), *sum_types),
+        DC: Matrix, Kept: Input, Up: Matrix, DKept: Matrix, DUp: Matrix, rows: T.int32,
+        *Tensors: (*product.captured_types, *sum_types),
     ) -> None:  # fmt: skip
-        epilogue = Formula(product.epilogue, Tensors, FUNCTIONS)
+        epilogue = Formula(product.epilogue, Tensors)
         sums = dict(zip(learned, Tensors[len(captured) :], strict=True))
-        with T.Kernel(tiles(M, TILE[0]), tiles(N, TILE[1])) as (row, col):
+        grid = product.grid(tiles(M, TILE[0]), tiles(N, TILE[1]))
+        with T.Kernel(*grid.extents) as block:
+            row, col = grid.indices(block)
             gradient, kept, up = (T.alloc_fragment(TILE, "float32") for _ in range(3))
             top, left = row * TILE[0], col * TILE[1]
             T.copy(DC[top, left], gradient)

@@ -2,89 +2,32 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tilec.language as T
+from tilec.ops.kernels import integers, reals
+from tilec.ops.kernels.integers import Integer, bounded
+from tilec.ops.kernels.steps import Step, smooth_steps, steps_of
 
-CONSTANTS: dict[str, Callable[[str], Any]] = {"bool": "True".__eq__, "integer": int, "real": float}
-
-
-def _is_float(x: Any) -> bool:
-    return isinstance(x, float) or (not isinstance(x, int) and x.dtype.is_float)
-
-
-def _real(x: Any) -> Any:
-    return T.float32(x)
-
-
-def _number(x: Any) -> Any:
-    return T.int32(x) if isinstance(x, bool) or getattr(x, "dtype", None) == "bool" else x
-
-
-def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(*map(_number, args))
-
-
-def _of_reals(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(*map(_real, args))
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _arithmetic(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "abs", "pow")},
-    **{name: _arithmetic(getattr(operator, name)) for name in ("lshift", "rshift")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "xor")},
-    **{name: _of_reals(getattr(T, name)) for name in ("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt")},
-    **{name: _of_reals(getattr(T, name)) for name in ("tanh", "sigmoid", "erf", "sin", "cos")},
-    "floor": T.floor, "ceil": T.ceil, "max": _arithmetic(T.max), "min": _arithmetic(T.min),
-    "and": operator.and_, "or": operator.or_, "not": operator.invert, "where": T.Select,
-    "float": _real, "int": lambda x: T.int32(x) if _is_float(x) else _number(x), "div": _of_reals(operator.truediv),
-    "floordiv": lambda a, b: T.floor(_real(a) / b) if _is_float(a) or _is_float(b) else _number(a) // b,
-    "mod": lambda a, b: a - T.floor(_real(a) / b) * b if _is_float(a) or _is_float(b) else _number(a) % b,
+_LARGEST_INDEX = 2**29 + 4096  # the longest size, and a tile's overhang
+_LARGEST_CAP = 256  # times the quick tanh's error, this moves a weight by less than float16 shows
+_OF_BOOLS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
+    "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
+    "bitwise_not": operator.invert, "isinf": T.isinf, "where": T.Select,
 }  # fmt: skip
-# What each operand receives of a gradient g, given the result y and the operands.
-_GRADIENTS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
-    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
-    "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
-    "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
-    "mod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * T.floor(_real(a) / b)),
-    "pow": (lambda g, y, a, b: g * b * T.pow(a, b - 1), lambda g, y, a, b: g * y * T.log(_real(a))),
-    "max": (lambda g, y, a, b: T.Select(a > b, g, 0.0), lambda g, y, a, b: T.Select(a > b, 0.0, g)),
-    "min": (lambda g, y, a, b: T.Select(a < b, g, 0.0), lambda g, y, a, b: T.Select(a < b, 0.0, g)),
-    "where": (None, lambda g, y, c, a, b: T.Select(c, g, 0.0), lambda g, y, c, a, b: T.Select(c, 0.0, g)),
-    "float": (lambda g, y, x: g,),
-    "neg": (lambda g, y, x: -g,),
-    "abs": (lambda g, y, x: T.Select(x > 0, g, T.Select(x < 0, -g, 0.0)),),
-    "exp": (lambda g, y, x: g * y,),
-    "exp2": (lambda g, y, x: g * y * math.log(2),),
-    "log": (lambda g, y, x: g / x,),
-    "log2": (lambda g, y, x: g / (x * math.log(2)),),
-    "log1p": (lambda g, y, x: g / (1 + x),),
-    "sqrt": (lambda g, y, x: g / (2 * y),),
-    "rsqrt": (lambda g, y, x: -0.5 * g * y / x,),
-    "tanh": (lambda g, y, x: g * (1 - y * y),),
-    "sigmoid": (lambda g, y, x: g * y * (1 - y),),
-    "erf": (lambda g, y, x: g * T.exp(-x * x) * (2 / math.sqrt(math.pi)),),
-    "sin": (lambda g, y, x: g * T.cos(x),),
-    "cos": (lambda g, y, x: -g * T.sin(x),),
-}
 
 
-def steps_of(text: str) -> Iterator[tuple[str, list[Any]]]:
-    """Each step's name and operands."""
-    for name, *words in map(str.split, text.split(";")):
-        yield name, [*map(CONSTANTS.get(name, int), words)]
-
-
-def captured_types(descriptions: Sequence[tuple[str, int]], prefix: str = "captured") -> tuple[Any, ...]:
+def captured_types(
+    descriptions: Sequence[tuple[str, int]], prefix: str = "captured", size_type: str = "int32"
+) -> tuple[Any, ...]:
     """Parameters for tensors of these element types and ranks, with any shapes and strides."""
 
     def sizes(name: str, rank: int) -> list[Any]:
-        return [T.dynamic(f"{name}_{dim}") for dim in range(rank)]
+        return [T.dynamic(f"{name}_{dim}", size_type) for dim in range(rank)]
 
     return tuple(
         T.StridedTensor(sizes(f"{prefix}_{n}_size", rank), sizes(f"{prefix}_{n}_stride", rank), dtype)
@@ -94,52 +37,104 @@ def captured_types(descriptions: Sequence[tuple[str, int]], prefix: str = "captu
 
 @dataclass(frozen=True)
 class Formula:
-    """`Formula(text, tensors)(value, i, j)` computes inside a kernel what the recorded function would."""
+    """`Formula(text, tensors)(value, i, j)` computes inside a kernel what torch would, with fast math or without.
+
+    An index is at most a tile past 2^29.
+    """
 
     text: str
     tensors: Sequence[Any]
-    functions: Mapping[str, Callable[..., Any]] | None = None  # in place of the usual ones
+    is_score: bool = False  # softmax feels the result's absolute error, and not its relative one
 
     def __call__(self, *args: Any) -> Any:
         return self._values(args)[-1]
 
-    def _indices(self, slot: int, values: Sequence[Any]) -> tuple[Any, ...]:
-        """A negative index counts from the end."""
-        sides = zip(map(_number, values), self.tensors[slot].shape, strict=True)
-        return tuple(T.Select(index < 0, index + extent, index) for index, extent in sides)
-
-    def _values(self, args: Sequence[Any]) -> list[Any]:
-        values: list[Any] = []
-        functions = {**_FUNCTIONS, **(self.functions or {}), "return": lambda x: x}
-        for name, operands in steps_of(self.text):
-            if name in CONSTANTS or name == "argument":
-                value = args[operands[0]] if name == "argument" else operands[0]
-            elif name == "load":
-                value = self.tensors[operands[0]][self._indices(operands[0], [values[n] for n in operands[1:]])]
-                value = (
-                    _real(value)
-                    if _is_float(value)
-                    else value.astype("int32")
-                    if value.dtype.bits < 32 and value.dtype != "bool"
-                    else value
-                )
-            else:
-                value = functions[name](*(values[n] for n in operands))
-            values.append(value)
-        return values
-
     def backward(self, gradient: Any, args: Sequence[Any], sums: Mapping[int, Any]) -> Any:
         """The gradient of the first argument. Those of the tensors in `sums` are added to them atomically."""
-        steps, values = list(steps_of(self.text)), self._values(args)
-        gradients: dict[int, Any] = {steps[-1][1][0]: gradient}
-        for number, (name, operands) in reversed(list(enumerate(steps))):
-            if number not in gradients or name in CONSTANTS or not _is_float(values[number]):
+        steps = steps_of(self.text)
+        values = self._values(args)
+        smooth = smooth_steps(steps)
+        learning = _learning_steps(steps, sums)
+        gradients = {len(steps) - 1: T.float32(gradient)}
+        for number, step in reversed(list(enumerate(steps))):
+            if number not in gradients:
                 continue
-            if name == "load" and operands[0] in sums:
-                indices = self._indices(operands[0], [values[n] for n in operands[1:]])
-                T.atomic_add(sums[operands[0]][indices], gradients[number])
-            for operand, share in zip(operands, _GRADIENTS.get(name, ()), strict=False):
-                if share and steps[operand][0] not in CONSTANTS:
-                    part = share(gradients[number], values[number], *(values[n] for n in operands))
-                    gradients[operand] = gradients[operand] + part if operand in gradients else part
-        return gradients.get(0, 0.0)
+            operands = [values[n] for n in step.operands]
+            own = bounded(T.cast(gradients[number], "float64" if step.dtype == "float64" else "float32"))
+            if step.name == "load":
+                T.atomic_add(sums[step.detail][self._indices(step.detail, operands)], T.float32(own))
+            shares = (reals.QUICK_GRADIENTS if number in smooth else reals.GRADIENTS).get(step.name, ())
+            for operand, share in zip(step.operands, shares, strict=False):
+                if share and operand in learning:
+                    part = share(own, values[number], *operands)
+                    part = part if number in smooth else T.exact(part)
+                    gradients[operand] = bounded(gradients[operand] + part) if operand in gradients else part
+        return T.float32(gradients.get(0, 0.0))
+
+    def _values(self, args: Sequence[Any]) -> list[Any]:
+        """An integer is an `Integer`, and anything else a scalar."""
+        steps = steps_of(self.text)
+        smooth = smooth_steps(steps)
+        values: list[Any] = []
+        for number, step in enumerate(steps):
+            value = self._value(step, [values[n] for n in step.operands], args, smooth.get(number))
+            values.append(value if isinstance(value, Integer) else bounded(value))
+        return values
+
+    def _value(self, step: Step, operands: Sequence[Any], args: Sequence[Any], gain: float | None) -> Any:
+        """`gain` is None for a step that must be exact."""
+        dtype = T.dtype(step.dtype)
+        if step.name == "argument":
+            return _index(args[step.detail]) if dtype.is_integer else dtype(args[step.detail])
+        if step.name == "constant":
+            return integers.constant(int(dtype.nearest(step.detail))) if dtype.is_integer else dtype(step.detail)
+        if step.name == "load":
+            element = dtype(self.tensors[step.detail][self._indices(step.detail, operands)])
+            return integers.any_of(element, dtype) if dtype.is_integer else element
+        if step.name in ("return", "detach"):
+            return operands[0]
+        if step.name == "cast":
+            return _converted(operands[0], dtype)
+        if dtype.is_integer:
+            return integers.FUNCTIONS[step.name](dtype, *operands)
+        if not dtype.is_float:
+            return T.exact(_OF_BOOLS[step.name](*map(_scalar, operands)))
+        if step.name == "tanh" and gain is not None and self.is_score and gain <= _LARGEST_CAP:
+            return reals.quick_tanh(*operands)
+        if gain is None or step.name == "tanh":
+            return T.exact(reals.FUNCTIONS[step.name](*operands))
+        return reals.QUICK_FUNCTIONS[step.name](*operands)
+
+    def _indices(self, slot: int, indices: Sequence[Integer]) -> tuple[Any, ...]:
+        """A negative index counts from the end."""
+        sides = zip(indices, self.tensors[slot].shape, strict=True)
+        return tuple(x.value if x.lo >= 0 else T.Select(x.value < 0, x.value + extent, x.value) for x, extent in sides)
+
+
+def _index(value: Any) -> Integer:
+    index = T.int32(value)
+    return integers.within(index, max(index.expr.lo, 0), min(index.expr.hi, _LARGEST_INDEX))
+
+
+def _scalar(value: Any) -> Any:
+    return value.value if isinstance(value, Integer) else value
+
+
+def _converted(value: Any, dtype: Any) -> Any:
+    if dtype.is_float:  # torch reaches a 16-bit float through float32
+        return dtype(T.float32(_scalar(value)) if dtype.bits < 32 else _scalar(value))
+    if not dtype.is_integer:
+        return T.exact(_scalar(value) != 0)
+    if isinstance(value, Integer):
+        return integers.wrapped(value, dtype)
+    return integers.truncated(value, dtype) if value.dtype.is_float else integers.within(value, 0, 1)
+
+
+def _learning_steps(steps: Sequence[Step], sums: Mapping[int, Any]) -> set[int]:
+    """Those through which a gradient reaches the value, or a tensor in `sums`."""
+    learning: set[int] = set()
+    for number, step in enumerate(steps):
+        is_source = step.name == "argument" or (step.name == "load" and step.detail in sums)
+        if step.is_float and (is_source or (step.name != "detach" and not learning.isdisjoint(step.operands))):
+            learning.add(number)
+    return learning

@@ -3,8 +3,8 @@
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.formula import Formula, captured_types
-from tilec.ops.kernels.product import FUNCTIONS, Product, corner, inwards, matrices, shared_tile
+from tilec.ops.kernels.formula import Formula
+from tilec.ops.kernels.product import Product, corner, inwards, shared_tile
 from tilec.ops.kernels.scores import tiles
 
 
@@ -17,16 +17,18 @@ def gated_matmul(
 
     @T.prim_func
     def gated_matmul_kernel(
-        A: matrices("a", 1, (M, K), dtype, a_is_km),
-        Gate: matrices("gate", 1, (K, N), dtype, b_is_nk),
-        Up: matrices("up", 1, (K, N), dtype, b_is_nk),
+        A: product.matrices("a", 1, (M, K), a_is_km),
+        Gate: product.matrices("gate", 1, (K, N), b_is_nk),
+        Up: product.matrices("up", 1, (K, N), b_is_nk),
         C: T.Tensor((1, M, N), dtype),
-        KeptGate: T.Tensor((1, M, N), dtype),
+        KeptGate: T.Tensor((1, M, N), product.kept_dtype),
         KeptUp: T.Tensor((1, M, N), dtype),
-        *Captured: captured_types(product.captured),
+        *Captured: product.captured_types,
     ) -> None:
-        activation = Formula(product.epilogue, Captured, FUNCTIONS)
-        with T.Kernel(tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):
+        activation = Formula(product.epilogue, Captured)
+        grid = product.grid(tiles(N, block_N), tiles(M, block_M))
+        with T.Kernel(*grid.extents, threads=threads) as block:
+            col, row = grid.indices(block)
             a = shared_tile((block_M, block_K), dtype, a_is_km)
             w_gate, w_up = (shared_tile((block_K, block_N), dtype, b_is_nk) for _ in range(2))
             gate, up = (T.alloc_fragment((block_M, block_N), "float32") for _ in range(2))

@@ -3,10 +3,16 @@
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.product import Product, corner, matrices, shared_tile
+from tilec.ops.kernels.product import Product, corner, shared_tile
 from tilec.ops.kernels.scores import LONGEST, tiles
 
 LISTED = 128  # tiles that a block of the first kernel looks up
+BAD_OFFSETS = "the offsets of grouped_matmul must not fall, and must lie from 0 to the size that they divide"
+
+
+@T.macro
+def check_end(Ends: Any, group: Any, size: Any) -> None:
+    assert Ends[group - 1] <= Ends[group] <= size, BAD_OFFSETS  # before the first lies a zero
 
 
 def grouped_rows(
@@ -19,8 +25,8 @@ def grouped_rows(
 
     @T.prim_func
     def grouped_rows_kernel(
-        A: matrices("a", 1, (M, K), dtype),
-        B: matrices("b", None, (K, N), dtype, b_is_nk),
+        A: product.matrices("a", 1, (M, K)),
+        B: product.matrices("b", None, (K, N), b_is_nk),
         Ends: T.Tensor((groups,), "int32"),
         C: T.Tensor((M, N), dtype),
     ) -> None:
@@ -32,6 +38,8 @@ def grouped_rows(
             if starts_early:
                 T.pdl_trigger()
                 T.pdl_sync()
+            for turn in T.serial(T.ceildiv(groups - tile, T.ceildiv(most, LISTED) * LISTED)):
+                check_end(Ends, tile + turn * T.ceildiv(most, LISTED) * LISTED, M)
             before, start = T.alloc_var("int32", tile), T.alloc_var("int32", 0)
             found, top, stop = T.alloc_var("int32", groups), T.alloc_var("int32", M), T.alloc_var("int32", M)
             for group in T.unroll(groups + 1, unroll_factor=8):
@@ -42,7 +50,9 @@ def grouped_rows(
                 before, start = before - count, end
             Tiles[tile, 0], Tiles[tile, 1], Tiles[tile, 2] = found, top, stop
 
-        with T.Kernel(tiles(N, block_N), most, threads=threads) as (col, row):
+        grid = product.grid(tiles(N, block_N), most)
+        with T.Kernel(*grid.extents, threads=threads) as block:
+            col, row = grid.indices(block)
             a, b = T.alloc_shared((block_M, block_K), dtype), shared_tile((block_K, block_N), dtype, b_is_nk)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             own, first, last, left = Tiles[row, 0], T.clamp(Tiles[row, 1], 0, LONGEST), Tiles[row, 2], col * block_N
@@ -68,16 +78,19 @@ def grouped_sums(
 
     @T.prim_func
     def grouped_sums_kernel(
-        A: matrices("a", 1, (K, M), dtype),
-        B: matrices("b", 1, (K, N), dtype),
+        A: product.matrices("a", 1, (K, M)),
+        B: product.matrices("b", 1, (K, N)),
         Ends: T.Tensor((groups,), "int32"),
         C: T.Tensor((groups, M, N), dtype),
     ) -> None:
-        with T.Kernel(tiles(N, block_N), tiles(M, block_M), groups, threads=threads) as (col, row, group):
+        grid = product.grid(tiles(N, block_N), tiles(M, block_M), groups)
+        with T.Kernel(*grid.extents, threads=threads) as block:
+            col, row, group = grid.indices(block)
             a, b = T.alloc_shared((block_K, block_M), dtype), T.alloc_shared((block_K, block_N), dtype)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             top, left = row * block_M, col * block_N
-            start = T.clamp(Ends[group - 1], 0, LONGEST)  # before the first lies a zero
+            check_end(Ends, group, K)
+            start = T.clamp(Ends[group - 1], 0, LONGEST)
             length = T.clamp(T.min(Ends[group], K), start, LONGEST) - start
             T.use_swizzle(8)
             T.clear(acc)

@@ -6,8 +6,7 @@ Several blocks may share each tile's K, in `parts`. A second kernel then adds th
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.product import Product, bias_type, corner, finisher, inwards, matrices, shared_tile
+from tilec.ops.kernels.product import Product, bias_type, corner, finisher, inwards, shared_tile
 from tilec.ops.kernels.scores import tiles
 
 JOINED = 4, 128  # a tile of the second kernel
@@ -24,19 +23,21 @@ def matmul(
 
     @T.prim_func
     def matmul_kernel(
-        A: matrices("a", count, (M, K), dtype, a_is_km),
-        B: matrices("b", count, (K, N), dtype, b_is_nk),
+        A: product.matrices("a", count, (M, K), a_is_km),
+        B: product.matrices("b", count, (K, N), b_is_nk),
         Bias: bias_type(product, batch, M, N),
         C: T.Tensor((batch, M, N), dtype),
-        Kept: T.Tensor((batch, M, N), dtype),
+        Kept: T.Tensor((batch, M, N), product.kept_dtype if product.keeps else dtype),
         rows: T.int32,
-        *Captured: captured_types(product.captured),
+        *Captured: product.captured_types,
     ) -> None:
         finish, steps = finisher(product, Bias, Kept, Captured, rows), tiles(K, block_K)
         if parts > 1:
             Parts = T.alloc_global((parts, batch, M, N), "float32")
 
-        with T.Kernel(tiles(N, block_N), tiles(M, block_M), parts * batch, threads=threads) as (col, row, layer):
+        grid = product.grid(tiles(N, block_N), tiles(M, block_M), parts * batch)
+        with T.Kernel(*grid.extents, threads=threads) as block:
+            col, row, layer = grid.indices(block)
             a, b = shared_tile((block_M, block_K), dtype, a_is_km), shared_tile((block_K, block_N), dtype, b_is_nk)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             n, part = (layer // parts, layer % parts) if parts > 1 else (layer, 0)
@@ -53,7 +54,9 @@ def matmul(
                 finish(acc, C, n, top, left)
 
         if parts > 1:
-            with T.Kernel(tiles(M, JOINED[0]), tiles(N, JOINED[1]), batch) as (row, col, n):
+            grid = product.grid(tiles(M, JOINED[0]), tiles(N, JOINED[1]), batch)
+            with T.Kernel(*grid.extents) as block:
+                row, col, n = grid.indices(block)
                 total = T.alloc_fragment(JOINED, "float32")
                 top, left = row * JOINED[0], col * JOINED[1]
                 if starts_early:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import tilec.language as T
-from tilec.ops.kernels.formula import Formula
-from tilec.ops.kernels.scores import LOG2E, tiles
+from tilec.ops.kernels.formula import Formula, captured_types
+from tilec.ops.kernels.scores import tiles
+from tilec.ops.kernels.steps import is_activation
 
 ALIGNMENT = 8  # elements; a box of 16-bit ones starts at a multiple of this
-# The hardware's exponential and reciprocal are far finer than a 16-bit result, in a fifth of the instructions.
-FUNCTIONS = {"sigmoid": lambda x: T.fast_rcp(1 + T.__exp2(T.float32(x) * -LOG2E))}
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,56 @@ class Product:
     epilogue: str = ""
     captured: tuple[tuple[str, int], ...] = ()
     keeps: bool = False  # what the epilogue was given is stored too, for the gradient
+    is_huge: ClassVar[bool] = False
+
+    @property
+    def stride_type(self) -> str:
+        return "int64" if self.is_huge else "int32"
+
+    @property
+    def kept_dtype(self) -> str:
+        return "float32" if keeps_float32(self.epilogue) else self.dtype
+
+    @property
+    def captured_types(self) -> tuple[Any, ...]:
+        return captured_types(self.captured, size_type=self.stride_type)
+
+    def matrices(
+        self, name: str, count: Any, shape: Sequence[Any], is_transposed: bool = False, dtype: str | None = None
+    ) -> Any:
+        """So many matrices, with contiguous rows as stored. A count of None is the tensor's own."""
+        count = T.dynamic(f"{name}_count") if count is None else count
+        strides = *T.dynamic(f"{name}_stride, {name}_pitch", self.stride_type), 1
+        return T.StridedTensor((count, *(shape[::-1] if is_transposed else shape)), strides, dtype or self.dtype)
+
+    def grid(self, *extents: Any) -> Grid:
+        return Grid(extents, self.is_huge)
 
 
-def matrices(name: str, count: Any, shape: Sequence[Any], dtype: str, is_transposed: bool = False) -> Any:
-    """So many matrices, with contiguous rows as stored. A count of None is the tensor's own."""
-    count = T.dynamic(f"{name}_count") if count is None else count
-    strides = T.dynamic(f"{name}_stride"), T.dynamic(f"{name}_pitch"), 1
-    return T.StridedTensor((count, *(shape[::-1] if is_transposed else shape)), strides, dtype)
+class HugeProduct(Product):
+    """Its strides have 64 bits, and all its tiles lie along the grid's x."""
+
+    is_huge = True
+
+
+def keeps_float32(epilogue: str) -> bool:
+    """Whether the gradient needs the epilogue's very input: rounding it could cross a kink, or shift a sine."""
+    return bool(epilogue) and not is_activation(epilogue)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """So many tiles along each axis. The hardware has 65,535 blocks along y and z, and a line of them may be longer."""
+
+    counts: Sequence[Any]
+    is_line: bool
+
+    @property
+    def extents(self) -> Sequence[Any]:
+        return (math.prod(self.counts),) if self.is_line else self.counts
+
+    def indices(self, block: Any) -> Sequence[Any]:
+        return T.index_to_coordinates(block, self.counts[::-1])[::-1] if self.is_line else block
 
 
 def shared_tile(shape: tuple[int, int], dtype: str, is_transposed: bool) -> Any:
@@ -55,12 +98,12 @@ def inwards(tile: Any, block: int, length: Any) -> Any:
 
 def bias_type(product: Product, batch: Any, M: Any, N: Any) -> Any:
     dtype, rank = product.bias or (product.dtype, 1)
-    return T.Tensor((N,), dtype) if rank == 1 else matrices("bias", batch, (M, N), dtype)
+    return T.Tensor((N,), dtype) if rank == 1 else product.matrices("bias", batch, (M, N), dtype=dtype)
 
 
 def finisher(product: Product, Bias: Any, Kept: Any, Captured: Sequence[Any], rows: Any) -> Any:
     """Where a batch has been stacked into one matrix, the epilogue counts within each `rows` of it."""
-    epilogue = Formula(product.epilogue, Captured, FUNCTIONS)
+    epilogue = Formula(product.epilogue, Captured)
 
     @T.macro
     def finish(acc: Any, C: Any, n: Any, top: Any, left: Any) -> None:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.product import Product, bias_type, finisher, inwards, matrices
+from tilec.ops.kernels.product import Product, bias_type, finisher, inwards
 from tilec.ops.kernels.scores import tiles
 
 GROUP = 128
@@ -42,7 +41,8 @@ def scaled_matmul(
 
     Scales by block are stored [K / 128, M or more] and [N / 128, K / 128].
     """
-    M, N, K, rows, a_pitch, b_pitch = T.dynamic("M, N, K, scale_a_rows, scale_a_pitch, scale_b_pitch")
+    M, N, K, rows = T.dynamic("M, N, K, scale_a_rows")
+    a_pitch, b_pitch = T.dynamic("scale_a_pitch, scale_b_pitch", product.stride_type)
     a_scales = ((T.ceildiv(K, GROUP), rows), (a_pitch, 1)) if scaling.a_by_block else ((M,), (a_pitch,))
     b_scales = ((T.ceildiv(N, GROUP), T.ceildiv(K, GROUP)), (b_pitch, 1)) if scaling.b_by_block else ((N,), (b_pitch,))
     width = block_N if scaling.fast_accum else min(block_N, GROUP)
@@ -50,15 +50,17 @@ def scaled_matmul(
 
     @T.prim_func
     def scaled_matmul_kernel(
-        A: matrices("a", 1, (M, K), scaling.a_dtype),
-        B: matrices("b", 1, (N, K), scaling.b_dtype),
+        A: product.matrices("a", 1, (M, K), dtype=scaling.a_dtype),
+        B: product.matrices("b", 1, (N, K), dtype=scaling.b_dtype),
         ScaleA: T.StridedTensor(*a_scales, "float32"),
         ScaleB: T.StridedTensor(*b_scales, "float32"),
         Bias: bias_type(product, 1, M, N),
         C: T.Tensor((1, M, N), product.dtype),
-        *Captured: captured_types(product.captured),
+        *Captured: product.captured_types,
     ) -> None:
-        with T.Kernel(tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):
+        grid = product.grid(tiles(N, block_N), tiles(M, block_M))
+        with T.Kernel(*grid.extents, threads=threads) as block:
+            col, row = grid.indices(block)
             a, b = T.alloc_shared((block_M, block_K), A.dtype), T.alloc_shared((block_N, block_K), B.dtype)
             scale_a = T.alloc_shared((len(groups), block_M), "float32")
             scale_b = T.alloc_shared((len(slices), LEAST_BOX), "float32")

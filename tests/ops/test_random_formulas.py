@@ -1,0 +1,84 @@
+"""Random formulas give torch's values and gradients. TILEC_OPS_SEED gives the sweeps fresh seeds."""
+
+import os
+
+import pytest
+import torch
+
+from tests.ops.random_formulas import by_tilec, by_torch, data, draw, function_of
+from tilec.ops.recording import record
+from tilec.ops.replaying import replay
+
+FIRST_SEED = int(os.environ.get("TILEC_OPS_SEED", 1000))
+pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
+
+
+def assert_same(got, wanted, rtol, atol, source):
+    torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text: f"{source}\n{text}")
+
+
+def gradients_of(out, inputs):
+    if not out.requires_grad:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    return torch.autograd.grad(out.sum(), inputs, materialize_grads=True)
+
+
+def check(seed, count=1, is_built=False):
+    """`count` formulas on one draw of data. On extreme values, only the values of each are compared."""
+    is_extreme = seed % 2 == 1
+    x, top, tensors = data(seed, is_extreme)
+    learned = [x.requires_grad_(), tensors["matrix"].requires_grad_(), tensors["float32"].requires_grad_()]
+    drawn = [draw(f"{seed} {n}") for n in range(count)]
+    functions = [function_of(source, tensors) for source, _ in drawn]
+    outs, slopes, sums = by_tilec(functions, x, top, is_built)
+    for (source, is_exact), function, out, slope in zip(drawn, functions, outs, slopes, strict=True):
+        source = f"seed {seed}\n{source}"
+        wanted = by_torch(function, x, top)
+        floor = 1e-6 if "gelu" in source else 1e-37
+        assert_same(out, wanted.detach(), *((0, 0) if is_exact else (2e-5, floor)), source)
+        if is_extreme or "//" in source:  # torch has no derivative of `//`
+            continue
+        gradients = gradients_of(wanted, learned)
+        compared = [(slope, gradients[0])]
+        if count == 1:
+            compared += [(sums.get(t, torch.zeros_like(t)), g) for t, g in zip(learned[1:], gradients[1:], strict=True)]
+        is_narrow = any(word in source for word in ("16", ".half"))  # there torch rounds its gradients too
+        for got, gradient in compared:
+            got = got.where(gradient.isfinite(), gradient) if is_narrow else got
+            scale = gradient.nan_to_num(0, 0, 0).abs().max().item() + 1
+            assert_same(got, gradient, *((0.05, 0.02 * scale) if is_narrow else (1e-4, 1e-5 * scale)), source)
+
+
+def check_replay(seed):
+    x, _, tensors = data(seed, seed % 2 == 1)
+    source, is_exact = draw(f"{seed} 0")
+    function, captured = function_of(source, tensors), []
+    text = record(function, 1, 2, captured)
+    out = replay(text, captured, x[None], len(x))[0]
+    assert_same(out, by_torch(function, x, 0), *((0, 0) if is_exact else (2e-5, 1e-6)), f"seed {seed}\n{source}")
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_in_the_interpreter(first):
+    for seed in range(first, first + 100):
+        check(seed)
+        check_replay(seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_in_a_kernel_under_fast_math(seed):
+    check(seed, count=12, is_built=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(FIRST_SEED, FIRST_SEED + 3000, 250))
+def test_many_in_the_interpreter(first):
+    for seed in range(first, first + 250):
+        check(seed)
+        check_replay(seed)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 24))
+def test_many_in_kernels(seed):
+    check(seed, count=24, is_built=True)

@@ -1,0 +1,80 @@
+"""The steps of a recorded function, and how precisely each must be computed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_LINEAR = ("return", "add", "sub", "neg", "where", "cast", "detach")
+_SMOOTH = (*_LINEAR, "mul", "exp", "exp2", "tanh", "sigmoid", "erf", "silu", "gelu", "gelu_tanh")
+_ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", "tanh", "sigmoid")
+
+
+class Step(NamedTuple):
+    name: str  # torch's, for a function
+    dtype: str  # of the result
+    operands: tuple[int, ...]  # the numbers of earlier steps
+    detail: Any = None  # a constant's value, an argument's position, or the slot of the tensor that a load reads
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def steps_of(text: str) -> tuple[Step, ...]:
+    steps = []
+    for name, dtype, *words in map(str.split, text.split(";")):
+        numbers: list[Any] = [int(word) if word.lstrip("-").isdigit() else float(word) for word in words]
+        detail = numbers.pop(0) if name in ("argument", "constant", "load") else None
+        steps.append(Step(name, dtype, tuple(numbers), detail))
+    return tuple(steps)
+
+
+def constants_of(step: Step, steps: Sequence[Step]) -> list[Any]:
+    """For each operand, its value if it is a constant, and otherwise None."""
+    return [steps[n].detail if steps[n].name == "constant" else None for n in step.operands]
+
+
+def is_activation(text: str) -> bool:
+    """Whether the function is one activation of its value. Rounding the value then hardly moves its derivative."""
+    steps = steps_of(text)
+    last = steps[steps[-1].operands[0]]
+    return last.name in _ACTIVATIONS and last.operands == (0,)
+
+
+def smooth_steps(steps: Sequence[Step]) -> dict[int, float]:
+    """The steps whose last bits may differ from torch's, each with a bound on how much that moves the result.
+
+    They reach the result through smooth float32 functions alone. Any other step may decide a comparison, a rounding, a
+    tie or the phase of a sine, and so is exact.
+    """
+    gains = {len(steps) - 1: 1.0}
+    exact: set[int] = set()
+    smooth = {}
+    for number, step in reversed(list(enumerate(steps))):
+        if number not in gains and number not in exact:  # nothing uses it
+            continue
+        slope = None if number in exact else _slope(step, constants_of(step, steps))
+        if slope is None:
+            exact.update(step.operands)
+            continue
+        smooth[number] = gains[number]
+        for operand in step.operands:
+            gains[operand] = gains.get(operand, 0) + gains[number] * slope
+    return smooth
+
+
+def _slope(step: Step, constants: Sequence[Any]) -> float | None:
+    """A bound on the step's derivative, or None if it is not smooth."""
+    if step.dtype != "float32":
+        return None
+    if step.name == "div" and constants[1] is not None and 1e-30 < abs(constants[1]) < 1e30:
+        return float(1 / abs(constants[1]))
+    if step.name == "pow" and constants[0] == 2:
+        return math.inf
+    if step.name == "mul":
+        return next((abs(constant) for constant in constants if constant is not None), math.inf)
+    return 1.0 if step.name in _LINEAR else math.inf if step.name in _SMOOTH else None

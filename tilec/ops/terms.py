@@ -1,0 +1,245 @@
+"""The values with which a user's function is called, and the recorder that notes what is done to them.
+
+Types are settled here, by torch's rules. Every conversion is a step of its own, so a step's operands share one type.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from tilec.errors import ArgumentError
+
+# In a promotion, an operand gives way to one of a higher standing, unless it alone is a float, or is no bool.
+NUMBER, NO_DIMENSIONS, DIMENSIONS = range(3)
+NARROW_FLOATS = (torch.float16, torch.bfloat16)
+_EIGHT_BIT_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+_TYPE_NAMES = {
+    getattr(torch, name): name
+    for name in (
+        "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "bfloat16", "float32",
+        "float64",
+    )
+}  # fmt: skip
+_ONE_ELEMENT = "Read one element at a time, as in table[i, j]."
+
+
+class UnknownFunction(ArgumentError, AttributeError):
+    """A formula uses a function or an attribute that no kernel computes."""
+
+
+class Recorder:
+    """A step is a name, the type of its result, and its operands, which are the numbers of earlier steps."""
+
+    def __init__(
+        self, functions: Mapping[str, Callable[..., Any]], tensors: list[torch.Tensor], device: torch.device | None
+    ) -> None:
+        self.steps: list[str] = []
+        self.functions = functions
+        self.tensors = tensors
+        self.device = device
+
+    def add(self, name: str, dtype: torch.dtype, operands: Sequence[object], standing: int = DIMENSIONS) -> Term:
+        if dtype not in _TYPE_NAMES:
+            advice = f"It computes in {', '.join(_TYPE_NAMES.values())}."
+            raise ArgumentError(f"a function inside a kernel cannot compute in {dtype}", None, advice)
+        self.steps.append(" ".join([name, _TYPE_NAMES[dtype], *[f"{operand}" for operand in operands]]))
+        return Term(self, len(self.steps) - 1, dtype, standing)
+
+    def step(self, name: str, dtype: torch.dtype, terms: Sequence[Term]) -> Term:
+        standing = max([NO_DIMENSIONS, *[term.standing for term in terms]])
+        return self.add(name, dtype, [term.number for term in terms], standing)
+
+    def operand(self, value: Any) -> Any:
+        """A term, or a Python number that has yet to be given a type."""
+        if isinstance(value, Term):
+            if value.recorder is not self:
+                raise ArgumentError("a value was kept from another call of a function that runs inside a kernel")
+            return value
+        if isinstance(value, torch.Tensor):
+            return self.load(value, [0] * value.dim() if value.numel() == 1 else [])
+        if isinstance(value, bool):
+            return True if value else False  # noqa: SIM210  # a branch makes torch.compile guard on it
+        if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and not has_static_value(value):
+            return self._changing_number(value)
+        if isinstance(value, (int, torch.SymInt, numbers.Integral)):
+            if not -(2**63) <= int(value) < 2**63:
+                raise ArgumentError(f"{value} does not fit in int64")
+            return int(value)
+        if isinstance(value, (float, torch.SymFloat, numbers.Real)):
+            return float(value)
+        raise ArgumentError(f"a {type(value).__name__} cannot take part in a kernel's arithmetic")
+
+    def _changing_number(self, value: Any) -> Term:
+        """What torch.compile has made symbolic reaches the kernel in a tensor, so that one kernel serves all values."""
+        dtype = torch.int64 if isinstance(value, (int, torch.SymInt)) else torch.float64
+        term = self.load(torch.ones((), dtype=dtype, device=self.device) * value, [])
+        term.standing = NUMBER
+        return term
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Term:
+        value = self.operand(value)
+        if not isinstance(value, Term):
+            return self.add("constant", dtype, [int(value) if isinstance(value, bool) else value], NO_DIMENSIONS)
+        return value if value.dtype == dtype else self.add("cast", dtype, [value.number], value.standing)
+
+    def term(self, value: Any) -> Term:
+        value = self.operand(value)
+        return self.cast(value, promoted([value]))
+
+    def load(self, tensor: torch.Tensor, indices: Sequence[Any]) -> Term:
+        if len(indices) != tensor.dim():
+            problem = f"a captured tensor has {tensor.dim()} dimensions, and is read with {len(indices)} indices"
+            raise ArgumentError(problem, None, _ONE_ELEMENT)
+        terms = [self.term(index) for index in indices]
+        for term in terms:
+            if term.dtype.is_floating_point or term.dtype in (torch.bool, torch.uint8):  # to torch, those are masks
+                raise ArgumentError(f"an index cannot be {term.dtype}", None, "Convert it with .long().")
+        known = [number for number, other in enumerate(self.tensors) if other is tensor]
+        if not known:
+            self.tensors.append(tensor)
+        slot = known[0] if known else len(self.tensors) - 1
+        dtype = torch.float32 if tensor.dtype in _EIGHT_BIT_FLOATS else tensor.dtype
+        standing = DIMENSIONS if terms else NO_DIMENSIONS
+        return self.add("load", dtype, [slot, *[term.number for term in terms]], standing)
+
+    def call(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Calls the function that torch knows by this name. With a trailing underscore, it works in place."""
+        if name.endswith("_") and name[:-1] in self.functions:
+            return self.overwrite(args[0], self.call(name[:-1], args, keywords))
+        self.require_known(name)
+        try:
+            return self.functions[name](self, *args, **keywords)
+        except TypeError as slip:
+            given = ", ".join([*["..." for _ in args], *[f"{keyword}=..." for keyword in keywords]])
+            raise ArgumentError(f"`{name}({given})` cannot run inside a kernel in this form") from slip
+
+    def require_known(self, name: str) -> None:
+        if name not in self.functions:
+            known = ", ".join(sorted([each for each in self.functions if each.isidentifier() and each[0] != "_"]))
+            raise UnknownFunction(f"`{name}` cannot run inside a kernel", None, f"These can: {known}.")
+
+    def overwrite(self, target: Any, value: Term) -> Term:
+        """Every name of `target` sees the new value, in the old type."""
+        if not isinstance(target, Term) or target.is_index:
+            advice = "Write `x = x + y`, or use the function without the underscore."
+            raise ArgumentError("an index or a captured tensor cannot be changed in place", None, advice)
+        if not torch.can_cast(value.dtype, target.dtype):
+            raise ArgumentError(f"a result of {value.dtype} cannot be stored in place in a value of {target.dtype}")
+        target.number = self.cast(value, target.dtype).number
+        return target
+
+
+def promoted(operands: Sequence[Any]) -> torch.dtype:
+    """`torch.result_type`, of terms and Python numbers."""
+    groups: list[torch.dtype | None] = [None, None, None]
+    for operand in operands:
+        standing = standing_of(operand)
+        dtype = operand.dtype if standing != NUMBER else _number_type(operand)
+        other = groups[standing]
+        groups[standing] = dtype if other is None or other == dtype else _common(other, dtype)
+    result, *others = [dtype for dtype in groups if dtype is not None]
+    for higher in others:
+        gives_way = higher == torch.bool or (result.is_floating_point and not higher.is_floating_point)
+        result = result if gives_way else higher
+    return result
+
+
+def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """torch itself promotes neither uint16 nor uint32."""
+    a, b = [torch.int64 if dtype in (torch.uint16, torch.uint32) else dtype for dtype in (a, b)]
+    return torch.promote_types(a, b)
+
+
+def standing_of(operand: Any) -> int:
+    return operand.standing if isinstance(operand, Term) else NUMBER
+
+
+def _number_type(number: Any) -> torch.dtype:
+    if isinstance(number, Term):
+        return torch.get_default_dtype() if number.dtype.is_floating_point else number.dtype
+    if isinstance(number, float):
+        return torch.get_default_dtype()
+    return torch.bool if isinstance(number, bool) else torch.int64
+
+
+def dispatch(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """A call of a torch function: recorded if a term takes part, and otherwise made."""
+    given = [*args, *keywords.values()]
+    leaves = [leaf for arg in given for leaf in (arg if isinstance(arg, (tuple, list)) else (arg,))]
+    terms = [leaf for leaf in leaves if isinstance(leaf, Term)]
+    return terms[0].recorder.call(f"{function.__name__}", args, keywords) if terms else function(*args, **keywords)
+
+
+class Term:
+    """One value inside the kernel. It takes Python's operators, and torch's and tilec's elementwise functions."""
+
+    device = None
+
+    def __init__(self, recorder: Recorder, number: int, dtype: torch.dtype, standing: int) -> None:
+        self.recorder = recorder
+        self.number = number
+        self.dtype = dtype
+        self.standing = standing
+        self.is_index = False
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(function, args, kwargs or {})
+
+    def _record_call(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """For a function of tilec.language. A few mean something else than torch's of the same name."""
+        name = name.removeprefix("__")
+        return self.recorder.call(f"T.{name}" if f"T.{name}" in self.recorder.functions else name, args, keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.recorder.require_known(name.removesuffix("_"))
+        return functools.partial(_call_method, name, self)
+
+    def __bool__(self) -> bool:
+        advice = "Use torch.where(condition, a, b), and & or | between conditions."
+        raise ArgumentError("this function runs inside a kernel, where Python cannot branch on a value", None, advice)
+
+    def __float__(self) -> float:
+        advice = "Use torch's function of that name, not the one in `math`."
+        raise ArgumentError("this function runs inside a kernel, where a value is no Python number", None, advice)
+
+    __hash__ = None  # type: ignore[assignment]
+    __array_ufunc__ = None  # makes numpy's numbers defer to the reflected operators
+
+
+def _call_method(name: str, term: Term, *args: Any, **keywords: Any) -> Any:
+    if name == "where":  # x.where(condition, y) is torch.where(condition, x, y)
+        return term.recorder.call("Tensor.where", (term, *args), keywords)
+    return term.recorder.call(name, (term, *args), keywords)
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    def method(self: Term, *others: Any) -> Any:
+        return self.recorder.call(name, (self, *others), {})
+
+    return method
+
+
+def _augmented(name: str) -> Callable[..., Any]:
+    def method(self: Term, other: Any) -> Any:
+        result = self.recorder.call(name, (self, other), {})
+        return result if self.is_index else self.recorder.overwrite(self, result)  # other functions get the same index
+
+    return method
+
+
+OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+for _name in OPERATORS:
+    setattr(Term, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(Term, f"__r{_name}__", _operator(f"__r{_name}__"))
+    setattr(Term, f"__i{_name}__", _augmented(f"__{_name}__"))
+for _name in ("pos", "neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Term, f"__{_name}__", _operator(f"__{_name}__"))

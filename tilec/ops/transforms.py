@@ -1,0 +1,77 @@
+"""Forward-mode differentiation and torch.func's transforms, which torch does not give to a custom op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.autograd import make_autograd_impl
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from tilec.runtime.autograd import GradientError
+
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
+
+
+def is_transformed() -> bool:
+    """Whether a tensor may carry a tangent here, or be one of torch.func's."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def refuse_tangents(op: Any) -> None:
+    """Makes a `torch.library.custom_op` raise in forward mode, where torch would take its derivative for zero."""
+    usual = make_autograd_impl(op._opoverload, op)
+
+    def checked(keys: Any, *args: Any, **keywords: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
+            advice = "Use reverse mode. If no tangent should pass through it, detach its arguments."
+            raise GradientError(f"{op._qualname} has no forward-mode derivative", None, advice)
+        return usual(keys, *args, **keywords)
+
+    for key in _AUTOGRAD_KEYS:
+        op._lib.impl(op._name, checked, key, with_keyset=True)
+
+
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+def bilinear(product: Callable[..., Tensor], differentiate: Callable[..., Any]) -> Callable[..., Tensor]:
+    """`product(a, b, *tables)` in a form that every transform takes. It must be linear in `a`, and in `b`.
+
+    `differentiate(ctx, d_out)` finds the arguments in `ctx.saved_tensors`.
+    """
+
+    class Bilinear(torch.autograd.Function):
+        @staticmethod
+        def forward(*tensors: Tensor) -> Tensor:
+            return product(*(tensor.detach() for tensor in tensors))
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            ctx.save_for_backward(*inputs)
+            ctx.save_for_forward(*inputs)
+
+        backward = staticmethod(differentiate)
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+            # torch turns forward mode off here, which would hide this sum from an enclosing torch.func.jvp.
+            with forward_ad._set_fwd_grad_enabled(True):
+                a, b, *tables = (forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors)
+                return apply(tangents[0], b, *tables) + apply(a, tangents[1], *tables)
+
+        @staticmethod
+        def vmap(info: Any, dims: tuple[int | None, ...], *tensors: Tensor) -> tuple[Tensor, int]:
+            sides = list(zip(tensors, dims, strict=True))
+            calls = ([x if dim is None else x.select(dim, n) for x, dim in sides] for n in range(info.batch_size))
+            return torch.stack([apply(*call) for call in calls]), 0
+
+    def apply(*tensors: Tensor) -> Tensor:
+        out: Tensor = Bilinear.apply(*tensors) if is_transformed() else product(*tensors)  # type: ignore[no-untyped-call]
+        return out
+
+    return apply
