@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 __all__ = [
@@ -22,21 +22,31 @@ __all__ = [
     "ToolchainError",
 ]
 
+held_lines: dict[str, list[str]] = {}
+"""By file, the text that its programs were last traced from. The file itself may have changed since."""
+_LOOK_UP = "\n"  # no line's text
+
+
+def lines_of(file: str) -> list[str]:
+    return held_lines.get(file) or linecache.getlines(file)
+
 
 @dataclass(frozen=True, slots=True)
 class Loc:
-    """A source line. Inside a macro or a helper, `caller` is the line that called it."""
+    """A source line, with its text. Inside a macro or a helper, `caller` is the line that called it."""
 
     file: str
     line: int
     caller: Loc | None = None
+    text: str = field(default=_LOOK_UP, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.text == _LOOK_UP:
+            lines = lines_of(self.file)
+            object.__setattr__(self, "text", lines[self.line - 1].strip() if 0 < self.line <= len(lines) else "")
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
-
-    @property
-    def text(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
 
     def excerpt(self) -> str:
         """This line and the calls that led to it, one to a row."""

@@ -6,6 +6,7 @@ import typing as _typing
 from tilec import dtypes as _dtypes
 from tilec.frontend import persistent as _persistent
 from tilec.frontend import refused as _refused
+from tilec.frontend import texts as _texts
 from tilec.frontend.annotate import *
 from tilec.frontend.asynchronous import *
 from tilec.frontend.atomics import *
@@ -39,6 +40,7 @@ def _count_sms() -> _typing.Any:
 
 
 _persistent.PersistentTileScheduler.count_sms = staticmethod(_count_sms)
+_texts.watch_importers(__name__, "tilec")
 
 bool = _dtypes.bool_
 int8, int16, int32, int64 = _dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64

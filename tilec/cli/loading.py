@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import tilec
-from tilec.errors import ArgumentError, Loc, ProgramError, TilecError
+from tilec.errors import ArgumentError, Loc, ProgramError, TilecError, held_lines
 from tilec.frontend import PrimFunc
 from tilec.runtime.api import JITKernel
 
@@ -69,6 +69,7 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     linecache.checkcache(str(path))
+    held_lines.pop(str(path), None)
     # Its neighbours import as they do under `python FILE.py`, and its package as under `python -m`.
     sys.path[:0] = [folder for folder in map(str, (path.parent, Path.cwd())) if folder not in sys.path]
     argv, sys.argv = sys.argv, [str(path)]

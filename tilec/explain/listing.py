@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import re
 from collections import defaultdict
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from tilec.backends.cuda.types import string_literal
-from tilec.errors import Loc
+from tilec.errors import Loc, lines_of
 from tilec.explain import tables
 from tilec.explain.html import badge, highlighted, line_key, prose
 from tilec.explain.opcodes import source_lines
@@ -51,7 +50,7 @@ def linked_source(explanation: Explanation) -> list[Element]:
 
     python: list[Element] = []
     for file in sorted({file for file, _ in shown}, key=lambda file: (file != explanation.loc.file, file)):
-        source = highlighted("".join(linecache.getlines(file)), "python")
+        source = highlighted("".join(lines_of(file)), "python")
         python.append(tag("div", os.path.basename(file), class_="file"))
         for part in _ranges(sorted(line for other, line in shown if other == file), len(source) - 1):
             python += [tag("div", "...", class_="gap")] * (python[-1].get("class") != "file")

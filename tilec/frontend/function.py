@@ -11,7 +11,7 @@ from typing import Any
 
 from tilec.dtypes import Coded, DType
 from tilec.errors import Loc, ProgramError
-from tilec.frontend import limits
+from tilec.frontend import limits, texts
 from tilec.frontend.buffers import Element, Tile, Variable
 from tilec.frontend.builder import Builder, active
 from tilec.frontend.coded import as_declared, as_held, evenness
@@ -120,6 +120,12 @@ def signature_type(definition: Definition, name: str) -> Any:
     return annotation if is_runtime_type(annotation) else None
 
 
+def _body(definition: Definition) -> Callable[..., Any]:
+    body = rewritten(definition)
+    texts.adopt(body.__code__, definition.text)
+    return body
+
+
 class Trace:
     """One run of a program's function."""
 
@@ -159,12 +165,12 @@ class Trace:
         return value
 
     def run(self) -> PrimFunc:
-        body, frame = rewritten(self._definition), Frame(self.builder, self._declare)
+        body, frame = _body(self._definition), Frame(self.builder, self._declare)
         arguments = []
         value: Any
         with self.builder.tracing():
             for name, arg in self._args.items():
-                loc = Loc(self._definition.loc.file, arg.lineno)
+                loc = self._definition.text.loc(arg.lineno)
                 if isinstance(types := self._types.get(name), tuple):
                     value = tuple(map(self._parameter, self._names(name), types, itertools.repeat(loc)))
                 elif name in self._types:
@@ -235,7 +241,7 @@ def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) 
             if annotation is None:
                 raise ProgramError(
                     f"the parameter `{arg.arg}` has no run-time type",
-                    Loc(definition.loc.file, arg.lineno),
+                    definition.text.loc(arg.lineno),
                     "Annotate it with T.Tensor(shape, dtype), T.ptr or a dtype such as T.int32.",
                 )
         if annotation is not None:
@@ -243,36 +249,31 @@ def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) 
     return Trace(definition, types, {}).run()
 
 
-@operation
-def macro(func: Callable[..., Any] | None = None) -> Any:
-    """Makes a function that is traced into each program that calls it."""
-    if func is None:
-        return macro
-    definition = Definition(func)
-    body, signature = rewritten(definition), inspect.signature(func, follow_wrapped=False)
-    for annotation in func.__annotations__.values():
-        if isinstance(annotation, Refused):
-            annotation()
-    names = [arg.arg for arg in parameters(definition.node)]
-    references = {
-        arg.arg
-        for arg in parameters(definition.node)
-        if arg.annotation and (func.__annotations__.get(arg.arg) is Ref or last_name(arg.annotation) == "Ref")
-    }
+class _Macro:
+    """A function's code and defaults, ready to be traced."""
 
-    @functools.wraps(func)
-    def expand(*args: Any, **kwargs: Any) -> Any:
-        builder = active()
-        if builder is None:
-            return func(*args, **kwargs)
+    def __init__(self, func: Callable[..., Any]) -> None:
+        self.definition = definition = Definition(func)
+        self._body, self._signature = _body(definition), inspect.signature(func, follow_wrapped=False)
+        for annotation in func.__annotations__.values():
+            if isinstance(annotation, Refused):
+                annotation()
+        self._names = [arg.arg for arg in parameters(definition.node)]
+        self._references = {
+            arg.arg
+            for arg in parameters(definition.node)
+            if arg.annotation and (func.__annotations__.get(arg.arg) is Ref or last_name(arg.annotation) == "Ref")
+        }
+
+    def expand(self, builder: Builder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         try:
-            bound = signature.bind(*args, **kwargs)
+            bound = self._signature.bind(*args, **kwargs)
         except TypeError as slip:
-            raise error(f"the macro `{func.__name__}` is called wrongly: {slip}") from None
+            raise error(f"the macro `{self.definition.function.__name__}` is called wrongly: {slip}") from None
         bound.apply_defaults()
         frame, arguments = Frame(builder), []
-        for name, value in zip(names, bound.arguments.values(), strict=True):
-            if name not in references:
+        for name, value in zip(self._names, bound.arguments.values(), strict=True):
+            if name not in self._references:
                 arguments.append(frame.assign(name, value))
                 continue
             if not isinstance(value, Element):
@@ -283,8 +284,26 @@ def macro(func: Callable[..., Any] | None = None) -> Any:
         builder.macro_depth += 1
         try:
             limits.MACRO_DEPTH.check(builder.macro_depth)
-            return body(*arguments, frame)
+            return self._body(*arguments, frame)
         finally:
             builder.macro_depth -= 1
+
+
+@operation
+def macro(func: Callable[..., Any] | None = None) -> Any:
+    """Makes a function that is traced into each program that calls it."""
+    if func is None:
+        return macro
+    prepared = _Macro(func)
+
+    @functools.wraps(func)
+    def expand(*args: Any, **kwargs: Any) -> Any:
+        nonlocal prepared
+        builder = active()
+        if builder is None:
+            return func(*args, **kwargs)
+        if prepared.definition.is_outdated:
+            prepared = _Macro(func)
+        return prepared.expand(builder, args, kwargs)
 
     return expand

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
-import linecache
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from tilec.errors import Loc, ProgramError
+from tilec.frontend import texts
 from tilec.frontend.diagnostics import error
 
 
@@ -21,19 +23,25 @@ class Definition:
         if not isinstance(function, FunctionType):
             raise error(f"a tile program must be a function written with `def`, not {function!r}")
         self.function = function
-        code = function.__code__
-        linecache.checkcache(code.co_filename)
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        found = _definitions(text).get((code.co_name, code.co_firstlineno))
-        if found is None:
+        self._parts, code = parts_of(function), function.__code__
+        _remember_definers(code)
+        origin = texts.origin_of(code, function.__globals__)
+        found = origin and origin.text.definitions.get((code.co_name, origin.first_line))
+        if not origin or not found:
             raise ProgramError(
-                f"the source of `{code.co_name}` cannot be read",
-                Loc(code.co_filename, code.co_firstlineno),
+                f"the source of `{code.co_name}` cannot be read, or has changed since Python compiled it",
+                Loc(code.co_filename, code.co_firstlineno, None, ""),
                 "Write it with `def`, in a file or a notebook cell. If its file has changed, import it again.",
             )
+        self.text = origin.text
         self.node, self.class_name = found
-        self.loc = Loc(code.co_filename, self.node.lineno)
+        self.loc = self.text.loc(self.node.lineno)
         self.annotation_scope = _enclosing_values(code, _annotation_names(self.node))
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the function has been given other code or defaults, as by a notebook's autoreload."""
+        return not are_same(self._parts, parts_of(self.function))
 
     def annotation(self, parameter: str) -> Any:
         """A parameter's annotation in the signature, evaluated; None if it has none."""
@@ -43,6 +51,15 @@ class Definition:
         line = next(arg.lineno for arg in parameters(self.node) if arg.arg == parameter)
         code = compile("\n" * (line - 1) + f"({annotation})", self.loc.file, "eval")
         return eval(code, {**self.function.__globals__, **self.annotation_scope})
+
+
+def parts_of(function: FunctionType) -> tuple[object, ...]:
+    return function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values()
+
+
+def are_same(these: Collection[object], those: Collection[object]) -> bool:
+    """Whether they hold the very same objects."""
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def parameters(node: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
@@ -58,38 +75,31 @@ def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
-@functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[tuple[str, int], tuple[ast.FunctionDef, str | None]]:
-    """A file's functions by name and first line, each with the class whose private names it sees."""
-    found = {}
+def _remember_definers(code: CodeType) -> None:
+    """Their other functions may be traced only after the file has changed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_filename == code.co_filename:
+            texts.remember(frame)
+        frame = frame.f_back
 
-    def search(node: ast.AST, class_name: str | None) -> None:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.FunctionDef):
-                first_line = child.decorator_list[0].lineno if child.decorator_list else child.lineno
-                found[child.name, first_line] = child, class_name
-            if not isinstance(child, ast.expr):
-                search(child, child.name if isinstance(child, ast.ClassDef) else class_name)
 
-    try:
-        search(ast.parse(text), None)
-    except SyntaxError:
-        return {}
-    return found
+def annotations_in(node: ast.AST) -> Iterator[ast.expr]:
+    """Those of all parameters and variables in it. One that is written as a string is parsed."""
+    for part in ast.walk(node):
+        if not isinstance(part, ast.arg | ast.AnnAssign) or (annotation := part.annotation) is None:
+            continue
+        if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
+            with contextlib.suppress(SyntaxError):
+                yield ast.increment_lineno(ast.parse(annotation.value, mode="eval").body, annotation.lineno - 1)
+        else:
+            yield annotation
 
 
 @functools.lru_cache(maxsize=256)
 def _annotation_names(node: ast.FunctionDef) -> frozenset[str]:
-    names = set()
-    pending = [part.annotation for part in ast.walk(node) if isinstance(part, ast.arg | ast.AnnAssign)]
-    for annotation in filter(None, pending):
-        if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
-            try:
-                annotation = ast.parse(annotation.value, mode="eval").body
-            except SyntaxError:
-                continue
-        names |= {part.id for part in ast.walk(annotation) if isinstance(part, ast.Name)}
-    return frozenset(names)
+    parts = (part for annotation in annotations_in(node) for part in ast.walk(annotation))
+    return frozenset(part.id for part in parts if isinstance(part, ast.Name))
 
 
 def _enclosing_values(code: CodeType, names: frozenset[str]) -> dict[str, Any]:
