@@ -3,76 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
+import hashlib
 import inspect
-import math
 import os
+import pickle
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
-from tilec.dtypes import DType
 from tilec.errors import ArgumentError, Loc, ProgramError, TilecError
 from tilec.frontend import PrimFunc
 from tilec.frontend.builder import NotTracing
 from tilec.frontend.eager import EagerFunction, SizeSource, looks_eager
-from tilec.frontend.scalar import Scalar
-from tilec.frontend.source import Definition
-from tilec.runtime import api, copying
+from tilec.frontend.source import Definition, are_same, parts_of
+from tilec.runtime import api, copying, shipping
 from tilec.runtime.arrays import is_jax, is_tensor, row_major
 from tilec.runtime.configs import Flags
 from tilec.runtime.dynamo import untraced, untraced_call
+from tilec.runtime.guards.memo import Memo
+from tilec.runtime.guards.values import PLAIN, frozen
 from tilec.runtime.kernel import JITKernel
 
 __all__ = ["JITFunction", "jit"]
 
 _ABSENT = object()
-_LARGEST_TABLE = 4096  # elements
-
-
-class _Identity:
-    """Keys a cache by which object this is, and keeps it alive so that no other gets its id."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def _frozen(value: Any) -> object:
-    """A cache key that tells apart what Python finds equal, such as 1, 1.0 and True, or 0.0 and -0.0."""
-    kind = type(value)
-    if kind is int or value is None or isinstance(value, str):
-        return value
-    if kind is bool:
-        return kind, value
-    if isinstance(value, float | np.floating):
-        return kind, repr(value)
-    if isinstance(value, tuple | list):
-        return kind, *map(_frozen, value)
-    if isinstance(value, Mapping):
-        return kind, *((_frozen(key), _frozen(item)) for key, item in value.items())
-    if isinstance(value, set | frozenset):
-        return kind, frozenset(map(_frozen, value))
-    if isinstance(value, Scalar):
-        return value.expr
-    if is_tensor(value):  # a table of sizes, say, which may be changed in place
-        is_small = hasattr(value, "tolist") and math.prod(value.shape) <= _LARGEST_TABLE
-        return (kind, str(value.dtype), _frozen(value.tolist())) if is_small else _Identity(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return kind, *(_frozen(getattr(value, part.name)) for part in dataclasses.fields(value))
-    if isinstance(value, Hashable):
-        return kind, value
-    return (kind, _frozen(vars(value))) if hasattr(value, "__dict__") else _Identity(value)
 
 
 def _make_splitter(
@@ -95,7 +53,7 @@ def _make_splitter(
     *named, extra = (parameter.name for parameter in plain)
     key = [f"{x} if {x}.__class__ in _tilec_plain else _tilec_frozen({x})" for x in named if x not in runtime]
     key += [*(f"{x} is None" for x in optional), f"_tilec_frozen({extra}) if {extra} else None"]
-    namespace: dict[str, Any] = {"_tilec_plain": {int, str, DType, type(None)}, "_tilec_frozen": _frozen}
+    namespace: dict[str, Any] = {"_tilec_plain": PLAIN, "_tilec_frozen": frozen}
     tensors = "".join(f"{x}, " for x in runtime)
     exec(f"def split{inspect.Signature(plain)}: return ({tensors}), ({', '.join(key)},)", namespace)
     split = namespace["split"]
@@ -141,16 +99,27 @@ class JITFunction(copying.Shared):
 
     def __init__(self, func: Callable[..., Any], options: Mapping[str, Any], definition: Definition | None) -> None:
         functools.update_wrapper(self, func, updated=())
-        self.func = func
-        self.signature = inspect.signature(func)
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self.signature.parameters.values())
-        self._options, self._definition = dict(options), definition
+        self.func, self._options = func, dict(options)
         self._name = getattr(func, "__name__", type(func).__name__)
-        self._families: dict[Hashable, _Family] = {}
+        self._families: Memo[_Family] = Memo(func)
+        self._latest = self._families.latest
+        self._kernels: weakref.WeakValueDictionary[object, JITKernel] = weakref.WeakValueDictionary()  # by program
+        self._has_made_programs = False
+        self._define(definition)
+
+    def _define(self, definition: Definition | None) -> None:
+        self._definition, self._parts = definition, _parts_of(self.func)
+        self.signature = inspect.signature(self.func)
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self.signature.parameters.values())
         self._eager: EagerFunction | None = None
         self._split = _make_splitter(self.signature, self._name, (), ())
         if definition is not None and looks_eager(definition):
             self._become_eager(definition)
+
+    def _follow_function(self) -> None:
+        """It may be given other code or defaults, as by a notebook's autoreload."""
+        if not are_same(self._parts, _parts_of(self.func)):
+            self._define(_definition_of(self.func))
 
     def _become_eager(self, definition: Definition) -> None:
         self._eager = eager = EagerFunction(definition)
@@ -175,7 +144,15 @@ class JITFunction(copying.Shared):
 
     @untraced_call
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        instance, runtime = self._find(args, kwargs)
+        try:  # a short cut past `_find`
+            runtime, key = self._split(*args, **kwargs)
+            entry = self._latest[key]
+            family: Any = entry.value
+            instance = family.instances[family.sizes(runtime)] if entry.holds() else None
+        except (LookupError, TypeError, AttributeError):
+            instance = None  # a first call or a wrong one
+        if instance is None:
+            instance, runtime = self._find(args, kwargs)
         kernel = instance.kernel or self._build(instance)
         if self._eager is None:
             return kernel
@@ -184,7 +161,7 @@ class JITFunction(copying.Shared):
         for value in runtime:
             if value is _ABSENT:
                 raise self._missing(self._eager.runtime_parameters, self._split(*args, **kwargs)[0])
-        return kernel(*runtime)
+        return kernel._enter(runtime)
 
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
@@ -240,6 +217,7 @@ class JITFunction(copying.Shared):
         _check_keywords(options)
         if "pass_configs" in options:
             options["pass_configs"] = {**(self._options["pass_configs"] or {}), **(options["pass_configs"] or {})}
+        self._follow_function()
         return JITFunction(self.func, self._options | options, self._definition)
 
     def compile_time_arguments(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -255,8 +233,13 @@ class JITFunction(copying.Shared):
         return {name: value for name, value in self._options.items() if name != "debug_root_path"}
 
     def _build(self, instance: _Instance) -> JITKernel:
-        instance.kernel = self._keep_sources(api.compile(instance.program, **self._compile_options()))
-        return instance.kernel
+        """A trace that gave the same program as an earlier one gets that one's kernel."""
+        digest = _digest(instance.program)
+        if (kernel := self._kernels.get(digest)) is None:
+            kernel = self._keep_sources(api.compile(instance.program, **self._compile_options()))
+            self._kernels[digest] = kernel
+        instance.kernel = kernel
+        return kernel
 
     def _keep_sources(self, kernel: JITKernel) -> JITKernel:
         if self._options["debug_root_path"] is not None:
@@ -274,33 +257,33 @@ class JITFunction(copying.Shared):
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Instance, tuple[Any, ...]]:
         """The instance for a call, traced if it is new, and the call's run-time arguments."""
-        try:
-            runtime, key = self._split(*args, **kwargs)
-            family = self._families[key]
-            return family.instances[family.sizes(runtime)], runtime
-        except (LookupError, TypeError, AttributeError):
-            pass  # a first call or a wrong one
+        self._follow_function()
         if self._eager is None:
             try:
                 return self._trace_factory(args, kwargs), ()
             except NotTracing:
-                if self._families:
+                if self._has_made_programs:
                     raise
                 # Its kernel is in a macro; or it has no source, and this says so.
                 self._become_eager(self._definition or Definition(self.func))
         return self._trace_eager(args, kwargs)
 
     def _trace_factory(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Instance:
-        key = self._arguments(args, kwargs)[1]
+        entry = self._families.find(self._arguments(args, kwargs)[1])
+        if entry.value is not None:
+            return entry.value.instances[()]
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as slip:
             raise ArgumentError(f"{self._name}(): {slip}", self._loc) from None
-        program = self.func(*args, **kwargs)
+        with self._families.tracing(entry):
+            program = self.func(*args, **kwargs)
         if not isinstance(program, PrimFunc):
             problem = f"`{self._name}` returned {program!r}, which is not a function decorated with T.prim_func"
             raise ProgramError(problem, self._loc, "A factory ends by returning the program that it defines.")
-        return self._families.setdefault(key, _Family(instances={(): _Instance(program)})).instances[()]
+        self._has_made_programs = True
+        entry.value = entry.value or _Family(instances={(): _Instance(program)})
+        return entry.value.instances[()]
 
     def _missing(self, names: Iterable[str], values: Iterable[Any]) -> ArgumentError:
         name = next(name for name, value in zip(names, values, strict=True) if value is _ABSENT)
@@ -345,14 +328,40 @@ class JITFunction(copying.Shared):
         assert self._eager is not None
         names = self._eager.runtime_parameters
         runtime, key = self._arguments(args, kwargs)
+        entry = self._families.find(key)
+        if entry.value is not None:
+            with contextlib.suppress(LookupError, TypeError, AttributeError):
+                return entry.value.instances[entry.value.sizes(runtime)], runtime
         values, extra = self._values(args, kwargs)
-        if (family := self._families.get(key)) is None:
-            sources = [(names.index(source.parameter), source) for source in self._eager.size_sources(values, extra)]
-            family = self._families.setdefault(key, _Family(sources))
+        if entry.value is None:
+            with self._families.tracing(entry):
+                found = self._eager.size_sources(values, extra)
+            entry.value = entry.value or _Family([(names.index(source.parameter), source) for source in found])
+        family = entry.value
         sizes = {source.name: self._size(runtime[at], source) for at, source in family.sources}
-        program, taken = self._eager.trace(values, extra | sizes, set() if self._takes_any else set(extra))
+        with self._families.tracing(entry):
+            program, taken = self._eager.trace(values, extra | sizes, set() if self._takes_any else set(extra))
         instance = _Instance(program, None if taken == names else tuple(map(names.index, taken)))
         return family.instances.setdefault(tuple(sizes.values()), instance), runtime
+
+
+def _parts_of(func: object) -> tuple[object, ...]:
+    return parts_of(func) if isinstance(func, FunctionType) else ()
+
+
+def _definition_of(function: Callable[..., Any]) -> Definition | None:
+    try:
+        return Definition(function)
+    except ProgramError:
+        return None  # only a factory can do without its source
+
+
+def _digest(func: PrimFunc) -> object:
+    """Programs with the same digest are the same, down to their source lines."""
+    try:
+        return hashlib.sha256(shipping.dumps(func.program)).digest()
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
+        return func
 
 
 def _check_keywords(keywords: Iterable[str]) -> None:
@@ -409,8 +418,4 @@ def _jitted(function: Callable[..., Any], options: Mapping[str, Any]) -> JITFunc
         return JITFunction(_Traced(function), options, None)
     if not callable(function):
         raise ProgramError(f"jit decorates a function, not {function!r}", None, "Give its options by keyword.")
-    try:
-        definition = Definition(function)
-    except ProgramError:
-        definition = None  # only a factory can do without its source
-    return JITFunction(function, options, definition)
+    return JITFunction(function, options, _definition_of(function))

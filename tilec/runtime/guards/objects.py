@@ -1,0 +1,105 @@
+"""Where Python objects keep their attributes, and whose code they run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import sysconfig
+from collections.abc import Mapping
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+_LIBRARIES = (
+    "tilec", "numpy", "ml_dtypes", "scipy", "pandas", "sympy", "torch", "jax", "jaxlib", "cupy", "triton", "_pytest",
+)  # fmt: skip
+_HEAP_TYPE = 1 << 9  # among a class's flags
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_UPKEEP = ("__setattr__", "__delattr__", "__del__", "__getstate__", "__setstate__", "__init_subclass__", "__replace__")
+_OF_DATACLASSES = ("__repr__", "__eq__", "__hash__")
+
+
+def is_library(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module whose functions keep their caches and counters to themselves."""
+    return _is_library(str(namespace.get("__name__")), namespace.get("__file__"))
+
+
+@functools.cache
+def _is_library(name: str, file: str | None) -> bool:
+    package = name.partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib")))
+    return is_standard or package in _LIBRARIES
+
+
+def is_library_class(kind: type) -> bool:
+    """A class that `make_dataclass` or `exec` made may name a module that does not have it."""
+    if not kind.__flags__ & _HEAP_TYPE:
+        return True
+    module = sys.modules.get(kind.__module__)
+    if module is None or not is_library(vars(module)):
+        return False
+    return kind.__module__ not in ("builtins", "types", "abc") or vars(module).get(kind.__name__) is kind
+
+
+def is_class(value: object) -> bool:
+    """`isinstance` would ask the value for its `__class__`, which may run anything."""
+    return issubclass(type(value), type)
+
+
+def is_module(value: object) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+def is_of_tilec(value: Any) -> bool:
+    home = vars(value).get("__name__") if is_module(value) else type(value).__module__
+    return str(home).partition(".")[0] == "tilec"
+
+
+def user_classes(owner: Any) -> list[type]:
+    """The classes in which its attributes are looked up, in order, without those of libraries."""
+    classes = (*owner.__mro__, *type(owner).__mro__) if is_class(owner) else type(owner).__mro__
+    return [kind for kind in classes if not is_library_class(kind)]
+
+
+def fields_of(owner: Any) -> Mapping[str, Any]:
+    """An instance's `__dict__`, if it has one."""
+    return {} if is_class(owner) else getattr(owner, "__dict__", {})
+
+
+def class_member(owner: object, name: str, default: object) -> Any:
+    return next((vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind)), default)
+
+
+def function_in(member: Any) -> FunctionType | None:
+    """The user's function that a class's member runs."""
+    if issubclass(type(member), property):
+        member = member.fget
+    elif issubclass(type(member), functools.cached_property):
+        member = member.func
+    return member if type(member) is FunctionType and not is_library(member.__globals__) else None
+
+
+def is_wrapped(value: Any) -> bool:
+    """Whether a library's object that holds this value may be a wrapper around a function of the user's."""
+    if type(value) in (MethodType, functools.partial, MappingProxyType):  # the last is singledispatch's table
+        return True
+    if type(value) is FunctionType:
+        return not is_library(value.__globals__) or hasattr(value, "__wrapped__")
+    return callable(value) and not is_class(value) and (bool(user_classes(value)) or "__wrapped__" in fields_of(value))
+
+
+def implicit_names(owner: Any) -> set[str]:
+    """The attributes that are read though no code names them: by operators, by a call, and by a dataclass's methods."""
+    kind, classes = type(owner), user_classes(owner)
+    members = (pair for base in classes for pair in vars(base).items())
+    names = {name for name, member in members if name.endswith("__") and type(member) in (FunctionType, staticmethod)}
+    names.difference_update(_UPKEEP, () if is_class(owner) else _CONSTRUCTORS)
+    if any("__dataclass_fields__" in vars(base) for base in classes):
+        names.difference_update(_OF_DATACLASSES)
+    if dataclasses.is_dataclass(kind):
+        names.update(part.name for part in dataclasses.fields(kind))
+    if is_module(owner):
+        names.add("__getattr__")
+    if "_modules" in fields_of(owner) and hasattr(kind, "__len__"):  # one of torch's lists of layers
+        names.update(("_modules", "_parameters"))
+    return names

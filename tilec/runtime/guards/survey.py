@@ -1,0 +1,366 @@
+"""Walks from a function and its arguments to all that tracing it can read, and notes what is there.
+
+A path such as `config.rows` is followed exactly. An object at which a path ends may be passed anywhere, so each of its
+attributes counts that any function on the way names. Libraries' functions are not looked into.
+"""
+
+from __future__ import annotations
+
+import argparse
+import array
+import collections
+import contextlib
+import contextvars
+import functools
+import gc
+import importlib.util
+import operator
+import os
+import re
+import sys
+import weakref
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilec.runtime.arrays import is_cupy, is_jax, is_torch
+from tilec.runtime.guards.facts import MISSING, Fact, Test, cell_value, version_of
+from tilec.runtime.guards.objects import (
+    class_member,
+    fields_of,
+    function_in,
+    implicit_names,
+    is_class,
+    is_library,
+    is_library_class,
+    is_module,
+    is_of_tilec,
+    is_wrapped,
+    user_classes,
+)
+from tilec.runtime.guards.reads import Path, Step, attributes_in, reads_of
+from tilec.runtime.guards.tensors import TensorUses
+from tilec.runtime.guards.values import PLAIN, Identity, contents_of, frozen, outline_of
+
+_ATOMS = PLAIN | {bool, float, complex, bytes, range}
+_NUMBERS = (np.number, np.bool_, np.dtype)
+_CONTAINERS = (list, dict, set, collections.deque)
+_ADDERS = ("append", "appendleft", "extend", "insert", "add", "update")  # these tell nothing of a container
+_OUTLINE = ("shape", "dtype", "ndim", "size", "strides", "itemsize")
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    Identity: ("value",),
+    slice: ("start", "stop", "step"),
+}
+_CACHED_FUNCTION = type(functools.cache(len))
+_MOST_CACHED = 8
+_GET = Step("attribute", "get")
+_UNKNOWN = object()  # what user code computes
+
+
+class Survey:
+    """While all of `facts` hold, nothing has changed. If one fails, an equal `state` says that nothing matters."""
+
+    def __init__(self, roots: Iterable[object], uses: TensorUses) -> None:
+        self._uses = uses
+        self._facts: dict[Hashable, Fact] = {}
+        self._state: list[Hashable] = []
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._pending = collections.deque(roots)
+        self._objects: list[tuple[Any, set[str]]] = []  # each with the names that were tried on it
+        self._names: set[str] = set()
+        self._probed: set[str] = set()
+        self._opened: set[int] = set()
+        self._opens_any = False
+        self._methods: set[int] = set()
+        while True:
+            while self._pending:
+                self._visit(self._pending.popleft())
+            known = len(self._opened)
+            for position, (owner, tried) in enumerate(self._objects):
+                for name in sorted(self._names_for(owner) - tried):
+                    tried.add(name)
+                    if found := self._attribute(owner, name)[0]:
+                        self._state.append((position, name, len(found)))
+                        self._pending += found
+            if not self._pending and known == len(self._opened):
+                break
+        self.facts = list(self._facts.values())
+        self.state = tuple(self._state)
+
+    def _note(self, test: Test, owner: Any, key: Any = None, expected: Any = None) -> Any:
+        fact = Fact(test, owner, key, expected)
+        self._facts[fact.subject] = fact
+        return expected
+
+    def _item(self, table: Mapping[Any, Any], key: Any) -> Any:
+        if key in table:
+            return self._note(Test.ITEM, table, key, table[key])
+        self._note(Test.NO_ITEM, table, key)
+        return MISSING
+
+    # Values.
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _ATOMS or issubclass(kind, _NUMBERS):
+            self._state.append(frozen(value))
+            return
+        if kind is not tuple:
+            if id(value) in self._seen:
+                self._state.append((Identity, self._seen[id(value)][0]))
+                return
+            self._seen[id(value)] = len(self._seen), value
+        if kind is FunctionType:
+            self._function(value)
+        elif kind in _WRAPPERS:
+            self._state.append((kind, value.__name__ if kind is BuiltinMethodType else None))
+            self._pending += (getattr(value, name) for name in _WRAPPERS[kind])
+        elif kind is weakref.ref:
+            self._state.append(kind)
+            self._pending.append(value())
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self._state.append(Identity(value))
+            self._names.update(re.findall(r"\w+", repr(value)))
+        elif kind is _CACHED_FUNCTION:
+            self._cached_function(value)
+        elif value is os.environ:
+            self._visit(vars(value)["_data"])
+        elif kind is contextvars.ContextVar:
+            self._state.append(Identity(value))
+            self._pending.append(self._note(Test.CONTEXT, value, None, value.get(MISSING)))
+        else:
+            self._object(value)
+
+    def _object(self, value: Any) -> None:
+        kind = type(value)
+        is_told = self._table(value) or self._container(value)
+        self._state.append(Identity(kind) if is_told else Identity(value))
+        if kind in (tuple, frozenset, np.ndarray, object, *_CONTAINERS):
+            return
+        if is_library(vars(value)) if is_module(value) else is_class(value) and not user_classes(value):
+            return
+        self._objects.append((value, set()))
+        if not is_class(value) and not is_module(value):
+            if user_classes(value):
+                self._note(Test.CLASS, value, None, kind)
+                self._state.append(Identity(kind))
+            if function := function_in(value):
+                self._pending.append(function)
+            elif is_library_class(kind):
+                self._pending += filter(is_wrapped, fields_of(value).values())
+
+    def _container(self, value: Any) -> bool:
+        """Whether it is one, and all of its elements are noted."""
+        kind = type(value)
+        if not issubclass(kind, Mapping | Sequence | Set) or issubclass(kind, str | bytes):
+            return False
+        has_own_access = any("__iter__" in vars(base) or "__getitem__" in vars(base) for base in user_classes(value))
+        if has_own_access and not issubclass(kind, (tuple, *_CONTAINERS)):
+            return False  # those functions say where the elements are
+        elements = tuple(value)
+        if not issubclass(kind, tuple | frozenset):
+            self._note(Test.ELEMENTS, value, None, elements)
+        if issubclass(kind, Mapping):
+            elements += self._note(Test.VALUES, value, None, tuple(value.values()))
+        self._state.append(len(elements))
+        self._pending += elements
+        return True
+
+    def _table(self, value: Any) -> bool:
+        """Likewise, for an array of numbers."""
+        kind = type(value)
+        is_array = any("__array__" in vars(base) and is_library_class(base) for base in kind.__mro__)
+        if not is_array and not issubclass(kind, bytearray | array.array | memoryview) and not is_cupy(value):
+            return False
+        if is_jax(value) or is_of_tilec(value):  # it never changes
+            return False
+        self._state.append(self._note(Test.OUTLINE, value, None, outline_of(value)))
+        if not is_torch(value):
+            self._state.append(self._note(Test.CONTENTS, value, None, contents_of(value)))
+            if issubclass(kind, np.ndarray) and value.dtype.hasobject:
+                self._pending += value.flat
+            return True
+        address = contents = None
+        if id(value) in self._uses.addressed:
+            address = self._note(Test.ADDRESS, value, None, value.data_ptr())
+        if id(value) in self._uses.read:
+            contents = self._note(Test.TENSOR, value, None, (contents_of(value), version_of(value)))[0]
+        self._state.append((address, contents))
+        return True
+
+    # Functions.
+
+    def _function(self, function: FunctionType) -> None:
+        code, namespace = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if is_library(namespace):
+            self._state.append(Identity(function))
+            self._pending += filter(is_wrapped, (*map(cell_value, cells.values()), *vars(function).values()))
+            return
+        self._state += Identity(self._note(Test.CODE, function, None, code)), Identity(namespace)
+        self._objects.append((function, set()))
+        if code.co_argcount:
+            self._pending.append(self._note(Test.DEFAULTS, function, None, function.__defaults__))
+        if code.co_kwonlyargcount:
+            self._pending.append(self._note(Test.ATTRIBUTE, function, "__kwdefaults__", function.__kwdefaults__))
+        reads = reads_of(function)
+        self._names |= reads.attributes
+        self._probed |= reads.probed
+        self._opens_any |= reads.opens_any or (reads.opens_first and id(function) not in self._methods)
+        for path in reads.paths:
+            if path.scope == "global":
+                self._follow(self._item(namespace, path.root), path)
+            elif (value := cell_value(cells[path.root])) is MISSING:
+                self._follow(self._note(Test.EMPTY_CELL, cells[path.root], None, MISSING), path)
+            else:
+                self._follow(self._note(Test.CELL, cells[path.root], None, value), path)
+        if reads.opens_globals:
+            for name in list(namespace):
+                if not name.startswith("__"):
+                    self._pending += name, self._item(namespace, name)
+        for name, dots in reads.imports:
+            with contextlib.suppress(ImportError):
+                full = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
+                self._pending += (self._item(sys.modules, each) for each in (full, full.partition(".")[0]))
+
+    def _cached_function(self, function: Any) -> None:
+        """One with few results may be how a program gets at its settings. Only the collector can see those."""
+        self._state.append(Identity(function))
+        self._pending.append(function.__wrapped__)
+        if function.cache_info().currsize > _MOST_CACHED:
+            return
+        held = [each for each in gc.get_referents(function) if each is not vars(function) and not callable(each)]
+        *results, cache = held[: max(at for at, each in enumerate(held) if type(each) is dict) + 1]
+        self._pending += *results, *(self._item(cache, key) for key in list(cache))
+
+    def _follow(self, value: Any, path: Path) -> None:
+        steps = list(path.steps)
+        while steps and not _is_language(value):
+            if value is os.getenv and steps[0].kind == "call":
+                value, steps = os.environ, [Step("item", steps[0].key)]
+            elif (type(value) is dict or value is os.environ) and steps[0] == _GET and steps[-1].kind == "call":
+                steps = [Step("item", steps[-1].key)]
+            elif type(value) in _CONTAINERS and steps[0].kind == "attribute" and steps[0].key in _ADDERS:
+                value, steps = type(value), []
+                break
+            if (taken := self._step(value, steps[0])) is _UNKNOWN:
+                break
+            value, steps = taken, steps[1:]
+        if not _is_language(value):
+            self._names |= attributes_in(steps)
+        if path.is_open and steps:
+            self._opens_any = True
+        elif path.is_open:
+            self._opened.add(id(value))
+        self._state.append(len(steps))
+        self._pending.append(value)
+
+    def _step(self, owner: Any, step: Step) -> Any:
+        kind, key = type(owner), step.key
+        if step.kind == "attribute":
+            if kind in _ATOMS or kind in _WRAPPERS or (kind is np.ndarray and key not in _OUTLINE):
+                return _UNKNOWN
+            found, is_value = self._attribute(owner, key, is_named=True)
+            return found[0] if is_value else _UNKNOWN
+        if step.kind == "item" and owner is os.environ and isinstance(key, str):
+            return self._item(vars(owner)["_data"], os.fsencode(key))
+        if step.kind == "item" and kind is dict and isinstance(key, Hashable):
+            return self._item(owner, key)
+        if step.kind == "item" and kind in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
+            return self._note(Test.ITEM, owner, key, owner[key])
+        return _UNKNOWN
+
+    # Attributes.
+
+    def _names_for(self, owner: Any) -> set[str]:
+        """The attributes that may be read of an object that is passed around."""
+        classes = user_classes(owner)
+        names = self._names | implicit_names(owner)
+        is_record = issubclass(type(owner), SimpleNamespace | argparse.Namespace)  # it compares and prints them all
+        if is_record or id(owner) in self._opened or (self._opens_any and (classes or is_module(owner))):
+            for holder in _holders(owner):
+                listed = self._note(Test.FIELDS, holder, None, tuple(vars(holder)))
+                names.update(name for name in listed if type(name) is str and not name.startswith("__"))
+            names.update(name for table in _torch_tables(owner) for name in table)
+        return names
+
+    def _attribute(self, owner: Any, name: str, is_named: bool = False) -> tuple[list[Any], bool]:
+        """All that decides an attribute, and whether the first of those is its value. No code of the user's runs.
+
+        `is_named` says that a path takes this attribute of this very object.
+        """
+        holders = _holders(owner)
+        having = [at for at, holder in enumerate(holders) if name in vars(holder)]
+        member = class_member(owner, name, MISSING)
+        is_computed = hasattr(type(member), "__get__") and not callable(member) and type(member) is not classmethod
+        if is_computed and not function_in(member) and not user_classes(member):  # a slot, or a library's property
+            return self._computed(owner, name)
+        if not having:
+            for table in _torch_tables(owner):
+                if name in table:
+                    return [self._item(table, name)], True
+            if member is MISSING and _may_be_made_up(owner, is_named) and (made := self._computed(owner, name))[0]:
+                return made
+        found = []
+        for holder in holders[: having[-1] + 1] if having else holders if is_named or name in self._probed else ():
+            if name in vars(holder):
+                found.append(self._note(Test.FIELD, holder, name, vars(holder)[name]))
+            else:
+                self._note(Test.NO_FIELD, holder, name)
+        for function in filter(None, map(function_in, found)):
+            if not is_class(owner) and member is not MISSING and reads_of(function).opens_first:
+                self._methods.add(id(function))
+                self._opened.add(id(owner))
+        is_own = bool(having) and holders[having[0]] is owner and not is_class(owner) and not is_computed
+        is_value = is_own or (bool(found) and not is_computed and not hasattr(type(found[0]), "__get__"))
+        return found, is_value and function_in(class_member(owner, "__getattribute__", None)) is None
+
+    def _computed(self, owner: Any, name: str) -> tuple[list[Any], bool]:
+        """The same, for one that a library computes."""
+        if is_torch(owner) or is_of_tilec(owner):
+            return [], False
+        try:
+            value, again = getattr(owner, name, MISSING), getattr(owner, name, MISSING)
+        except Exception:  # then tracing did not read it either
+            return [], False
+        if value is again:
+            if value is MISSING and name not in self._probed:
+                return [], False
+            return [self._note(Test.ATTRIBUTE, owner, name, value)], True
+        if all(type(part) in _ATOMS for part in (value if issubclass(type(value), tuple) else (value,))):
+            self._note(Test.COMPUTED, owner, name, frozen(value))
+            return [value], True
+        return [], False
+
+
+def _is_language(value: Any) -> bool:
+    return is_module(value) and is_of_tilec(value)
+
+
+def _may_be_made_up(owner: Any, is_named: bool) -> bool:
+    """Whether to ask a library for an attribute that the object does not hold. A mock would have them without end."""
+    hook = class_member(owner, "__getattr__", None)
+    if function_in(vars(owner).get("__getattr__") if is_module(owner) else hook) or _torch_tables(owner):
+        return False
+    return is_named or (hook is not None and not hasattr(type(owner), "_mock_name"))
+
+
+def _holders(owner: Any) -> list[Any]:
+    """The object if it has attributes of its own, then its classes."""
+    has_fields = not is_class(owner) and hasattr(owner, "__dict__")
+    return [owner, *user_classes(owner)] if has_fields else user_classes(owner)
+
+
+def _torch_tables(owner: Any) -> list[Mapping[str, Any]]:
+    """Where a torch module keeps what is assigned to it."""
+    fields = fields_of(owner)
+    return [fields[name] for name in ("_parameters", "_buffers", "_modules") if type(fields.get(name)) is dict]
