@@ -51,10 +51,10 @@ def test_a_kernel_that_works_in_place_is_consistent_but_has_nothing_to_compare()
 
 
 def test_torch_assert_close_allows_just_its_share_of_mismatches():
-    a, b = torch.zeros(1000), torch.zeros(1000)
-    b[7] = 1
+    a, b = torch.ones(1000), torch.ones(1000)
+    b[7] = 1.05
     tilec.testing.torch_assert_close(a, b)
-    b[9] = torch.nan
+    b[9] = 1.05
     with pytest.raises(AssertionError, match=r"2 of 1,000 elements differ.* at \(7,\)"):
         tilec.testing.torch_assert_close(a, b)
     with pytest.raises(AssertionError, match="shape"):
