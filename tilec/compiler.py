@@ -33,6 +33,7 @@ from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
+from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
 from tilec.passes.masks import guard_masks
 from tilec.passes.reductions import normalise_reductions
@@ -202,6 +203,7 @@ def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, cont
         cluster=plan.cluster,
         cooperative=plan.cooperative,
         scratch=tuple(context.scratch),
+        requirements=launch_limits(program, context.kernel, lowered.body),
     )
 
 

@@ -129,7 +129,7 @@ def test_a_program_that_asks_for_tma_keeps_only_that_demand(through_export):
 
 def test_the_format_knows_every_field_of_a_launch():
     """A new one must enter the manifest, the loader and the C launcher; if it changes a launch, under a new version."""
-    assert [len(dataclasses.fields(kind)) for kind in (Launch, TensorMapSpec)] == [13, 7]
+    assert [len(dataclasses.fields(kind)) for kind in (Launch, TensorMapSpec)] == [14, 7]
 
 
 def edit(file, change):

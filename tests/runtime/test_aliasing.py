@@ -38,6 +38,30 @@ def test_an_elementwise_update_in_place(run):
     assert ((0, 1),) in overlaps_built(affine())
 
 
+@pytest.mark.filterwarnings("error")
+def test_threads_that_stride_through_a_tensor_update_it_in_place(run):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def square(X: T.Tensor((n,), F32), Y: T.Tensor((n,), F32)):
+        with T.Kernel(3, threads=64) as b:
+            for i in T.serial(b * 64 + T.get_thread_binding(), n, 3 * 64):
+                Y[i] = X[i] * X[i]
+
+    x = integers(500)
+    run(tilec.compile(square), x, x)
+    assert_equal(x, integers(500) ** 2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("walk", WALKS)
+def test_a_product_is_added_in_place_however_blocks_find_their_tiles(run, walk, target):
+    a, b, c = (integers(*shape, dtype="float16") for shape in ((136, 128), (128, 328), (136, 328)))
+    expected = a.astype(F32) @ b.astype(F32) + c
+    run(tilec.compile(gemm_plus(T.dynamic("m"), T.dynamic("n"), 128, walk), target=target), a, b, c, c)
+    assert_equal(c, expected)
+
+
 def test_rows_are_normalised_in_place(run):
     x = integers(7, 48)
     expected = x - x.max(1, keepdims=True)
@@ -189,6 +213,24 @@ def test_without_barriers_threads_must_keep_to_their_own_elements():
     for shift, has_barriers, is_safe in ((0, False, True), (1, False, False), (1, True, True)):
         program = moved(shift)
         assert (find_race(program, *program.params, Placement(), has_barriers) is None) == is_safe
+
+
+def test_an_export_takes_one_tensor_for_both_and_refuses_other_overlaps(run, tmp_path):
+    affine().export(tmp_path / "out")
+    kernel, x = tilec.load(tmp_path / "out"), integers(5, 64)
+    run(kernel, x, x)
+    assert_equal(x, 2 * integers(5, 64) + 1)
+    with pytest.raises(tilec.ArgumentError, match="`X` and `Y` share memory, and this export holds no variant"):
+        kernel.simulate(x[1:], x[:-1])
+
+
+def test_an_operator_updates_in_place_and_refuses_a_race():
+    torch = pytest.importorskip("torch")
+    operator, x = tilec.ops.custom_op("tilec_tests::affine_in_place", affine()), torch.from_numpy(integers(9, 64))
+    operator(x, x)
+    assert_equal(x, 2 * integers(9, 64) + 1)
+    with pytest.raises(tilec.ArgumentError, match="`X` and `Y` share memory"):
+        operator(x[1:], x[:-1])
 
 
 @pytest.mark.parametrize("size", [0, 1024])

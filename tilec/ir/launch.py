@@ -15,6 +15,7 @@ RESIDENT_BLOCKS = Var("resident_blocks", lo=1, hi=1 << 16)
 # A tile counter that no launch which may run at the same time uses, or -1 if none is left.
 TILE_COUNTERS = 4096
 COUNTER_SLOT = Var("counter_slot", lo=-1, hi=TILE_COUNTERS - 1)
+Requirement = tuple[Expr, str, Loc]  # a condition, and the words and the line for a call that breaks it
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class Launch:
     cluster: tuple[int, int, int] = (1, 1, 1)
     cooperative: bool = False  # all blocks must be resident together
     scratch: tuple[Buffer, ...] = ()  # global buffers of the compiler's own, which each call allocates
+    requirements: tuple[Requirement, ...] = ()  # checked unless the grid is empty
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,6 +125,7 @@ class Plan:
             return None
         _check_grid(launch, grid, room)
         values[LAUNCHED_BLOCKS] = math.prod(grid)
+        self.signature.require(launch.requirements, values)
         scratch = {buffer: self.signature.geometry(buffer, values) for buffer in launch.scratch}
         return Step(launch, grid, tuple(_argument(arg, values) for arg in launch.args), scratch)
 

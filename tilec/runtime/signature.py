@@ -12,6 +12,7 @@ from tilec.errors import ArgumentError, ProgramError
 from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var
+from tilec.ir.launch import Requirement
 from tilec.ir.program import Program
 from tilec.runtime.arrays import HOST, Array, device_of, is_tensor, is_traced, row_major
 from tilec.runtime.formulas import Number, Solver, bare_variable, evaluate, evaluate_all, show, solver_for
@@ -198,7 +199,10 @@ class Signature:
                 step = f", in steps of {variable.multiple}" * (variable.multiple > 1)
                 advice = ['Declare it as "int64".'] * (value > hi == 2**31 - 1)
                 raise self.error(f"`{variable.name}` is {value}{origin}, outside {lo} to {hi}{step}", *advice)
-        for condition, message, loc in self.program.requirements:
+        self.require(self.program.requirements, values)
+
+    def require(self, requirements: Sequence[Requirement], values: Mapping[Var, Number]) -> None:
+        for condition, message, loc in requirements:
             if condition.variables.issubset(values) and not evaluate(condition, values):
                 told = ", ".join(f"{v.name} = {value}" for v, value in values.items() if v in condition.variables)
                 raise ArgumentError(f"{self.program.name}: {message}", loc, f"This call has {told}.")

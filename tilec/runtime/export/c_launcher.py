@@ -261,6 +261,10 @@ class _Body:
         yield from (f"call.require({test}, {_text(words)});" for test, words in needs.items())
         yield "return call.finish();"
 
+    def _require(self, requirement: Entry) -> str:
+        condition = _code(requirement["condition"], self._named).text
+        return f"call.require({condition} != 0, {_text(requirement['message'])});"
+
     def _checks(self) -> Iterator[str]:
         for at, arg in enumerate(self._arguments):
             name = arg["name"]
@@ -275,8 +279,7 @@ class _Body:
                 )
                 yield f"call.require_range({_text(name)}, {self._named[name].text}, {limits[1:-1]});"
         yield "if (!call.ok()) return call.finish();"
-        for each in self._kernel["requires"]:
-            yield f"call.require({_code(each['condition'], self._named).text} != 0, {_text(each['message'])});"
+        yield from map(self._require, self._kernel["requires"])
         for arg in self._arguments:
             if arg["kind"] == "tensor" and arg["access"] != "none":
                 address, size = self._named[arg["name"]].text, BY_NAME[arg["dtype"]].bytes
@@ -326,6 +329,7 @@ class _Body:
         yield f"static const Kernel kernel = {{{variant}_cubin, {_text(launch['entry'])}, {shape}, {flags}}};"
         yield "call.choose(kernel);"
         yield f"if (call.grid({self._list(launch['grid'])[1:-1]})) {{"
+        yield from (f"  {self._require(each)}" for each in launch["requires"])
         outer = dict(self._named)
         yield from (f"  {line}" for line in self._allocate(launch["scratch"]))
         yield from (f"  {self._pass(argument)}" for argument in launch["arguments"])

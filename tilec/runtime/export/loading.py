@@ -13,7 +13,7 @@ from tilec.errors import NOWHERE, ArgumentError, DeviceError, PerformanceWarning
 from tilec.hardware.targets import TARGETS, VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import INF, Var
-from tilec.ir.launch import Compiled, Launch, SharedSpan, TensorMapSpec
+from tilec.ir.launch import Compiled, Launch, Requirement, SharedSpan, TensorMapSpec
 from tilec.ir.program import Program
 from tilec.options import Facts, Options
 from tilec.runtime.aliasing.overlaps import Overlap
@@ -66,11 +66,15 @@ def _signature(manifest: Entry) -> tuple[Signature, Named]:
         manifest["name"], those(params), (), NOWHERE, sizes=those(manifest["sizes"]),
         pointers=frozenset(those(params, kind="pointer")), scratch=those(manifest["scratch"]),
         outputs=tuple(those(params).index(named[name]) for name in manifest["returns"]),
-        requirements=tuple((decode(x["condition"], named), x["message"], NOWHERE) for x in manifest["requires"]),
+        requirements=_requirements(manifest["requires"], named),
     )  # fmt: skip
     touched = set(those(params, kind="tensor")) - set(those(params, access="none"))
     written = (set(those(params, kind=kind, access="write")) for kind in ("tensor", "pointer"))
     return Signature(program, None, Effects(touched, *written)), named
+
+
+def _requirements(entries: list[Entry], named: Named) -> tuple[Requirement, ...]:
+    return tuple((decode(entry["condition"], named), entry["message"], NOWHERE) for entry in entries)
 
 
 def _variable(entry: Entry) -> Var:
@@ -95,6 +99,7 @@ def _launch(entry: Entry, named: Named) -> Launch:
         tuple(_argument(argument, named | scratch) for argument in entry["arguments"]), frozenset(),
         tuple(SharedSpan(*tile) for tile in entry["shared_tiles"]), dependent_launch=entry["dependent_launch"],
         cluster=tuple(entry["cluster"]), cooperative=entry["cooperative"], scratch=tuple(scratch.values()),
+        requirements=_requirements(entry.get("requires", []), named),
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
-from tilec.ir.launch import Launch, TensorMapSpec
+from tilec.ir.launch import Launch, Requirement, TensorMapSpec
 from tilec.options import Facts
 from tilec.runtime.export.formulas import encode
 from tilec.runtime.plan import Pairs
@@ -43,10 +43,14 @@ def describe_kernel(
         "returns": [names[output] for output in signature.outputs],
         "sizes": [_number(size, names) for size in program.sizes],
         "scratch": [_tensor(buffer, names) for buffer in program.scratch],
-        "requires": [{"condition": encode(test, names), "message": words} for test, words, _ in program.requirements],
+        "requires": _requirements(program.requirements, names),
         "may_overlap": _pairs(may_overlap, signature, names),
         "variants": described,
     }
+
+
+def _requirements(requirements: Iterable[Requirement], names: Names) -> list[Entry]:
+    return [{"condition": encode(test, names), "message": words} for test, words, _ in requirements]
 
 
 def _pairs(pairs: Pairs, signature: Signature, names: Names) -> list[list[str]]:
@@ -125,6 +129,7 @@ def _launch(launch: Launch, names: Names) -> Entry:
         "shared_bytes": launch.shared_bytes,
         "shared_tiles": [[span.name, span.offset, span.nbytes] for span in launch.shared_spans],
         "scratch": [_tensor(buffer, names) for buffer in launch.scratch],
+        "requires": _requirements(launch.requirements, names),
         "arguments": list(_arguments(launch, names)),
     }
 
