@@ -151,7 +151,9 @@ class Variants:
         with self._lock:
             if facts not in self._built:
                 variant, remarks = self._best_attempt(facts)
-                self._announce((*variant.compiled.remarks, *remarks, *variant.losses()))
+                # The compiler doubts threads that may meet in an overlap. The launcher has shown that they do not.
+                own = (x for x in variant.compiled.remarks if not (facts.overlaps and x.verdict == "suspect"))
+                self._announce((*own, *remarks, *variant.losses()))
                 self._built[facts] = variant
             return self._built[facts]
 

@@ -14,7 +14,7 @@ from tilec.runtime.aliasing.races import Numbers, Param, Placement, Race, find_r
 from tilec.runtime.signature import Signature
 
 SEPARATE = "Pass a copy of the one that is read, or a new tensor for the one that is written."
-_DECLARE = "If they never meet at an element, say so in the program with T.annotate_restrict_buffers."
+_DECLARE = "If they cannot meet, or the program orders them itself, declare them with T.annotate_restrict_buffers."
 
 
 def needs_variant(program: Program, overlap: Overlap, has_barriers: bool) -> bool:
