@@ -1,45 +1,126 @@
-"""`attention` as an attention implementation of Hugging Face transformers."""
+"""`attention` as an attention implementation of Hugging Face transformers. It means what the model's eager one does."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilec.ops.attending import attention
+from tilec.ops.model_masks import LazyMask, make_mask
 from tilec.ops.tensors import require
+
+_ADVICE = 'Use attn_implementation="eager".'
+# Models hand their own keywords down to every layer. These say nothing about attention that the mask does not.
+_WITHOUT_EFFECT = frozenset((
+    "sliding_window", "position_ids", "cache_position", "seq_idx", "max_length_q", "max_length_k", "use_cache",
+    "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep", "labels", "shift_labels",
+    "num_items_in_batch", "token_type_ids", "mm_token_type_ids", "interpolate_pos_encoding", "past_key_values",
+    "pixel_values", "pixel_values_videos", "image_sizes", "grid_thw", "image_grid_thw", "video_grid_thw",
+    "second_per_grid_ts", "input_ids", "inputs_embeds", "position_embeddings", "max_seqlen",
+))  # fmt: skip
+_LEAST_HALF = torch.finfo(torch.float16).min
+_ABSORBING = -1e30  # adding a score to it in float32 changes nothing
 
 
 def register_with_transformers(name: str = "tilec") -> str:
     """After this, a model takes `attn_implementation=name`. Returns the name."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
+    is_plain = not any(word in name for word in ("flash", "sdpa", "flex_attention", "eager", "/", "|"))
+    require(is_plain, f"transformers would take {name!r} for one of its own implementations", "Choose another name.")
     AttentionInterface.register(name, _attend)
-    AttentionMaskInterface.register(name, sdpa_mask)  # without one, padding would silently be attended to
+    AttentionMaskInterface.register(name, make_mask)
     return name
 
 
 def _attend(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None,
-    dropout: float = 0.0, scaling: float | None = None, is_causal: bool | None = None, softcap: float | None = None,
-    s_aux: Tensor | None = None, position_bias: Tensor | None = None, **others: Any,
+    dropout: float = 0.0, scaling: float | None = None, *, is_causal: bool | None = None, softcap: float | None = None,
+    s_aux: Tensor | None = None, sinks: Tensor | None = None, position_bias: Tensor | None = None,
+    indices: Tensor | None = None, cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None,
+    output_attentions: bool | None = None, deterministic: bool | None = None, **others: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """The mask, where there is one, holds all of causality, windows, packing and padding."""
-    advice = 'Use attn_implementation="eager".'
-    require(not others.get("output_attentions"), "tilec's attention does not return its weights", advice)
-    require(others.get("head_mask") is None, "tilec's attention takes no head_mask", advice)
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    mask = None if attention_mask is None else attention_mask[..., : key.shape[2]]
-    bias = None if position_bias is None else position_bias.expand(*query.shape[:3], key.shape[2])
+    """The mask holds all of causality, windows, packing and padding. Without one, every query sees every key."""
+    wants_weights = output_attentions or _collects_weights()
+    require(not wants_weights, "tilec's attention does not return its weights for `output_attentions`", _ADVICE)
+    for name, given in others.items():
+        require(given is None or name in _WITHOUT_EFFECT, f"tilec's attention does not take `{name}`", _ADVICE)
+    queries, keys = query.shape[2], key.shape[2]
+    if attention_mask is None and queries > 1:
+        _refuse_causality_without_mask(module, is_causal)
+
+    mask, shift = attention_mask, None
+    if isinstance(mask, LazyMask):
+        is_as_made = mask.elements is None and mask.shape[2:] == (queries, keys) and indices is None
+        mask, shift = (mask.visible, mask.shift) if is_as_made else (mask.dense(), None)
+    if mask is None or mask.shape[-2] == 1:
+        for name, starts in (("cu_seq_lens_q", cu_seq_lens_q), ("cu_seq_lens_k", cu_seq_lens_k)):
+            require(
+                starts is None or starts.shape[0] - 1 <= query.shape[0],
+                f"`{name}` marks packed sequences, and the model's mask does not keep them apart",
+                "Pass position_ids that restart with each sequence, use_cache=False, and no attention_mask.",
+            )
+    if indices is not None:
+        mask = _only_selected(mask, indices, keys, query.dtype)
+    bias = None if position_bias is None else position_bias.expand(*query.shape[:3], keys)
+    if shift is not None:  # the rest of a static cache is empty
+        keys = shift + queries
+        key, value = key[:, :, :keys], value[:, :, :keys]
+    mask = None if mask is None else mask[..., :keys]
+    is_causal = shift is not None and queries > 1
+
+    # Eager adds float16's least value in float16, where it swallows the score. In float32 it would not.
+    half_mask = None
+    if mask is not None and mask.dtype == torch.float16:
+        half_mask, mask = mask.expand(*query.shape[:3], keys), None
 
     def score_mod(score: Any, n: Any, h: Any, i: Any, j: Any) -> Any:
-        score = score if softcap is None else softcap * torch.tanh(score / softcap)
-        return score if bias is None else score + bias[n, h, i, j]
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        if bias is not None:
+            score = score + bias[n, h, i, j]
+        if half_mask is not None:
+            added = half_mask[n, h, i, j].to(torch.float32)
+            score = score + torch.where(added == _LEAST_HALF, _ABSORBING, added)
+        return score
 
-    out = attention(
-        query, key, value, mask, dropout, bool(query.shape[2] > 1 and mask is None and is_causal), scale=scaling,
-        enable_gqa=True, sinks=s_aux, score_mod=None if softcap is None and bias is None else score_mod,
+    out, lse = attention(
+        query, key, value, mask, dropout if module.training else 0.0, is_causal, scale=scaling, enable_gqa=True,
+        align_ends=is_causal and shift != 0, sinks=s_aux, return_lse=True, deterministic=bool(deterministic),
+        score_mod=None if softcap is None and bias is None and half_mask is None else score_mod,
     )  # fmt: skip
+    if sinks is not None:
+        require(sinks.shape == (*lse.shape, 1), "`sinks` must be [batch, heads, queries, 1]", _ADVICE)
+        out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _collects_weights() -> bool:
+    """Many models keep `output_attentions` from their layers, and collect the weights with hooks."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")  # loaded by every model that does
+    if capturing is None or (torch.compiler.is_compiling() and not capturing._active_collector.compiling):
+        return False  # a layer that is compiled alone cannot read a context variable
+    collected = capturing._active_collector.get()
+    return any(name.endswith("attentions") for name in collected or ())
+
+
+def _refuse_causality_without_mask(module: torch.nn.Module, is_causal: bool | None) -> None:
+    """The eager functions of transformers' own layers never read `module.is_causal`. Other people's may."""
+    if is_causal is None and not type(module).__module__.startswith("transformers.models."):
+        is_causal = getattr(module, "is_causal", False)
+    problem = "`is_causal` is set and the model passes no mask, so its eager and sdpa attention may differ"
+    require(not is_causal, problem, "Make the mask with transformers.masking_utils.create_causal_mask.", _ADVICE)
+
+
+def _only_selected(mask: Tensor | None, indices: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """`indices` are each query's keys, as [batch, queries, count] or with heads. One out of range selects nothing."""
+    indices = indices[:, None] if indices.dim() == 3 else indices
+    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    selected = places.new_zeros((*places.shape[:-1], keys + 1), dtype=torch.bool).scatter_(-1, places, True)[..., :keys]
+    if mask is not None and mask.dtype == torch.bool:
+        return mask[..., :keys] & selected
+    added = selected.new_zeros((), dtype=dtype) if mask is None else mask[..., :keys]
+    return torch.where(selected, added, torch.finfo(added.dtype).min)

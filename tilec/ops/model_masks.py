@@ -1,0 +1,112 @@
+"""The masks that a model of transformers gets when its attention is tilec's.
+
+A model may slice its mask, add to it, or use it in attention code of its own, and its layers' `is_causal` cannot be
+trusted. So it always gets the mask of eager attention, and that mask alone says who sees whom. Where the kernel has a
+cheaper form of it, the elements are made only if the model touches them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+# What a model, or torch.compile, asks of a tensor without reading it.
+_PROPERTIES = (
+    "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "_base", "_version",
+    "is_cuda", "is_meta", "is_sparse", "is_nested", "is_mkldnn", "is_quantized",
+)  # fmt: skip
+_METHODS = (
+    "size", "dim", "numel", "stride", "storage_offset", "untyped_storage", "is_floating_point", "is_contiguous",
+    "is_conj", "is_neg", "is_inference", "_is_view",
+)  # fmt: skip
+_METADATA = frozenset(
+    [*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(getattr(Tensor, name) for name in _METHODS)]
+)
+
+
+class LazyMask(Tensor):
+    """Eager's mask of [batch, 1, queries, keys]: 0 where a query sees a key, and the type's least value elsewhere.
+
+    Query i sees key j if `visible` says so and j <= i + `shift`. Either may be None. Every query sees some key.
+    """
+
+    visible: Tensor | None
+    shift: int | None
+    elements: Tensor | None  # once they are made they are the mask, since the model may have written to them
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        if func is Tensor.contiguous and args[0].elements is None:  # as `generate` does for a static cache
+            return args[0]
+        args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def dense(self) -> Tensor:
+        if self.elements is None:
+            least = torch.finfo(self.dtype).min
+            elements = torch.full(self.shape, least, dtype=self.dtype, device=self.device)
+            elements = elements.zero_() if self.shift is None else elements.triu_(self.shift + 1)
+            self.elements = elements if self.visible is None else elements.masked_fill_(~self.visible, least)
+        return self.elements
+
+
+def make_mask(**request: Any) -> Tensor | None:
+    """Takes the keywords of transformers' `eager_mask`."""
+    from transformers import masking_utils
+    from transformers.utils.import_utils import is_tracing
+
+    if torch.compiler.is_exporting() or torch.jit.is_tracing() or "q_length" not in request:
+        return masking_utils.eager_mask(**request)
+    padding, keys = request.get("attention_mask"), request["kv_length"]
+    first_query, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
+    can_read = not is_tracing(padding)  # not under torch.compile, or while a CUDA graph is captured
+
+    if _is_causal(request) and (can_read or (padding is None and isinstance(first_query, int))):
+        shift = int(first_query) - first_key
+        if 0 <= shift <= keys - request["q_length"]:
+            if padding is None:
+                return _lazy(request, None, shift)
+            present = masking_utils.prepare_padding_mask(padding, keys, first_key)[:, first_key : first_key + keys]
+            if present[:, : shift + request["q_length"]].all():
+                return _lazy(request, None, shift)
+            if present[:, : shift + 1].any(-1).all():
+                return _lazy(request, present[:, None, None].to(torch.bool, copy=True), shift)
+    elif can_read:
+        visible = masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
+        if visible is None:
+            return None
+        if visible.any(-1).all():
+            return _lazy(request, visible, None)
+    # Eager gives a query that sees no key the mean of all values, which only a finite mask can say.
+    return masking_utils.eager_mask(**request)
+
+
+def _is_causal(request: dict[str, Any]) -> bool:
+    """Whether the pattern, apart from padding, is the causal one."""
+    from transformers.masking_utils import causal_mask_function
+
+    if not request.get("allow_is_causal_skip"):  # else the pattern is causal within windows or chunks of `local_size`
+        return False
+    if (local_size := request.get("local_size")) is None:
+        return request.get("mask_function", causal_mask_function) is causal_mask_function
+    return bool(request.get("kv_offset", 0) + request["kv_length"] <= local_size)
+
+
+def _lazy(request: dict[str, Any], visible: Tensor | None, shift: int | None) -> LazyMask:
+    """Its own memory is one NaN, so that code which gets past `__torch_function__` cannot give a plausible result."""
+    nan = torch.full((), torch.nan, dtype=request.get("dtype", torch.float32), device=request.get("device"))
+    shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+    mask: LazyMask = nan.expand(shape).as_subclass(LazyMask)
+    mask.visible = visible
+    mask.shift = shift
+    mask.elements = None
+    return mask
