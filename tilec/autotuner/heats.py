@@ -46,6 +46,14 @@ class Heats:
             if peer and dissenters:
                 agreeing = [each for each in (peer, *members) if not each.failure and each not in dissenters]
                 self._vote(case, agreeing, dissenters)
+            elif dissenters:
+                self._hold_to_reference(case, members, dissenters)
+
+    def _hold_to_reference(self, case: Case, entrants: Sequence[Entrant], dissenters: Sequence[Entrant]) -> None:
+        """What the reference left in an argument was no mere scratch if some candidate leaves the same."""
+        if any(not each.failure and each not in dissenters for each in entrants):
+            for each in dissenters:
+                each.fail(Failure("it leaves other values in an argument than the reference does"))
 
     def _trials(
         self, case: Case, entrants: Sequence[Entrant], peer: Entrant | None, dissent: Callable[[Entrant], None]
@@ -83,12 +91,17 @@ class Heats:
         jobs = [
             (x, Job(Bench.trial, (x.kernel, majority[0].kernel, None, False), self._settings.timeout)) for x in outvoted
         ]
+        outcomes = dict(self._jobs.run(self._lane, jobs, self._parcel(case)))
         differences = {
             each: outcome.reason if isinstance(outcome, Failure) else outcome.disagreement or "not on every run"
-            for each, outcome in self._jobs.run(self._lane, jobs, self._parcel(case))
+            for each, outcome in outcomes.items()
         }
+        # Those that leave out the same elements agree, which does not make them right.
+        rivals = [each for each, outcome in outcomes.items() if isinstance(outcome, Verdict) and outcome.writes_more]
         if minorities and len(minorities[0]) == len(majority):
-            ours, theirs = minorities[0][0], majority[0]
+            rivals.append(minorities[0][0])
+        if rivals:
+            ours, theirs = rivals[0], majority[0]
             raise TilecError(
                 "the candidates give different results, and no majority says which are right", None,
                 f"{in_words(ours.config)} against {in_words(theirs.config)}: {differences[ours]}",

@@ -9,13 +9,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tilec.autotuner.model.estimates import variables_of
 from tilec.autotuner.names import unknown_name
 from tilec.autotuner.recipes import Recipe
 from tilec.autotuner.rigs import Rig
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.tensors import Packed, pack
-from tilec.autotuner.trials import Bench, Tolerance
+from tilec.autotuner.trials import Bench
 from tilec.errors import ArgumentError
 from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer
@@ -24,6 +26,7 @@ from tilec.ir.program import Program
 from tilec.ir.taint import Taint
 from tilec.runtime import timing
 from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_traced
+from tilec.runtime.compare import Tolerance
 from tilec.runtime.formulas import evaluate, show
 from tilec.runtime.profiler import _copy, _listed
 from tilec.runtime.runnable import KernelParam
@@ -212,15 +215,24 @@ class Case:
         read_memory = [params[param] for param in program.params if param in read or param in program.pointers]
         updated = [param for param in written if any(params[param] is each for each in read_memory)]
         compared: Sequence[Buffer | Var] = signature.outputs or written
-        expected = None
+        others = [x for x in written if x not in compared and isinstance(params[x], Packed)]
+        expected, doubtful = None, []
         if settings.check == "reference" and not settings.manual_check_prog:
             expected = [None if x is None else _as_packed(x) for x in self._expected(compared)]
-        elif settings.check == "each other":  # else an output that holds the answer already would hide a lazy kernel
+            for param in others:
+                left = pack(self.reference.arguments[signature.inputs.index(param)], param.name)
+                if not np.array_equal(left.content, params[param].content):  # type: ignore[arg-type]
+                    expected.append(left)
+                    doubtful.append(param)
+            compared = [*compared, *doubtful]
+        elif settings.check == "each other":
+            compared = [*compared, *others]
+            # An output that holds the answer already would hide a lazy kernel.
             params |= {param: replace(params[param], content=None) for param in written if param not in updated}
         return Bench(
             rig, [param.name for param in program.params], [params[param] for param in program.params],
-            positions(written), positions(updated), positions(compared), expected, self._tolerance(),
-            settings.early_stop_factor if settings.early_stop else None,
+            positions(written), positions(updated), positions(compared), expected, positions(doubtful),
+            self._tolerance(), settings.early_stop_factor if settings.early_stop else None,
         )  # fmt: skip
 
     def _expected(self, compared: Sequence[Buffer | Var]) -> list[Any]:
@@ -249,8 +261,6 @@ class Case:
 
 
 def _as_packed(result: Any) -> Packed:
-    import numpy as np
-
     return pack(result if is_tensor(result) else np.asarray(result), "what ref_prog returns")
 
 

@@ -14,6 +14,7 @@ from tilec.errors import ArgumentError
 from tilec.hardware.targets import VECTOR_BYTES
 from tilec.runtime import memory
 from tilec.runtime.arrays import HOST, describe, device_of, is_torch, reach, row_major
+from tilec.runtime.compare import poison_byte
 from tilec.runtime.supply import TensorSupplyType, make_tensor, require_torch
 
 
@@ -32,16 +33,14 @@ class Packed:
         return reach(self.shape, self.strides) * self.dtype.bytes
 
     def raw(self, device: str) -> Any:
-        """Its bytes, as a new torch tensor. An output's are all ones, which is a NaN that no arithmetic gives."""
+        """Its bytes, as a new torch tensor. An output's are poisoned."""
         torch = require_torch()
-        raw = torch.full((self.skew + self.nbytes,), 0xFF, dtype=torch.uint8, device=device)
+        raw = torch.full((self.skew + self.nbytes,), poison_byte(self.dtype.is_float), dtype=torch.uint8, device=device)
         if isinstance(self.content, TensorSupplyType) and self.nbytes:
             made = make_tensor([self.nbytes // self.dtype.bytes], self.dtype, self.content)
             raw[self.skew :] = made.view(torch.uint8)
         elif isinstance(self.content, np.ndarray):
             raw[self.skew :] = torch.from_numpy(self.content)
-        elif self.dtype.kind == "bool":
-            raw.zero_()
         return raw
 
     def over(self, raw: Any) -> Any:

@@ -13,23 +13,16 @@ from tilec.autotuner.rigs import Budget, Rig
 from tilec.autotuner.tensors import Packed, pack
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import ArgumentError, ResourceError, SimulationError
+from tilec.runtime.compare import Tolerance, bits_of, compare
 from tilec.runtime.kernel import JITKernel
 from tilec.runtime.supply import require_torch
-
-_CHUNK = 1 << 24  # elements that are compared at a time, to bound the memory
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    rtol: float
-    atol: float | None  # None is `rtol` times the root mean square of what is expected
-    mismatched: float  # the share of elements that may be further off
 
 
 @dataclass(frozen=True)
 class Verdict:
     ms: float | None = None
-    disagreement: str | None = None  # with the peer
+    disagreement: str | None = None  # with the peer, or with the reference on a doubtful argument
+    writes_more: bool = False  # than the peer
     results: Sequence[Packed] = ()
 
 
@@ -44,6 +37,7 @@ class Bench:
     updated: Sequence[int]  # written and read
     compared: Sequence[int]
     expected: Sequence[Packed | None] | None  # for each of `compared`
+    doubtful: Sequence[int]  # arguments that the reference changed, perhaps only as its scratch space
     tolerance: Tolerance | None  # None checks nothing
     give_up_factor: float | None
 
@@ -96,7 +90,7 @@ class Bench:
     ) -> Verdict | Failure:
         """A wrong answer harms nothing, so only an exception that leaves here costs the worker its life."""
         if peer is not None and (self._peer is None or self._peer[0] != peer):
-            self._peer = peer, [result.clone() for result in self._results(pickle.loads(peer))]
+            self._peer = peer, [_exact_copy(result) for result in self._results(pickle.loads(peer))]
         kernel = pickle.loads(built)
         try:
             results = self._results(kernel)
@@ -106,7 +100,11 @@ class Bench:
             return Failure(fault)
         verdict = Verdict(results=[pack(result, "a result") for result in results] if returns_results else ())
         if peer is not None and self._peer and self.tolerance:
-            verdict = replace(verdict, disagreement=self._difference(results, self._peer[1], self.tolerance))
+            if disagreement := self._disagreement(results, self._peer[1], self.tolerance):
+                writes_more = self._writes_more(results, self._peer[1])
+                verdict = replace(verdict, disagreement=disagreement, writes_more=writes_more)
+        elif self.doubtful and self.tolerance:
+            verdict = replace(verdict, disagreement=self._disagreement(results, self._expected, self.tolerance))
         if budget is None:
             return verdict
         give_up = self._best * self.give_up_factor if self.give_up_factor else math.inf
@@ -119,45 +117,54 @@ class Bench:
 
     def _fault(self, results: Sequence[Any], tolerance: Tolerance) -> str | None:
         if self.expected is not None:
-            difference = self._difference(results, self._expected, tolerance)
-            return difference and f"it differs from the reference: {difference}"
+            for position, ours, theirs in zip(self.compared, results, self._expected, strict=True):
+                difference = self._difference(position, ours, theirs, tolerance)
+                if difference and (position not in self.doubtful or self._mostly_agree(position, ours, theirs)):
+                    return f"it differs from the reference: {difference}"
+            return None
         for position, result in zip(self.compared, results, strict=True):
-            packed = self.params[position]
-            if packed.dtype.is_float and (nans := result != result).any():
-                bits = getattr(require_torch(), f"int{packed.dtype.bits}")
-                if count := int((nans & (result.view(bits) != packed.over(self._originals[packed]).view(bits))).sum()):
-                    return f"it gives NaN in {count:,} of the {result.numel():,} elements of `{self.names[position]}`"
+            if result.is_floating_point() and (
+                count := int(((result != result) & ~self._untouched(position, result)).sum())
+            ):
+                return f"it gives NaN in {count:,} of the {result.numel():,} elements of `{self.names[position]}`"
         return None
 
-    def _difference(self, results: Sequence[Any], expected: Sequence[Any], tolerance: Tolerance) -> str | None:
-        for position, ours, theirs in zip(self.compared, results, expected, strict=True):
-            if theirs is not None and (difference := compare(ours, theirs, tolerance)):
-                return f"`{self.names[position]}` {difference}"
-        return None
+    def _untouched(self, position: int, result: Any) -> Any:
+        """Which elements have the bits that they had before the run."""
+        packed = self.params[position]
+        return bits_of(result) == bits_of(packed.over(self._originals[packed]))
+
+    def _mostly_agree(self, position: int, ours: Any, theirs: Any) -> bool:
+        """Of the elements that the reference changed."""
+        assert self.tolerance is not None
+        return 2 * compare(ours, theirs, self.tolerance).count < int((~self._untouched(position, theirs)).sum())
+
+    def _writes_more(self, results: Sequence[Any], others: Sequence[Any]) -> bool:
+        return any(
+            self.params[position].content is None
+            and (ours.is_floating_point() or ours.element_size() > 2)  # a narrow integer may equal the poison by chance
+            and bool((self._untouched(position, theirs) & ~self._untouched(position, ours)).any())
+            for position, ours, theirs in zip(self.compared, results, others, strict=True)
+        )
+
+    def _disagreement(self, results: Sequence[Any], expected: Sequence[Any], tolerance: Tolerance) -> str | None:
+        triples = zip(self.compared, results, expected, strict=True)
+        return next(filter(None, (self._difference(*triple, tolerance) for triple in triples)), None)
+
+    def _difference(self, position: int, ours: Any, theirs: Any, tolerance: Tolerance) -> str | None:
+        name = f"`{self.names[position]}`"
+        if theirs is None:
+            return None
+        if ours.shape != theirs.shape:
+            return f"{name} has shape {tuple(ours.shape)}, not {tuple(theirs.shape)}"
+        if (found := compare(ours, theirs, tolerance)).at is None:
+            return None
+        if math.isnan(found.ours) != math.isnan(found.theirs):
+            return f"{name} has NaN, or elements that were never written" + " elsewhere" * math.isnan(found.theirs)
+        example = f"{found.ours:.6g} for {found.theirs:.6g} at {found.at}"
+        return f"{name} is off in {found.count:,} of {ours.numel():,} elements, such as {example}"
 
 
-def compare(ours: Any, theirs: Any, tolerance: Tolerance) -> str | None:
-    """How two torch tensors differ, if by too much. A NaN on one side only always does."""
-    torch = require_torch()
-    if ours.shape != theirs.shape:
-        return f"has shape {tuple(ours.shape)}, not {tuple(theirs.shape)}"
-    is_float = ours.is_floating_point()
-    wide = torch.float32 if is_float and ours.element_size() <= 4 else torch.float64
-    pairs = list(zip(ours.reshape(-1).split(_CHUNK), theirs.reshape(-1).split(_CHUNK), strict=True))
-    rtol, atol = tolerance.rtol, tolerance.atol
-    if atol is None and is_float:
-        length = math.hypot(*(float(b.to(wide).nan_to_num(0, 0, 0).norm()) for _, b in pairs))
-        atol = rtol * length / math.sqrt(max(ours.numel(), 1)) if math.isfinite(length) else 0
-    elif atol is None:
-        rtol = atol = 0
-    wrong, example = 0, ""
-    for a, b in ((a.to(wide), b.to(wide)) for a, b in pairs):
-        far = ~torch.isclose(a, b, rtol, atol, equal_nan=True)
-        if count := int(far.sum()):
-            if (a.isnan() != b.isnan()).any():
-                return "has NaN, or elements that were never written" + " elsewhere" * bool(b.isnan().any())
-            first = int(far.byte().argmax())
-            wrong, example = wrong + count, example or f"{a[first].item():.6g} for {b[first].item():.6g}"
-    if wrong > int(tolerance.mismatched * ours.numel()):
-        return f"is off in {wrong:,} of {ours.numel():,} elements, such as {example}"
-    return None
+def _exact_copy(result: Any) -> Any:
+    """A copy of bools might turn their poison into True."""
+    return bits_of(result).clone().view(result.dtype)

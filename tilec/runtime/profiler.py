@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from tilec.runtime import timing
 from tilec.runtime.arrays import is_torch, reach
-from tilec.runtime.compare import torch_assert_close
+from tilec.runtime.compare import bits_of, poison_byte, torch_assert_close
+from tilec.runtime.signature import Signature
 from tilec.runtime.supply import TensorSupplyType, make_inputs
 
 if TYPE_CHECKING:
@@ -63,12 +65,22 @@ class Profiler:
         rtol: float = 0.01,
         max_mismatched_ratio: float = 0.01,
     ) -> None:
-        """Compares what the kernel returns with what the reference does. A reference output of None is skipped."""
-        ours, theirs = self._both(reference_program, input_tensors)
+        """Compares what the kernel returns with what the reference does. A reference output of None is skipped.
+
+        An argument that both change in place is compared too.
+        """
+        inputs = self._get_inputs() if input_tensors is None else input_tensors
+        our_args, their_args = (private_arguments(self.func, inputs) for _ in range(2))
+        theirs = _listed(reference_program(*their_args))
+        ours = self._run_poisoned(inputs, our_args)
         if not ours or len(ours) != len(theirs):
             advice = "" if ours else "; compile it with out_idx"
             raise AssertionError(f"the kernel returns {len(ours)} tensors, and the reference {len(theirs)}{advice}")
-        for output, expected in zip(ours, theirs, strict=True):
+        pairs = list(zip(ours, theirs, strict=True))
+        for original, updated, expected in zip(inputs, our_args, their_args, strict=True):
+            if expected is not original and is_torch(original) and not bits_of(expected).equal(bits_of(original)):
+                pairs.append((updated, expected))
+        for output, expected in pairs:
             if expected is not None:
                 torch_assert_close(
                     output, expected, rtol, atol, max_mismatched_ratio,
@@ -104,7 +116,20 @@ class Profiler:
     def _both(self, reference: Callable[..., Any], given: Inputs) -> tuple[list[Any], list[Any]]:
         inputs = self._get_inputs() if given is None else given
         expected = reference(*private_arguments(self.func, inputs))
-        return _listed(self.func(*private_arguments(self.func, inputs))), _listed(expected)
+        return self._run_poisoned(inputs, private_arguments(self.func, inputs)), _listed(expected)
+
+    def _run_poisoned(self, inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        """The outputs of a run on `args`. Fresh memory may hold the answer that the reference has just freed."""
+        kernel, signature = self.func, self.func._signature
+        outputs = _listed(kernel(*private_arguments(kernel, inputs)))
+        if not all(map(is_torch, outputs)):
+            return outputs
+        for output in outputs:
+            output.untyped_storage().fill_(poison_byte(output.is_floating_point()))
+        values = dict(zip((*signature.inputs, *signature.outputs), (*args, *outputs), strict=True))
+        program = dataclasses.replace(signature.program, outputs=())
+        type(kernel)(kernel.prim_func, Signature(program, None), kernel._variants)(*map(values.get, program.params))
+        return outputs
 
 
 def private_arguments(kernel: JITKernel, args: Sequence[Any]) -> list[Any]:
