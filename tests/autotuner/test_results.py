@@ -11,7 +11,6 @@ import tilec.language as T
 from tests.autotuner import support
 from tests.autotuner.support import DELAYS, Watcher, tuned
 from tilec.autotuner import ResultsError, machine
-from tilec.autotuner.recipes import Recipe
 from tilec.autotuner.results import Results, read
 from tilec.hardware.targets import TARGETS
 
@@ -32,14 +31,12 @@ def fill(n, threads=32, value=1):
 def shipped(tmp_path, monkeypatch):
     """lookup(...) in a copy of the file of version 1, on the card and the toolchain that it names."""
     monkeypatch.setattr(tilec, "__version__", "0.1.0")
-    # A program's digest may change from one release to the next, and the format may not.
-    digest = Recipe.of(fill(256), {}, TARGETS["sm_90a"]).fingerprint
-    (path := tmp_path / "tuned.json").write_text(VERSION_1.read_text().replace("0f3bab6892d20ff8", digest))
+    (path := tmp_path / "tuned.json").write_text(VERSION_1.read_text())
 
     def lookup(n=256, card="Clocked", nvcc="13.0.88", factory=fill, values=(32, 64, 128), **options):
         at_hand = machine.Machine(card, TARGETS["sm_90a"], nvcc, support.ClockedRig, True)
         monkeypatch.setattr(machine, "this_machine", lambda: at_hand)
-        function = tilec.autotune(threads=values, results=path, **options)(tilec.jit(factory, out_idx=0))
+        function = tilec.autotune(threads=values, **{"results": path} | options)(tilec.jit(factory, out_idx=0))
         return function.lookup(n)
 
     lookup.path = path
@@ -58,14 +55,98 @@ def test_it_may_have_passed_through_windows(shipped, encoding):
     assert shipped().config == {"threads": 32}
 
 
-def test_a_result_is_not_used_too_widely(shipped):
-    def edited(n, threads=32, value=1):
-        return fill(n, threads, value + 1)
+@pytest.mark.filterwarnings("error")
+def test_a_winner_outlives_its_toolchain_and_the_order_of_its_space(shipped, monkeypatch):
+    monkeypatch.setattr(tilec, "__version__", "7.0.0")
+    for change in [{}, {"nvcc": "13.0.89"}, {"nvcc": "14.1.0"}, {"nvcc": None}, {"values": (128, 32, 64)}]:
+        assert shipped(**change).config == {"threads": 32}, change
+    assert shipped(fresh=True) is None
 
-    edited.__name__ = "fill"
-    changes = [{"n": 128}, {"card": "Other"}, {"nvcc": "13.1.0"}, {"factory": edited}, {"values": (32, 64)}]
-    for change in [*changes, {"ref_prog": lambda: None}, {"fresh": True}]:
-        assert shipped(**change) is None, change
+
+def test_so_does_one_in_the_cache(card, monkeypatch):
+    first = tuned(DELAYS[:1])(32).tuning
+    monkeypatch.setattr(tilec, "__version__", "7.0.0")
+    again = tuned(DELAYS[:1]).lookup(32)
+    assert (again.config, again.path) == (first.config, first.path)
+    assert tuned(DELAYS[:1]).lookup(64) is None
+
+
+def edited(n, threads=32, value=1):
+    return fill(n, threads, value + 1)
+
+
+def renamed(n, threads=32, value=1):
+    return fill(n, threads, value + 2)
+
+
+edited.__name__ = "fill"
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"n": 128}, 'arguments {"n": 256, "value": 1}, and this is {"n": 128'),
+        ({"card": "Other"}, 'card "Clocked", and this is "Other"'),
+        ({"card": None}, "there is no GPU here"),
+        ({"factory": edited}, "the program or its options differ"),
+        ({"factory": renamed}, 'function "fill", and this is "renamed"'),
+        ({"values": (32, 64)}, "among other candidates"),
+        ({"ref_prog": lambda: None}, "checked against 'each other', and these are against 'reference'"),
+        ({"results": "tunde.json"}, r"no such file \(did you mean tuned.json\?\)"),
+        ({"results": "elsewhere/tuned.json"}, "there is no folder .*elsewhere"),
+    ],
+)
+def test_a_result_is_not_used_too_widely_and_a_miss_says_why(shipped, monkeypatch, change, why):
+    monkeypatch.chdir(shipped.path.parent)
+    with pytest.warns(tilec.TilecWarning, match=f"json has no tuning for .*{why}"):
+        assert shipped(**change) is None
+
+
+def padded(traits, name="padded"):
+    """A factory whose program depends on `traits` in ways that its printed form, or its source, does not show."""
+
+    def factory(n, threads):
+        @T.prim_func
+        def padded_kernel(A: T.Tensor((n,), "float32"), B: T.Tensor((32,), "float32")):
+            with T.Kernel(1, threads=threads):
+                tile = T.alloc_shared((32,), "float32")
+                T.annotate_safe_value({A: traits.get("safe", 0)})
+                T.annotate_layout({tile: tilec.Layout((32,), lambda i: [i ^ traits.get("twist", 1)])})
+                T.copy(A[0:32], tile)
+                for i in T.Parallel(32):
+                    B[i] = tile[i] * traits.get("factor", 2)
+
+        return padded_kernel
+
+    factory.__name__ = name
+    return tilec.jit(factory, out_idx=-1)
+
+
+@pytest.mark.parametrize("unkeyed", [None, ["n"]])
+def test_a_winner_is_not_served_to_a_program_that_has_changed(card, tmp_path, unkeyed):
+    tune = tilec.autotune(threads=[32], rep=1, results=tmp_path / "tuned.json", do_not_specialize=unkeyed)
+    with pytest.warns(tilec.TilecWarning, match="no such file"):
+        tune(padded({}))(20)
+    n = 24 if unkeyed else 20
+    assert tune(padded({}, "padded" if unkeyed else "other")).lookup(n).config == {"threads": 32}
+    for traits in ({"safe": 1}, {"twist": 2}, {"factor": 3}):
+        with pytest.warns(tilec.TilecWarning, match="the program or its options differ"):
+            assert tune(padded(traits)).lookup(n) is None
+
+
+def test_a_winner_gives_way_only_to_another(tmp_path):
+    whole = json.loads(VERSION_1.read_text()) | {"note": "ours"}
+    (stored := whole["results"][0])["comment"] = "measured at night"
+    (path := tmp_path / "tuned.json").write_text(json.dumps(whole))
+    entry = {name: stored[name] for name in ("best", "checked_against", "max_trials", "trials")}
+    results = Results(path, stored["key"])
+    for _ in range(2):
+        results.save(entry | {"best": None})
+    assert [each["best"] for each in read(path)["results"]] == [stored["best"], None]
+    results.save(None)
+    assert read(path) == whole
+    results.save(entry | {"max_trials": 2})
+    assert read(path) == whole | {"results": [stored | {"max_trials": 2}]}
 
 
 @pytest.mark.parametrize(
@@ -75,6 +156,7 @@ def test_a_result_is_not_used_too_widely(shipped):
         (lambda text: f"<<<<<<< ours\n{text}=======\n{text}>>>>>>> theirs\n", "merge conflict"),
         (lambda text: text.replace('"ms": 0.012', '"ms": null', 1), 'no valid "best"'),
         (lambda text: "[]", 'lacks "format"'),
+        (lambda text: text.replace('"version": 1', '"version": 1, "results": []'), '"results" twice'),
         (lambda text: text.replace('"version": 1', '"version": 2'), "of version 2, and this tilec reads up to 1"),
         (lambda text: text.replace('"trials"', '"trails"'), 'result 1 has no valid "trials"'),
         (lambda text: text.replace('"threads": 32', '"threads": 33'), "is not in its space"),

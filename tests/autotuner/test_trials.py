@@ -10,12 +10,12 @@ import tilec.language as T
 from examples.attention import attention
 from examples.gemm import gemm
 from tests.autotuner.support import Watcher, dawdle, tuned
-from tilec.autotuner import set_autotune_inputs, shipping
+from tilec.autotuner import set_autotune_inputs
 from tilec.autotuner.rigs import Budget, SimulatorRig
 from tilec.compiler import compile_program
 from tilec.errors import DeviceError
 from tilec.hardware.targets import TARGETS
-from tilec.runtime import driver
+from tilec.runtime import driver, shipping
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("card")

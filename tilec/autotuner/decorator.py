@@ -19,7 +19,7 @@ from tilec.autotuner.recipes import Recipe
 from tilec.autotuner.report import Tuning
 from tilec.autotuner.search import Search, Subject
 from tilec.autotuner.settings import Settings
-from tilec.autotuner.space import Config, Configs, Filter, Space, parameters_of, space_of
+from tilec.autotuner.space import Config, Configs, Filter, Space, parameters_of, space_of, spelled
 from tilec.errors import ProgramError
 from tilec.hardware.targets import Target
 from tilec.runtime.api import JITKernel
@@ -215,10 +215,31 @@ class TunedFunction:
         keyed = {
             name: value for name, value in known.items() if name not in tuned | self._unkeyed and not is_tensor(value)
         }
-        source = None
+        subject = Subject(self._name, space.where(self._where, {**kwargs, **known}), trace, keyed, call_inputs)
         if self._unkeyed and (definition := function._definition):
             source = cache.key_of([ast.unparse(line) for line in definition.node.body])[:16]
-        return Subject(self._name, space.where(self._where, {**kwargs, **known}), trace, keyed, call_inputs, source)
+            return self._serving_many(subject, source, args, kwargs)
+        return subject
+
+    def _serving_many(self, subject: Subject, source: str, args: Args, kwargs: Keywords) -> Subject:
+        """The source does not show a changed global or macro. The program of the call that was tuned does."""
+        known = self.jit_function.compile_time_arguments(*args, **kwargs)
+        free = {name: value for name, value in known.items() if name in self._unkeyed}
+        tensors = [[list(x.shape), str(x.dtype)] for x in self.jit_function._arguments(args, kwargs)[0] if is_tensor(x)]
+        is_literal = all(type(value) is type(spelled(value)) and value == spelled(value) for value in free.values())
+        this_call = {"arguments": spelled(free), "tensors": tensors, "is_literal": is_literal}
+
+        def trace_as(call: Any, config: Config, target: Target) -> Recipe | None:
+            if call == this_call:
+                return subject.trace(config, target)
+            if call is None or call["tensors"] != tensors or not call["is_literal"]:
+                return None
+            values, named = dict(call["arguments"]), self._positional[: len(args)]
+            leading = [values.pop(name, arg) for name, arg in zip(named, args, strict=False)]
+            then = self._subject((*leading, *args[len(named) :]), kwargs | values)
+            return then and then.trace(config, target)
+
+        return dataclasses.replace(subject, source=source, call=this_call, trace_as=trace_as)
 
 
 def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:

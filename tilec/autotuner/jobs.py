@@ -12,11 +12,12 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from tilec.autotuner import shipping, workers
+from tilec.autotuner import workers
 from tilec.autotuner.machine import gpus_named
 from tilec.autotuner.rigs import Rig
 from tilec.autotuner.workers import Failure
 from tilec.errors import DeviceError
+from tilec.runtime import shipping
 
 Tag = TypeVar("Tag")
 _SMALL_PARCEL = 1 << 20  # bytes, which travel with every task

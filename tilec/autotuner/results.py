@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import fcntl
 import json
 import math
 import os
 import shutil
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tilec.autotuner.keys import is_same
 from tilec.errors import TilecError, TilecWarning
 from tilec.toolchain import cache
 
@@ -35,32 +38,64 @@ class Results:
             name = "".join(each for each in key["function"] if each.isalnum() or each == "_")[:60]
             self.path = cache.directory() / "tuning" / f"{name}-{cache.key_of(self._key)[:16]}.json"
 
-    def load(self) -> Entry | None:
-        """A file that the user named must be whole. A damaged one in the cache only costs the time of a search."""
+    def load(self) -> list[tuple[Entry, Path]]:
+        """The entries that may serve the key, the likeliest first, each with its file.
+
+        A file that the user named must be whole. A damaged one in the cache only costs the time of a search.
+        """
+        if (path := self.path) is None:
+            return []
         try:
-            entries = read(self.path)["results"] if self.path else []
+            found = [(entry, path) for entry in read(path)["results"]]
         except ResultsError as error:
             if not self._is_own:
                 raise
             self._give_up(str(error))
-            return None
-        return next((entry for entry in entries if entry["key"] == self._key), None)
+            return []
+        if self._is_own and not any(entry.get("best") for entry, _ in found):
+            # Another version of tilec or nvcc gives the same search another file.
+            for sibling in sorted(set(path.parent.glob(f"{path.name.rpartition('-')[0]}-*.json")) - {path}):
+                with contextlib.suppress(OSError, ResultsError):
+                    if self._key["program"].encode() in sibling.read_bytes():
+                        found += [(entry, sibling) for entry in read(sibling)["results"]]
+        return sorted(found, key=lambda pair: not is_same(self._key, pair[0]["key"]))
+
+    def why_empty(self) -> str:
+        assert self.path is not None
+        if self.path.exists():
+            return "it holds no results"
+        if not self.path.parent.is_dir():
+            return f"there is no folder {self.path.parent}"
+        near = difflib.get_close_matches(self.path.name, [each.name for each in self.path.parent.glob("*.json")], 1)
+        return "there is no such file" + (f" (did you mean {near[0]}?)" if near else "")
 
     def save(self, entry: Entry | None) -> None:
-        """Replaces this key's entry, or removes it. A reader sees the old file or the new one, whenever this ends."""
+        """Replaces this key's unfinished entry, or removes it. A winner gives way only to another winner.
+
+        A reader sees the old file or the new one, whenever this ends.
+        """
         if (path := self.path) is None:
             return
+        has_winner = entry is not None and entry["best"] is not None
         private = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with _locked(path.parent):
                 whole = read(path)
-                others = [each for each in whole["results"] if each["key"] != self._key]
-                if entry is None and len(others) == len(whole["results"]):
+                entries, replaced = [], {}
+                for each in whole["results"]:
+                    if is_same(self._key, each["key"]) and (has_winner or not each.get("best")):
+                        replaced |= each  # its fields that are not tilec's stay
+                    else:
+                        entries.append(each)
+                if entry is not None:
+                    entries.append(replaced | {"key": self._key, **entry})
+                elif not replaced:
                     return
-                entries = others if entry is None else [*others, {"key": self._key, **entry}]
                 whole["results"] = sorted(entries, key=lambda each: json.dumps(each["key"]))
-                private.write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
+                with private.open("w", encoding="utf-8") as file:
+                    print(json.dumps(whole, indent=2), file=file, flush=True)
+                    os.fsync(file.fileno())
                 if path.exists():
                     shutil.copymode(path, private)
                 private.replace(path)
@@ -101,7 +136,7 @@ def read(path: Path) -> dict[str, Any]:
     if not content.strip():
         return {"format": FORMAT, "version": VERSION, "results": []}
     try:
-        whole = json.loads(content)
+        whole = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         is_conflict = b"\n=======" in content
         raise _damaged(path, "it has an unresolved merge conflict" if is_conflict else f"not JSON: {error}") from None
@@ -116,6 +151,13 @@ def read(path: Path) -> dict[str, Any]:
         if part := _bad_part(entry):
             raise _damaged(path, f'result {number} has no valid "{part}"')
     return whole
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two fields with one name only the last would be read, and written back."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f'an object has "{Counter(name for name, _ in pairs).most_common(1)[0][0]}" twice')
+    return fields
 
 
 def _bad_part(entry: Any) -> str | None:

@@ -7,12 +7,14 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from tilec.autotuner import keys, recipes
 from tilec.autotuner import machine as machines
-from tilec.autotuner import recipes
 from tilec.autotuner.entrants import Entrant, most_promising, standings
 from tilec.autotuner.heats import Heats
 from tilec.autotuner.inputs import Case, follows_addresses, parameter_types
@@ -24,7 +26,7 @@ from tilec.autotuner.rigs import SimulatorRig
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.space import Config, Space, spelled
 from tilec.autotuner.workers import Failure, reason_of
-from tilec.errors import ArgumentError, DeviceError, TilecError
+from tilec.errors import ArgumentError, DeviceError, TilecError, TilecWarning
 from tilec.hardware.targets import Target
 from tilec.runtime import variants
 from tilec.runtime.supply import SupplyError
@@ -32,6 +34,7 @@ from tilec.toolchain import cache
 
 _BUILD_TIMEOUT = 600  # seconds, at least
 _BUILD_ROUNDS = 3
+_CHANGED = "the program or its options differ from those that were tuned"
 _MOST_SIMULATED_BYTES = 16 << 20  # that a kernel moves; more would take the simulator minutes
 
 
@@ -45,6 +48,9 @@ class Subject:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     call_inputs: Callable[[Config], Sequence[Any] | None] = lambda config: None
     source: str | None = None  # where one result serves several programs, what they have in common
+    call: Mapping[str, Any] | None = None  # and what sets this one apart, if JSON can hold it
+    # Traces the program of a stored `call`, or gives None if it cannot be made again.
+    trace_as: Callable[[Any, Config, Target], Recipe | None] = lambda call, config, target: None
 
 
 class Search:
@@ -101,10 +107,10 @@ class Search:
     # Stored results
 
     @functools.cached_property
-    def _results(self) -> Results:
+    def _key(self) -> dict[str, Any]:
         subject, recipe = self._subject, self._recipe
         is_exact = subject.source is None
-        key = {
+        return {
             "function": subject.name,
             "arguments": spelled(subject.arguments),
             "parameters": list(parameter_types(recipe.program)) if is_exact else [],
@@ -113,37 +119,83 @@ class Search:
             "target": recipe.target.name,
             "toolchain": {"tilec": sys.modules["tilec"].__version__, "nvcc": self._machine.nvcc},
             "program": subject.source or recipe.fingerprint,
+            "annotations": recipe.annotations if is_exact else "",
             "space": cache.key_of(sorted(map(_text, subject.space.configs)))[:16],
         }
-        return Results(self._settings.results, key)
 
     @functools.cached_property
-    def _entry(self) -> Entry | None:
-        entry = self._results.load() if self._machine.card or self._settings.results else None
-        return None if self._settings.fresh else entry
+    def _results(self) -> Results:
+        return Results(self._settings.results, self._key)
+
+    @functools.cached_property
+    def _entries(self) -> list[tuple[Entry, Path]]:
+        entries = self._results.load() if self._machine.card or self._settings.results else []
+        return [] if self._settings.fresh else entries
 
     def stored(self) -> Tuning | None:
-        """Of a search at least as wide and as strict as this one would be."""
-        if not (entry := self._entry) or not (best := entry.get("best")) or entry["max_trials"] < self._max_trials:
-            return None
-        if CHECKS.index(entry["checked_against"]) < CHECKS.index(self._settings.check):
-            return None
+        """Of a search at least as wide and as strict as this one would be. A file that was named says why not."""
+        objections = []
+        for entry, path in self._entries:
+            if keys.differences(self._key, entry["key"], self._subject.source is None):
+                continue
+            winner = self._winner_of(entry)
+            if isinstance(winner, str):
+                objections.append(winner)
+                continue
+            best = entry["best"]
+            others = [_as_candidate(trial) for trial in entry["trials"] if trial["config"] != best["config"]]
+            first = Candidate(winner.config, "timed", best.get("ms"), is_finalist=True)
+            return self._tuning([first, *others], "stored", ref_latency=best.get("ref_ms"), path=path)
+        if self._settings.results is not None and not self._settings.fresh:
+            if objections:
+                why = min(objections, key=lambda each: each == _CHANGED)
+            elif self._entries:
+                why = keys.why_none_fits(self._key, [entry["key"] for entry, _ in self._entries])
+            else:
+                why = self._results.why_empty()
+            warnings.warn(f"{self._results.path} has no tuning for {self._subject.name}: {why}", TilecWarning, 1)
+        return None
+
+    def _winner_of(self, entry: Entry) -> Entrant | str:
+        """Or why it does not serve."""
+        if not self._is_of_this_program(entry["key"]):
+            return _CHANGED
+        if not (best := entry.get("best")):
+            return "its search was interrupted"
         wanted = _text(best["config"])
         if not (namesakes := [each for each in self._entrants if _text(each.config) == wanted]):
             raise self._results.damaged(f"the best config of {self._subject.name}, {wanted}, is not in its space")
-        for each in filter(self._trace, namesakes):
-            if each.recipe and (self._subject.source or each.recipe.fingerprint == best["program"]):
-                others = [_as_candidate(trial) for trial in entry["trials"] if _text(trial["config"]) != wanted]
-                winner = Candidate(each.config, "timed", best.get("ms"), is_finalist=True)
-                return self._tuning(
-                    [winner, *others], "stored", ref_latency=best.get("ref_ms"), path=self._results.path
-                )
-        entry["trials"] = []  # the program has changed
-        return None
+        if not (winner := next((each for each in namesakes if self._is_unchanged(each, best)), None)):
+            entry["trials"] = []
+            return _CHANGED
+        if (timed := entry["max_trials"]) < self._max_trials:
+            return f"its search timed {timed} candidates, and this one times {self._max_trials}"
+        if CHECKS.index(check := entry["checked_against"]) < CHECKS.index(self._settings.check):
+            return f"its candidates were checked against {check!r}, and these are against {self._settings.check!r}"
+        return winner
+
+    def _is_of_this_program(self, key: keys.Key) -> bool:
+        """A key has the digests of the candidate that came first, and the same space may come in another order."""
+        if self._subject.source:
+            return bool(key["program"] == self._subject.source)
+        traced = (each.recipe for each in filter(self._trace, self._entrants))
+        return any(each and keys.describes(key, each.fingerprint, each.annotations) for each in traced)
+
+    def _is_unchanged(self, entrant: Entrant, best: Entry) -> bool:
+        """Whether the entrant is the program that won. One that serves several calls is judged on the tuned call."""
+        if not self._trace(entrant) or (recipe := entrant.recipe) is None:
+            return False
+        if self._subject.source:
+            try:
+                recipe = self._subject.trace_as(best.get("call"), entrant.config, self._machine.target)
+            except Exception:  # the user's function took that call when it was tuned
+                return False
+        return recipe is None or keys.describes(best, recipe.fingerprint, recipe.annotations)
 
     def _resume(self) -> None:
         """What an interrupted or narrower search timed is not timed again, and what killed a worker is not run."""
-        earlier = {_text(trial["config"]): trial for trial in self._entry["trials"]} if self._entry else {}
+        own = [entry for entry, _ in self._entries if keys.is_same(self._key, entry["key"])]
+        earlier = {_text(trial["config"]): trial for entry in own for trial in entry["trials"]}
         for entrant in self._waiting() if earlier else ():
             trial = earlier.get(_text(entrant.config), {})
             entrant.ms = trial.get("ms")
@@ -154,8 +206,11 @@ class Search:
         order = [each for each in standings(self._entrants) if each.ms is not None or each.status == "failed"]
         trials = [_as_stored(each) for each in order]
         best = None
-        if order and order[0].is_finalist and order[0].recipe:
-            best = trials[0] | {"ref_ms": ref_ms and float(f"{ref_ms:.5g}"), "program": order[0].recipe.fingerprint}
+        if order and order[0].is_finalist and (recipe := order[0].recipe):
+            best = trials[0] | {"ref_ms": ref_ms and float(f"{ref_ms:.5g}")}
+            best |= {"program": recipe.fingerprint, "annotations": recipe.annotations}
+            if self._subject.call is not None:
+                best["call"] = self._subject.call
         how = {"checked_against": self._settings.check, "max_trials": self._max_trials}
         self._results.save({"best": best, **how, "trials": trials})
 
