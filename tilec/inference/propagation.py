@@ -27,6 +27,21 @@ class _Loop:
     def size(self) -> int:
         return math.prod(self.stmt.shape)
 
+    @functools.cached_property
+    def fragments(self) -> set[Buffer]:
+        return {use.buffer for use in self.uses}
+
+    @functools.cached_property
+    def broadcast(self) -> set[Buffer]:
+        """The fragments that have fewer elements than the loop has iterations."""
+        return {use.buffer for use in self.uses if use.buffer.size < self.size}
+
+    @functools.cached_property
+    def urgency(self) -> tuple[int, bool, bool]:
+        """The first to get a default layout are large loops, and those on which coalescing depends."""
+        scopes = {buffer.scope for buffer in touched([self.stmt])}
+        return self.size, "global" in scopes, "shared" in scopes
+
 
 def propagate_layouts(body: Block, context: Context) -> Block:
     reductions = [(stmt, threads.size) for stmt, _, threads in context.walk(body) if isinstance(stmt, Reduce)]
@@ -37,12 +52,19 @@ def propagate_layouts(body: Block, context: Context) -> Block:
         if isinstance(stmt, Parallel)
     ]
     waiting.sort(key=lambda loop: -loop.size)
-    layouts: dict[Parallel, FragmentLayout] = {}
+    # A loop without fragments neither follows another's layout nor leads to one.
+    layouts = {
+        loop.stmt: _given_layout(loop) or default_layout(loop.stmt, loop.threads, context)
+        for loop in waiting
+        if not loop.uses
+    }
+    waiting = [loop for loop in waiting if loop.uses]
 
     def derive_reductions() -> None:
         for reduce, threads in reductions:
-            source = context.fragment_layout(reduce.src.buffer, threads)
-            if source is not None and reduce.dst.buffer not in context.fragments:
+            if reduce.dst.buffer in context.fragments:
+                continue
+            if (source := context.fragment_layout(reduce.src.buffer, threads)) is not None:
                 context.fragments[reduce.dst.buffer] = source.without(reduce.dim)
                 reason = f"this reduction leaves each result with the threads that hold `{reduce.src.buffer.name}`"
                 context.note_layout(reduce.dst.buffer, reduce.loc, reason)
@@ -66,15 +88,21 @@ def propagate_layouts(body: Block, context: Context) -> Block:
     return replace_statements(body, {stmt: [replace(stmt, layout=layout)] for stmt, layout in layouts.items()})
 
 
+def _given_layout(loop: _Loop) -> FragmentLayout | None:
+    given = loop.stmt.layout and loop.stmt.layout.over(loop.threads)
+    return given if given is not None and given.covers_shape else None
+
+
 def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout, str] | None:
     for loop in waiting:
-        given = loop.stmt.layout and loop.stmt.layout.over(loop.threads)
-        if given is not None and given.covers_shape:
+        if loop.stmt.layout and (given := _given_layout(loop)):
             return loop, given, "in the layout that the loop was given"
     # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.
-    open_uses = ((loop, use) for loop in waiting for use in loop.uses if use.buffer not in context.fragments)
-    least = next((loop.size for loop, use in open_uses if use.buffer.size < loop.size), 0)
+    settled = context.fragments.keys()
+    least = next((loop.size for loop in waiting if loop.broadcast and not loop.broadcast <= settled), 0)
     for loop in waiting:
+        if settled.isdisjoint(loop.fragments):
+            continue
         fixes_a_large_one = any(use.buffer.size >= least and use.buffer not in context.fragments for use in loop.uses)
         if loop.size < least and not fixes_a_large_one:
             continue
@@ -101,11 +129,7 @@ def _layout_from_fragments(loop: _Loop, context: Context) -> tuple[FragmentLayou
 
 
 def _next_default(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout, str]:
-    def urgency(loop: _Loop) -> tuple[int, bool, bool]:
-        scopes = {buffer.scope for buffer in touched([loop.stmt])}
-        return loop.size, "global" in scopes, "shared" in scopes
-
-    loop = max(waiting, key=urgency)
+    loop = max(waiting, key=lambda loop: loop.urgency)
     origin = "with neighbouring threads on neighbouring elements, as nothing else asks for a layout"
     return loop, default_layout(loop.stmt, loop.threads, context), origin
 

@@ -35,8 +35,9 @@ def sink_releases(body: Block, context: Context) -> Block:
 
 def _last_wgmma(before: Sequence[Stmt], release: ChannelOp) -> Gemm | None:
     """The stage's last reader, if that is a wgmma."""
-    readers = [stmt for stmt in before if not touched([stmt]).keys().isdisjoint(release.channel.tiles)]
-    return readers[-1] if readers and isinstance(readers[-1], Gemm) and readers[-1].queue else None
+    readers = (stmt for stmt in reversed(before) if not touched([stmt]).keys().isdisjoint(release.channel.tiles))
+    last = next(readers, None)
+    return last if isinstance(last, Gemm) and last.queue else None
 
 
 def _uses_registers(stmt: Stmt, gemm: Gemm) -> bool:
