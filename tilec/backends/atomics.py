@@ -129,9 +129,8 @@ def _instruction(opcode: str, place: Load, spelling: str, operands: int, returns
 def vector_add(stmt: Atomic, count: int, target: Target) -> tuple[Helper, int]:
     """The widest instruction that adds up to `count` neighbouring elements, and how many it takes."""
     dtype, wide = stmt.place.dtype.storage, target.has(Feature.WIDE_ATOMICS)
-    is_plain = (
-        stmt.kind == "add" and stmt.result is None and stmt.order == "relaxed" and stmt.place.buffer.scope == "global"
-    )
+    is_ordered = stmt.acquires or stmt.releases
+    is_plain = stmt.kind == "add" and stmt.result is None and not is_ordered and stmt.place.buffer.scope == "global"
     if count > 1 and is_plain and ((wide and dtype in (t.float32, t.bfloat16)) or dtype is t.float16):
         count = count if wide else 2
         return _vector_instruction(dtype, count), count

@@ -56,6 +56,7 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.ir.tmem import ByIssuer
+from tilec.passes.gathers import name_nested_gathers
 from tilec.schedule.plan import Schedule
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
@@ -93,7 +94,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
     ]
     body = roles.joined(schedule, site, body, producer, issuer)
     body = transform((*head, *body), lambda stmt: _lower_thread_op(stmt, context))
-    return Lowered(guard_global_accesses(body, context), site.tensor_maps)
+    return Lowered(guard_global_accesses(name_nested_gathers(body, context), context), site.tensor_maps)
 
 
 class _Lowering:

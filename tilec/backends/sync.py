@@ -25,6 +25,10 @@ _BARRIER_ARRIVE = helper("""
       asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
     }
 """)
+_SYNC_ROLES = helper("""
+    // The whole block's barrier, which its threads may reach at different lines.
+    DEVICE void sync_roles(int number) { asm volatile("barrier.sync %0;" :: "r"(number) : "memory"); }
+""")
 _KEEP_ALIVE = helper("""
     // Stores nothing, since no grid is empty. ptxas cannot tell, and so keeps the registers until here.
     template <int WORDS> DEVICE void keep_alive(const void* words) {
@@ -153,6 +157,8 @@ class BarrierNumbers:
 
     def lower(self, barrier: Barrier, threads: Threads) -> Stmt:
         loc, warp_threads = barrier.loc, -(-threads.size // WARP) * WARP
+        if barrier.whole_block:
+            return run(_SYNC_ROLES(barrier.number or 0), loc)
         if barrier.number is not None:
             return run(
                 library.NAMED_BARRIER(barrier.number, warp_threads if barrier.count is None else barrier.count), loc

@@ -6,7 +6,6 @@ Loads move ahead of the arithmetic and stores behind it, through small arrays th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from tilec.backends import library
@@ -18,6 +17,7 @@ from tilec.backends.state import Site, unrolled
 from tilec.dtypes import float32
 from tilec.errors import Loc
 from tilec.ir.buffer import Buffer
+from tilec.ir.effects import Effects
 from tilec.ir.expr import (
     TRUE,
     Expr,
@@ -29,13 +29,14 @@ from tilec.ir.expr import (
     cast,
     conjuncts,
     is_op,
+    lazy_conditions,
     le,
     linear,
     lt,
-    negate,
     op,
     terms_of,
 )
+from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
     Atomic,
     Block,
@@ -48,9 +49,7 @@ from tilec.ir.stmt import (
     reads_of,
     redirect,
     substitute,
-    touched,
     walk,
-    written,
 )
 from tilec.selection.copies import SMALLEST_CP_ASYNC, has_plain_edges, move_of
 
@@ -66,6 +65,8 @@ def lower_vectorised(loop: For, site: Site) -> Block:
         or any(isinstance(stmt, For) and stmt.kind == "vectorized" for stmt in walk(loop.body))
     ):
         return (replace(loop, kind="serial"),)
+    if escapes(loop.body):  # a jump decides which of the later trips run
+        return (replace(loop, kind="unrolled"),)
     lane = Var.counter(loop.var.name, width)
 
     def vector(trip: Expr) -> Block:
@@ -94,19 +95,15 @@ class _Vector:
     def __init__(self, lane: Var, width: int, site: Site, loc: Loc, body: Block) -> None:
         self.lane, self.width, self.context, self.loc, self.body = lane, width, site.context, loc, body
         self.bound = {var for stmt in walk(body) for var in stmt.binds}
-        self.changed = self.memories(written(body))
+        self.effects = Effects(body, site.context)
         self.loads: list[Stmt] = []
         self.stores: list[Stmt] = []
         self.loaded: dict[tuple[Load, Expr], Load] = {}
 
-    def memories(self, buffers: Iterable[Buffer]) -> set[Buffer | None]:
-        return {self.context.memory(buffer) for buffer in buffers}
-
     def is_ready(self, expr: Expr) -> bool:
         """Whether an expression has the same value before the body as anywhere in it."""
-        return self.bound.isdisjoint(expr.variables) and self.changed.isdisjoint(
-            self.memories(a.buffer for a in reads_of(expr))
-        )
+        changes = any(self.effects.may_change(access.buffer) for access in reads_of(expr))
+        return self.bound.isdisjoint(expr.variables) and not changes
 
     def is_addressable(self, element: Load) -> bool:
         return all(map(self.is_ready, (*element.args, *element.buffer.geometry)))
@@ -168,11 +165,11 @@ class _Vector:
             return substitute(self.body, {self.lane: self.lane * 0})
         scalar: list[Stmt] = []
         for position, stmt in enumerate(self.body):
-            stale = self.memories(written(self.body[:position]))
+            earlier = Effects(self.body[:position], self.context)
             if isinstance(stmt, Let | Store | Atomic):
-                stmt = replace(stmt, value=self.with_wide_loads(stmt.value, TRUE, stale))
-            later = self.memories(touched(self.body[position + 1 :]))
-            if isinstance(stmt, Store | Atomic) and self.context.memory(stmt.place.buffer) not in later:
+                stmt = replace(stmt, value=self.with_wide_loads(stmt.value, TRUE, earlier))
+            later = Effects(self.body[position + 1 :], self.context)
+            if isinstance(stmt, Store | Atomic) and not later.may_observe(stmt.place.buffer):
                 stmt = self.with_wide_store(stmt)
             scalar.append(stmt)
         direct = self.as_direct_move(scalar)
@@ -187,19 +184,16 @@ class _Vector:
         assert isinstance(stmt.value, Load)
         return (*self.loads, *redirect(self.stores, {stmt.place.buffer: stmt.value.buffer}))
 
-    def with_wide_loads(self, expr: Expr, condition: Expr, stale: set[Buffer | None]) -> Expr:
+    def with_wide_loads(self, expr: Expr, condition: Expr, earlier: Effects) -> Expr:
         if not expr.reads_memory or is_op(expr, "address"):
             return expr
-        fresh = expr if isinstance(expr, Load) and self.context.memory(expr.buffer) not in stale else None
+        fresh = expr if isinstance(expr, Load) and not earlier.may_change(expr.buffer) else None
         if fresh is not None and (wide := self.wide_load(fresh, condition)) is not None:
             return wide
-        tests: list[Expr] = [TRUE] * len(expr.args)
-        if is_op(expr, "select"):
-            tests[1:] = expr.args[0], negate(expr.args[0])
-        elif (is_op(expr, "and") or is_op(expr, "or")) and expr.dtype == "bool":
-            tests[1] = expr.args[0] if is_op(expr, "and") else negate(expr.args[0])
-        sides = zip(expr.args, tests, strict=True)
-        return expr.with_args([self.with_wide_loads(arg, op("and", condition, test), stale) for arg, test in sides])
+        if not expr.args:
+            return expr
+        sides = zip(expr.args, lazy_conditions(expr, expr.args[0]), strict=True)
+        return expr.with_args([self.with_wide_loads(arg, op("and", condition, test), earlier) for arg, test in sides])
 
     def wide_load(self, element: Load, condition: Expr) -> Load | None:
         count = self.run_of(element)

@@ -168,6 +168,12 @@ def annotate_restrict_buffers(*tensors: Any) -> None:
     builder = current()
     may_alias = builder.may_alias if builder.draft is None else builder.draft.may_alias
     may_alias.update(as_buffer(tensor, "an argument of T.annotate_restrict_buffers").root for tensor in tensors)
+    for (one, other), loc in list(builder.draft.taken_apart.items()) if builder.draft else ():
+        if builder.may_overlap(one, other):
+            raise error(
+                f"line {loc.line} has already been read as if `{one}` and `{other}` did not overlap",
+                "Move T.annotate_restrict_buffers to the top of the kernel.",
+            )
 
 
 @operation

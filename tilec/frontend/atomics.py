@@ -8,9 +8,10 @@ from typing import Any, Literal
 from tilec.dtypes import DType, bool_
 from tilec.frontend.buffers import Element, Slice, Tile, as_place, as_slice
 from tilec.frontend.builder import current
-from tilec.frontend.copies import box_extents, over, paired
+from tilec.frontend.copies import box_extents, held, over, paired
 from tilec.frontend.diagnostics import choice, error, here, hints, named, operation
 from tilec.frontend.loops import nest
+from tilec.frontend.overlaps import must_read_first
 from tilec.frontend.scalar import Scalar, convert, is_scalar, static_bool
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, const
@@ -48,7 +49,8 @@ def _check_target(kind: _Kind, buffer: Buffer) -> None:
 def _single(kind: _Kind, place: Load, value: Any, order: str | None, returns: bool) -> Scalar | None:
     _check_target(kind, place.buffer)
     result = current().result("previous", place.dtype) if returns else None
-    current().emit(Atomic(kind, place, convert(value, place.dtype), _order(kind, order), result, loc=here()))
+    operand, is_flag = convert(value, place.dtype), kind in ("load", "store")
+    current().emit(Atomic(kind, place, operand, _order(kind, order), result, is_flag=is_flag, loc=here()))
     return None if result is None else Scalar(result)
 
 
@@ -67,6 +69,8 @@ def _update(kind: _Kind, dst: Any, value: Any, memory_order: str | None, return_
     else:
         source, target, extents = paired(value, dst, what)
         buffers, read = [source.source, target.source], source.at
+        if must_read_first(source, target, extents):
+            read = held(read, buffers, extents)
     if returns:
         raise error(f"{what} on a tile cannot return the old values", "Update single elements in a T.Parallel loop.")
     _check_target(kind, target.source)

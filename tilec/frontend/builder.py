@@ -72,6 +72,7 @@ class KernelDraft:
     block_order: BlockOrder | None = None
     min_blocks_per_sm: int | None = None
     may_alias: set[Buffer] = field(default_factory=set)
+    taken_apart: dict[tuple[Buffer, Buffer], Loc] = field(default_factory=dict)  # a line relies on these not to overlap
     prelude: list[str] = field(default_factory=list)
 
     @property
@@ -240,6 +241,16 @@ class Builder:
         if thing in self.unnamed and name != "_":
             self.unnamed.remove(thing)
             object.__setattr__(thing, "name", name)
+
+    def may_overlap(self, a: Buffer, b: Buffer) -> bool:
+        """Whether two buffers may share memory: they have one root, or are declared to, or lie at raw addresses."""
+        if a.root is b.root or a.scope != "global" or b.scope != "global":
+            return a.root is b.root
+        declared = self.may_alias | self.kernel().may_alias
+        if all(root in declared or root.address is not None for root in (a.root, b.root)):
+            return True
+        self.kernel().taken_apart.setdefault((a.root, b.root), here())
+        return False
 
     def is_known_at_launch(self, expr: Expr) -> bool:
         inner = (var for scope in self.scope.lineage() if scope.kind != "host" for var in scope.variables)

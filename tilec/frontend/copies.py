@@ -14,6 +14,7 @@ from tilec.frontend.builder import current
 from tilec.frontend.coded import CodedBuffer, pair_stores, stores, with_atomic_reads
 from tilec.frontend.diagnostics import choice, error, here, hints, operation, warn
 from tilec.frontend.loops import nest, optional_count
+from tilec.frontend.overlaps import must_read_first
 from tilec.frontend.scalar import index, is_scalar, static_int
 from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
@@ -132,20 +133,6 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Slice, Slice, list[Expr]]:
     return source, target, clipped(extents, source, target)
 
 
-def _may_overlap(source: Slice, target: Slice, extents: Sequence[Expr]) -> bool:
-    if source.source.root is not target.source.root or not extents:
-        return False
-    if source.source is not target.source:
-        return True
-    if source.start == target.start and source.axes == target.axes:
-        return False  # each element goes to its own place
-    read, written = (dict(zip(box.axes, extents, strict=True)) for box in (source, target))
-    return not any(
-        (there - here_ - read.get(dim, ONE)).lo >= 0 or (here_ - there - written.get(dim, ONE)).lo >= 0
-        for dim, (here_, there) in enumerate(zip(source.start, target.start, strict=True))
-    )
-
-
 def _put(
     read: Read, target: Slice, extents: Sequence[Expr], buffers: Iterable[Buffer], per_thread: bool, **fields: Any
 ) -> None:
@@ -179,12 +166,16 @@ def _move(
     per_thread: bool = False,
     **fields: Any,
 ) -> None:
-    builder, loc = current(), here()
     buffers = (source, target.source)
-
-    if not overlaps:
+    if overlaps:
+        _put(held(read, buffers, extents, per_thread), target, extents, buffers, per_thread)
+    else:
         _put(read, target, extents, buffers, per_thread, **fields)
-        return
+
+
+def held(read: Read, buffers: Sequence[Buffer], extents: Sequence[Expr], per_thread: bool = False) -> Read:
+    """Reads a box of the first of `buffers` into registers, where stores to the others cannot change it."""
+    builder, loc, source = current(), here(), buffers[0]
     if any(math.isinf(extent.hi) for extent in extents):
         raise error(
             f"the two sides may overlap in `{source.root}`, and their extents have no bound", "Copy through a tile."
@@ -194,7 +185,7 @@ def _move(
     dtype = source.dtype.read_as if isinstance(source.dtype, Coded) else source.dtype
     spare = builder.allocate(f"{source.name}_moved", shape, dtype, "local" if private else "fragment")
     over(extents, buffers, lambda at: stores(spare[at], read(at), loc), per_thread)
-    _put(spare.__getitem__, target, extents, buffers, per_thread)
+    return spare.__getitem__
 
 
 @operation
@@ -215,7 +206,7 @@ def copy(
     choice("prefer_instruction", instruction, (None, "tma", "cp_async", "sync"))
     source, target, extents = paired(src, dst, "T.copy")
     _move(
-        source.at, source.source, target, extents, _may_overlap(source, target, extents),
+        source.at, source.source, target, extents, must_read_first(source, target, extents),
         max_vector=optional_count(given.get("coalesced_width", coalesced_width), "coalesced_width"),
         allow_tma=not given.get("disable_tma", disable_tma) and instruction in (None, "tma"),
         eviction=choice("eviction_policy", given.get("eviction_policy", eviction_policy), EVICTION) or "evict_normal",
@@ -249,7 +240,7 @@ def _move_vector(target: Slice, value: Any) -> None:
     if [source.extents[dim] for dim in source.axes] != [target.extents[dim] for dim in target.axes]:
         raise error(f"`{source!r}` cannot be assigned to `{target!r}`, since their extents differ")
     source, target, extents = paired(source, target, "an assignment")
-    _move(source.at, source.source, target, extents, _may_overlap(source, target, extents), per_thread=True)
+    _move(source.at, source.source, target, extents, must_read_first(source, target, extents, True), per_thread=True)
 
 
 Tile.move_vector = staticmethod(_move_vector)
@@ -275,8 +266,9 @@ def transpose(src: Any, dst: Any) -> None:
     def read(at: Sequence[Expr]) -> Load:
         return source.at([at[order.index(dim)] for dim in source.axes])
 
-    overlaps = source.source.root is target.source.root
-    _move(read, source.source, target, clipped([limits[dim] for dim in order], target), overlaps)
+    extents = clipped([limits[dim] for dim in order], target)
+    overlaps = source.source.root is target.source.root or current().may_overlap(source.source, target.source)
+    _move(read, source.source, target, extents, overlaps)
 
 
 @operation
@@ -316,7 +308,14 @@ def im2col(
         return Load(image.source, [select(exists, row // (out_h * out_w), -1), y, x, column % channels])
 
     eviction = choice("eviction_policy", eviction_policy, EVICTION) or "evict_normal"
-    _move(read, image.source, target, box_extents(target), overlaps=False, eviction=eviction)
+    _move(
+        read,
+        image.source,
+        target,
+        box_extents(target),
+        builder.may_overlap(image.source, target.source),
+        eviction=eviction,
+    )
 
 
 c2d_im2col = im2col

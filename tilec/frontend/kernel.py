@@ -12,6 +12,7 @@ from tilec.frontend.barriers import split_at_grid_barriers
 from tilec.frontend.builder import KernelDraft, current
 from tilec.frontend.control import Context, Guard
 from tilec.frontend.diagnostics import choice, error, here, operation, warn
+from tilec.frontend.flags import mark_flags
 from tilec.frontend.ownership import settle_fragments
 from tilec.frontend.reducers import expand_reducers
 from tilec.frontend.scalar import Scalar, index, static_int, wrap
@@ -69,7 +70,7 @@ class _Launch(Context):
         builder = current()
         draft = builder.kernel()
         body = apply_placements(expand_reducers((*draft.entry, *builder.close()), draft), draft)
-        body = settle_fragments(split_at_grid_barriers(body), draft)
+        body = mark_flags(settle_fragments(split_at_grid_barriers(body), draft), draft.prelude)
         if draft.block_order and math.prod(draft.cluster) > 1:
             warn("T.use_swizzle is not used, since a cluster's blocks must keep their places in the grid")
             draft.block_order = None

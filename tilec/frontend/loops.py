@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from tilec.dtypes import int32, int64
 from tilec.errors import Loc
 from tilec.frontend import limits
 from tilec.frontend.annotate import fragment_layout
@@ -15,7 +17,7 @@ from tilec.frontend.coded import with_atomic_reads
 from tilec.frontend.diagnostics import error, here, hints, operation
 from tilec.frontend.scalar import Scalar, condition, index, is_static, static_int
 from tilec.ir import stmt
-from tilec.ir.expr import ZERO, Expr, Var, as_expr, as_int, ceildiv, lt, negate, select
+from tilec.ir.expr import ZERO, Expr, Var, as_expr, as_int, cast, ceildiv, lt, negate, select
 from tilec.ir.stmt import Block, For, Forever, Jump, Let, Stmt
 
 __all__ = [
@@ -119,16 +121,17 @@ class _Grid(Loop):
         body = builder.close()
         if _breaks(body):  # `break` leaves the whole nest, which must then be one loop
             flat, total = flat_counter(extents)
-            values = dict(zip(variables, coordinates(flat, extents), strict=True))
+            values = {var: cast(at, var.dtype) for var, at in zip(variables, coordinates(flat, extents), strict=True)}
             builder.append(For(flat, total, stmt.substitute(body, values), loc=loc))
         else:
             builder.append(*nest(variables, extents, body, loc, "serial"))
 
 
 def flat_counter(extents: Sequence[Expr]) -> tuple[Var, Expr]:
-    total = as_expr(1)
-    for extent in extents:
-        total = total * select(lt(extent, 0), 0, extent)
+    counts = [select(lt(extent, 0), 0, extent) for extent in extents]
+    total = cast(1, int32 if len(counts) == 1 or math.prod(max(count.hi, 1) for count in counts) < 2**31 else int64)
+    for count in counts:
+        total = total * count
     return Var.counter("trip", total), total
 
 
@@ -162,12 +165,12 @@ class _Parallel(Loop):
         body = with_atomic_reads(builder.close())
         if scope.is_continued:
             body = (For(Var.counter("once", 1), as_expr(1), body, "unrolled", loc=loc),)
-        loop = _merged(stmt.Parallel(tuple(variables), tuple(extents), body, max_vector=self._width, loc=loc))
+        loop = _merged(stmt.Parallel(tuple(variables), tuple(extents), body, max_vector=self._width, loc=loc), builder)
         layout = None if self._layout is None else fragment_layout(self._layout, loop.extents, "this loop")
         builder.append(dataclasses.replace(loop, body=stmt.transform(loop.body, _serialized), layout=layout))
 
 
-def _merged(outer: stmt.Parallel) -> stmt.Parallel:
+def _merged(outer: stmt.Parallel, builder: Builder) -> stmt.Parallel:
     """Joins a parallel loop with one that is all its body, but for names whose values that body cannot change."""
     if not outer.body or not isinstance(inner := outer.body[-1], stmt.Parallel):
         return outer
@@ -176,7 +179,7 @@ def _merged(outer: stmt.Parallel) -> stmt.Parallel:
     if (
         not all(isinstance(name, Let) for name in names)
         or any(extent.variables & varying for extent in inner.extents)
-        or not stmt.written(inner.body).isdisjoint(stmt.read(names))
+        or any(builder.may_overlap(a, b) for a in stmt.written(inner.body) for b in stmt.read(names))
     ):
         return outer
     return dataclasses.replace(

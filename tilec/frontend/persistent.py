@@ -6,20 +6,36 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from tilec.dtypes import int32, int64
 from tilec.frontend import functions
 from tilec.frontend.buffers import Element, write
 from tilec.frontend.builder import Builder, current
-from tilec.frontend.control import Guard, Select
-from tilec.frontend.diagnostics import error, operation
+from tilec.frontend.control import Guard, Select, device_assert
+from tilec.frontend.diagnostics import error, here, operation
 from tilec.frontend.loops import Loop, Range, coordinates
 from tilec.frontend.memory import alloc_var
 from tilec.frontend.scalar import Scalar, index, static_bool, static_int, wrap
+from tilec.ir.expr import cast, le
 
 __all__ = ["Persistent", "PersistentTileScheduler"]
 
 
 def _fixed(value: Any, what: str) -> Any:
     return wrap(current().snapshot(index(value, what)))
+
+
+def _count_of(extents: Sequence[Any], step: Any) -> Any:
+    """The product, with a check that it stays in its type's range when `step` is added."""
+    total = math.prod(extents)
+    if isinstance(total, Scalar) and total.dtype is int32 and (total.expr + index(step)).hi > int32.highest:
+        exact = math.prod((cast(index(extent), int64) for extent in extents), start=cast(1, int64))
+        fits = le(exact + index(step), int32.highest)
+        message, builder = "there are too many tiles to number in 32 bits; give the extents as int64", current()
+        if builder.is_known_at_launch(fits) and not builder.in_control_flow:
+            builder.requirements.append((fits, message, here()))
+        else:
+            device_assert(Scalar(fits), message)
+    return total
 
 
 class _Persistent(Loop):
@@ -32,7 +48,7 @@ class _Persistent(Loop):
         *outer, last = (_fixed(extent, "an extent of T.Persistent") for extent in self._domain)
         group = functions.max(functions.min(_fixed(self._group_size, "group_size"), last), 1)
         extents = [functions.ceildiv(last, group), *outer, group]
-        total = math.prod(extents)
+        total = _count_of(extents, self._wave_size)
         if isinstance(total, int) and total == 0:
             return
         for number in Range(self._first, total, self._wave_size, "serial", self._stages).trace(builder):
@@ -76,13 +92,13 @@ class PersistentTileScheduler:
         self.column_major = static_bool(column_major, "column_major")
         self.num_m_tiles = functions.ceildiv(_fixed(num_m_tiles, "num_m_tiles"), self.cluster_size)
         self.num_n_tiles = _fixed(num_n_tiles, "num_n_tiles")
-        self.total_tiles = self.num_m_tiles * self.num_n_tiles
         if num_workers is None:
             num_workers = PersistentTileScheduler.count_sms() // self.cluster_size
         self.num_workers = _fixed(num_workers, "num_workers")
+        self.total_tiles = _count_of([self.num_m_tiles, self.num_n_tiles], self.num_workers)
         self._state = {}
         for part in ("m_idx", "n_idx", "linear_idx", "current_iter") if stateful else ():
-            self._state[part] = place = alloc_var("int32").place
+            self._state[part] = place = alloc_var(index(self.total_tiles).dtype).place
             current().christen(place.buffer, f"{name or 'tile'}_{part}")
 
     def _variable(self, part: str) -> Element:

@@ -10,6 +10,7 @@ from tilec.inference.uses import fragment_uses, registers_used
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
+from tilec.ir.effects import Effects
 from tilec.ir.explicit import ATOMS, WaitGroups
 from tilec.ir.expr import Expr, Load, Var, all_of, as_int, le, lt
 from tilec.ir.stmt import (
@@ -86,7 +87,7 @@ def _clashing(stmt: Stmt, parents: tuple[Stmt, ...], threads: Threads, context: 
         layout = context.fragment_layout(use.buffer, threads.size)
         assert layout is not None
         # Replicas that each ran such a loop would see each other's effects, so only one runs it.
-        needs_one_owner = use.is_write and stmt.layout.replicas > 1 and _sees_own_effects(stmt)
+        needs_one_owner = use.is_write and stmt.layout.replicas > 1 and _sees_own_effects(stmt, context)
         if needs_one_owner or registers_used(use, stmt, stmt.layout, layout) is None:
             clashing[use.buffer] = None
     updated = [use.buffer for use in uses if use.is_write]
@@ -95,8 +96,9 @@ def _clashing(stmt: Stmt, parents: tuple[Stmt, ...], threads: Threads, context: 
     return list(clashing)
 
 
-def _sees_own_effects(loop: Parallel) -> bool:
-    in_memory = any(buffer.scope in ("global", "shared") for buffer in written([loop]) & read([loop]))
+def _sees_own_effects(loop: Parallel, context: Context) -> bool:
+    effects = Effects([loop], context)
+    in_memory = any(buffer.scope in ("global", "shared") and effects.may_change(buffer) for buffer in read([loop]))
     return in_memory or any(isinstance(stmt, Atomic | Extern) and stmt.result for stmt in walk(loop.body))
 
 

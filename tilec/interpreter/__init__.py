@@ -28,12 +28,14 @@ def interpret(
     trap_nan: bool = False,
     memory: Iterable[NDArray[Any]] = (),
     sizes: Mapping[Var, int] | None = None,
+    has_own_barriers: bool = False,
 ) -> dict[str, NDArray[Any]]:
     """Runs `program` on numpy arrays and scalars, one for each parameter, and writes the arrays in place.
 
     With `block`, only that block of the last kernel runs, and its tiles are returned by name as it left them; local
     arrays have a leading axis for the thread. `trap_nan` stops at the first NaN stored anywhere. `memory` lists the
     arrays that the program reaches only through addresses. `sizes` that are not given are read from the arrays.
+    `has_own_barriers` says that the compiler's barriers are switched off, so that `T.sync_threads()` joins the roles.
     """
     tensors = GlobalMemory(memory)
     with np.errstate(all="ignore"):
@@ -44,11 +46,11 @@ def interpret(
             raise SimulationError(str(fault), program.loc) from None
         for kernel, grid in zip(program.kernels, grids, strict=True):
             if block is not None and kernel is program.kernels[-1]:
-                chosen = BlockRun(kernel, _position(block, grid), values, tensors, trap_nan)
+                chosen = BlockRun(kernel, _position(block, grid), values, tensors, trap_nan, has_own_barriers)
                 chosen.run()
                 return chosen.memory.tiles_by_name()
             for position in itertools.product(*map(range, grid[::-1])):
-                BlockRun(kernel, position[::-1], values, tensors, trap_nan).run()
+                BlockRun(kernel, position[::-1], values, tensors, trap_nan, has_own_barriers).run()
     return {}
 
 

@@ -17,7 +17,7 @@ from tilec.interpreter.lanes import Fault, Lanes, evaluate, evaluate_uniform
 from tilec.interpreter.memory import BlockMemory, GlobalMemory
 from tilec.ir import explicit, tmem
 from tilec.ir import stmt as ir
-from tilec.ir.expr import Var
+from tilec.ir.expr import Expr, Var
 from tilec.ir.map_updates import MapUpdate
 from tilec.ir.program import Kernel
 from tilec.ir.scheduled import ProxyFence
@@ -64,10 +64,13 @@ class BlockRun:
         values: Mapping[Var, Value],
         tensors: GlobalMemory,
         trap_nan: bool,
+        has_own_barriers: bool,
     ) -> None:
         self.memory = BlockMemory(tensors, kernel.threads, kernel.safe_values, trap_nan)
         self._kernel, self._position = kernel, tuple(position)
         self._loops: list[_Loop] = []
+        self._has_own_barriers = has_own_barriers
+        self._at_barriers: dict[Expr | None, set[frozenset[int]]] = {}  # the threads, by the barrier's number
         self._everyone = Lanes(dict(values), np.arange(kernel.threads), np.arange(kernel.threads), self.memory)
 
     def run(self) -> None:
@@ -132,6 +135,8 @@ class BlockRun:
             case ir.Barrier():
                 if stmt.count is not None and np.max(evaluate(stmt.count, lanes)) > len(lanes):
                     raise _refusal("a named barrier between threads in different branches", stmt)
+                if stmt.count is None and (stmt.number is not None or self._has_own_barriers):
+                    self._note_barrier(stmt, lanes)
             case ir.Print():
                 columns = [
                     _texts(part if isinstance(part, str) else evaluate(part, lanes), lanes) for part in stmt.parts
@@ -150,6 +155,13 @@ class BlockRun:
             case _ if not isinstance(stmt, _ONLY_TIMING):
                 raise _refusal(_NAMES.get(type(stmt), f"`{type(stmt).__name__}`"), stmt)
         return lanes
+
+    def _note_barrier(self, barrier: ir.Barrier, lanes: Lanes) -> None:
+        """Branches run one after another here, so they cannot meet at a barrier."""
+        threads, earlier = frozenset(lanes.threads.tolist()), self._at_barriers.setdefault(barrier.number, set())
+        if any(map(threads.isdisjoint, earlier)):
+            raise _refusal("a barrier between threads in different branches", barrier)
+        earlier.add(threads)
 
     def _loop(self, stmt: ir.For | ir.Forever, lanes: Lanes) -> Lanes:
         nobody = lanes.where(np.False_)

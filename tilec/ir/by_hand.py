@@ -23,6 +23,12 @@ def synchronises_by_hand(body: Block, context: Context) -> str | None:
     return _own_order(body, context)
 
 
+def waits_for_other_blocks(context: Context) -> str | None:
+    """Why each block must be launched as the program numbers it: one that ran later or in another's turn may hang."""
+    acquire = context.kernel.outside_acquire
+    return f"line {acquire.loc.line} may wait for another block" if acquire else None
+
+
 def may_overlay_tiles(body: Block, context: Context) -> bool:
     """Whether the order of the statements says when each tile is in use."""
     return _own_order(without_finished_gemms(body), context) is None

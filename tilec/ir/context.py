@@ -31,6 +31,9 @@ class Threads(NamedTuple):
     def contains(self, other: Threads) -> bool:
         return self.first <= other.first and other.end <= self.end
 
+    def overlaps(self, other: Threads) -> bool:
+        return self.first < other.end and other.first < self.end
+
     def are_whole(self, unit: int = WARP) -> bool:
         """Whether these threads are whole warps, or whole groups of `unit`."""
         return self.first % unit == 0 and self.size % unit == 0
@@ -122,6 +125,12 @@ class Context:
         root = buffer.root
         is_raw = root.address is not None and root not in self.mapped
         return None if is_raw or root in self.kernel.may_alias else root
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        """Whether it is a tensor that nothing writes while the kernel runs, as far as the kernel may notice."""
+        if buffer.scope != "global" or self.kernel.orders_outside:
+            return False
+        return self.memory(buffer) not in map(self.memory, self.kernel.stored)
 
     def multiple(self, expr: Expr) -> int:
         return expr.substitute(self.refined).multiple

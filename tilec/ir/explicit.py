@@ -14,7 +14,7 @@ from tilec.hardware.mma import Atom
 from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.expr import TRUE, Expr, Load, Var
 from tilec.ir.scheduled import Instruction
-from tilec.ir.stmt import Barrier, Block, Collective, Parallel, Queue, Stmt, copy, reads_of, walk
+from tilec.ir.stmt import Atomic, Barrier, Block, Collective, Extern, Parallel, Queue, Stmt, copy, reads_of, walk
 from tilec.layout.fragment import FragmentLayout
 
 SMALLEST_BUDGET, LARGEST_BUDGET = 24, 256  # registers of a thread
@@ -32,6 +32,14 @@ class MbarrierOp(Instruction):
     elected: bool = False
     cluster_scope: bool = False  # it orders stores to other blocks' tiles too
 
+    @property
+    def acquires(self) -> bool:
+        return self.kind == "wait"
+
+    @property
+    def releases(self) -> bool:
+        return self.kind not in ("wait", "expect")
+
 
 @dataclass(frozen=True, eq=False)
 class NamedArrive(Instruction):
@@ -40,15 +48,35 @@ class NamedArrive(Instruction):
     number: Expr
     count: Expr
 
+    @property
+    def releases(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, eq=False)
 class ClusterBarrier(Instruction):
     kind: Literal["arrive", "arrive_relaxed", "wait", "sync"]
 
+    @property
+    def acquires(self) -> bool:
+        return self.kind in ("wait", "sync")
+
+    @property
+    def releases(self) -> bool:
+        return self.kind != "wait"
+
 
 @dataclass(frozen=True, eq=False)
 class GridBarrier(Instruction):
     """Synchronises all threads of the launch."""
+
+    @property
+    def acquires(self) -> bool:
+        return True
+
+    @property
+    def releases(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +84,14 @@ class DependentLaunch(Instruction):
     """Lets the next kernel start, or waits until the previous one has ended."""
 
     kind: Literal["trigger", "wait"]
+
+    @property
+    def acquires(self) -> bool:
+        return self.kind == "wait"
+
+    @property
+    def reaches_outside(self) -> bool:
+        return self.acquires
 
 
 @dataclass(frozen=True, eq=False)
@@ -312,10 +348,8 @@ def _is_operand(access: Access) -> bool:
 
 
 def is_signal(stmt: Stmt) -> bool:
-    """Whether other threads may take this statement to mean that all before it is done."""
-    if isinstance(stmt, MbarrierOp | ClusterBarrier):
-        return stmt.kind not in ("wait", "expect")
-    return isinstance(stmt, NamedArrive | GridBarrier) or (isinstance(stmt, Barrier) and stmt.number is not None)
+    """Whether it is a release through one of the hardware's barriers, and not through memory."""
+    return stmt.releases and not isinstance(stmt, Atomic | Extern)
 
 
 def is_meeting(stmt: Stmt) -> bool:
@@ -326,6 +360,7 @@ def is_meeting(stmt: Stmt) -> bool:
 def orders_roles(block: Block) -> bool:
     """Whether the program has means of its own to order one range of threads with another."""
     return any(
-        isinstance(stmt, MbarrierOp | NamedArrive) or (isinstance(stmt, Barrier) and stmt.count is not None)
+        isinstance(stmt, MbarrierOp | NamedArrive)
+        or (isinstance(stmt, Barrier) and (stmt.count is not None or stmt.whole_block))
         for stmt in walk(block)
     )

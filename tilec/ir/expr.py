@@ -337,6 +337,15 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [part for arg in condition.args for part in conjuncts(arg)] if is_op(condition, "and") else [condition]
 
 
+def lazy_conditions(expr: Expr, first: Expr) -> list[Expr]:
+    """For each operand of `expr`, where it is evaluated, if `first` stands for the first."""
+    if is_op(expr, "select"):
+        return [TRUE, first, negate(first)]
+    if expr.dtype is bool_ and (is_op(expr, "and") or is_op(expr, "or")):
+        return [TRUE, first if is_op(expr, "and") else negate(first)]
+    return [TRUE] * len(expr.args)
+
+
 def ceildiv(a: Expr | int, b: Expr | int) -> Expr:
     return (as_expr(a) + b - 1) // b
 

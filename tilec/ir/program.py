@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +10,7 @@ from typing import Literal
 from tilec.errors import Loc
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
-from tilec.ir.stmt import Block
+from tilec.ir.stmt import Block, Stmt, walk, written
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tmem import TmemLayout
@@ -66,6 +67,21 @@ class Kernel:
     mbarriers: Mapping[Buffer, Mbarriers] = field(default_factory=dict)
     role_registers: RoleRegisters | None = None
     prelude: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def stored(self) -> frozenset[Buffer]:
+        """The tensors that it writes."""
+        return frozenset(buffer for buffer in written(self.body) if buffer.scope == "global")
+
+    @functools.cached_property
+    def orders_outside(self) -> bool:
+        """Whether it has the means to share its tensors with other kernels while it runs."""
+        return any(stmt.reaches_outside for stmt in walk(self.body))
+
+    @functools.cached_property
+    def outside_acquire(self) -> Stmt | None:
+        """A statement after which any tensor may hold what another block or kernel has stored."""
+        return next((stmt for stmt in walk(self.body) if stmt.acquires and stmt.reaches_outside), None)
 
 
 @dataclass(frozen=True, eq=False)

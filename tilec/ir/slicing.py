@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
-from tilec.ir.stmt import LOOPS, Block, Jump, Let, Parallel, Stmt, Store, walk, walk_paths
+from tilec.ir.stmt import LOOPS, Block, For, Forever, Jump, Let, Parallel, Stmt, Store, walk, walk_paths
 
 
 def needs(stmt: Stmt) -> Iterator[Var | Buffer]:
@@ -59,6 +59,11 @@ def without_dead_code(block: Block) -> Block:
 
 def is_return(stmt: Stmt) -> bool:
     return isinstance(stmt, Jump) and stmt.kind == "return"
+
+
+def may_wait(stmt: Stmt) -> bool:
+    """Whether it is a loop that ends when something has happened."""
+    return isinstance(stmt, Forever) or (isinstance(stmt, For) and any(isinstance(x, Jump) for x in walk(stmt.body)))
 
 
 def escapes(block: Block) -> bool:

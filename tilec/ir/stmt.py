@@ -50,6 +50,21 @@ class Stmt:
         """Whether it is asynchronous work for which the program waits itself."""
         return False
 
+    @property
+    def acquires(self) -> bool:
+        """Whether what follows may see new stores by threads other than those that run it. See `ir.effects`."""
+        return False
+
+    @property
+    def releases(self) -> bool:
+        """Whether such threads may take it to mean that all accesses before it are done."""
+        return False
+
+    @property
+    def reaches_outside(self) -> bool:
+        """Whether the threads that it acquires from or releases to may be those of any block or kernel."""
+        return False
+
     @classmethod
     @functools.cache
     def _operand_fields(cls) -> tuple[str, ...]:
@@ -147,6 +162,7 @@ class Atomic(Stmt):
     """On global or shared memory. `result` receives the old value; "load" ignores `value`.
 
     A "store" with a `mask` sets only those bits of a byte, whose other bits may be another thread's to store.
+    An atomic on a flag, which the program loads, stores or polls atomically, keeps its place even if it is relaxed.
     """
 
     kind: Literal["add", "max", "min", "or", "load", "store"]
@@ -155,8 +171,22 @@ class Atomic(Stmt):
     order: Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"] = "relaxed"
     result: Var | None = None
     mask: Expr | None = None
+    is_flag: bool = False
     binding_fields = ("result",)
     place_field = "place"
+
+    @property
+    def acquires(self) -> bool:
+        is_polled = self.is_flag and self.result is not None
+        return is_polled or (self.kind != "store" and self.order in ("acquire", "acq_rel", "seq_cst"))
+
+    @property
+    def releases(self) -> bool:
+        return self.kind != "load" and (self.is_flag or self.order in ("release", "acq_rel", "seq_cst"))
+
+    @property
+    def reaches_outside(self) -> bool:
+        return self.place.buffer.scope == "global" and (self.acquires or self.releases)
 
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()
@@ -343,6 +373,15 @@ class Barrier(Stmt):
 
     number: Expr | None = None
     count: Expr | None = None
+    whole_block: bool = False  # it waits for the other roles too, at their own barriers of this number
+
+    @property
+    def acquires(self) -> bool:
+        return self.number is not None or self.whole_block
+
+    @property
+    def releases(self) -> bool:
+        return self.acquires
 
 
 @dataclass(frozen=True, eq=False)
@@ -363,12 +402,25 @@ class Collective(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Extern(Stmt):
-    """Calls a device function of the kernel's prelude. Its effects are those that its "address" arguments state."""
+    """Calls a device function of the kernel's prelude. It accesses what its "address" arguments state."""
 
     name: str
     args: tuple[Expr, ...]
     result: Var | None = None
+    may_fence: bool = False
     binding_fields = ("result",)
+
+    @property
+    def acquires(self) -> bool:
+        return self.may_fence
+
+    @property
+    def releases(self) -> bool:
+        return self.may_fence
+
+    @property
+    def reaches_outside(self) -> bool:
+        return self.may_fence
 
 
 @dataclass(frozen=True, eq=False)

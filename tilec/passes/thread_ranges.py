@@ -35,6 +35,7 @@ from tilec.ir.stmt import (
 from tilec.ir.taint import divergence
 from tilec.ir.tmem import Issued
 from tilec.layout.fragment import FragmentLayout
+from tilec.passes.role_barriers import join_role_barriers
 
 _HOLDERS = (*TILE_OPS, *ATOMS)  # the statements in which each thread has its own part of a fragment
 
@@ -52,7 +53,7 @@ def assign_thread_ranges(body: Block, context: Context) -> Block:
                 if isinstance(stmt, TmaCopy)
                 else "Move the test inside a T.Parallel loop, or make its value the same in every thread.",
             )
-    return settle_homes(body, context)
+    return settle_homes(join_role_barriers(body, taint, context), context)
 
 
 def settle_homes(body: Block, context: Context) -> Block:
@@ -69,11 +70,7 @@ def _is_shared_work(stmt: Stmt) -> bool:
 
 def _is_collective(block: Block) -> bool:
     """Whether it matters to a statement in here which threads run it together."""
-    return any(
-        isinstance(stmt, (*TILE_OPS, Instruction))
-        or (isinstance(stmt, Barrier) and (stmt.number is None or stmt.count is not None))
-        for stmt in walk(block)
-    )
+    return any(isinstance(stmt, (*TILE_OPS, Instruction, Barrier)) for stmt in walk(block))
 
 
 def _with_ranges(block: Block, threads: Threads, context: Context) -> Block:

@@ -13,12 +13,14 @@ from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, reinterpret
 from tilec.ir.stmt import Block, Gemm, Parallel, Stmt, Store, accesses, copy, redirect, transform
 from tilec.ir.tmem import is_left_running
+from tilec.passes.gathers import name_nested_gathers
 
 
 def resolve_views(body: Block, context: Context) -> Block:
     views = dict.fromkeys(a.buffer for a in accesses(body) if _is_resolved(a.buffer))
     if not views:
         return body
+    body = name_nested_gathers(body, context)
     body = transform(body, lambda stmt: _with_plain_operands(stmt) if isinstance(stmt, Gemm) else [stmt])
     resized = dict.fromkeys(v.root for v in views if v.scope == "fragment" and v.dtype.bits != v.root.dtype.bits)
     for fragment in resized:

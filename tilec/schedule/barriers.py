@@ -48,7 +48,6 @@ from tilec.ir.taint import divergence
 from tilec.ir.tmem import ByIssuer
 from tilec.schedule.convergence import converged
 from tilec.schedule.hazards import Hazards, Touch, touches_of
-from tilec.schedule.own_waits import overlap
 from tilec.schedule.storage import Storage
 
 # For each access that some thread may not have seen yet, the ranges of threads that have met since.
@@ -73,10 +72,11 @@ class _Placer:
         self.taint = divergence(body, context.kernel.thread)
         self.hazards = Hazards(body, self.taint, storage, context)
         self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
-        # Even a program that synchronises by hand cannot order the compiler's own scratch tiles.
+        # Even a program that places its own barriers cannot order the compiler's scratch tiles, nor know which of a
+        # role's threads a tile operation uses.
         self.left_to_user = {} if context.options.insert_barriers else touched(context.kernel.body)
         # Ranges that share no thread are roles. A program that orders them itself gets no barrier between them.
-        self.between_roles = touched(context.kernel.body) if orders_roles(body) else {}
+        self.between_roles = touched(context.kernel.body) if orders_roles(body) else self.left_to_user
         if not context.options.insert_fences:
             self.engine_tiles -= touched(context.kernel.body).keys()
         self.loaded_by_hand = written(stmt for stmt in walk(body) if isinstance(stmt, TmaCopy)) & self.engine_tiles
@@ -98,13 +98,14 @@ class _Placer:
         result: list[Stmt] = []
         for position, stmt in enumerate(block):
             if isinstance(stmt, SelfOrdered):
+                if self._must_follow_an_acquire(stmt, state, parents):
+                    state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
                 state = self._after_reads(self._lookups(stmt, parents), state, threads, stmt.loc, result)
                 result.append(stmt)
                 continue
             if isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
                 state = self._after_reads(self.touches(stmt, parents), state, threads, stmt.loc, result)
-                whole = not isinstance(stmt, Barrier) or stmt.count is None
-                state = self._barrier(stmt, state, threads if whole else None, result)
+                state = self._barrier(stmt, state, threads if self._holds_all(stmt, threads) else None, result)
                 continue
             if isinstance(stmt, GridBarrier) or (isinstance(stmt, ClusterBarrier) and stmt.kind == "sync"):
                 state = self._barrier(stmt, state, threads, result)
@@ -133,6 +134,18 @@ class _Placer:
             stmt, state = self._compound(stmt, state, parents)
             result.append(stmt)
         return tuple(result), state
+
+    def _holds_all(self, barrier: Stmt, threads: Threads) -> bool:
+        """Whether each of the threads that run it waits for all the others."""
+        if not isinstance(barrier, Barrier) or barrier.count is None:
+            return True
+        return barrier.count.lo >= threads.size and not self.taint.in_operands(barrier)
+
+    def _must_follow_an_acquire(self, stmt: SelfOrdered, state: Pending, parents: tuple[Stmt, ...]) -> bool:
+        acquires = {touch: met for touch, met in state.items() if touch.acquires}
+        if not acquires or isinstance(stmt, ByIssuer):
+            return False
+        return self._conflict(acquires, self.touches(stmt, parents)) is not None
 
     def _after_reads(
         self, reads: list[Touch], state: Pending, threads: Threads, loc: Loc, result: list[Stmt]
@@ -199,9 +212,15 @@ class _Placer:
         """A conflict that lies within one of the ranges `inside` is settled there, without the other threads."""
         for old, met in state.items():
             buffer = old.access.buffer.root
-            for new in () if old.by_hand or buffer in self.left_to_user else touches:
-                is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in (*met, *inside))
-                is_ordered |= buffer in self.between_roles and not overlap(old.threads, new.threads)
+            meetings = (*met, *inside)
+            for new in () if old.by_hand else touches:
+                if old.acquires or new.releases:
+                    data = self.hazards.ordered_by_flag(old, new)
+                    if data and not any(both.contains(data.threads) for both in meetings):
+                        return old, new
+                is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in meetings)
+                is_ordered |= buffer in self.between_roles and not old.threads.overlaps(new.threads)
+                is_ordered |= buffer in self.left_to_user and not (old.by_tile_op or new.by_tile_op)
                 if not is_ordered and self.hazards.between(old, new):
                     return old, new
         return None
@@ -228,7 +247,7 @@ class _Placer:
     ) -> Pending:
         """With no `threads`, it is not known which of them run the fence."""
         stores = [touch for touch, met in state.items() if FENCED not in met and needs_it(touch)]
-        if not any(threads is None or overlap(threads, touch.threads) for touch in stores):
+        if not any(threads is None or threads.overlaps(touch.threads) for touch in stores):
             return state
         result.append(ProxyFence(loc=loc))
         return state | {

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilec.dtypes import int32
 from tilec.hardware.targets import L2_SHARE
+from tilec.ir.by_hand import waits_for_other_blocks
 from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate, is_enumerable
 from tilec.ir.expr import Expr, as_expr, as_int, cast, eq, lt, op, select
@@ -96,15 +97,17 @@ def choose_order(producer: Block, context: Context) -> Order:
     loads = [stmt for stmt in walk(producer) if isinstance(stmt, TensorCopy)]
     if not loads:
         return RowMajor()
+    obstacle = waits_for_other_blocks(context)
     if order := _longest_first(producer, context):
         size = as_int(order.section) or "as many as fit in L2"
         benefit = f"the longest tiles start first, in sections of {size}"
-        return order if context.decide("tile_order", kernel.loc, benefit) else RowMajor()
+        return order if context.decide("tile_order", kernel.loc, benefit, obstacle) else RowMajor()
     taints = [Taint(producer, [var], lambda buffer: False) for var in kernel.block[:2]]
     uses = {tuple(taint.in_operands(load) for taint in taints) for load in loads}
     doubt = None if {(True, False), (False, True)} <= uses and not is_flat else "neighbours along x already share most"
     benefit = f"blocks walk panels of {DEFAULT_PANEL}, since rows and columns of the grid each share an operand"
-    return Panels(DEFAULT_PANEL, 0) if context.decide("tile_order", kernel.loc, benefit, doubt=doubt) else RowMajor()
+    is_taken = context.decide("tile_order", kernel.loc, benefit, obstacle, doubt)
+    return Panels(DEFAULT_PANEL, 0) if is_taken else RowMajor()
 
 
 def _longest_first(producer: Block, context: Context) -> LongestFirst | None:

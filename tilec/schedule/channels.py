@@ -1,11 +1,13 @@
 """Hands tile loads to a producer, which runs ahead of the other threads by TMA, through rings of buffers.
 
 A load may be handed over if its tile carries nothing between sessions, its source is memory that the kernel never
-writes, and its address and the control flow around it need nothing that only the consumers know.
+writes, no acquire comes before it, and its address and the control flow around it need nothing that only the consumers
+know.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tilec.dtypes import int32, uint64
@@ -15,12 +17,14 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
+from tilec.ir.effects import acquires_before, releases_after
 from tilec.ir.expr import as_expr
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy
 from tilec.ir.stmt import (
     Block,
     For,
     OnThreads,
+    Parallel,
     Stmt,
     redirect,
     transform,
@@ -43,13 +47,13 @@ def form_channels(body: Block, context: Context) -> Block:
         return body
 
     changed = {context.memory(buffer) for buffer in written(body)}
-    taint = producers_view(body, context)
+    taint, acquired = producers_view(body, context), acquires_before(body)
     copies: dict[Stmt, TensorCopy] = {}
     fed: dict[Buffer, list[Session]] = {}
     for tile in dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))):
         sessions = find_sessions(tile, body)
         for session in sessions if not isinstance(sessions, str) else ():
-            loads = _loads(session, taint, changed, context)
+            loads = _ordering_obstacle(session, acquired) or _loads(session, taint, changed, context)
             if not isinstance(loads, str):
                 copies.update(zip(session.fills, loads, strict=True))
                 fed.setdefault(tile, []).append(session)
@@ -73,11 +77,31 @@ def form_channels(body: Block, context: Context) -> Block:
 def producers_view(body: Block, context: Context) -> Taint:
     """Marks what an added warp cannot know: all that depends on the block's own results."""
     changed = {context.memory(buffer) for buffer in written(body)}
+    in_tile_ops = set(walk(stmt for stmt in walk(body) if isinstance(stmt, Parallel)))
+    # The added warp repeats the loads that it needs, at a time of its own.
+    for stmt in acquires_before(body):
+        changed.update(context.memory(access.buffer) for access in stmt.accesses())
+    # Whoever sees a release may overwrite what the block has read before it.
+    for stmt in releases_after(body):
+        scalars = (access for access in stmt.accesses() if access.mode == "read" and stmt not in in_tile_ops)
+        changed.update(context.memory(access.buffer) for access in scalars)
     return Taint(
         body,
         [context.kernel.thread],
         lambda buffer: context.memory(buffer) in changed if buffer.scope == "global" else buffer.scope != "local",
     )
+
+
+def _ordering_obstacle(session: Session, acquired: Mapping[Stmt, Stmt]) -> str | None:
+    """The producer runs no acquire or release, and its loads end only where their tile is first used."""
+    if acquire := acquired.get(session.fills[-1]):
+        return f"it must follow the acquire of line {acquire.loc.line}"
+    if not session.users:
+        return None
+    in_flight = session.block[session.block.index(session.fills[0]) : session.block.index(session.users[0])]
+    if release := next((stmt for stmt in walk(in_flight) if stmt.releases), None):
+        return f"it must be over before the release of line {release.loc.line}"
+    return None
 
 
 def _kernel_obstacle(body: Block, context: Context) -> str | None:

@@ -1,6 +1,7 @@
 """In a persistent block, writes a tile's result during the next tile's loop, one piece on each trip.
 
-Legal since nothing else touches the tensor, and the pieces read only their packed fragment and their bounds.
+Legal since nothing else touches the tensor, no release follows, and the pieces read only their packed fragment and
+their bounds.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from tilec.dtypes import int32
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
+from tilec.ir.effects import releases_after
 from tilec.ir.expr import Expr, Load, Var, eq, is_op, le, lt
 from tilec.ir.scheduled import TensorCopy, WarpStore
 from tilec.ir.slicing import escapes
@@ -34,6 +36,8 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
         obstacle = "its tensor may change from tile to tile"
     elif any(at.reads_memory for at in corners):
         obstacle = "its corner is read from memory"
+    elif release := releases_after(tile).get(pieces[0]):
+        obstacle = f"it must be over before the release of line {release.loc.line}"
     needed = fragment_registers((*loops[:1], *pieces), context) + WGMMA_MARGIN
     budget = consumer_registers(context.kernel.threads)
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
+from tilec.ir.effects import Effects
 from tilec.ir.expr import Expr, Load, Var
-from tilec.ir.scheduled import Instruction
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Atomic, Block, Extern, For, Gemm, Let, Parallel, Stmt, Store, store, transform, walk, written
+from tilec.ir.stmt import Block, For, Gemm, Let, Parallel, Stmt, Store, store, transform, walk, written
 
 MOST_REGISTERS = 8
 
@@ -65,8 +65,9 @@ def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Conte
     needed = len(loads) + (user.layout.registers - 1) * len(spread)
     names = " and ".join(dict.fromkeys(f"`{load.buffer.name}`" for load in loads))
     obstacle = "the loop has a break or a continue" if escapes(loop.body) else None
-    if any(isinstance(stmt, Atomic | Extern | Instruction) for stmt in walk(loop.body)):
-        obstacle = "the loop may wait for another kernel's stores"
+    effects = Effects(loop.body, context)
+    if effects.acquire and any(effects.may_change(load.buffer) for load in loads):
+        obstacle = f"{names} may change at the acquire of line {effects.acquire.loc.line}"
     doubt = f"{names} would hold {needed} more registers" if needed > MOST_REGISTERS else None
     if all(
         x.substitute({loop.var: loop.var * 0}) == x.substitute({loop.var: loop.var * 0 + 1}) for x in loads.values()

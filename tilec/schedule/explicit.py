@@ -29,6 +29,7 @@ from tilec.ir.tmem import Tcgen05Atom
 from tilec.schedule.budgets import check_budgets, demanded_registers
 from tilec.schedule.epilogues import mark_epilogue
 from tilec.schedule.own_waits import complete_own_waits
+from tilec.schedule.own_wgmmas import guard_own_wgmmas
 from tilec.selection.copies import cp_async_obstacle
 from tilec.selection.tma_copies import tensor_copy_of
 
@@ -52,8 +53,8 @@ def resolve_explicit(body: Block, context: Context) -> Block:
     if not any(map(is_own_schedule, walk(body))):
         return body
     for step in (
-        _with_traced_descriptors, _without_prefetch, _pinned_before_loops, _across_blocks, check_budgets,
-        complete_own_waits, mark_epilogue,
+        _with_traced_descriptors, _without_prefetch, guard_own_wgmmas, _pinned_before_loops, _across_blocks,
+        check_budgets, complete_own_waits, mark_epilogue,
     ):  # fmt: skip
         body = step(body, context)
     return body

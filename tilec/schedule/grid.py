@@ -10,19 +10,20 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from tilec.dtypes import int32
+from tilec.dtypes import int32, int64
 from tilec.errors import ResourceError
+from tilec.hardware.targets import MAX_GRID
 from tilec.ir.buffer import Buffer
-from tilec.ir.by_hand import synchronises_by_hand
+from tilec.ir.by_hand import synchronises_by_hand, waits_for_other_blocks
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_expr, as_int, cast, ceildiv, le, op
+from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, le, lt, op, select
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
 from tilec.ir.scheduled import ChannelOp, DrawTile, warp_uniform
 from tilec.ir.slicing import without_dead_code
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
 from tilec.ir.taint import Taint
 from tilec.layout.shared import SharedLayout
-from tilec.schedule.block_order import Order, RowMajor, choose_order
+from tilec.schedule.block_order import Order, Panels, RowMajor, choose_order
 from tilec.schedule.channels import deepened, new_channel, with_channel
 from tilec.schedule.deferred_stores import defer_stores
 from tilec.schedule.multicast import BLOCKS, Cluster
@@ -30,6 +31,7 @@ from tilec.schedule.registers import two_blocks_fit
 from tilec.schedule.storage import channels_of, plan_storage, spare_shared_bytes
 
 ONE = as_expr(1)
+MOST_TILES = 2**31 - 2**20  # which leaves room to count past the last by a launch's blocks
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Grid:
 def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
     kernel, size = context.kernel, BLOCKS if cluster else 1
     grid = Grid(kernel.grid, (size, 1, 1) if cluster else kernel.cluster, producer, consumer)
-    order = choose_order(producer, context)
+    order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
     is_persistent = _becomes_persistent(producer, consumer, context)
     if not is_persistent and not cluster and order == RowMajor():
         bindings = [
@@ -68,10 +70,28 @@ def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context
     else:
         grid.extents = (tiles.count * size, ONE, ONE)
         grid.producer, grid.consumer = (tiles.bound(grid.indices[0] // size, role) for role in (producer, consumer))
+    grid.extents = _unless_too_many(grid.extents, order, context)
     if tiles.constants:
         constants = [Let(var, value, loc=kernel.loc) for value, var in tiles.constants.items()]
         grid.producer, grid.consumer = (_bound(constants, role) for role in (grid.producer, grid.consumer))
     return grid
+
+
+def _unless_too_many(launched: tuple[Expr, Expr, Expr], order: Order, context: Context) -> tuple[Expr, Expr, Expr]:
+    """Tiles are numbered in 32 bits, and the program's indices rely on a GPU's limits for each axis.
+
+    A grid beyond either is passed on as it is, or as one line, which every launcher then refuses.
+    """
+    x, y, z = (op("max", cast(extent, int64), 0) for extent in context.kernel.grid)
+    own = [x, y, z]
+    if isinstance(order, Panels):  # its numbers run to the end of a whole panel
+        own[1 - order.across] = op("max", own[1 - order.across], order.height)
+    is_tall = op("or", lt(MAX_GRID[1], y), lt(MAX_GRID[2], z))
+    is_long = op("or", le(MOST_TILES, x), le(MOST_TILES, own[0] * own[1] * own[2]))
+    if is_tall == is_long == FALSE:
+        return launched
+    line = select(is_long, op("max", x * y * z, MAX_GRID[0] + 1), launched[0])
+    return select(is_tall, x, line), select(is_tall, y, 1), select(is_tall, z, 1)
 
 
 def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
@@ -139,13 +159,17 @@ class _Tiles:
         return _bound(bindings, role)
 
 
+def _least_blocks(context: Context) -> float:
+    return math.prod(max(extent.lo, 0) for extent in context.kernel.grid)
+
+
 def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> bool:
     kernel, limit = context.kernel, context.options.max_sms
     if not producer and not limit and context.options.persistent is None:
         return False
-    obstacle = synchronises_by_hand(consumer, context)
-    if math.prod(max(extent.lo, 0) for extent in kernel.grid) >= 2**31:
-        obstacle = "the grid has 2^31 blocks or more"
+    obstacle = synchronises_by_hand(consumer, context) or waits_for_other_blocks(context)
+    if _least_blocks(context) >= MOST_TILES:
+        obstacle = "the grid's blocks are too many to number in 32 bits"
     doubt = None
     try:
         storage = plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())

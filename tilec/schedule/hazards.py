@@ -15,10 +15,13 @@ from tilec.inference.uses import guarded_accesses, static_counters
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context, Threads
 from tilec.ir.evaluate import evaluate, grid, is_enumerable
+from tilec.ir.explicit import RemoteCopy, TmaCopy, WaitGroups
 from tilec.ir.expr import Expr, Var, eq, le, linear, lt, terms_of
-from tilec.ir.stmt import LOOPS, Atomic, Block, For, Forever, Jump, Parallel, Stmt, walk, walk_paths
+from tilec.ir.scheduled import TensorCopy, Wait
+from tilec.ir.slicing import may_wait
+from tilec.ir.stmt import LOOPS, TILE_OPS, Atomic, Block, Extern, Parallel, Stmt, walk_paths
 from tilec.ir.taint import Taint
-from tilec.ir.tmem import is_left_running, uses_tensor_memory
+from tilec.ir.tmem import TmemMove, is_left_running, uses_tensor_memory
 from tilec.schedule.storage import Storage
 
 LARGEST_FOOTPRINT = 1 << 17
@@ -43,6 +46,9 @@ class Touch:
     conditions: tuple[Expr, ...]
     loc: Loc
     by_hand: bool = False  # it ends at the program's own wait, and until then no barrier orders it
+    by_tile_op: bool = False  # the compiler chooses which thread makes it
+    acquires: bool = False
+    releases: bool = False
 
 
 def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: Context, whole: bool) -> list[Touch]:
@@ -70,13 +76,20 @@ def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: C
             access = replace(access, indices=tuple(index.substitute(values) for index in access.indices))
             counters = {register: loop.layout.registers, **counters}
         by_hand = is_left_running(owner) or any(parent.by_hand for parent in inner)
-        touches.append(Touch(access, running, counters, tuple(conditions), owner.loc, by_hand))
+        touch = Touch(access, running, counters, tuple(conditions), owner.loc, by_hand)
+        if loop is not None or _is_tile_op(owner):
+            touch = replace(touch, by_tile_op=True)
+        if isinstance(owner, Atomic | Extern) and (access.mode == "atomic" or access.indices is None):
+            touch = replace(touch, acquires=owner.acquires, releases=owner.releases)
+        touches.append(touch)
     return touches
 
 
-def _may_wait(stmt: Stmt) -> bool:
-    """Whether it is a loop that ends when something has happened."""
-    return isinstance(stmt, Forever) or (isinstance(stmt, For) and any(isinstance(x, Jump) for x in walk(stmt.body)))
+def _is_tile_op(stmt: Stmt) -> bool:
+    """A wait stands for the work that it ends."""
+    if isinstance(stmt, WaitGroups):
+        return stmt.on == "tma_store"
+    return isinstance(stmt, (*TILE_OPS, TensorCopy, TmaCopy, RemoteCopy, TmemMove, Wait))
 
 
 class Hazards:
@@ -91,7 +104,7 @@ class Hazards:
         self._polled = {
             stmt.place.buffer.root
             for stmt, parents in walk_paths(body)
-            if isinstance(stmt, Atomic) and stmt.result and any(map(_may_wait, parents))
+            if isinstance(stmt, Atomic) and stmt.result and any(map(may_wait, parents))
         }
         self._known: dict[tuple[Touch, Touch], bool] = {}
 
@@ -111,6 +124,26 @@ class Hazards:
         if (a, b) not in self._known:
             self._known[a, b] = self._threads_meet(a, b)
         return self._known[a, b]
+
+    def ordered_by_flag(self, old: Touch, new: Touch) -> Touch | None:
+        """The access of a tile operation that must precede a release, or follow an acquire, by one of its threads.
+
+        The other threads need a barrier for that. Threads outside the operation's range are the program's to order.
+        """
+        if old.acquires and new.by_tile_op:
+            flag, data = old, new
+        elif new.releases and old.by_tile_op:
+            flag, data = new, old
+        else:
+            return None
+        if flag.access.buffer.scope == "global" and data.access.buffer.scope != "global":
+            return None
+        thread, numbers = self._context.kernel.thread, np.arange(flag.threads.first, flag.threads.end)
+        runs = (numbers >= data.threads.first) & (numbers < data.threads.end)
+        for condition in flag.conditions:
+            if is_enumerable(condition, [thread]):
+                runs = runs & evaluate(condition, {thread: numbers})
+        return data if runs.any() else None
 
     def is_exact(self, touch: Touch) -> bool:
         """Whether enumeration sees all that decides where, and if, the access happens."""

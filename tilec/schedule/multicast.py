@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Region
+from tilec.ir.by_hand import waits_for_other_blocks
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr
 from tilec.ir.scheduled import ChannelOp, TensorCopy
@@ -60,6 +61,7 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
     halves, loop = choices[axis], next(iter(looped.values()))
     obstacle = _padding_obstacle(body, axis, context) if halves else "no two blocks load the same tile in step"
+    obstacle = waits_for_other_blocks(context) or obstacle
     if not context.target.has(Feature.FAST_MULTICAST):
         obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
     names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))

@@ -1,7 +1,7 @@
 """Starts a loop's tile loads some trips early, by cp.async, in the threads that will read them.
 
 A load may start early if its tile carries nothing between trips, and nothing that it reads, or that decides its address
-or whether it runs, changes in the loop.
+or whether it runs, changes in the loop: by a store, or at an acquire.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from tilec.errors import Loc
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
+from tilec.ir.effects import Effects
 from tilec.ir.expr import Expr, Var, as_expr, cast, lt
 from tilec.ir.scheduled import Commit, Prefetch, Wait
 from tilec.ir.slicing import backward_slice, escapes
@@ -64,8 +65,7 @@ def make_loads_asynchronous(body: Block, context: Context) -> Block:
 def _early_sessions(loop: For, body: Block, context: Context) -> list[Session]:
     own = [stmt for stmt, parents in walk_paths(loop.body) if not any(isinstance(p, For) and p.stages for p in parents)]
     loads = {stmt: move for stmt in own if (move := tile_load(stmt))}
-    changed = {context.memory(buffer) for buffer in written(loop.body)}
-    taint = Taint(loop.body, [], lambda buffer: context.memory(buffer) in changed)
+    taint = Taint(loop.body, [], Effects(loop.body, context).may_change)
     early: list[Session] = []
     for tile in dict.fromkeys(move.dst.buffer.root for move in loads.values()):
         sessions = find_sessions(tile, body)
@@ -95,6 +95,8 @@ def _obstacle(session: Session, loop: For, taint: Taint, context: Context) -> st
         if obstacle := cp_async_obstacle(fill, context):
             return obstacle
         if taint.controls(fill) or any(taint.in_operands(stmt) for stmt in walk([fill])):
+            if acquire := Effects(loop.body, context).acquire:
+                return f"what it reads, its address, or whether it runs may change at line {acquire.loc.line}"
             return "the loop changes what it reads, its address, or whether it runs"
     return None
 

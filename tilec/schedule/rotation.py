@@ -12,6 +12,7 @@ from dataclasses import replace
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
+from tilec.ir.effects import Effects
 from tilec.ir.expr import Var, lt
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait
 from tilec.ir.slicing import escapes, needs
@@ -26,12 +27,10 @@ from tilec.ir.stmt import (
     Print,
     Stmt,
     guarded,
-    read,
     substitute,
     touched,
     transform,
     walk,
-    written,
 )
 from tilec.schedule.registers import ROTATION_MARGIN, fragment_registers
 
@@ -115,19 +114,20 @@ def _uses_binding(user: Stmt, binder: Stmt) -> bool:
 
 
 def _depends(first: Stmt, second: Stmt, context: Context) -> bool:
-    def effects(stmt: Stmt) -> tuple[set[Buffer | None], set[Buffer | None]]:
-        reads, writes = read([stmt]), written([stmt])
-        for inner in (inner for inner in walk([stmt]) if isinstance(inner, ChannelOp)):
-            reads, writes = reads | inner.position_effects[0], writes | inner.position_effects[1]
-        return {context.memory(buffer) for buffer in reads}, {context.memory(buffer) for buffer in writes}
+    def effects(stmt: Stmt) -> Effects:
+        found = Effects([stmt], context)
+        for inner in walk([stmt]):
+            if isinstance(inner, ChannelOp):
+                found.reads.update(inner.position_effects[0])
+                found.writes.update(inner.position_effects[1])
+        return found
 
-    (first_reads, first_writes), (second_reads, second_writes) = effects(first), effects(second)
-    stays_put = any(isinstance(stmt, Print | Assert | Extern | Collective) for stmt in walk([first, second]))
-    return (
-        bool(first_writes & (second_reads | second_writes) or first_reads & second_writes)
-        or _uses_binding(second, first)
-        or stays_put
+    # A wait for a stage ends a load, though it accesses nothing itself, so it keeps its side of a release too.
+    stays_put = any(
+        isinstance(stmt, Print | Assert | Extern | Collective) or stmt.acquires or stmt.releases
+        for stmt in walk([first, second])
     )
+    return stays_put or _uses_binding(second, first) or not effects(first).commute_with(effects(second))
 
 
 def _list_scheduled(statements: list[Stmt], context: Context) -> Block:

@@ -9,7 +9,7 @@ from typing import get_args
 from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
-from tilec.ir.explicit import PinRegisters, is_meeting, is_signal
+from tilec.ir.explicit import PinRegisters, is_meeting
 from tilec.ir.expr import TRUE
 from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait
 from tilec.ir.slicing import escapes
@@ -55,22 +55,21 @@ def insert_waits(body: Block, storage: Storage, context: Context) -> Block:
         by_hand = {stmt.by_hand for stmt in walk(body) if stmt.queue == queue}
         if False in by_hand:
             # Among the program's own wgmmas, T.gemm must be over when it returns, and so must all before it.
-            waits = _Waits(queue, storage, context, queue == "gemm" and True in by_hand, _hand_overs(context))
+            waits = _Waits(queue, storage, context, queue == "gemm" and True in by_hand, _hand_overs(body, context))
             body, left = waits.block(body, {})
             body += tuple(replace(wait, reads_only=True) for wait in waits.drain(left, body[-1].loc))
     return body
 
 
-def _hand_overs(context: Context) -> Callable[[Stmt], bool]:
+def _hand_overs(body: Block, context: Context) -> Callable[[Stmt], bool]:
     """Where a program with signals of its own counts on T.copy and T.gemm being over.
 
-    That is at a signal; at its own barriers, after which one thread may signal for all; and where its roles part.
+    That is at a release; at its own barriers, after which one thread may release for all; and where its roles part.
     """
-    statements = list(walk(context.kernel.body))
-    if not any(map(is_signal, statements)):
+    if not any(stmt.releases for stmt in walk(body)):
         return lambda stmt: False
-    lines = {stmt.loc for stmt in statements if is_meeting(stmt)}
-    return lambda stmt: is_signal(stmt) or isinstance(stmt, OnThreads) or (is_meeting(stmt) and stmt.loc in lines)
+    lines = {stmt.loc for stmt in walk(context.kernel.body) if is_meeting(stmt)}
+    return lambda stmt: stmt.releases or isinstance(stmt, OnThreads) or (is_meeting(stmt) and stmt.loc in lines)
 
 
 @dataclass

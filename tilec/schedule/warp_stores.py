@@ -15,9 +15,10 @@ from tilec.dtypes import int32, uint32
 from tilec.hardware import tma
 from tilec.hardware.mma import ATOMS, MMA_N
 from tilec.hardware.targets import WARP
-from tilec.ir.buffer import Buffer, Region
+from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
+from tilec.ir.effects import Effects, releases_after
 from tilec.ir.expr import Expr, Load, Var, const
 from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore
 from tilec.ir.stmt import (
@@ -30,7 +31,6 @@ from tilec.ir.stmt import (
     Parallel,
     Stmt,
     Store,
-    accesses,
     parallel,
     store,
     walk,
@@ -80,7 +80,7 @@ def _adds(loop: Parallel) -> bool:
 
 
 def _is_plain(atomic: Atomic) -> bool:
-    return atomic.result is None and atomic.order == "relaxed"
+    return atomic.result is None and not (atomic.acquires or atomic.releases)
 
 
 def _store_of(loop: Parallel) -> Store | None:
@@ -158,7 +158,7 @@ def _stored_by_warps(
     buffers = rings[kind][0].extents[0] // warps if kind in rings else min(2, room)
     box = _box_of(sink, target.place, context)
     obstacle = box if isinstance(box, str) else other_user(tensor, [sink], body, context)
-    if any(access.buffer.root is tensor.root and access.mode == "read" for access in accesses([source])):
+    if context.memory(tensor) in Effects([value], context).reads:
         obstacle = f"the loop also reads `{tensor.name}`"
     elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N or (adds and share % width):
         obstacle = obstacle or f"the warps' shares of {rows} x {columns} do not divide into pieces"
@@ -241,6 +241,9 @@ def _stored_by_warps(
         replace(source, body=(store(packed[source.vars], value.value, source.loc),)),
         *map(batch, batches),
     ]
+    if sink in releases_after(body):  # each warp sees its own pieces land, and a barrier then shows them to the others
+        landed = Wait("tma_store", 0, (Access(tensor, "write"),), loc=loc)
+        edits.replaced[sink] = [*edits.replaced[sink], landed]
     return edits.apply(body)
 
 

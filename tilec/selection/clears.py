@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
+from tilec.ir.effects import Effects
 from tilec.ir.expr import FALSE, TRUE, Const, Expr, eq, is_op, lt, select
 from tilec.ir.slicing import escapes
-from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read, touched, walk, written
+from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read, touched, walk
 from tilec.selection.copies import only_store
 
 
@@ -17,18 +18,20 @@ def fold_clears(body: Block, context: Context) -> Block:
     block = [
         stmt if isinstance(stmt, Parallel) else stmt.map_blocks(lambda b: fold_clears(b, context)) for stmt in body
     ]
+    summed = {stmt.c.buffer for stmt in walk(block) if isinstance(stmt, Gemm)}
     for seed in [stmt for stmt in block if isinstance(stmt, Parallel)]:
         stmt = only_store(seed.body)
-        if stmt is None or not _sets_whole_fragment(seed, stmt):
+        if stmt is None or stmt.place.buffer not in summed or not _sets_whole_fragment(seed, stmt):
             continue
         start, acc = block.index(seed), stmt.place.buffer
         end = next((n for n in range(start + 1, len(block)) if acc in touched([block[n]])), None)
         if end is None or not any(_adds_to(user, acc) for user in walk(block[end:])):
             continue
         between = tuple(block[start + 1 : end + 1])
-        folded = (
-            _cleared(seed, block[end], acc, context) if _is_zero(stmt.value) else _masked_after(seed, stmt, between)
-        )
+        if _is_zero(stmt.value):
+            folded = _cleared(seed, block[end], acc, context)
+        else:
+            folded = _masked_after(seed, stmt, between, context)
         is_legal = folded and not escapes(between)
         obstacle = None if is_legal else f"`{acc.name}` does not go from zero straight into a GEMM that is sure to run"
         if context.decide("fold_clears", seed.loc, f"the GEMM that follows starts `{acc.name}` afresh", obstacle):
@@ -65,7 +68,7 @@ def _cleared(seed: Parallel, user: Stmt, acc: Buffer, context: Context) -> list[
     return [*if_no_trips, replace(user, body=body)]
 
 
-def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block) -> list[Stmt]:
+def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block, context: Context) -> list[Stmt]:
     """A mask that seeds the sum with zero or a bias is added afterwards, where it can be skipped."""
     gemm, place = up_to_gemm[-1], stmt.place
     if (
@@ -76,7 +79,7 @@ def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block) -> list[Stmt]:
     ):
         return []
     condition, *sides = stmt.value.args
-    if not any(map(_is_zero, sides)) or not read([seed]).isdisjoint(written(up_to_gemm)):
+    if not any(map(_is_zero, sides)) or not Effects([seed], context).commute_with(Effects(up_to_gemm[:-1], context)):
         return []
     value = select(condition, *(place if _is_zero(side) else place + side for side in sides))
     return [replace(gemm, clear=TRUE), replace(seed, body=(replace(stmt, value=value),))]

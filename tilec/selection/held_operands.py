@@ -11,8 +11,9 @@ from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
+from tilec.ir.effects import Effects
 from tilec.ir.scheduled import Instruction
-from tilec.ir.stmt import Barrier, Block, For, Gemm, Stmt, copy, touched, walk, written
+from tilec.ir.stmt import Block, For, Gemm, Stmt, copy, touched, walk
 
 MARGIN = 24  # registers for addresses, counters and temporaries
 
@@ -24,14 +25,14 @@ def hold_operands(body: Block, context: Context) -> Block:
             continue
         if any(map(_is_by_hand, walk(loop.body))):  # the wait for the tile may be in the loop
             continue
-        changed, bound = written([loop]), {var for stmt in walk([loop]) for var in stmt.binds}
+        effects, bound = Effects([loop], context), {var for stmt in walk([loop]) for var in stmt.binds}
         fragments = (buffer for buffer in touched([loop]) if buffer.scope == "fragment")
         needed = MARGIN + sum(_registers(fragment.size * fragment.dtype.bytes, threads.size) for fragment in fragments)
         for gemm in (stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue and stmt.plan):
             tile, corner = gemm.a.buffer, gemm.a.start
             if tile.scope != "shared":
                 continue
-            moves = tile in changed or any(at.reads_memory or at.variables & bound for at in corner)
+            moves = effects.may_change(tile) or any(at.reads_memory or at.variables & bound for at in corner)
             obstacle = f"the loop changes which values of `{tile.name}` the GEMM reads" if moves else None
             assert gemm.plan is not None
             held = Buffer.new(f"{tile.name}_held", gemm.a.extents[-2:], tile.dtype, "fragment", gemm.loc)
@@ -46,7 +47,7 @@ def hold_operands(body: Block, context: Context) -> Block:
 
 
 def _is_by_hand(stmt: Stmt) -> bool:
-    return stmt.by_hand or isinstance(stmt, Instruction) or (isinstance(stmt, Barrier) and stmt.number is not None)
+    return stmt.by_hand or isinstance(stmt, Instruction)
 
 
 def _registers(nbytes: int, threads: int) -> int:
