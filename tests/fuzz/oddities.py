@@ -81,10 +81,13 @@ class Oddities(Tiles):
         width = self.dice.pick(*(n for n in (4, 8, 2, 1) if columns % n == 0))
         out = self.new(block, "tile", tile.shape, self.dice.pick(*self.types), self.dice.pick("shared", "fragment"))
         kind, at = self.dice.pick("vectorized", "serial", "unroll"), f"[i, j * {width} + v]"
-        ending = ["    if v > i % 5:", "        break"] * (kind == "serial")
+        ending = self.early_end(kind)
         block.add(f"T.clear({out.written()})")
         steps = f"for v in T.{kind}({width}):", *ending, f"    {out}{at} = {self.small(f'{tile.read()}{at}')}"
         self.each(block, (rows, columns // width), *steps)
+
+    def early_end(self, kind):
+        return ["    if v > i % 5:", "        break"] if kind == "serial" else []
 
     def uneven(self, block, tile):
         """A loop whose trips differ from thread to thread, each over a row of its own."""

@@ -37,7 +37,10 @@ def _geometry(dice, narrow):
 
 
 class Writer(Oddities):
+    has_plain_grid = False  # whether the blocks must run as the grid numbers them
+
     def __init__(self, dice):
+        self.settings = {}
         dice.wildness = dice.pick(0, 0, 3, 3, 8, 8, 20)
         dice.theme = dice.pick(None, None, *THEMES)
         narrow, wide, threads, self.m, self.n, self.k = self.kernel_kind(dice)
@@ -53,25 +56,31 @@ class Writer(Oddities):
 
     def program(self):
         dice, body = self.dice, Block()
-        if dice.chance(12):
+        if dice.chance(12) and not self.has_plain_grid:
             self.declarations.append(f'T.use_swizzle({dice.pick(2, 3, 4)}, order="{dice.pick("row", "column")}")')
-        dice.pick(*[self.pattern] * 6, self.loop, self.loop, self.branch, self.elementwise)(body)
+        self.begin(body)
         self.some(body, 35)
         self.close(body)
         if not any(name.startswith("Out") for name in self.arguments):
             self.pattern(body)
             self.close(body)
+        self.end(body)
         extents = [self.scalar(at.count) if dice.chance(15) else at.count for at in (self.bx, self.by)]
         head = f"with T.Kernel({extents[0]}, {extents[1]}, threads={self.threads}) as (bx, by):"
         if dice.chance(12):
             head = f"with T.Kernel(1, {extents[1]}, {extents[0]}, threads={self.threads}) as (_, by, bx):"
-        if dice.chance(6) and not any("thread_return" in line for line in body.lines):
+        if dice.chance(6) and not self.has_plain_grid and not any("thread_return" in line for line in body.lines):
             head, each_tile, body = f"with T.Kernel(2, threads={self.threads}) as worker:", body, Block()
             body.nest(f"for bx, by in T.Persistent([{extents[0]}, {extents[1]}], 2, worker, group_size=2):", each_tile)
         simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": dice.pick(1, 2)}
-        return self.source(
-            head, body, {"OPTIONS": self.options(), "SIMULATION": simulation, "SKEW": dice.pick(*[0] * 24, 8)}
-        )
+        settings = {"OPTIONS": self.options(), "SIMULATION": simulation, "SKEW": dice.pick(*[0] * 24, 8)}
+        return self.source(head, body, settings | self.settings)
+
+    def begin(self, body):
+        self.dice.pick(*[self.pattern] * 6, self.loop, self.loop, self.branch, self.elementwise)(body)
+
+    def end(self, body):
+        """Adds what must come after all the tile operations."""
 
     def options(self):
         dice = self.dice
@@ -400,6 +409,7 @@ class Writer(Oddities):
 def program(below):
     """A module's source. It defines `main`, and the ARGUMENTS, OPTIONS and SIMULATION with which to run that.
 
-    Its tensors lie SKEW bytes past an aligned address.
+    Its tensors lie SKEW bytes past an aligned address. An argument given as a dict is a view of another. The module may
+    name the only TARGET that it suits, and say that its call MAY_BE_REFUSED since two arguments overlap.
     """
     return Writer(Dice(below)).program()

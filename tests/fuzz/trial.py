@@ -19,6 +19,8 @@ from tilec.compiler import compile_program
 from tilec.runtime.configs import make_options
 from tilec.runtime.targets import parse_target
 
+BY_HAND = "  # by hand"  # ends a line that only orders the roles, which the interpreter runs one after another
+
 # What a remark says beyond its topic.
 DETAILS = {
     "producer": "a producer warp loads",
@@ -38,7 +40,7 @@ DETAILS = {
 
 
 class Outcome(NamedTuple):
-    verdict: str  # "simulated", "ran on the GPU", "compiled", "refused", "unfinished" or "failed"
+    verdict: str  # "simulated", "ran on the GPU", "compiled", "refused", "overlap refused", "unfinished" or "failed"
     reached: frozenset = frozenset()
     kind: str = ""  # of a failure, the same for its like
     detail: str = ""
@@ -49,6 +51,7 @@ def load(source):
     name = f"<random-{hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     module = types.ModuleType("random_program")
+    module.SOURCE = source
     exec(compile(source, name, "exec"), vars(module))
     return module
 
@@ -76,13 +79,31 @@ def inputs(module):
     return [array(*spec) if isinstance(spec, tuple) else spec for spec in module.ARGUMENTS.values()]
 
 
+def _placed(module, starts):
+    """Each argument, and for a tensor that is no view of another, the poisoned allocation around it."""
+    placed = {}
+    for name, x in zip(module.ARGUMENTS, starts, strict=True):
+        if isinstance(x, dict):
+            placed[name] = placed[x["of"]][0][x["first_row"] :], None
+        else:
+            placed[name] = _between_guards(x, module.SKEW) if np.ndim(x) else (x, None)
+    return list(placed.values())
+
+
+def _in_order(module, kernel):
+    """The kernel that the interpreter runs."""
+    if BY_HAND not in module.SOURCE:
+        return kernel
+    return tilec.compile(load(re.sub(rf"\S.*{BY_HAND}", "pass", module.SOURCE)).main, target=kernel.target.name)
+
+
 def compare(module, target):
     """Raises unless both witnesses leave the same bytes in and around every tensor. Returns the kernel."""
     kernel, starts = tilec.compile(module.main, target=target, **module.OPTIONS), inputs(module)
     if "wgmma.mma_async" in kernel.get_ptx():
         assert not (writes := clobbers(kernel.get_sass())), f"ptxas overwrites a running wgmma's registers: {writes}"
-    expected, found = ([_between_guards(x, module.SKEW) if np.ndim(x) else (x, None) for x in starts] for _ in range(2))
-    kernel.interpret(*(value for value, _ in expected))
+    expected, found = _placed(module, starts), _placed(module, starts)
+    _in_order(module, kernel).interpret(*(value for value, _ in expected))
     _run(kernel, *(value for value, _ in found), exact=True, **module.SIMULATION)
     assert not (kernel.last_report and kernel.last_report.warnings), kernel.last_report.warnings
     for name, (right, _), (value, block) in zip(module.ARGUMENTS, expected, found, strict=True):
@@ -96,10 +117,12 @@ def compare(module, target):
 
 def judge(source, target, build=True, is_legal=True):
     """A legal program may only be refused for its size. Any refusal must name a line."""
+    module = None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = load(source)
+            target = getattr(module, "TARGET", target)
             if not build:
                 return Outcome("compiled", reached(translate(module, target).remarks))
             kernel = compare(module, target)
@@ -107,6 +130,8 @@ def judge(source, target, build=True, is_legal=True):
     except Exception as error:
         if isinstance(error, tilec.ResourceError if is_legal else tilec.TilecError) and error.loc and error.loc.text:
             return Outcome("refused")
+        if isinstance(error, tilec.ArgumentError) and getattr(module, "MAY_BE_REFUSED", False):
+            return Outcome("overlap refused")
         frame = traceback.extract_tb(error.__traceback__)[-1]
         kind = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
         return Outcome("failed", kind=kind, detail="".join(traceback.format_exception(error, limit=-6)))
