@@ -68,10 +68,12 @@ def attention(
         require(is_table, "the starts must be two equally long vectors")
         require(attn_mask is None, "packed sequences take no attn_mask", "Use mask_mod.")
         is_shared = key_starts is query_starts
+        query_starts = as_table("query_starts", query_starts)
+        key_starts = query_starts if is_shared else as_table("key_starts", key_starts)
         most_queries = _longest(query_starts, max_query_len)
         most_keys = most_queries if is_shared and max_key_len is None else _longest(key_starts, max_key_len)
-        query_starts = as_table("query_starts", query_starts, q.device)
-        key_starts = query_starts if is_shared else as_table("key_starts", key_starts, q.device)
+        query_starts = query_starts.to(q.device)
+        key_starts = query_starts if is_shared else key_starts.to(q.device)
     else:
         is_unused = key_starts is None and max_query_len is None and max_key_len is None
         require(is_unused, "key_starts, max_query_len and max_key_len go with query_starts")
@@ -143,7 +145,6 @@ def _batched(tensor: Tensor, outer: torch.Size, keeps_one: bool = False) -> Tens
 def _longest(starts: Tensor, given: int | None) -> int:
     """A bound that is too low would leave rows out, so the device checks it, along with the table."""
     if given is None:
-        starts = starts.long()
         return starts.diff(prepend=starts[:1]).max().item()  # type: ignore[return-value]
     require(given >= 0, "max_query_len and max_key_len must not be negative")
     return given

@@ -45,7 +45,7 @@ def _backward_configs(target: Target, variant: Variant, deterministic: bool, lea
 
 
 FORWARD, BACKWARD = Family(attention, _forward_configs, margin=0.1), Family(attention_backward, _backward_configs)
-MENDING = Family(mending, lambda target, variant, is_backward: [{}])
+MENDING = Family(mending, lambda target, variant, is_backward: [{"starts_early": target.has(Feature.TMA)}])
 
 
 def _variant(
@@ -66,7 +66,9 @@ def _dropout(rate: float) -> tuple[int, float]:
 
 
 def _narrowed(query_starts: Tensor | None, key_starts: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(None if starts is None else starts.int().contiguous() for starts in (query_starts, key_starts))
+    return tuple(
+        None if starts is None else starts.int().contiguous().unsqueeze(1) for starts in (query_starts, key_starts)
+    )
 
 
 def _may_be_spoiled(variant: Variant, results: Sequence[Tensor]) -> bool:
@@ -110,7 +112,7 @@ def forward(
         tables = _narrowed(query_starts, key_starts)
         sinks = None if sinks is None else sinks.contiguous()
         settings = seed, scale, *_dropout(rate), window, most_queries
-        FORWARD((variant,), work, *tensors, lse, parts, *tables, sinks, *settings, *captured)
+        FORWARD((variant,), work, *tensors, lse.unsqueeze(3), parts, *tables, sinks, *settings, *captured)
         if _may_be_spoiled(variant, [out]):
             MENDING((variant, False), {}, *tensors, *tables, *settings, most_keys, parts, *captured)
     return out, lse, parts
@@ -120,7 +122,7 @@ def forward(
 def _outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, heads, queries, _width = q.shape
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-    parts = lse.new_empty((batch, heads, planes(sinks is not None), queries))
+    parts = lse.new_empty((batch, heads, queries, planes(sinks is not None)))
     return empty_alike(q, v.shape[3]), lse, parts
 
 
@@ -152,10 +154,10 @@ def backward(
         (q, k, v, out, d_out, *results), sequences, query_starts is not None, False, captured, rate, window, causal,
         align_ends, score_mod, mask_mod,
     )  # fmt: skip
-    stats = parts.new_empty((sequences, q.shape[1], PLANES, max(-(-rows // PADDING), 1) * PADDING))
+    stats = parts.new_empty((sequences, q.shape[1], max(-(-rows // PADDING), 1), PLANES, PADDING))
     cut, gain = _dropout(rate)
     settings = *_narrowed(query_starts, key_starts), seed, scale, cut, gain, window, most_queries, most_keys
-    tensors = q, k, v, out, d_out, *results, stats, parts[:, :, : REST + 1].contiguous(), d_lse.contiguous()
+    tensors = q, k, v, out, d_out, *results, stats, parts[..., : REST + 1].contiguous(), d_lse.contiguous().unsqueeze(3)
     BACKWARD((variant, deterministic, tuple(learned)), {}, *tensors, *settings, *captured, *sums)
     if _may_be_spoiled(variant, results):
         MENDING((variant, True), {}, q, k, v, d_out, *settings, stats, *results, *captured)
@@ -189,7 +191,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[A
     )
     d_sinks = None
     if ctx.needs_input_grad[3]:
-        d_sinks = _product(parts[:, :, SINK_WEIGHT], d_lse - _product(out.float(), d_out).sum(-1)).sum((0, 2))
+        d_sinks = _product(parts[..., SINK_WEIGHT], d_lse - _product(out.float(), d_out).sum(-1)).sum((0, 2))
     by_slot = dict(zip(ctx.learned, sums, strict=True))
     d_captured = [by_slot[slot].to(x.dtype) if slot in by_slot else None for slot, x in enumerate(captured)]
     return d_q, d_k, d_v, d_sinks, d_captured, *[None] * (3 + len(ctx.settings))

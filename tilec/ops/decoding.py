@@ -55,7 +55,7 @@ def decode_attention(
     require(query.shape[0] == page_table.shape[0] == lengths.shape[0], "query, page_table and lengths differ in batch")
     require(key_cache.shape[1] > 0, "a page must hold at least one key")
     scale = query.shape[2] ** -0.5 if scale is None else scale
-    tables = as_table("page_table", page_table, query.device), as_table("lengths", lengths, query.device)
+    tables = as_table("page_table", page_table).to(query.device), as_table("lengths", lengths).to(query.device)
     sinks = checked_sinks(sinks, query.shape[1])
     out, lse = forward(query, key_cache, value_cache, *tables, sinks, scale, checked_window(window))
     return (out, lse) if return_lse else out

@@ -17,11 +17,11 @@ from tilec.ops.tensors import dtype_name, require
 CHECK_STARTS = Family(check_starts, lambda target, dtype: [{}])
 
 
-def as_table(name: str, table: Tensor, device: torch.device) -> Tensor:
+def as_table(name: str, table: Tensor) -> Tensor:
     """In a type that the kernels read, and that wraps no value into range."""
     is_integer = not (table.is_floating_point() or table.is_complex() or table.dtype == torch.bool)
     require(is_integer, f"{name} must hold integers")
-    return table.to(device, torch.int32 if table.dtype == torch.int32 else torch.int64)
+    return table if table.dtype == torch.int32 else table.long()
 
 
 @contextlib.contextmanager
@@ -38,4 +38,4 @@ def refusing_bad_tables() -> Iterator[None]:
 
 def require_starts(starts: Tensor, tokens: int, longest: int) -> None:
     with refusing_bad_tables():
-        CHECK_STARTS((dtype_name(starts),), {}, starts.contiguous(), tokens, longest)
+        CHECK_STARTS((dtype_name(starts),), {}, starts.contiguous().unsqueeze(1), tokens, longest)

@@ -17,6 +17,7 @@ from tilec.ops.kernels.scores import (
     Sequences,
     Variant,
     blocks,
+    column,
     formulas,
     is_kept,
     planes,
@@ -28,15 +29,19 @@ HEADROOM = 8
 _STEEP = 2**27
 
 
-def slope_at(peak: Any, slope: Any) -> Any:
-    """The factor by which a row with this peak multiplies its scores, for weights of 2^(score * slope - level).
+def exponent(score: Any, peak: Any, slope: Any) -> Any:
+    """Of a weight, in one instruction. The rounding of `peak * slope` is common to the row, and cancels."""
+    return T.ieee_fmaf(score, slope, T.ieee_mul(-peak, slope))
 
-    That is one multiply-add, in which the level is `peak * slope`, rounded. The rounding is common to the row, and
-    cancels. From `_STEEP` on it could overflow a weight, but there the next float below the peak has no weight to speak
-    of. So a power of two, which puts the level near 2^32 with no rounding, gives the same softmax.
+
+def slope_at(peak: Any, slope: Any) -> Any:
+    """The slope for a row with this peak.
+
+    From `_STEEP` on, the rounding in `exponent` could overflow a weight. But there the next float below the peak has no
+    weight to speak of. So a power of two, which takes the peak to about 2^32 with no rounding, gives the same softmax.
     """
-    exponent = T.reinterpret(peak, "uint32") & 0x7F800000
-    power = T.reinterpret(T.uint32(2 * 127 + 32 << 23) - exponent, "float32")
+    magnitude = T.reinterpret(peak, "uint32") & 0x7F800000
+    power = T.reinterpret(T.uint32((2 * 127 + 32) << 23) - magnitude, "float32")
     return T.Select(T.abs(peak * slope) < _STEEP, slope, power)
 
 
@@ -52,10 +57,10 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
         K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
         V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
         Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),
-        Lse: T.Tensor((batch, heads, queries), "float32"),
-        Parts: T.Tensor((batch, heads, planes(variant.sinks), queries), "float32"),
-        QueryStarts: T.Tensor((starts,), "int32"),
-        KeyStarts: T.Tensor((starts,), "int32"),
+        Lse: column((batch, heads, queries), "float32"),
+        Parts: T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32"),
+        QueryStarts: column((starts,), "int32"),
+        KeyStarts: column((starts,), "int32"),
         Sinks: T.Tensor((heads,), "float32"),
         Seed: T.Tensor((1,), "int32"),
         scale: T.float32,
@@ -109,7 +114,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                     else:
                         decay[i] = 1.0
                 for i, j in T.Parallel(block_M, block_N):
-                    score[i, j] = T.exp2(T.ieee_fmaf(score[i, j], slope[i], T.ieee_mul(-peak[i], slope[i])))
+                    score[i, j] = T.exp2(exponent(score[i, j], peak[i], slope[i]))
                 T.reduce_sum(score, mass, dim=1)
                 for i in T.Parallel(block_M):
                     total[i] = total[i] * decay[i] + mass[i]
@@ -122,8 +127,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                 T.gemm(weight, v, acc)
 
             for i in T.Parallel(block_M):
-                rounding = T.ieee_fmaf(peak[i], slope[i], T.ieee_mul(-peak[i], slope[i]))
-                rest = T.log2(total[i]) - rounding
+                rest = T.log2(total[i]) - exponent(peak[i], peak[i], slope[i])
                 lse = peak[i] * unit + rest * (1 / LOG2E)
                 decay[i] = (gain if variant.dropout else 1) / total[i] if total[i] != 0 else 0.0
                 if variant.sinks:
@@ -137,11 +141,11 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                     lse = T.max(lse, Sinks[h]) + lesser * (1 / LOG2E)
                 if top + i < at.queries:
                     row = at.first_query + top + i
-                    Lse[at.batch, h, row] = lse
-                    Parts[at.batch, h, PEAK, row] = peak[i]
-                    Parts[at.batch, h, REST, row] = rest
+                    Lse[at.batch, h, row, 0] = lse
+                    Parts[at.batch, h, row, PEAK] = peak[i]
+                    Parts[at.batch, h, row, REST] = rest
                     if variant.sinks:
-                        Parts[at.batch, h, SINK_WEIGHT, row] = sink_weight
+                        Parts[at.batch, h, row, SINK_WEIGHT] = sink_weight
             for i, j in T.Parallel(block_M, value_dim):
                 if not variant.packed or top + i < at.queries:  # the rows after a packed sequence are the next one's
                     Out[at.batch, h, at.first_query + top + i, j] = acc[i, j] * decay[i]

@@ -9,7 +9,19 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.scores import LOG2E, PEAK, REST, Sequences, Variant, blocks, formulas, planes, strided, tiles
+from tilec.ops.kernels.scores import (
+    LOG2E,
+    PEAK,
+    REST,
+    Sequences,
+    Variant,
+    blocks,
+    column,
+    formulas,
+    planes,
+    strided,
+    tiles,
+)
 from tilec.ops.kernels.weights import (
     DELTA,
     GROUP,
@@ -49,7 +61,7 @@ def attention_backward(
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
-    padded = T.dynamic("pads") * PADDING
+    pads = T.dynamic("pads")
     width = math.lcm(block_keys, block_queries)
     gradients = captured_types([("float32", variant.captured[slot][1]) for slot in learned], "gradient")
     # With fewer than 16 keys for each warp, the weights' rows lie across warps, and pass through shared memory.
@@ -65,11 +77,11 @@ def attention_backward(
         dQ: strided(variant, "d_q", (batch, heads, queries, variant.dim)),
         dK: strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
         dV: strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
-        Stats: T.Tensor((sequences, heads, PLANES, padded), "float32"),
-        Parts: T.Tensor((batch, heads, planes(variant.sinks), queries), "float32"),
-        dLse: T.Tensor((batch, heads, queries), "float32"),
-        QueryStarts: T.Tensor((starts,), "int32"),
-        KeyStarts: T.Tensor((starts,), "int32"),
+        Stats: T.Tensor((sequences, heads, pads, PLANES, PADDING), "float32"),
+        Parts: T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32"),
+        dLse: column((batch, heads, queries), "float32"),
+        QueryStarts: column((starts,), "int32"),
+        KeyStarts: column((starts,), "int32"),
         Seed: T.Tensor((1,), "int32"),
         scale: T.float32,
         cut: T.uint32,
@@ -81,6 +93,7 @@ def attention_backward(
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)
+        padded = pads * PADDING
         mods = formulas(variant, Captured)
         kept_gain = gain if variant.dropout else 1
         Sums = T.alloc_global((sequences, heads, 0 if deterministic else padded // BAND, BAND * dim), "float32")
@@ -90,36 +103,36 @@ def attention_backward(
             return Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
 
         with blocks(variant, tiles(padded, GROUP), heads, sequences, threads=128) as (tile, h, n):
-            product, is_set = (T.alloc_fragment((GROUP, value_dim), "float32") for _ in range(2))
-            row_sum, has_gradient, shift = (T.alloc_fragment((GROUP,), "float32") for _ in range(3))
-            largest_shift = T.alloc_fragment((1,), "float32")
+            product, size = (T.alloc_fragment((GROUP, value_dim), "float32") for _ in range(2))
+            row_sum, row_size = (T.alloc_shared((GROUP,), "float32") for _ in range(2))
             at, top = sequence(n), tile * GROUP
+            lane = T.get_thread_binding()  # the first warp has one for each row
+            row = at.first_query + top + lane % GROUP
+            peak = Parts[at.batch, h, row, PEAK]
+            rest = Parts[at.batch, h, row, REST]
+            d_lse = dLse[at.batch, h, row, 0]
             for i, j in T.Parallel(GROUP, value_dim):
                 element = at.batch, h, at.first_query + top + i, j
-                product[i, j] = T.float32(Out[element]) * dOut[element]
-                is_set[i, j] = T.Select(dOut[element] != 0, 1.0, 0.0)
+                product[i, j] = T.ieee_mul(T.float32(Out[element]), T.float32(dOut[element]))
+                size[i, j] = T.abs(T.float32(dOut[element]))
             T.reduce_sum(product, row_sum, dim=1)
-            T.reduce_max(is_set, has_gradient, dim=1)
-            for i in T.Parallel(GROUP):
-                row = at.first_query + top + i
-                peak = Parts[at.batch, h, PEAK, row]
-                rest = Parts[at.batch, h, REST, row]
-                d_lse = dLse[at.batch, h, row]
+            T.reduce_sum(size, row_size, dim=1)
+            if lane < GROUP:
                 # A row that nothing depends on is padding, whatever it holds.
-                is_used = (
-                    top + i < at.queries and rest != -T.infinity("float32") and (has_gradient[i] > 0 or d_lse != 0)
-                )
+                has_gradient = row_size[lane] != 0 or d_lse != 0
+                is_used = top + lane < at.queries and rest != -T.infinity("float32") and has_gradient
                 level = peak * (variant.unit(scale) * LOG2E)
                 is_coarse = is_used and T.abs(level) >= _COARSE
-                shift[i] = peak if is_coarse else 0.0
                 offset = rest if is_coarse else level + rest
-                Stats[n, h, OFFSET, top + i] = offset if is_used else T.infinity("float32")
-                Stats[n, h, DELTA, top + i] = (row_sum[i] - d_lse) / kept_gain if is_used else 0.0
-                Stats[n, h, SHIFT, top + i] = shift[i]
-                Stats[n, h, PRODUCT, top + i] = row_sum[i] / kept_gain if is_used else 0.0
-            T.reduce_absmax(shift, largest_shift, dim=0)
-            for i in T.Parallel(GROUP):
-                Stats[n, h, SHIFTED, top + i] = largest_shift[0]
+                values = {
+                    OFFSET: offset if is_used else T.infinity("float32"),
+                    DELTA: (row_sum[lane] - d_lse) / kept_gain if is_used else 0.0,
+                    SHIFT: peak if is_coarse else 0.0,
+                    PRODUCT: row_sum[lane] / kept_gain if is_used else 0.0,
+                    SHIFTED: T.any_sync(is_coarse),
+                }
+                for plane, value in values.items():
+                    Stats[n, h, top // PADDING, plane, top % PADDING + lane] = value
             if not deterministic:
                 T.clear(Sums[n, h, top // BAND : (top + GROUP) // BAND, :])
 
@@ -145,7 +158,7 @@ def attention_backward(
                     top = step * block_queries
                     scores = Tile(variant, at, h, stats, lambda i, j: (j, top + j, left + i), scale, mods, Seed, cut)
                     T.copy(Q[at.batch, h, at.first_query + top, 0], q)
-                    T.copy(Stats[n, h, 0, top], stats)
+                    T.copy(Stats[n, h, top // PADDING, 0, top % PADDING], stats)
                     T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
                     T.gemm(k, q, weight, transpose_B=True, clear_accum=True)
                     T.gemm(v, d_out, d_weight, transpose_B=True, clear_accum=True)
@@ -186,7 +199,7 @@ def attention_backward(
                 start, stop = at.keys_of(top, block_rows)
                 T.copy(Q[at.batch, h, at.first_query + top, 0], q)
                 T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
-                T.copy(Stats[n, h, 0, top], stats)
+                T.copy(Stats[n, h, top // PADDING, 0, top % PADDING], stats)
                 T.clear(d_q)
                 for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
                     left = step * block_queries

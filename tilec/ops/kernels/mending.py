@@ -12,7 +12,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.scores import PEAK, REST, Sequences, Variant, blocks, formulas, planes, strided, tiles
+from tilec.ops.kernels.scores import PEAK, REST, Sequences, Variant, blocks, column, formulas, planes, strided, tiles
 from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, slope, weigh
 
 SPAN = 1024  # rows for a block
@@ -35,13 +35,13 @@ def _flag(condition: Any) -> Any:
 def _is_spoiled(Result: Any, corner: Any, rows: Any, span: int, step: int, by_column: bool) -> Any:
     """Looks at every `step`-th of `span` rows, and perhaps at their first column. Only the first `rows` count."""
     batch, h, first = corner
-    found = T.alloc_var("bool", False)
+    size = T.alloc_var("float32", 0.0)  # a sum, and no chain of tests, so that all the loads are in flight together
     for i, j in T.Parallel(span // step, T.align_up(Result.shape[3], 32)):
-        found = found | (_is_bad(Result[batch, h, first + i * step, j]) & (i * step < rows))
+        size += T.Select(i * step < rows, T.float32(Result[batch, h, first + i * step, j]), 0.0)
     if by_column:
         for i in T.Parallel(span):
-            found = found | (_is_bad(Result[batch, h, first + i, 0]) & (i < rows))
-    return T.syncthreads_or(found) != 0
+            size += T.Select(i < rows, T.float32(Result[batch, h, first + i, 0]), 0.0)
+    return T.syncthreads_or(_is_bad(size)) != 0
 
 
 @T.macro
@@ -69,16 +69,19 @@ def _is_lost(acc: Any) -> Any:
     return T.syncthreads_or(has_finite) == 0
 
 
-def mending(variant: Variant, is_backward: bool) -> Any:
-    """Before the captured tensors comes `Parts`; or for the backward pass `Stats`, dQ, dK and dV."""
+def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> Any:
+    """Before the captured tensors comes `Parts`; or for the backward pass `Stats`, dQ, dK and dV.
+
+    With `starts_early` these are dependent launches, which hides most of their time.
+    """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
-    own = [T.Tensor((batch, heads, planes(variant.sinks), queries), "float32")]
+    own = [T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32")]
     if is_backward:
         own = [
-            T.Tensor((sequences, heads, PLANES, T.dynamic("pads") * PADDING), "float32"),
+            T.Tensor((sequences, heads, T.dynamic("pads"), PLANES, PADDING), "float32"),
             strided(variant, "d_q", (batch, heads, queries, variant.dim)),
             strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
             strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
@@ -90,8 +93,8 @@ def mending(variant: Variant, is_backward: bool) -> Any:
         K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
         V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
         Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),  # or its gradient
-        QueryStarts: T.Tensor((starts,), "int32"),
-        KeyStarts: T.Tensor((starts,), "int32"),
+        QueryStarts: column((starts,), "int32"),
+        KeyStarts: column((starts,), "int32"),
         Seed: T.Tensor((1,), "int32"),
         scale: T.float32,
         cut: T.uint32,
@@ -119,6 +122,9 @@ def mending(variant: Variant, is_backward: bool) -> Any:
                 operand = {"out": v, "d_q": k, "d_k": q, "d_v": d_out}[name]
                 acc = T.alloc_fragment(operand.shape, "float32")
 
+                if starts_early:
+                    T.pdl_trigger()
+                    T.pdl_sync()
                 at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
                 first, length = (at.first_key, at.keys) if by_key else (at.first_query, at.queries)
                 begin = span * SPAN
@@ -145,12 +151,12 @@ def mending(variant: Variant, is_backward: bool) -> Any:
                                 T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
                             if is_backward:
                                 T.copy(Out[at.batch, h, at.first_query + top, 0], d_out)
-                                T.copy(Rows[n, h, 0, top], stats)
+                                T.copy(Rows[n, h, top // PADDING, 0, top % PADDING], stats)
                             else:
                                 for i in T.Parallel(SIDE):
-                                    rest = Rows[at.batch, h, REST, at.first_query + top + i]
+                                    rest = Rows[at.batch, h, at.first_query + top + i, REST]
                                     stats[OFFSET, i] = T.infinity("float32") if rest == -T.infinity("float32") else rest
-                                    stats[SHIFT, i] = Rows[at.batch, h, PEAK, at.first_query + top + i]
+                                    stats[SHIFT, i] = Rows[at.batch, h, at.first_query + top + i, PEAK]
                             T.gemm(q, k, weight, transpose_B=True, clear_accum=True)
                             if has_slopes and variant.score_mod:
                                 T.copy(weight, raw)

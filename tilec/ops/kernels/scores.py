@@ -72,6 +72,11 @@ def strided(variant: Variant, name: str, shape: Sequence[Any]) -> Any:
     return T.StridedTensor(shape, (*strides, 1), variant.dtype)
 
 
+def column(shape: Sequence[Any], dtype: str) -> Any:
+    """With a last dimension of 1. A kernel is built again for each alignment that the length of its rows has."""
+    return T.Tensor((*shape, 1), dtype)
+
+
 @contextlib.contextmanager
 def blocks(variant: Variant, *extents: Any, threads: int) -> Iterator[Any]:
     """`T.Kernel`, with the grid folded onto x where another axis could not hold it."""
@@ -89,9 +94,9 @@ class Sequences:
     def __init__(self, variant: Variant, n: Any, Starts: Sequence[Any], lengths: Sequence[Any], window: Any) -> None:
         self._variant, self._window, self.n = variant, window, n
         self.batch = 0 if variant.packed else n
-        self.first_query, self.first_key = (starts[n] if variant.packed else 0 for starts in Starts)
+        self.first_query, self.first_key = (starts[n, 0] if variant.packed else 0 for starts in Starts)
         if variant.packed:
-            lengths = [starts[n + 1] - starts[n] for starts in Starts]
+            lengths = [starts[n + 1, 0] - starts[n, 0] for starts in Starts]
         self.queries, self.keys = lengths
         self._shift = self.keys - self.queries if variant.align_ends else 0
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tilec.language as T
+from tilec.ops.kernels.scores import column
 
 _THREADS = 128
 BAD_ORDER = "query_starts and key_starts must not decrease, and must lie between 0 and the number of tokens"
@@ -16,12 +17,12 @@ def check_starts(dtype: str) -> Any:
     count = T.dynamic("count")
 
     @T.prim_func
-    def check_starts_kernel(Starts: T.Tensor((count,), dtype), tokens: T.int32, longest: T.int32) -> None:
+    def check_starts_kernel(Starts: column((count,), dtype), tokens: T.int32, longest: T.int32) -> None:
         with T.Kernel(T.ceildiv(count, _THREADS), threads=_THREADS) as block:
             n = block * _THREADS + T.get_thread_binding()
             if n < count:
-                start = Starts[T.max(n - 1, 0)]
-                end = Starts[n]
+                start = Starts[T.max(n - 1, 0), 0]
+                end = Starts[n, 0]
                 T.device_assert(0 <= start <= end <= tokens, BAD_ORDER)
                 T.device_assert(end - start <= longest, BAD_BOUND)
 
