@@ -101,7 +101,7 @@ def attention(
         # The kernel would otherwise take the largest score before scaling, and fold the scale into other factors.
         score_mod = _unchanged
     captured: list[Tensor] = []
-    score_text, mask_text = record(score_mod, 1, 4, captured), record(mask_mod, 0, 4, captured)
+    score_text, mask_text = record(score_mod, 1, 4, captured, q.device), record(mask_mod, 0, 4, captured, q.device)
     seed = _seed(q) if dropout_p else None
     out, lse, _ = attention_op.forward(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,

@@ -11,10 +11,11 @@ from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.attention import attention
 from tilec.ops.kernels.attention_backward import attention_backward
 from tilec.ops.kernels.mending import mending
-from tilec.ops.kernels.scores import REST, SINK_WEIGHT, WHOLE, Variant, planes
+from tilec.ops.kernels.scores import LONGEST, REST, SINK_WEIGHT, WHOLE, Variant, planes
 from tilec.ops.kernels.weights import PADDING, PLANES
 from tilec.ops.tables import require_starts
 from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, with_whole_rows
+from tilec.ops.transforms import refuse_tangents
 
 
 def _forward_configs(target: Target, variant: Variant) -> list[Config]:
@@ -53,10 +54,13 @@ def _variant(
     window: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
 ) -> Variant:  # fmt: skip
     q, k, v = tensors[:3]
+    require(
+        max(sequences, *q.shape, *k.shape) <= LONGEST, "attention takes at most 2^29 sequences, heads and positions"
+    )
     return Variant(
         q.shape[1], k.shape[1], q.shape[3], v.shape[3], dtype_name(q), causal, window > 0, align_ends, packed,
         not packed and k.shape[2] % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured),
-        is_vast(tensors, q.shape[1], sequences),
+        is_vast((*tensors, *captured), q.shape[1], sequences),
     )  # fmt: skip
 
 
@@ -151,7 +155,7 @@ def backward(
     q, k, v, out, d_out = map(with_whole_rows, (q, k, v, out, d_out))
     results, sums = gradients[:3], gradients[3:]
     variant = _variant(
-        (q, k, v, out, d_out, *results), sequences, query_starts is not None, False, captured, rate, window, causal,
+        (q, k, v, out, d_out, *gradients), sequences, query_starts is not None, False, captured, rate, window, causal,
         align_ends, score_mod, mask_mod,
     )  # fmt: skip
     stats = parts.new_empty((sequences, q.shape[1], max(-(-rows // PADDING), 1), PLANES, PADDING))
@@ -203,3 +207,5 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 forward.register_autograd(_differentiate, setup_context=_remember)
+refuse_tangents(forward)
+refuse_tangents(backward)

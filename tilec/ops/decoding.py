@@ -12,6 +12,7 @@ from tilec.ops.kernels.decode import decode
 from tilec.ops.kernels.scores import Variant
 from tilec.ops.tables import as_table, refusing_bad_tables
 from tilec.ops.tensors import autocast, dtype_name, is_vast, require, require_halves, require_tensors, with_whole_rows
+from tilec.ops.transforms import refuse_tangents
 
 _BLOCKS_PER_SM = 2
 _FEWEST_KEYS = 256  # for one block
@@ -85,3 +86,6 @@ def forward(
 @forward.register_fake
 def _outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:2], v.shape[3])), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+refuse_tangents(forward)

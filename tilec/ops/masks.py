@@ -38,7 +38,7 @@ def causal_diagonal(mask: Tensor, queries: int, keys: int) -> int | None:
 
 
 def and_mask(mask: Tensor, mask_mod: Callable[..., Any] | None, *place: Any) -> Any:
-    return _element(mask, place) if mask_mod is None else mask_mod(*place) & _element(mask, place)
+    return _element(mask, place) if mask_mod is None else _element(mask, place).logical_and(mask_mod(*place))
 
 
 def plus_mask(mask: Tensor, score_mod: Callable[..., Any] | None, score: Any, *place: Any) -> Any:

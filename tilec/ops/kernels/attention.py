@@ -68,7 +68,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
         gain: T.float32,
         window: T.int32,
         longest: T.int32,
-        *Captured: captured_types(variant.captured),
+        *Captured: captured_types(variant.captured, size_type=variant.size_type),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, sequences = (longest, starts - 1) if variant.packed else (queries, batch)

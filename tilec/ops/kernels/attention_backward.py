@@ -63,7 +63,9 @@ def attention_backward(
     sequences = starts - 1 if variant.packed else batch
     pads = T.dynamic("pads")
     width = math.lcm(block_keys, block_queries)
-    gradients = captured_types([("float32", variant.captured[slot][1]) for slot in learned], "gradient")
+    gradients = captured_types(
+        [("float32", variant.captured[slot][1]) for slot in learned], "gradient", variant.size_type
+    )
     # With fewer than 16 keys for each warp, the weights' rows lie across warps, and pass through shared memory.
     allocate_operand = T.alloc_fragment if 2 * block_keys >= threads else T.alloc_shared
 
@@ -89,7 +91,7 @@ def attention_backward(
         window: T.int32,
         most_queries: T.int32,
         most_keys: T.int32,
-        *Captured: (*captured_types(variant.captured), *gradients),
+        *Captured: (*captured_types(variant.captured, size_type=variant.size_type), *gradients),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)

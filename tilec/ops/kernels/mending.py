@@ -102,7 +102,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
         window: T.int32,
         most_queries: T.int32,
         most_keys: T.int32,
-        *Rest: (*own, *captured_types(variant.captured)),
+        *Rest: (*own, *captured_types(variant.captured, size_type=variant.size_type)),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True, "tilec.tcgen05": False, "tilec.wgmma": False})
         Rows, *Gradients = Rest[: len(own)]

@@ -19,8 +19,6 @@ LOWEST = -3.4028234663852886e38  # of float32. A first peak that is finite lets 
 # The planes of `Parts`, which is each row's log-sum-exp in a form that keeps its precision at any size: a weight is
 # 2^((score - PEAK) * unit * LOG2E - REST). Only a call with sinks has the last.
 PEAK, REST, SINK_WEIGHT = range(3)
-# The hardware's tanh is off by 2^-11, which a cap of 50 would turn into 2% of a weight.
-_FUNCTIONS = {"tanh": lambda x: 1 - 2 / (T.exp(2 * T.float32(x)) + 1)}
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,10 @@ class Variant:
     mask_mod: str = ""
     captured: tuple[tuple[str, int], ...] = ()
     vast: bool = False  # a stride needs 64 bits, or the heads or the sequences are too many for a grid's y or z
+
+    @property
+    def size_type(self) -> str:
+        return "int64" if self.vast else "int32"
 
     def unit(self, scale: Any) -> Any:
         """Of what a tile of scores holds. Without a score_mod they stay unscaled until the exponential."""
@@ -67,8 +69,7 @@ def tiles(length: Any, block: int) -> Any:
 
 def strided(variant: Variant, name: str, shape: Sequence[Any]) -> Any:
     """A tensor whose last dimension is contiguous."""
-    width = "int64" if variant.vast else "int32"
-    strides = [T.dynamic(f"{name}_stride_{dim}", width) for dim in range(len(shape) - 1)]
+    strides = [T.dynamic(f"{name}_stride_{dim}", variant.size_type) for dim in range(len(shape) - 1)]
     return T.StridedTensor(shape, (*strides, 1), variant.dtype)
 
 
@@ -132,7 +133,7 @@ class Sequences:
 
 
 def formulas(variant: Variant, Captured: Sequence[Any]) -> tuple[Formula, Formula]:
-    return Formula(variant.score_mod, Captured, _FUNCTIONS), Formula(variant.mask_mod, Captured)
+    return Formula(variant.score_mod, Captured, is_score=True), Formula(variant.mask_mod, Captured)
 
 
 def is_kept(seed: Any, cut: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
