@@ -125,9 +125,14 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
     """The quotient, rounded up."""
     if any(to_expr(value).dtype.is_float for value in (lhs, rhs)):
         raise error(f"T.ceildiv needs integers, not `{lhs!r}` and `{rhs!r}`")
-    if _are_ints(lhs, rhs) or to_expr(rhs).hi < 0:
+    if _are_ints(lhs, rhs):
         return -floordiv(-lhs, rhs)
-    return floordiv(lhs + (rhs - 1), rhs)
+    dividend, divisor = to_expr(lhs), to_expr(rhs)
+    is_index = not dividend.reads_memory and "uint" not in (dividend.dtype.kind, divisor.dtype.kind)
+    if is_index and divisor.lo >= 0:  # this form keeps what is known of an index's range
+        return floordiv(lhs + (rhs - 1), rhs)
+    quotient = to_expr(floordiv(lhs, rhs))
+    return Scalar(quotient + ir.cast(to_expr(floormod(lhs, rhs) != 0), quotient.dtype))
 
 
 cdiv = ceildiv

@@ -76,6 +76,7 @@ class Storage:
         self.initial: list[Value] = []
         self.bits: list[int] = []
         self.constants: set[int] = set()
+        self.factors: dict[int, list[int]] = {}  # for the slot of a product that ptxas may fuse, those of its factors
         self.special: dict[str, int] = {}
         self.shared_addresses: list[int] = []  # slots to which each block adds its rank
         self.sizes = {"param": 0, "local": 0, "shared": SHARED_START}

@@ -1,4 +1,4 @@
-"""Floating-point arithmetic and comparisons. Approximate instructions give the correctly rounded result."""
+"""Floating-point arithmetic and comparisons."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from tilec.sim.decode import Op, lanewise, translates
+from tilec.sim.approximations import APPROXIMATIONS, reciprocal
+from tilec.sim.decode import Op, lanewise, reader, translates
 from tilec.sim.formats import F32, F64, FORMATS, larger, round_directed, round_to_odd, smaller, two_sum
 from tilec.sim.instructions.integer import LOGIC, ORDERINGS, combine_predicates, integer_ordering
 from tilec.sim.lanes import UNSIGNED, WARP, Array, mask_of, spread
 from tilec.sim.machine import Step, Strand
+from tilec.sim.races import mention
 from tilec.sim.syntax import TYPE_BITS
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
+_HARMLESS_ERROR = 2.0**-10
 _Function = Callable[..., Any]
 
 # Operations with one rounding. The same spelling serves arrays and fractions.
@@ -30,14 +33,6 @@ _EXACT: dict[str, _Function] = {
     "fma": lambda a, b, c: a * b + c,
     "rcp": lambda a: 1 / a,
     "sqrt": np.sqrt,
-}
-_APPROXIMATE: dict[str, _Function] = {
-    "ex2": np.exp2,
-    "lg2": np.log2,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "rsqrt": lambda a: 1 / np.sqrt(a),
 }
 
 
@@ -122,14 +117,20 @@ def _exact64(name: str, mode: str) -> _Function:
 def _arithmetic(op: Op) -> Step:
     if len(op.types) == 2:
         return _mixed_precision(op)
+    if op.name in ("add", "sub", "mul") and op.modifiers in ([], ["ftz"]):
+        return _fusable(op)
+    return _rounded(op)
+
+
+def _rounded(op: Op) -> Step:
     (kind,), name, mode = op.types, op.name.replace("mad", "fma"), op.take(*ROUNDINGS) or "rn"
     function, inputs, approximate = _EXACT[name], op.types * (len(op.operands) - 1), op.take("approx", "full")
     if kind == "f64" and approximate:
         return _upper_word(op, function)
     if kind == "f64":
         return lanewise(op, function if mode == "rn" and name != "fma" else _exact64(name, mode), inputs, kind)
-    if name == "div" and approximate == "approx":  # a times 1 / b, and that flushes to zero for a huge b
-        return _in_float64(op, lambda a, b: np.where(np.abs(b) > 2.0**126, a * (0 * np.sign(b)), a / b))
+    if approximate:
+        return _quotient(op, is_full_range=approximate == "full") if name == "div" else _approximate(op)
     if kind == "f32" and mode == "rn" and op.modifiers in ([], ["ftz"]):
         return _in_float32(op, _fma32 if name == "fma" else function)
     sums: dict[str, _Function] = {
@@ -138,6 +139,51 @@ def _arithmetic(op: Op) -> Step:
         "fma": lambda a, b, c: _sum(a * b, c, mode),
     }
     return _in_float64(op, sums.get(name, function), mode)
+
+
+def _fusable(op: Op) -> Step:
+    """An instruction that names no rounding. ptxas may fuse such a product into such a sum, and nearly always does."""
+    (kind,), flush, storage = op.types, "ftz" in op.modifiers, op.storage
+    apart, bits = _rounded(op), TYPE_BITS[kind]
+    readers = [reader(op, operand, f"b{bits}") for operand in op.operands[1:]]
+    d = op.written[0]
+    if op.name == "mul":
+        kept = storage.factors.setdefault(d, [storage.slot((d, n, "factor"), bits) for n in range(2)])
+        op.written += kept
+
+        def keep_factors(strand: Strand) -> None:
+            for slot, read in zip(kept, readers, strict=True):
+                strand.registers[slot] = np.resize(read(strand.registers), WARP)
+            apart(strand)
+
+        return keep_factors
+    slots = [op.source(operand, kind) for operand in op.operands[1:]]
+    at = next((n for n, slot in enumerate(slots) if slot in storage.factors), None)
+    if at is None:
+        return apart
+    form, decode, signs = FORMATS[kind.removesuffix("x2")], _decoder(kind, flush), (1, -1 if op.name == "sub" else 1)
+    fma = _exact64("fma", "rn") if kind == "f64" else lambda a, b, c: _sum(a * b, c, "rn")
+
+    def fuse(strand: Strand) -> None:
+        registers = strand.registers
+        a, b = (decode(spread(registers[slot], bits)) for slot in storage.factors[slots[at]])
+        terms = [decode(read(registers)) for read in readers]
+        apart(strand)
+        plain = decode(spread(registers[d], bits))
+        is_product = form.round(a * b) == terms[at]  # unless the register has since been given something else
+        total = np.where(is_product, fma(signs[at] * a, b, signs[1 - at] * terms[1 - at]), plain)
+        registers[d] = form.encode(form.flush(total) if flush else total).ravel().view(UNSIGNED[bits])
+        differs = np.abs(total - plain) > np.maximum(np.abs(plain), _HARMLESS_ERROR)
+        if mask_of(differs.reshape(WARP, -1).any(axis=1)) & strand.mask:
+            lead = "a product cancels, so the result depends on whether ptxas fuses it (build with --fmad=false), in"
+            strand.warp.launch.warnings.setdefault(op.instruction, " ".join(mention(lead, op.instruction)))
+
+    return fuse
+
+
+def _quotient(op: Op, is_full_range: bool) -> Step:
+    """a times 1 / b. Only div.full scales a huge b, whose reciprocal is otherwise flushed to zero."""
+    return _in_float64(op, lambda a, b: a * (reciprocal(b) if is_full_range else F32.flush(reciprocal(b))))
 
 
 def _mixed_precision(op: Op) -> Step:
@@ -171,15 +217,15 @@ def _upper_word(op: Op, function: _Function) -> Step:
     return lanewise(op, seed, ["b64"], "b64")
 
 
-@translates(*_APPROXIMATE, floats=True)
-def _transcendental(op: Op) -> Step:
+@translates("ex2", "lg2", "sin", "cos", "tanh", "rsqrt", floats=True)
+def _approximate(op: Op) -> Step:
     op.ignore("approx")
-    function = _APPROXIMATE[op.name]
-    if op.types == ["f64"]:
-        return _upper_word(op, function)
-    if op.types == ["f32"]:
-        return _in_float32(op, lambda a: function(a.astype(np.float64)).astype(np.float32))
-    return _in_float64(op, function)
+    if op.types == ["f64"] and op.name == "rsqrt":
+        return _upper_word(op, lambda a: 1 / np.sqrt(a))
+    function, form = APPROXIMATIONS[op.name], FORMATS[op.types[0].removesuffix("x2")]
+    if form is F32:
+        return _in_float32(op, lambda a: function(a.astype(np.float64), form).astype(np.float32))
+    return _in_float64(op, lambda a: function(a, form))
 
 
 @translates("min", "max", floats=True)
