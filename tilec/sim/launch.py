@@ -105,6 +105,7 @@ def run_ptx(
             show(blocks_done)
 
         scheduler.run(launch, tick, cooperative)
+    launch.discard()
     report = _report(launch)
     if report.warnings:
         more = f" (and {len(report.warnings) - 1} more in the report)" if report.warnings[1:] else ""

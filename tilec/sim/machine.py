@@ -15,11 +15,13 @@ import numpy as np
 from tilec.sim.barriers import MBarrier, Meeting
 from tilec.sim.clocks import PREVIOUS_KERNEL, Timeline, WarpClock
 from tilec.sim.faults import ExitError, ProtocolError
+from tilec.sim.global_races import History
 from tilec.sim.lanes import ALL_LANES, LANES, WARP, Array, Value, collapse, name_lanes
 from tilec.sim.memory import POISON, RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span, round_up
 from tilec.sim.patterns import LINE
 from tilec.sim.queues import Work
 from tilec.sim.races import Shadow, mention
+from tilec.sim.releases import Exchange, Released
 from tilec.sim.report import Form, Traffic
 from tilec.sim.syntax import Instruction
 from tilec.sim.tmem import TensorMemory
@@ -75,6 +77,21 @@ class Launch:
     traffic: defaultdict[Instruction, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     warnings: dict[Instruction, str] = field(default_factory=dict)
     forms: set[Form] = field(default_factory=set)
+    released: Released = field(default_factory=dict)
+    _histories: dict[Memory, History | None] = field(default_factory=dict)
+
+    def history(self, memory: Memory) -> History | None:
+        if not memory.address:
+            return None
+        if memory not in self._histories:
+            watched = self.checks and any(span.writable for span in memory.spans)
+            self._histories[memory] = History(memory.end <= _LARGEST_SHADOWED_ARRAY) if watched else None
+        return self._histories[memory]
+
+    def discard(self) -> None:
+        """Frees the accesses now, since the cycles among these objects would keep them for long."""
+        self._histories.clear()
+        self.released.clear()
 
     def count(self, instruction: Instruction, access: Access) -> None:
         memory = access.memory
@@ -91,7 +108,7 @@ def unflatten(index: Any, extents: Dim3) -> tuple[Any, Any, Any]:
 
 
 class Cluster:
-    """Blocks that run together. Races are looked for within a cluster."""
+    """Blocks that run together, and share a clock."""
 
     def __init__(self, launch: Launch, index: Dim3) -> None:
         self.launch, self.index = launch, index
@@ -99,6 +116,7 @@ class Cluster:
         self.timeline = Timeline(size * -(-prod(launch.block) // WARP), size)
         self.in_flight: dict[Work, None] = {}
         self.released: dict[tuple[Memory, int], Array] = {}  # clocks left at addresses by releasing stores
+        self.exchange = Exchange(launch.released)  # the same, with other clusters
         self.meeting: Meeting | None = None
         self._shadows: dict[Memory, Shadow | None] = {}
         self.blocks = [Block(self, rank) for rank in range(size)]
@@ -124,6 +142,7 @@ class Cluster:
     def discard(self) -> None:
         """Frees the large tables now, since the cycles among these objects would keep them for long."""
         self._shadows.clear()
+        del self.exchange
         self.in_flight.clear()
         for block in self.blocks:
             block.drop_units()
@@ -202,7 +221,8 @@ class Warp(_HasUnits):
         self.clock = WarpClock(block.cluster.timeline, index_in_cluster)
         self.unawaited: dict[object, Instruction] = {}  # asynchronous work that this warp has yet to wait for
         self.idle_waits: dict[object, Instruction] = {}  # by mbarrier: its last wait, if no new phase had ended
-        self.has_fenced = False  # after a memory fence, every atomic releases
+        self.has_fenced = False  # after a memory fence, every atomic releases within the cluster
+        self.has_polled = False  # if so, its compare-and-swap loops are taken to begin with an atomic load
         kernel = self.launch.kernel
         registers = kernel.registers.initial.copy()
         for name, slot in kernel.registers.special.items():
@@ -213,7 +233,11 @@ class Warp(_HasUnits):
 
     def __str__(self) -> str:
         several = len(self.block.cluster.blocks) > 1
-        return f"warp {self.index} of {self.block}" if several else f"warp {self.index}"
+        return self.full_name if several else f"warp {self.index}"
+
+    @cached_property
+    def full_name(self) -> str:
+        return f"warp {self.index} of {self.block}"
 
     def with_exited(self, mask: int) -> int:
         """All the live lanes stand for the whole warp."""

@@ -60,6 +60,15 @@ class Pattern:
         return masks[group]
 
     @cached_property
+    def lines(self) -> list[tuple[int, int]]:
+        """The offset of each line that is touched, and a mask of those of its bytes that are."""
+        masks: dict[int, int] = {}
+        piece = (1 << self.size) - 1
+        for offset in self.offsets.tolist():
+            masks[offset & -LINE] = masks.get(offset & -LINE, 0) | piece << offset % LINE
+        return list(masks.items())
+
+    @cached_property
     def overlaps(self) -> bool:
         return len(set(self.units.tolist())) < len(self.units)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilec.sim.decode import SCOPES, Op, dtype_of, translates
+from tilec.sim.decode import Op, dtype_of, translates
 from tilec.sim.formats import FORMATS, larger, smaller
-from tilec.sim.instructions.loads import acquire_from, locator, observe, poll, release_to, unpacker
+from tilec.sim.instructions.loads import acquire_from, locator, observe, poll, release_to, take_ordering, unpacker
 from tilec.sim.lanes import LANES, UNSIGNED, WARP, Array, indices_of
 from tilec.sim.machine import Step, Strand, Wait
 from tilec.sim.memory import PIECES, Access, as_pieces, gather_lanes, locate
@@ -64,16 +64,18 @@ def _turns(pattern: Pattern) -> list[Array]:
 @translates("atom", "red")
 def _atomic(op: Op) -> Step:
     (kind,), operation, space, instruction = op.types, op.take(*OPERATIONS), op.space(), op.instruction
-    releases = op.take("relaxed", "acquire", "release", "acq_rel") in ("release", "acq_rel")
-    op.ignore(*SCOPES, "noftz", "v2", "v4", "v8")
+    ordering = take_ordering(op)
+    assert ordering is not None
+    op.ignore("noftz", "v2", "v4", "v8")
     op.ignore_cache_hints()
     returns, bits = op.name == "atom", TYPE_BITS[kind]
+    as_read = ordering if returns else ordering._replace(leaves_cluster=False)  # `red` learns nothing
     address, *values = op.operands[returns : returns + (3 if operation == "cas" else 2)]
     operands = [op.sources(value, kind) for value in values]
     size = bits // 8 * len(operands[0])
     find, unpack = locator(op, address, size, space), unpacker(op, op.operands[0], kind) if returns else None
     in_shared, in_global = reduction(operation, kind), reduction(operation, kind, flush=kind == "f32")
-    on_bytes = operation in ("and", "or") and kind == "b32" and not returns and not releases
+    on_bytes = operation in ("and", "or") and kind == "b32" and not returns and not ordering.releases
     swaps_words = operation == "cas" and bits == 32
     base, offset = op.address(address)
 
@@ -85,7 +87,7 @@ def _atomic(op: Op) -> Step:
         part.require_writable()
         before = part.read()
         for place in places:
-            acquire_from(strand, place)
+            acquire_from(strand, instruction, place, as_read)
         if memory.block is not None and operation != "exch":
             warp.warn_if_unwritten(instruction, part, before)
         observe(warp, instruction, part, Kind.POLL if operation == "cas" else Kind.ATOMIC)
@@ -96,8 +98,8 @@ def _atomic(op: Op) -> Step:
             old[turn] = current = cells[units]
             cells[units] = combine(current, *(pieces[lanes] for pieces in given))
         warp.launch.signals += part.read().tobytes() != before.tobytes()
-        for place in places if releases or warp.has_fenced else ():
-            release_to(strand, place)
+        for place in places:
+            release_to(strand, place, ordering)
         return old
 
     def changed_bytes(strand: Strand, changes: Array) -> tuple[list[Access], Array] | None:

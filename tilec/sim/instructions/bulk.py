@@ -95,6 +95,8 @@ class _Issuer:
             raise ProtocolError(f"a copy to {owner} signals {barrier}")
         if source and (shadow := cluster.shadow(source.memory)):
             shadow.touch(source, actor)
+        if source and (history := self.warp.launch.history(source.memory)):
+            history.visit(source, actor, Kind.READ)
         for block in (owner, barrier.block):
             block.must_outlive(barrier.agent, actor.serial)
         if self.blocks == 2:
@@ -133,6 +135,10 @@ class _Issuer:
             shadow.touch(target, writer, Kind.ATOMIC)
         elif shadow:
             shadow.write(target, writer, changes)
+        if (history := warp.launch.history(target.memory)) and combine:
+            history.visit(target, writer, Kind.ATOMIC)
+        elif history:
+            history.visit(target, writer, Kind.WRITE, source.read())
 
         def land() -> None:
             target.write(combine(target.read(), source.read()) if combine else source.read())

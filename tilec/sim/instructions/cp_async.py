@@ -10,13 +10,15 @@ from tilec.sim.barriers import MBarrier
 from tilec.sim.clocks import Unit, learn
 from tilec.sim.decode import Op, translates
 from tilec.sim.faults import AccessError
-from tilec.sim.instructions.loads import observe
+from tilec.sim.global_races import Visit
+from tilec.sim.instructions.loads import check_access, observe
 from tilec.sim.instructions.mbarrier import barrier_finder
 from tilec.sim.lanes import WARP, Array, Value, in_lane, lanes_of, mask_of
 from tilec.sim.machine import Step, Strand, Warp
 from tilec.sim.memory import PIECES, Access, gather_lanes, locate, read_bytes
+from tilec.sim.patterns import Pattern
 from tilec.sim.queues import CommitGroups, Work
-from tilec.sim.races import Actor, Kind, by_lanes
+from tilec.sim.races import IN_FLIGHT, Actor, Kind, by_lanes
 from tilec.sim.syntax import Instruction
 
 
@@ -25,6 +27,7 @@ class _Copy:
     work: Work
     access: Access
     is_echo: bool
+    reads: list[Visit]  # of global memory, which other clusters must take to last until the copy is waited for
     tracked: int = 0  # the serial under which an mbarrier follows it, if one does
 
 
@@ -35,8 +38,9 @@ class _Copies:
 
 def _fetch(
     warp: Warp, instruction: Instruction, address: Value, offset: int, size: int, counts: Value, mask: int
-) -> Array:
+) -> tuple[Array, list[Visit]]:
     """Each lane's piece: `counts` bytes from global memory, then zeros."""
+    reads = []
     if counts.__class__ is int:
         whole, partial = mask * (counts == size), mask * (counts not in (0, size))
     else:
@@ -44,8 +48,7 @@ def _fetch(
         partial = 0 if whole == mask else mask_of(counts != 0) & mask & ~whole
     if whole:
         parts = locate(warp, "global", address, offset, size, whole)
-        for part in parts:
-            observe(warp, instruction, part, Kind.READ)
+        reads = [observe(warp, instruction, part, Kind.READ) for part in parts]
         pieces = gather_lanes(parts, [part.read() for part in parts], size)
     else:
         pieces = np.zeros(WARP, PIECES[size])
@@ -54,7 +57,10 @@ def _fetch(
         if count > size or start % size:
             raise AccessError(f"lane {lane} copies {count} of {size} bytes from {start:#x}: too many, or misaligned")
         pieces.view(np.uint8)[lane * size :][:count] = np.frombuffer(read_bytes(warp, start, count), np.uint8)
-    return pieces
+        memory = warp.launch.memory.require(start, start + count, f"lane {lane}")
+        pattern = Pattern(np.arange(count) + start - memory.address, 1, np.full(count, lane))
+        reads.append(check_access(warp, instruction, Access(memory, pattern.origin, pattern), Kind.READ))
+    return pieces, list(filter(None, reads))
 
 
 @translates("cp.async.ca", "cp.async.cg")
@@ -71,7 +77,9 @@ def _copy(op: Op) -> Step:
         warp, registers, mask = strand.warp, strand.registers, strand.mask
         cluster = warp.block.cluster
         counts, reading = (size, mask & ~registers[limit]) if limit_is_predicate else (registers[limit], mask)
-        pieces = _fetch(warp, instruction, registers[source], source_offset, size, counts, reading)
+        pieces, reads = _fetch(warp, instruction, registers[source], source_offset, size, counts, reading)
+        for read in reads:
+            read.serial = IN_FLIGHT
         (access,) = locate(warp, "shared", registers[target], target_offset, size, mask)
         if len(access.pattern.lanes) < WARP:
             pieces = pieces[access.pattern.lanes]
@@ -84,7 +92,7 @@ def _copy(op: Op) -> Step:
         warp.launch.count(instruction, access)
         shadow = cluster.shadow(access.memory)
         is_echo = bool(shadow and shadow.write(access, by_lanes(warp, instruction), changes, in_flight=True))
-        copy = _Copy(cluster.issue(Work(instruction, warp, lambda: access.write(pieces))), access, is_echo)
+        copy = _Copy(cluster.issue(Work(instruction, warp, lambda: access.write(pieces))), access, is_echo, reads)
         warp.unit(_Copies).groups.add(mask, copy)
         warp.unawaited[copy] = instruction
 
@@ -97,6 +105,8 @@ def _settle(warp: Warp, copy: _Copy, agent: int | None) -> int:
     actor = Actor(warp, warp.clock.timeline.stamp(copy.work.instruction, warp), warp.clock.vector, agent)
     if shadow := warp.block.cluster.shadow(copy.access.memory):
         shadow.settle(copy.access, actor, copy.is_echo)
+    for read in copy.reads:
+        read.agent, read.serial = agent, actor.serial
     return actor.serial
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tilec.sim.decode import SCOPES, Op, dtype_of, translates
 from tilec.sim.faults import AccessError
+from tilec.sim.global_races import Visit
 from tilec.sim.lanes import ALL_LANES, LANES, UNSIGNED, WARP, Array, Value, signed, stack
 from tilec.sim.machine import Step, Strand, Wait, Warp
 from tilec.sim.memory import PIECES, POISON, Access, address_of, as_pieces, gather_lanes, locate
 from tilec.sim.patterns import CHUNK, Pattern
 from tilec.sim.races import Kind, by_lanes, require_agreement
+from tilec.sim.releases import addresses
 from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Operand
 
 _CACHE_OPERATORS = ("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak", "mmio", "unified")
@@ -37,43 +40,75 @@ def _is_kernel_parameter(op: Op, operand: Operand) -> bool:
     return variable is None or variable.space != "param" or variable in op.storage.parameters
 
 
-def observe(warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None) -> None:
+def observe(
+    warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None
+) -> Visit | None:
     """Counts and checks an access by the warp's lanes. A write comes with its `pieces`, and before it is made."""
     warp.launch.count(instruction, access)
-    _check(warp, instruction, access, kind, pieces)
+    return check_access(warp, instruction, access, kind, pieces)
 
 
-def _check(warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None) -> None:
+def check_access(
+    warp: Warp, instruction: Instruction, access: Access, kind: Kind, pieces: Array | None = None
+) -> Visit | None:
     memory = access.memory
     if memory.address:
         warp.warn_if_too_early(instruction, access)
-    shadow = warp.block.cluster.shadow(memory)
+    shadow, history = warp.block.cluster.shadow(memory), warp.launch.history(memory)
+    if shadow is None and history is None:
+        return None
+    actor = by_lanes(warp, instruction)
     if shadow is not None:
-        actor = by_lanes(warp, instruction)
         if memory.block is not warp.block:
             warp.visit(access, actor.serial)
         if kind is Kind.WRITE and pieces is not None:
             shadow.write(access, actor, lambda: access.changes(pieces))
         else:
             shadow.touch(access, actor, kind)
+    if history is None:
+        return None
+    if kind is Kind.POLL and warp.has_polled and instruction.opcode.startswith("atom"):
+        kind = Kind.ATOMIC
+    return history.visit(access, actor, kind, pieces, is_coherent=".nc." not in instruction.opcode)
 
 
-def release_to(strand: Strand, access: Access) -> None:
+class Ordering(NamedTuple):
+    """Of an atomic or volatile access."""
+
+    acquires: bool
+    releases: bool
+    leaves_cluster: bool
+
+
+def take_ordering(op: Op) -> Ordering | None:
+    """None for a plain load or store."""
+    order, scope = op.take("volatile", "relaxed", "acquire", "release", "acq_rel"), op.take(*SCOPES)
+    if not order and op.name not in ("atom", "red"):
+        return None
+    acquires = order in ("acquire", "acq_rel", "volatile")  # CUDA from before the memory model counts on the last
+    return Ordering(acquires, order in ("release", "acq_rel"), scope not in ("cta", "cluster"))
+
+
+def release_to(strand: Strand, access: Access, ordering: Ordering) -> None:
     """Leaves the warp's clock at these addresses, for whoever reads them with an atomic or a volatile load."""
-    cluster = strand.warp.block.cluster
-    for offset in set(access.pattern.offsets.tolist()):
-        key = access.memory, access.origin + offset
-        if key not in cluster.released:
-            cluster.released[key] = cluster.timeline.new_clock()
-        strand.warp.clock.release(cluster.released[key], strand.warp.with_exited(strand.mask))
+    warp, cluster = strand.warp, strand.warp.block.cluster
+    mask = warp.with_exited(strand.mask)
+    for address in addresses(access) if ordering.releases or warp.has_fenced else ():
+        if address not in cluster.released:
+            cluster.released[address] = cluster.timeline.new_clock()
+        warp.clock.release(cluster.released[address], mask)
+    if ordering.leaves_cluster and warp.launch.history(access.memory):
+        cluster.exchange.write(warp, mask, access, ordering.releases)
 
 
-def acquire_from(strand: Strand, access: Access) -> None:
-    warp = strand.warp
-    if released := warp.block.cluster.released:
-        for offset in set(access.pattern.offsets.tolist()):
-            if (clock := released.get((access.memory, access.origin + offset))) is not None:
-                warp.clock.acquire(clock, warp.with_exited(strand.mask))
+def acquire_from(strand: Strand, instruction: Instruction, access: Access, ordering: Ordering) -> None:
+    warp, cluster = strand.warp, strand.warp.block.cluster
+    mask = warp.with_exited(strand.mask)
+    for address in addresses(access) if cluster.released else ():
+        if (clock := cluster.released.get(address)) is not None:
+            warp.clock.acquire(clock, mask)
+    if ordering.leaves_cluster:
+        cluster.exchange.read(warp, mask, instruction, access, ordering.acquires)
 
 
 def poll(strand: Strand, instruction: Instruction, access: Access, seen: Array) -> Wait | None:
@@ -98,10 +133,10 @@ def unpacker(op: Op, operand: Operand, kind: str) -> Callable[[list[Value], Arra
     return unpack
 
 
-def _memory_order(op: Op) -> str:
-    op.ignore(*_CACHE_OPERATORS, *SCOPES, "v2", "v4", "v8")
+def _memory_order(op: Op) -> Ordering | None:
+    op.ignore(*_CACHE_OPERATORS, "v2", "v4", "v8")
     op.ignore_cache_hints()
-    return op.take("volatile", "relaxed", "acquire", "release")
+    return take_ordering(op)
 
 
 def _length(operand: Operand) -> int:
@@ -128,7 +163,8 @@ def _load(op: Op) -> Step:
         if watched:
             for part, read in zip(parts, pieces, strict=True):
                 if strong:
-                    acquire_from(strand, part)
+                    warp.has_polled = True
+                    acquire_from(strand, instruction, part, strong)
                 if part.memory.block is not None:
                     warp.warn_if_unwritten(instruction, part, read)
                 observe(warp, instruction, part, touch)
@@ -157,7 +193,7 @@ def _load_used_bytes(op: Op, space: str, size: int, used: int, unpack: Callable[
                     warp.launch.count(instruction, _whole_load(warp, part, start, size))
                 if part.memory.block is not None:
                     warp.warn_if_unwritten(instruction, part, read)
-                _check(warp, instruction, part, Kind.READ)
+                check_access(warp, instruction, part, Kind.READ)
             loaded[:, start : start + grain] = gather_lanes(parts, pieces, grain).view(np.uint8).reshape(WARP, grain)
         unpack(strand.registers, loaded.view(PIECES[size]).ravel())
 
@@ -201,11 +237,11 @@ def _store(op: Op) -> Step:
             if strong:
                 warp.launch.signals += bool(part.changes(pieces).any())
             if watched:
-                observe(warp, instruction, part, Kind.ATOMIC if strong else Kind.WRITE, pieces)
+                observe(warp, instruction, part, Kind.ATOMIC if strong else Kind.WRITE, None if strong else pieces)
             part.write(pieces)
-            if strong == "release" or (strong and warp.has_fenced):
-                release_to(strand, part)
-            elif not strong and pattern.overlaps and warp.launch.checks:
+            if strong:
+                release_to(strand, part, strong)
+            elif pattern.overlaps and warp.launch.checks:
                 require_agreement(part, pieces)
 
     return step

@@ -152,6 +152,8 @@ def use_map(address: int, lane: int, actor: Actor) -> None:
             if serial > acquired[agent]:
                 raise _stale(access, warp, lane, serial, serial <= _released(warp, known)[agent])
         shadow.enter(access, actor, Kind.MAP)
+    if history := warp.launch.history(access.memory):
+        history.visit(access, actor, Kind.MAP)
 
 
 def _stale(access: Access, warp: Warp, lane: int, serial: int, is_released: bool) -> RaceError:

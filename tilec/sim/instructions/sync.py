@@ -163,12 +163,19 @@ def _proxy_fence(op: Op) -> Step:
 
 @translates("fence", "membar")
 def _memory_fence(op: Op) -> Step:
-    op.ignore(*SCOPES, "gl", "sc", "acq_rel", "acquire", "release")
+    order, leaves_cluster = (
+        op.take("sc", "acq_rel", "acquire", "release"),
+        op.take(*SCOPES, "gl") in ("gpu", "sys", "gl"),
+    )
     op.take_matching("sync_restrict::.*")
 
     def step(strand: Strand) -> None:
-        strand.warp.has_fenced = True
+        warp = strand.warp
+        warp.has_fenced = True
         _publish_mbarriers(strand)
+        if leaves_cluster and warp.launch.checks:
+            mask = warp.with_exited(strand.mask)
+            warp.block.cluster.exchange.fence(warp, mask, op.instruction, order != "release", order != "acquire")
 
     return step
 
