@@ -86,6 +86,38 @@ def test_a_race_fails_with_its_line():
     assert not result and "tile[127 - thread]" in str(result.fault) and "FAILED" in str(result)
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_any_two_tiles_may_race(persistent):
+    @T.prim_func
+    def kernel(X: T.Tensor((6, 128), "float32"), Y: T.Tensor((2, 128), "float32")):
+        with T.Kernel(6) as block:
+            for i in T.Parallel(128):
+                Y[block % 2, i] += X[block, i]  # two persistent blocks would each have a row to themselves
+
+    result = tilec.check(tilec.compile(kernel, target="sm_80", pass_configs={"tilec.persistent": persistent}))
+    assert not result and "of block 2 reads what lane 0 of warp 0 of block 0 writes" in str(result)
+    assert str(result).count("Y[block % 2, i] += X[block, i]") == 2
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [lambda x: T.Select(x > -0.8, -1e30, x), lambda x: T.Select(x > 0, x - 1e6, x), lambda x: T.exp(20 * x + 18)],
+    ids=["mask", "bias", "long tail"],
+)
+def test_huge_values_excuse_no_error_in_small_ones(formula):
+    kernel, x = elementwise(formula), np.linspace(-1, 1, 256, dtype="float32")
+    expected = np.zeros(256, "float32")
+    kernel.interpret(x, expected)
+    assert tilec.check(kernel, lambda x: expected, {"X": x})
+    expected[0] *= -1
+    assert tilec.check(kernel, lambda x: expected, {"X": x}).results[0].wrong == 1
+
+
+def test_the_tolerance_allows_for_an_approximation_that_the_program_asks_for():
+    result = tilec.check(elementwise(getattr(T, "__tanh")))
+    assert result and result.results[0].largest_error > 2e-4
+
+
 def test_sums_by_atomics_start_from_zero():
     assert tilec.check(tilec.compile(split_k(128, 128, 256, 2), target="sm_80"), lambda a, b: a @ b.T)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilec.backends.float_rules import FloatRules
 from tilec.dtypes import BY_NAME, float32
 from tilec.errors import ArgumentError, ProgramError, SimulationError
-from tilec.ir.expr import Const, Load
+from tilec.ir.expr import Const, Load, is_op
+from tilec.ir.launch import RESIDENT_BLOCKS
 from tilec.ir.program import Program
 from tilec.ir.stmt import Block, Gemm, Store, walk
 from tilec.measuring.inputs import Inputs, require_kernel
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from tilec.sim import Order
 
 _TF32_MANTISSA = 10
+_FAST_TANH_MANTISSA = 11
 _ROUNDINGS = 4  # of the narrowest type, that the default tolerance allows
 _TIGHTEST, _LOOSEST = 1e-4, 0.25  # long float32 sums need the first, and the second is two steps of an 8-bit float
 
@@ -87,7 +91,7 @@ def check(
             parameters, and writes in place. By default the interpreter is the reference.
         inputs: By name, the dynamic sizes, the scalars, and the tensors that must not be random.
         rtol: By default four roundings of the narrowest type that the program computes in; integers are exact.
-        atol: By default `rtol` times the root mean square of the expected tensor.
+        atol: By default `rtol` times the root mean square of the expected tensor, not counting huge values.
     """
     signature = require_kernel(kernel, "check")._signature
     if not (ref is None or callable(ref)) or not isinstance(inputs, Mapping | None):
@@ -99,12 +103,13 @@ def check(
     against = "the interpreter" if ref is None else f"`{getattr(ref, '__name__', 'the reference')}`"
     name = f"{program.name} for {kernel.target}"
     expected = None if ref is None else by_reference(ref, made)
+    simulate = functools.partial(kernel.simulate, order=order, seed=seed)
     try:
-        actual = _results(made, lambda *args: kernel.simulate(*args, order=order, seed=seed))
+        runs = [_results(made, functools.partial(simulate, resident_blocks=n)) for n in _residencies(kernel)]
     except SimulationError as fault:
         return Check(name, against, fault, 0, ())
     assert kernel.last_report is not None
-    if not actual:
+    if not runs[0]:
         raise ProgramError(f"{program.name} writes none of its tensors, so there is nothing to compare", program.loc)
     if expected is None:
         try:
@@ -114,11 +119,21 @@ def check(
         except ProgramError as refusal:
             advice = "The simulator found no fault. To check the numbers too, give a reference: --ref FILE.py:FN."
             raise ProgramError(refusal.message, refusal.loc, advice) from None
-    usual = _usual_tolerance(program, kernel._variants.options.fast_math)
-    results = (_compare(key, values, expected.get(key), usual, rtol, atol) for key, values in actual.items())
+    usual = _usual_tolerance(program, FloatRules.of(program, kernel._variants.options).fast_math)
+    results = (
+        max((_compare(key, run[key], expected.get(key), usual, rtol, atol) for run in runs), key=lambda r: r.wrong)
+        for key in runs[0]
+    )
     return Check(
         name, against, None, kernel.last_report.instructions, tuple(results), tuple(kernel.last_report.warnings)
     )
+
+
+def _residencies(kernel: JITKernel) -> tuple[int | None, ...]:
+    """A persistent kernel runs with a block for each tile, so that any two may race, and with many tiles a block."""
+    grids = (extent for launch in kernel._variants.hopeful.launches for extent in launch.grid)
+    is_persistent = any(RESIDENT_BLOCKS in extent.variables for extent in grids)
+    return (int(RESIDENT_BLOCKS.hi), None) if is_persistent else (None,)
 
 
 def _results(made: Inputs, run: Callable[..., Any]) -> dict[str, NDArray[Any]]:
@@ -141,8 +156,21 @@ def _precisions(body: Block) -> Iterator[int]:
             continue
         if isinstance(stmt, Gemm) and stmt.a.buffer.dtype.storage is float32:
             yield _TF32_MANTISSA
+        if any(is_op(node, "fast_tanh") for expr in stmt.expressions() for node in expr.walk()):
+            yield _FAST_TANH_MANTISSA
         dtypes = (access.buffer.dtype for access in stmt.accesses() if access.mode != "read")
         yield from (dtype.mantissa for dtype in dtypes if dtype.is_float)
+
+
+def _typical_size(expected: NDArray[Any]) -> float:
+    """The root mean square, unless that is a few huge values' or a mask's, which would excuse any error in the rest."""
+    sizes = np.abs(expected[np.isfinite(expected)])
+    largest = sizes.max(initial=0)
+    if not largest:
+        return 0.0
+    ordinary = sizes[(sizes > 0) & (sizes < largest)]
+    small = np.quantile(ordinary, 0.1) if ordinary.size else 0  # an eighth of the deviation, if they are normal
+    return float(min(largest * np.sqrt(np.mean((sizes / largest) ** 2)), max(32 * small, 1)))
 
 
 def _compare(
@@ -156,9 +184,8 @@ def _compare(
     unwritten = (actual.view(poison.dtype) == poison) & (dtype.is_float or dtype.bits >= 32)
     with np.errstate(all="ignore"):
         ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-        finite = theirs[np.isfinite(theirs)]
         rtol = usual * dtype.is_float if rtol is None else rtol
-        atol = (rtol * float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0) if atol is None else atol
+        atol = rtol * _typical_size(theirs) if atol is None else atol
         is_exact = not (dtype.is_float or rtol or atol)  # float64 cannot tell large integers apart
         wrong = unwritten | (actual != expected if is_exact else ~np.isclose(ours, theirs, rtol, atol))
         errors = np.abs(ours - theirs)

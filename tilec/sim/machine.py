@@ -50,8 +50,10 @@ class Wait:
     gathers: bool = False  # other lanes of the warp must come to this very instruction
     barrier: MBarrier | None = None
     polling: bool = False  # the lanes spin on memory, and might yet leave their loop by themselves
+    yields: bool = False  # the lanes could go on, but first let other clusters see what they have released
 
 
+YIELD = Wait(lambda: False, lambda: "the other clusters' turn", yields=True)
 Step = Callable[["Strand"], Wait | None]
 
 

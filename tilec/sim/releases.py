@@ -105,7 +105,8 @@ class Exchange:
             found = dict.fromkeys(filter(None, map(self._released.get, addresses(access))))
             (self._acquired if acquires else self._observed).add(warp, mask, instruction, tuple(found))
 
-    def write(self, warp: Warp, mask: int, access: Access, releases: bool) -> None:
+    def write(self, warp: Warp, mask: int, access: Access, releases: bool) -> bool:
+        """Says if it releases anything."""
         news = (self._now(warp, mask),) if releases else self._fenced.known_to(warp.clock.known, warp)
         joined: dict[Release | None, Release] = {}
         for address in addresses(access) if news else ():
@@ -113,6 +114,7 @@ class Exchange:
             if before not in joined:
                 joined[before] = Release(news if before is None else (*news, before))
             self._released[address] = joined[before]
+        return bool(news)
 
     def fence(self, warp: Warp, mask: int, instruction: Instruction, acquires: bool, releases: bool) -> None:
         if acquires:

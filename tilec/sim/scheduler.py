@@ -21,10 +21,11 @@ _TIME_SLICE = 20_000  # instructions, so that a warp in a long loop does not sta
 _STALLS_BEFORE_COMPANY = 4  # then a further cluster starts, which may be what they wait for
 _STALLS_BEFORE_DEADLOCK = 2_000
 _MOST_RESIDENT = 2_048  # blocks
+_AUDIENCE = 8  # clusters that are started to hear a release
 
 
 def run(launch: Launch, tick: Callable[[int], None], together: bool) -> None:
-    """Runs one cluster after another, unless they poll memory or start `together`. `tick` gets the blocks done."""
+    """Runs one cluster after another, unless they signal each other or start `together`. `tick` gets blocks done."""
     x, y, z = (blocks // each for blocks, each in zip(launch.grid, launch.cluster, strict=True))
     waiting = (Cluster(launch, unflatten(index, (x, y, z))) for index in range(x * y * z))
     resident = list(waiting) if together else []
@@ -39,6 +40,14 @@ def run(launch: Launch, tick: Callable[[int], None], together: bool) -> None:
                 done, stalls = done + size, 0
         tick(done)
         if moved:
+            continue
+        # Readers get to see each value of a counter, since a later value would order more than the program waits for.
+        if yielding := [s for cluster in resident for s in _strands(cluster) if s.wait and s.wait.yields]:
+            if len(resident) < _AUDIENCE and (fresh := next(waiting, None)):
+                resident.append(fresh)
+            else:
+                for strand in yielding:
+                    strand.wait = None
             continue
         polling = [[s for s in _strands(cluster) if s.wait and s.wait.polling] for cluster in resident]
         if [] in polling:

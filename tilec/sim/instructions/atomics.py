@@ -12,7 +12,7 @@ from tilec.sim.decode import Op, dtype_of, translates
 from tilec.sim.formats import FORMATS, larger, smaller
 from tilec.sim.instructions.loads import acquire_from, locator, observe, poll, release_to, take_ordering, unpacker
 from tilec.sim.lanes import LANES, UNSIGNED, WARP, Array, indices_of
-from tilec.sim.machine import Step, Strand, Wait
+from tilec.sim.machine import YIELD, Step, Strand, Wait
 from tilec.sim.memory import PIECES, Access, as_pieces, gather_lanes, locate
 from tilec.sim.patterns import Pattern
 from tilec.sim.races import Kind
@@ -79,8 +79,11 @@ def _atomic(op: Op) -> Step:
     swaps_words = operation == "cas" and bits == 32
     base, offset = op.address(address)
 
-    def update(strand: Strand, part: Access, given: list[Array], combine: Callable[..., Array]) -> Array:
-        """`part` is what is checked. It may be just the byte that a swap of a word changes."""
+    def update(strand: Strand, part: Access, given: list[Array], combine: Callable[..., Array]) -> tuple[Array, bool]:
+        """The old values, and whether other clusters have news.
+
+        `part` is what is checked. It may be just the byte that a swap of a word changes.
+        """
         warp, memory = strand.warp, part.memory
         whole = _words_around(part) if swaps_words and part.pattern.size == 1 else part
         pattern, places = whole.pattern, {part, whole}
@@ -97,10 +100,10 @@ def _atomic(op: Op) -> Step:
             units, lanes = pattern.units[turn], pattern.lanes[turn]
             old[turn] = current = cells[units]
             cells[units] = combine(current, *(pieces[lanes] for pieces in given))
-        warp.launch.signals += part.read().tobytes() != before.tobytes()
-        for place in places:
-            release_to(strand, place, ordering)
-        return old
+        has_changed = part.read().tobytes() != before.tobytes()
+        warp.launch.signals += has_changed
+        releases = [release_to(strand, place, ordering) for place in places]
+        return old, has_changed and any(releases)
 
     def changed_bytes(strand: Strand, changes: Array) -> tuple[list[Access], Array] | None:
         """The bytes, and their places in their words, if each lane can change just one.
@@ -124,11 +127,13 @@ def _atomic(op: Op) -> Step:
             return None
         narrow = changed_bytes(strand, given[0] ^ given[1]) if swaps_words else None
         parts = narrow[0] if narrow else find(strand)
-        seen = [update(strand, part, given, in_global if part.memory.block is None else in_shared) for part in parts]
-        if unpack is None:
-            return None
-        unpack(registers, gather_lanes(parts, seen, size) if strand.mask & strand.mask - 1 else seen[0])
-        return poll(strand, instruction, parts[0], seen[0]) if operation not in ("min", "max") else None
+        updates = [update(strand, part, given, in_global if part.memory.block is None else in_shared) for part in parts]
+        seen = [old for old, _ in updates]
+        if unpack is not None:
+            unpack(registers, gather_lanes(parts, seen, size) if strand.mask & strand.mask - 1 else seen[0])
+        if any(has_news for _, has_news in updates):
+            return YIELD
+        return poll(strand, instruction, parts[0], seen[0]) if returns and operation not in ("min", "max") else None
 
     return step
 

@@ -12,7 +12,7 @@ from tilec.sim.decode import SCOPES, Op, dtype_of, translates
 from tilec.sim.faults import AccessError
 from tilec.sim.global_races import Visit
 from tilec.sim.lanes import ALL_LANES, LANES, UNSIGNED, WARP, Array, Value, signed, stack
-from tilec.sim.machine import Step, Strand, Wait, Warp
+from tilec.sim.machine import YIELD, Step, Strand, Wait, Warp
 from tilec.sim.memory import PIECES, POISON, Access, address_of, as_pieces, gather_lanes, locate
 from tilec.sim.patterns import CHUNK, Pattern
 from tilec.sim.races import Kind, by_lanes, require_agreement
@@ -89,16 +89,19 @@ def take_ordering(op: Op) -> Ordering | None:
     return Ordering(acquires, order in ("release", "acq_rel"), scope not in ("cta", "cluster"))
 
 
-def release_to(strand: Strand, access: Access, ordering: Ordering) -> None:
-    """Leaves the warp's clock at these addresses, for whoever reads them with an atomic or a volatile load."""
+def release_to(strand: Strand, access: Access, ordering: Ordering) -> bool:
+    """Leaves the warp's clock at these addresses, for whoever reads them with an atomic or a volatile load.
+
+    Says if other clusters can acquire it.
+    """
     warp, cluster = strand.warp, strand.warp.block.cluster
     mask = warp.with_exited(strand.mask)
     for address in addresses(access) if ordering.releases or warp.has_fenced else ():
         if address not in cluster.released:
             cluster.released[address] = cluster.timeline.new_clock()
         warp.clock.release(cluster.released[address], mask)
-    if ordering.leaves_cluster and warp.launch.history(access.memory):
-        cluster.exchange.write(warp, mask, access, ordering.releases)
+    is_heard = ordering.leaves_cluster and warp.launch.history(access.memory) is not None
+    return is_heard and cluster.exchange.write(warp, mask, access, ordering.releases)
 
 
 def acquire_from(strand: Strand, instruction: Instruction, access: Access, ordering: Ordering) -> None:
@@ -227,22 +230,24 @@ def _store(op: Op) -> Step:
     sources = op.sources(source, kind)
     find, watched = locator(op, address, bits // 8 * len(sources), space), space not in ("param", "local")
 
-    def step(strand: Strand) -> None:
+    def step(strand: Strand) -> Wait | None:
         warp, registers = strand.warp, strand.registers
+        has_news = False
         whole = as_pieces([registers[slot] for slot in sources], bits)
         for part in find(strand):
             pattern = part.pattern
             pieces = whole if len(pattern.lanes) == WARP else whole[pattern.lanes]
             part.require_writable()
-            if strong:
-                warp.launch.signals += bool(part.changes(pieces).any())
+            signals = bool(strong and part.changes(pieces).any())
+            warp.launch.signals += signals
             if watched:
                 observe(warp, instruction, part, Kind.ATOMIC if strong else Kind.WRITE, None if strong else pieces)
             part.write(pieces)
             if strong:
-                release_to(strand, part, strong)
+                has_news |= release_to(strand, part, strong) and signals
             elif pattern.overlaps and warp.launch.checks:
                 require_agreement(part, pieces)
+        return YIELD if has_news else None
 
     return step
 
