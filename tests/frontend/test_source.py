@@ -1,7 +1,10 @@
 """Where a program's source may live, and how it may be spelt."""
 
+import ast
+import importlib.util
 import linecache
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import tilec
 import tilec.language as T
 from tests import checking
 from tests.frontend.tracing import run
+from tilec.ir.stmt import Store, walk
 
 SOURCE = '''\
 import tilec.language as T
@@ -54,6 +58,135 @@ def test_a_notebook_cell(monkeypatch):
     monkeypatch.setitem(linecache.cache, name, (len(SOURCE), None, lines, name))  # as IPython registers a cell
     exec(compile(SOURCE, name, "exec"), namespace)
     check(namespace["make"](4))
+
+
+HELPERS = """\
+import tilec.language as T
+
+@T.macro
+def store(Y, value):
+    Y[0] = value + 10  # imported
+
+def make_late():
+    @T.macro
+    def late(Y):
+        half: T.int32 = Y[0] / 2
+        Y[1] = half  # imported
+    return late
+"""
+PLAIN = """\
+def finish(Y):
+    Y[2] = 3  # imported
+"""
+PROGRAMS = """\
+import tilec
+from tilec import language as T
+import stale_helpers, stale_plain
+
+def factory(n):
+    @T.prim_func
+    def program(Y: T.Tensor((n,))):
+        with T.Kernel(1, threads=1):  # imported
+            stale_helpers.store(Y, 1)
+            stale_helpers.make_late()(Y)
+            stale_plain.finish(Y)
+    return program
+
+jitted = tilec.jit(factory)
+
+@tilec.jit
+def eager(Y, n):
+    Y: T.Tensor((n,), "float32")
+    with T.Kernel(1, threads=1):  # imported
+        @T.macro
+        def inner():
+            stale_helpers.store(Y, 1)
+        inner()
+        stale_helpers.make_late()(Y)
+        stale_plain.finish(Y)
+"""
+EDITS = {
+    "constants": lambda text: text.replace("+ 10", "+ 90").replace("Y, 1", "Y, 7").replace("imported", "rewritten"),
+    "annotations": lambda text: text.replace("T.int32", "T.float32").replace('"float32"', '"float16"'),
+    "shifted": lambda text: "# rewritten\n" * 3 + text,
+    "broken": lambda text: "def (rewritten" + text,
+    "deleted": None,
+}
+
+
+def imported(path, text, **how):
+    path.write_text(text, **how)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a .pyc knows its file's time only to a second
+    return module
+
+
+def result_of(program, size):
+    run(program, y := np.full(size, np.nan, "float32"))
+    return y[:3].tolist()
+
+
+@pytest.mark.parametrize("traced_before", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_programs_follow_what_was_imported(tmp_path, edit, traced_before):
+    sources = {"stale_helpers": HELPERS, "stale_plain": PLAIN, "stale_programs": PROGRAMS}
+    module = [imported(tmp_path / f"{name}.py", text) for name, text in sources.items()][-1]
+    earlier = [module.factory(5)] if traced_before else []
+    for name, text in sources.items():
+        if EDITS[edit]:
+            (tmp_path / f"{name}.py").write_text(EDITS[edit](text))
+        else:
+            (tmp_path / f"{name}.py").unlink()
+    linecache.checkcache()
+    for program in (*earlier, module.factory(5), module.jitted.get_tir(5), module.eager.get_tir(n=5)):
+        assert result_of(program, 5) == [11, 5, 3]
+        kernel = program.program.kernels[0]
+        assert kernel.loc.text == "with T.Kernel(1, threads=1):  # imported"
+        stores = [stmt.loc.text for stmt in walk(kernel.body) if isinstance(stmt, Store)]
+        assert stores[:2] == ["Y[0] = value + 10  # imported", "Y[1] = half  # imported"]
+        # Its file imports nothing of tilec's, so nothing may have read it in time.
+        assert stores[2].startswith("Y[2] = 3") or (stores[2] == "" and not traced_before)
+
+
+@pytest.mark.parametrize(
+    ("head", "how"),
+    [("", {"encoding": "utf-8-sig", "newline": "\r\n"}), ("# coding: latin-1\n", {"encoding": "latin-1"})],
+)
+def test_each_import_of_a_file_keeps_its_own_text(tmp_path, head, how):
+    source = head + SOURCE.replace("數據", "Daten")
+    texts = [source.replace("] = í", f"] = {factor} * í") for factor in (2, 3)]
+    modules = [imported(tmp_path / "twice.py", text, **how) for text in texts]
+    for factor, module in zip((2, 3, 2), (*modules, modules[0]), strict=True):
+        run(program := module.make(4), out := np.zeros(4, "int32"))
+        assert out.tolist() == [0, factor, 2 * factor, 3 * factor]
+        assert program.program.kernels[0].body[0].body[0].loc.text == f"Daten[í] = {factor} * í"
+
+
+def test_a_cell_that_is_run_again_under_the_same_name(monkeypatch):
+    namespaces = []
+    for text in (SOURCE, SOURCE.replace("] = í", "] = 7")):
+        lines = [line + "\n" for line in text.split("\n")]
+        monkeypatch.setitem(linecache.cache, "<cell>", (len(text), None, lines, "<cell>"))
+        namespaces.append({})
+        for statement in ast.parse(text).body:  # as IPython does
+            exec(compile(ast.Module([statement], []), "<cell>", "exec"), namespaces[-1])
+        namespaces[-1]["make"](3)
+    check(namespaces[0]["make"](4))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("] = í", "] = -í"), ("Kernel(1)", "Kernel(True)"), ("def make", "def other")]
+)
+def test_text_that_was_never_seen_is_not_guessed(tmp_path, old, new):
+    source = SOURCE.replace("import tilec.language as T", "")
+    module = imported(tmp_path / "unseen.py", source, encoding="utf-8")
+    module.T = T
+    (tmp_path / "unseen.py").write_text(source.replace(old, new), encoding="utf-8")
+    with pytest.raises(tilec.ProgramError, match="import it again"):
+        module.make(4)
+    (tmp_path / "unseen.py").write_text("# only moved\n\n" + source, encoding="utf-8")
+    check(module.make(4))
 
 
 def test_a_function_without_source_is_refused():
