@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from tilec.errors import NOWHERE, Loc, ProgramError, TilecWarning
+from tilec.frontend.texts import frame_loc
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -47,7 +48,7 @@ def _chain(lines: Iterable[tuple[FrameType, int]]) -> Loc:
         if _is_users(frame):
             if loc is not None and frame.f_code.co_name.startswith("<") and frame.f_code.co_filename == loc.file:
                 loc = loc.caller  # a lambda or a comprehension is part of its statement
-            loc = Loc(frame.f_code.co_filename, line, loc)
+            loc = frame_loc(frame, line, loc)
     return loc or NOWHERE
 
 
