@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import math
 import operator
@@ -111,6 +112,12 @@ class Layout:
         if not rank:
             return self
         return Layout(leading + self._shape, lambda *at: [*at[:rank], *self.map_forward_index(at[rank:])])
+
+    def afresh(self) -> Layout:
+        """The same function without its table of results, which is stale if a value that it reads has changed."""
+        twin = copy.copy(self)
+        vars(twin).pop("_outputs", None)
+        return twin
 
     def as_shared(self, shape: Sequence[int], itemsize: int, symbolic: Symbolic) -> SharedLayout:
         """The compiler's form of this layout, for a shared tile."""

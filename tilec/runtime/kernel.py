@@ -70,7 +70,8 @@ class JITKernel(Runnable):
 
         def run(plain: tuple[Any, ...]) -> Any:
             call = HostCall(self._signature, plain, memory)
-            tiles = call.interpret({"block": block, "trap_nan": trap_nan})
+            has_own_barriers = not self._variants.options.insert_barriers
+            tiles = call.interpret({"block": block, "trap_nan": trap_nan, "has_own_barriers": has_own_barriers})
             return call.result() if block is None else tiles
 
         return run_visibly(self._signature, run, args)

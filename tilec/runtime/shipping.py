@@ -10,11 +10,11 @@ import importlib
 import io
 import pickle
 import threading
-from collections.abc import Sequence
 from typing import Any
 
+from tilec.frontend.layouts import pinned
 from tilec.ir import launch, map_updates
-from tilec.ir.expr import Const, Load, Op, Sum, Var, as_expr
+from tilec.ir.expr import Const, Load, Op, Sum, Var
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tmem import TmemLayout
 
@@ -34,20 +34,6 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Formula:
-    """A layout's function, as the expression that it computes."""
-
-    indices: tuple[Var, ...]
-    result: Any  # an expression, or a tuple of them
-
-    def __call__(self, indices: Sequence[Any]) -> Any:
-        values = dict(zip(self.indices, map(as_expr, indices), strict=True))
-        if isinstance(self.result, tuple):
-            return tuple(as_expr(each).substitute(values) for each in self.result)
-        return as_expr(self.result).substitute(values)
-
-
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Expressions are built anew, since their hashes hold addresses."""
@@ -64,9 +50,7 @@ class _Pickler(pickle.Pickler):
                 return Op, (value.name, value.args, value.dtype, value.mode)
             case Load():
                 return Load, (value.buffer, value.args)
-            case SharedLayout() | TmemLayout() if value.formula and not isinstance(value.formula, _Formula):
-                indices = tuple(Var.counter("index", extent) for extent in value.shape)
-                traced = dataclasses.replace(value, formula=_Formula(indices, value.formula(indices)))
+            case SharedLayout() | TmemLayout() if (traced := pinned(value)) is not value:
                 return type(value), tuple(getattr(traced, part.name) for part in dataclasses.fields(traced))
         return (threading.RLock, ()) if isinstance(value, _LOCK) else NotImplemented
 
