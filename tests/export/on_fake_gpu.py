@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tilec
+import tilec.language as T
 from tests.export.jax_checks import CHECKS, TOTAL, X, assert_equal, check_updates_inside_vmap_and_scan, jax
 from tests.export.programs import gemm_inputs, gemm_kernel, mixed_kernel, mixed_result, product
 from tests.runtime.fake_driver import CLUSTER, FakeDriver
@@ -89,11 +90,39 @@ def test_the_handler_unmarks_the_maps_of_small_tensors(cpu_as_gpu, monkeypatch):
     assert {arg[10] >> 5 & 1 for arg in fake.launches[-1].args if len(arg) == 128} == {0}
 
 
+def exported(program, folder):
+    """Its C launch function, and the loaded kernel."""
+    tilec.compile(program).export(folder / "out", c="launch")
+    subprocess.run(["g++", "-shared", "-fPIC", "-xc++", folder / "out/launch.cu", "-o", folder / "c.so"], check=True)
+    return ctypes.CDLL(str(folder / "c.so")).launch, tilec.load(folder / "out")
+
+
+def test_an_export_knows_how_far_a_pointer_reaches_and_that_it_must_not_be_null(tmp_path, monkeypatch):
+    @T.prim_func
+    def double(x: T.ptr, Y: T.Tensor((64,), "float32")):
+        with T.Kernel(2, threads=32) as block:
+            X = T.make_tensor(x, (64,), "float32")
+            for i in T.Parallel(32):
+                Y[block * 32 + i] = 2 * X[block * 32 + i]
+
+    in_c, loaded = exported(double, tmp_path)
+    in_c.argtypes = [ctypes.c_void_p] * 3
+    monkeypatch.setattr(fake, "memory", [])
+    whole = fake.allocate(4 * 128).view("float32")
+    whole[:] = integers(128)
+    first, y = whole.ctypes.data, Array(whole[64:].ctypes.data, (64,), (1,), "float32", 0, None)
+    for address, complaint in ((first + 4, "`x` and `Y` share memory"), (0, "`x` is null")):
+        assert in_c(address, y.address, XLA_STREAM) == 1
+        with pytest.raises(tilec.ArgumentError, match=complaint):
+            loaded(address, y)
+    for address in (first, y.address):
+        assert in_c(address, y.address, XLA_STREAM) == 0
+    loaded(y.address, y)
+    assert_equal(whole[64:], 8 * integers(128)[:64])
+
+
 def test_c_and_python_agree_on_which_views_of_one_allocation_may_be_passed(tmp_path, monkeypatch):
-    tilec.compile(shift_add(columns=8)).export(tmp_path / "out", c="affine")
-    command = ["g++", "-shared", "-fPIC", "-xc++", tmp_path / "out/affine.cu", "-o", tmp_path / "affine.so"]
-    subprocess.run(command, check=True)
-    in_c, loaded = ctypes.CDLL(str(tmp_path / "affine.so")).affine, tilec.load(tmp_path / "out")
+    in_c, loaded = exported(shift_add(columns=8), tmp_path)
     in_c.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3 + [ctypes.c_void_p]
     monkeypatch.setattr(fake, "memory", [])
     whole, draw, verdicts = fake.allocate(4 * 256).view("float32"), random.Random(0).choice, set()

@@ -150,6 +150,26 @@ def test_kernels_of_one_program_follow_each_other(run):
     assert overlaps_built(kernel) == {()}
 
 
+def test_a_kernel_that_starts_early_must_not_read_what_its_predecessor_writes():
+    def chain(reads_early):
+        @T.prim_func
+        def both(X: T.Tensor((32,), F32), Y: T.Tensor((32,), F32), Out: T.Tensor((32,), F32)):
+            with T.Kernel(1, threads=32):
+                T.fill(Y, 1)
+            with T.Kernel(1, threads=32):
+                x = T.alloc_fragment((32,), F32)
+                if reads_early:
+                    T.copy(X, x)
+                T.pdl_sync()
+                T.copy(X, x)
+                T.copy(x, Out)
+
+        return find_race(both.program, *both.program.params[:2], Placement(), True)
+
+    assert chain(reads_early=False) is None
+    assert chain(reads_early=True).between == "two kernels that run at once"
+
+
 def test_one_block_may_move_a_tensor_through_a_tile(run):
     @T.prim_func
     def transpose(X: T.Tensor((32, 32), F32), Y: T.Tensor((32, 32), F32)):

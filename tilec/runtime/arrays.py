@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import re
 import sys
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The elements from the first to the last, gaps included."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def is_torch(value: object) -> bool:

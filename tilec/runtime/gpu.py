@@ -50,7 +50,11 @@ class GpuPlan:
         self._plan, self._variants, self._framework, self._card = plan, variants, framework, driver.device(device)
         signature = plan.signature
         self._buffers = [*(param for param in signature.inputs if isinstance(param, Buffer)), *signature.allocated]
-        self._tensors = [(at, param.name) for at, param in enumerate(signature.inputs) if param in signature.touched]
+        self._tensors = [
+            (at, x, plan.reaches[x])
+            for at, x in enumerate(signature.inputs)
+            if isinstance(x, Buffer) and x in signature.touched
+        ]
         self.device = device
         self.allocators = self._allocators(plan.geometries)
         self.prepared: dict[Key, tuple[Prepared, ...]] = {}
@@ -70,8 +74,10 @@ class GpuPlan:
         """
         if bound := self._unfinished.get(key):
             return self._finish(bound)
-        for position, name in self._tensors if unchecked else ():
-            require_storage(unchecked[position], name)
+        for position, buffer, elements in self._tensors if unchecked else ():
+            tensor = unchecked[position]
+            if (tensor.storage_offset() + elements) * buffer.dtype.bytes > tensor.untyped_storage().nbytes():
+                require_storage(tensor, buffer.name)
         addresses = dict(zip(self._buffers, key[1:], strict=False))
         variant, steps = self._plan.steps(addresses, self._resident_blocks)
         bound = [

@@ -17,8 +17,9 @@ from tilec.ir.expr import Var
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS, Launch, TensorMapSpec
 from tilec.ir.map_updates import LAUNCHED_BLOCKS
 from tilec.options import Facts
-from tilec.runtime.aliasing.overlaps import Overlaps
+from tilec.runtime.aliasing.overlaps import Overlap, Overlaps
 from tilec.runtime.aliasing.verdicts import SEPARATE, require_no_repeat
+from tilec.runtime.arrays import reach
 from tilec.runtime.formulas import Number, evaluate, evaluate_all
 from tilec.runtime.signature import Call, Signature
 from tilec.runtime.variants import Builds, Variant
@@ -58,6 +59,7 @@ class Plan:
     def __init__(self, signature: Signature, variants: Builds, call: Call) -> None:
         self.signature, self._variants, self._values = signature, variants, call.values
         self.geometries = {buffer: signature.geometry(buffer, call.values) for buffer in signature.allocated}
+        self.reaches = {buffer: reach(array.shape, array.strides) for buffer, array in call.arrays.items()}
         shapes = {buffer: array.shape for buffer, array in call.arrays.items()}
         shapes |= {buffer: shape for buffer, (shape, _) in self.geometries.items()}
         self._used = [
@@ -84,16 +86,17 @@ class Plan:
         for buffer in self._passed:
             if not addresses[buffer]:
                 raise self.signature.error(f"`{buffer.name}` is not empty, but its address is null")
-        key = tuple(self._short_alignments(addresses)), self._overlapping(addresses)
+        overlaps = self._overlaps.at(addresses)
+        key = tuple(self._short_alignments(addresses)), self._for_compiler(overlaps) if overlaps else ()
         if key not in self._steps:
             variant = self._variant(*key)
             steps = (self._step(variant, launch, resident_blocks) for launch in variant.compiled.launches)
             self._steps[key] = variant, [step for step in steps if step]
         return self._steps[key]
 
-    def _overlapping(self, addresses: Mapping[Buffer, int]) -> Pairs:
+    def _for_compiler(self, overlaps: Sequence[Overlap]) -> Pairs:
         position = self.signature.program.params.index
-        found = filter(self._variants.needs_variant, self._overlaps.at(addresses))
+        found = filter(self._variants.needs_variant, overlaps)
         return tuple([(position(overlap.first), position(overlap.second)) for overlap in found])
 
     def _variant(self, alignments: Pairs, overlaps: Pairs) -> Variant:

@@ -42,6 +42,9 @@ class Effects(NamedTuple):
     touched: Set[Buffer]
     written: Set[Buffer]
     written_through: Set[Var]  # pointers
+    pointees: Mapping[
+        Var, Buffer
+    ]  # the tensor at a pointer, if the program makes just one, and a launch knows its size
 
 
 class Signature:
@@ -52,7 +55,7 @@ class Signature:
         self.inputs = tuple(param for position, param in enumerate(program.params) if position not in self.out_idx)
         self.outputs = tuple(p for position in self.out_idx if isinstance(p := program.params[position], Buffer))
         self.allocated = (*self.outputs, *program.scratch)
-        self.touched, self.written, written_through = effects or _effects(program)
+        self.touched, self.written, written_through, self.pointees = effects or _effects(program)
         self.changed = tuple(x for x in program.params if x in self.written or x in written_through)
         """The parameters whose memory a call may write."""
         self._solvers: dict[object, Solver] = {}
@@ -245,7 +248,21 @@ def _effects(program: Program) -> Effects:
     buffers = {buffer for kernel in program.kernels for buffer in stmt.written(kernel.body)}
     sources = {variable for buffer in buffers if buffer.address is not None for variable in buffer.address.variables}
     is_known = sources <= {*program.params, *program.sizes}
-    return Effects(_touched(program), buffers, program.pointers & sources if is_known else program.pointers)
+    written_through = program.pointers & sources if is_known else program.pointers
+    touched = _touched(program)
+    return Effects(touched, buffers, written_through, _pointees(program, touched))
+
+
+def _pointees(program: Program, touched: Set[Buffer]) -> dict[Var, Buffer]:
+    known = {*program.params, *program.sizes}
+    statements = (each for kernel in program.kernels for each in stmt.walk(kernel.body)) if program.pointers else ()
+    named = {variable for each in statements if isinstance(each, stmt.Let) for variable in each.value.variables}
+    pointees = {}
+    for pointer in program.pointers - named:
+        made = [buffer for buffer in touched if buffer.address is not None and pointer in buffer.address.variables]
+        if len(made) == 1 and made[0].address is pointer and all(x.variables <= known for x in made[0].geometry):
+            pointees[pointer] = made[0]
+    return pointees
 
 
 def _output_positions(program: Program, out_idx: Any) -> tuple[int, ...]:

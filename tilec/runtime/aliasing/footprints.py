@@ -22,17 +22,21 @@ class Footprint(NamedTuple):
         """The stride in bytes and the extent, of each axis along which there is more than one element."""
         return [(stride * self.element_bytes, n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1]
 
-    @property
-    def bytes(self) -> range:
-        """From the lowest to the highest, gaps included."""
-        ends = [stride * (n - 1) for stride, n in self.steps]
-        low = self.start + sum(end for end in ends if end < 0)
-        return range(low, low + sum(map(abs, ends)) + self.element_bytes)
-
     def is_like(self, other: Footprint) -> bool:
         """Whether, at one address, equal indices and only those would name the same element."""
         is_equal = (self.element_bytes, self.shape, self.start) == (other.element_bytes, other.shape, other.start)
         return is_equal and self.steps == other.steps and not overlaps_itself(self)
+
+
+@functools.lru_cache(maxsize=1024)
+def span(*parts: Footprint) -> range:
+    """From the lowest byte to the highest, gaps included."""
+    lows, highs = [], []
+    for part in parts:
+        ends = [stride * (n - 1) for stride, n in part.steps]
+        lows.append(part.start + sum(end for end in ends if end < 0))
+        highs.append(part.start + sum(end for end in ends if end > 0) + part.element_bytes)
+    return range(min(lows), max(highs))
 
 
 def _element(system: Constraints, footprint: Footprint) -> tuple[list[Row], Row]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
-from tilec.runtime.aliasing.footprints import Footprint, overlaps_itself, share_elements
+from tilec.runtime.aliasing.footprints import Footprint, overlaps_itself, share_elements, span
 from tilec.runtime.aliasing.races import Numbers, Param, Placement
 from tilec.runtime.aliasing.sites import sites_of
 from tilec.runtime.arrays import Array
@@ -38,7 +38,7 @@ class Overlaps:
         }
         footprints |= {pointer: self._reached_through(pointer) for pointer, at in self._pointers.items() if at}
         self._footprints = {param: footprints[param] for param in signature.inputs if footprints.get(param)}
-        spans = {param: _span(parts) for param, parts in self._footprints.items()}
+        spans = {param: span(*parts) for param, parts in self._footprints.items()}
         # For each pair, the distances at which their ranges of bytes meet.
         self._pairs = [
             (a, b, range(spans[a].start - spans[b].stop + 1, spans[a].stop - spans[b].start))
@@ -51,7 +51,8 @@ class Overlaps:
         scalars = self._call.values.items()
         return tuple((x, int(n)) for x, n in scalars if not x.dtype.is_float and x not in self._pointers)
 
-    def at(self, addresses: Mapping[Buffer, int]) -> Iterator[Overlap]:
+    def at(self, addresses: Mapping[Buffer, int]) -> list[Overlap]:
+        found = []
         for a, b, near in self._pairs:
             start = addresses[a] if isinstance(a, Buffer) else self._pointers[a]
             distance = (addresses[b] if isinstance(b, Buffer) else self._pointers[b]) - start
@@ -60,7 +61,8 @@ class Overlaps:
                 if any(share_elements(*pair, distance) for pair in parts):
                     has_pointer = isinstance(a, Var) or isinstance(b, Var)
                     is_in_place = distance == 0 and (has_pointer or parts[0][0].is_like(parts[0][1]))
-                    yield Overlap(a, b, Placement(self.values, distance, is_in_place))
+                    found.append(Overlap(a, b, Placement(self.values, distance, is_in_place)))
+        return found
 
     def repeating(self) -> Iterator[tuple[Buffer, tuple[int, ...]]]:
         """The written tensors that hold one element at several indices, with their strides."""
@@ -77,6 +79,9 @@ class Overlaps:
     def _reached_through(self, pointer: Var) -> list[Footprint]:
         """The tensors that the program makes of a pointer; where only the kernel can tell, what was passed."""
         values, kernels = self._call.values, self._signature.program.kernels
+        if not kernels and (tensor := self._signature.pointees.get(pointer)):  # of an export
+            shape, strides = evaluate_all(tensor.shape, values), evaluate_all(tensor.steps, values)
+            return [Footprint(tensor.dtype.bytes, shape, strides)] if min(shape, default=1) > 0 else []
         made = {site.buffer: site for kernel in kernels for site in sites_of(kernel) if site.reaches(pointer)}
         footprints = []
         is_open = not kernels
@@ -97,8 +102,3 @@ class Overlaps:
 
 def _footprint(array: Array, element_bytes: int) -> Footprint:
     return Footprint(element_bytes, array.shape, array.strides)
-
-
-def _span(parts: list[Footprint]) -> range:
-    spans = [part.bytes for part in parts]
-    return range(min(span.start for span in spans), max(span.stop for span in spans))

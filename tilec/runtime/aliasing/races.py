@@ -43,9 +43,13 @@ class Placement:
     is_in_place: bool = True  # they have one address, one shape and one layout
 
 
-def clashes(kernel: Kernel, first: Param, second: Param) -> Iterator[tuple[Site, Site]]:
-    """The accesses to the one and to the other whose order matters, if they reach the same element."""
-    sides = ([site for site in sites_of(kernel) if site.reaches(param)] for param in (first, second))
+def clashes(kernel: Kernel, first: Param, second: Param, other: Kernel | None = None) -> Iterator[tuple[Site, Site]]:
+    """The accesses to the one and to the other whose order matters, if they reach the same element.
+
+    Those to the second are taken from `other`, if that is given.
+    """
+    places = (kernel, first), (other or kernel, second)
+    sides = ([site for site in sites_of(where) if site.reaches(param)] for where, param in places)
     for a, b in itertools.product(*sides):
         if (a.writes or b.writes) and not (a.update and a.update == b.update and a.buffer.dtype is b.buffer.dtype):
             yield a, b
@@ -62,11 +66,24 @@ def kernels_unaware(program: Program, first: Param, second: Param) -> tuple[Kern
 @functools.lru_cache(maxsize=1024)
 def find_race(program: Program, first: Param, second: Param, placement: Placement, has_barriers: bool) -> Race | None:
     """Any two pointers may overlap, so between those only a race that is certain counts."""
+    if race := race_between_kernels(program, first, second):
+        return race
     for kernel in kernels_unaware(program, first, second):
         search = _Search(program, kernel, (first, second), placement, has_barriers)
         for a, b in clashes(kernel, first, second):
             if between := search.between(a, b):
                 return Race(between, a, b)
+    return None
+
+
+def race_between_kernels(program: Program, first: Param, second: Param) -> Race | None:
+    """A kernel that waits for its predecessor by hand runs beside it until then."""
+    for earlier, later in itertools.combinations(program.kernels, 2):
+        if not all(isinstance(param, Var) or param in later.may_alias for param in (first, second)):
+            for one, other in ((first, second), (second, first)):
+                for a, b in clashes(earlier, one, other, later):
+                    if b.is_early:
+                        return Race("two kernels that run at once", a, b)
     return None
 
 
@@ -151,14 +168,14 @@ class _Search:
     def _meetings(self, a: Site, b: Site, shared: frozenset[Var]) -> Iterator[tuple[Constraints, Site, Site]]:
         """For each pair of cases in which the two may reach one element, the constraints of that."""
         cases = (list(_cases(_substituted(site, self._values), _MOST_SPLITS)) for site in (a, b))
-        for sites in itertools.product(*cases):
+        for one, other in itertools.product(*cases):
             system = Constraints(self._launch | shared)
-            for side, site in zip(SIDES, sites, strict=True):
+            for side, site in zip(SIDES, (one, other), strict=True):
                 for condition in (*site.place.conditions, *within_bounds(site)):
                     system.require(condition, side)
-            self._require_same_element(system, *sites)
+            self._require_same_element(system, one, other)
             if system.may_hold():
-                yield system, *sites
+                yield system, one, other
 
     def _require_same_element(self, system: Constraints, a: Site, b: Site) -> None:
         if self._placement.is_in_place and self._are_alike(a, b):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tilec.errors import Loc
 from tilec.ir.buffer import Access, Buffer
-from tilec.ir.explicit import GridBarrier, TmaCopy
+from tilec.ir.explicit import DependentLaunch, GridBarrier, TmaCopy
 from tilec.ir.expr import ZERO, Expr, Load, Var, as_int, cast, is_op, le, lt, negate
 from tilec.ir.program import Kernel
 from tilec.ir.stmt import (
@@ -76,6 +76,7 @@ class Site:
     update: str  # the kind of an atomic whose order does not matter among its kind
     place: Place
     phase: int  # how many grid barriers come before it
+    is_early: bool  # it comes before the program's own wait for the previous kernel
     unknowns: frozenset[Var]
     loc: Loc
 
@@ -104,6 +105,7 @@ class _Finder:
         self._per_thread: set[Var] = {kernel.thread}
         self._unknowns: set[Var] = set()
         self._phase = 0
+        self._is_early = any(map(_awaits_previous_kernel, walk(kernel.body)))
 
     def block(self, block: Block, place: Place, values: Values) -> None:
         for stmt in block:
@@ -126,6 +128,8 @@ class _Finder:
                 values[stmt.place.buffer] = self._resolved(stmt.value, values)
             elif isinstance(stmt, GridBarrier) and not place.loops:
                 self._phase += 1
+            elif _awaits_previous_kernel(stmt):
+                self._is_early = False
             else:
                 values.update({var: self._unknown(var) for var in stmt.binds})
                 _forget(stmt, values)
@@ -170,6 +174,7 @@ class _Finder:
             update=access.update if commutes else "",
             place=replace(place, by_hand=True) if stmt.by_hand else place,
             phase=self._phase,
+            is_early=self._is_early,
             unknowns=frozenset(),
             loc=stmt.loc,
         )
@@ -225,6 +230,10 @@ class _Finder:
             if is_closed and as_int(value.substitute({trip: cast(ZERO, trip.dtype)}) - before[x]) == 0:
                 found[x] = value
         return found
+
+
+def _awaits_previous_kernel(stmt: Stmt) -> bool:
+    return isinstance(stmt, DependentLaunch) and stmt.kind == "wait"
 
 
 def _is_variable(buffer: Buffer) -> bool:

@@ -10,7 +10,16 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var, as_int
 from tilec.ir.program import Program
 from tilec.runtime.aliasing.overlaps import Overlap
-from tilec.runtime.aliasing.races import Numbers, Param, Placement, Race, find_race, find_repeat, kernels_unaware
+from tilec.runtime.aliasing.races import (
+    Numbers,
+    Param,
+    Placement,
+    Race,
+    find_race,
+    find_repeat,
+    kernels_unaware,
+    race_between_kernels,
+)
 from tilec.runtime.signature import Signature
 
 SEPARATE = "Pass a copy of the one that is read, or a new tensor for the one that is written."
@@ -50,6 +59,8 @@ def overlaps_for_any_sizes(signature: Signature, has_barriers: bool) -> Tolerate
     in_any_way, in_place = [], []
     for (at, first), (other, second) in itertools.combinations(used, 2):
         if first not in signature.changed and second not in signature.changed:
+            continue
+        if race_between_kernels(program, first, second):
             continue
         if _are_pointers(first, second) or not kernels_unaware(program, first, second):
             in_any_way.append((at, other))

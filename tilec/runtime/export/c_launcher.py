@@ -292,8 +292,10 @@ class _Body:
         used = [arg for arg in self._arguments if arg["kind"] != "scalar" and arg["access"] != "none"]
         footprints = {arg["name"]: f"footprint_{self._named[arg['name']].text}" for arg in used}
         for arg in used:
-            name, size = arg["name"], BY_NAME[arg["dtype"]].bytes if arg["kind"] == "tensor" else 0
-            fields = f"{_text(name)}, {self._named[name].text}, {size}, {self._axes(arg)}"
+            name, tensor = arg["name"], arg.get("tensor", arg)
+            size = BY_NAME[tensor["dtype"]].bytes if "dtype" in tensor else 1
+            is_pointer = str(arg["kind"] == "pointer").lower()
+            fields = f"{_text(name)}, {self._named[name].text}, {is_pointer}, {size}, {self._axes(tensor)}"
             yield f"const Footprint {footprints[name]} __attribute__((unused)) = call.footprint({fields});"
             if arg["access"] == "write" and "strides" in arg:
                 yield f"call.require_distinct_elements({footprints[name]});"

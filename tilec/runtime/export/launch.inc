@@ -71,7 +71,7 @@ struct FloatType {
   }
 };
 
-// The memory of one argument: the axes along which it has several elements. Of a pointer only the first byte is known.
+// The memory of one argument: the axes along which it has several elements.
 struct Footprint {
   struct Axis {
     Whole stride, last;  // in bytes, and the last index
@@ -123,8 +123,10 @@ struct Footprint {
   }
 
   bool shares_elements(const Footprint& other) const {
-    const Whole low = other.address - address - element_bytes + 1, high = other.address - address + other.element_bytes - 1;
-    if (is_empty || other.is_empty || low > reach(1) + other.reach(-1) || high < -reach(-1) - other.reach(1)) return false;
+    if (is_empty || other.is_empty) return false;
+    const Whole distance = other.address - address;
+    const Whole low = distance - element_bytes + 1, high = distance + other.element_bytes - 1;
+    if (low > reach(1) + other.reach(-1) || high < -reach(-1) - other.reach(1)) return false;
     std::vector<Axis> terms(axes, axes + rank);
     for (int axis = 0; axis < other.rank; ++axis) terms.push_back({-other.axes[axis].stride, other.axes[axis].last});
     return can_reach(terms, low, high);
@@ -277,17 +279,18 @@ class Call {
     return bytes ? address & -address : element_bytes;
   }
 
-  // `element_bytes` is 0 for a pointer. The tensor's span has been checked, so nothing here overflows.
-  Footprint footprint(const char* name, Whole address, int element_bytes, Wholes shape, Wholes strides) {
+  // A pointer has the shape of the tensor that the program makes of it, or else counts as one byte.
+  Footprint footprint(const char* name, Whole address, bool is_pointer, int element_bytes, Wholes shape,
+                      Wholes strides) {
     Footprint made;
     made.name = name;
     made.address = address;
-    made.is_pointer = !element_bytes;
-    made.element_bytes = made.is_pointer ? 1 : element_bytes;
+    made.is_pointer = is_pointer;
+    made.element_bytes = element_bytes;
     made.rank = 0;
     made.ones = 0;
     made.is_empty = !ok() || !address;
-    for (const Whole extent : shape) made.is_empty |= extent == 0;
+    for (const Whole extent : shape) made.is_empty |= extent <= 0;
     Whole dense = element_bytes;
     for (size_t axis = shape.size(); !made.is_empty && axis--; dense *= shape.begin()[axis]) {
       const Whole stride = strides.size() ? strides.begin()[axis] * element_bytes : dense;

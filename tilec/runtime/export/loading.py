@@ -69,8 +69,9 @@ def _signature(manifest: Entry) -> tuple[Signature, Named]:
         requirements=_requirements(manifest["requires"], named),
     )  # fmt: skip
     touched = set(those(params, kind="tensor")) - set(those(params, access="none"))
-    written = (set(those(params, kind=kind, access="write")) for kind in ("tensor", "pointer"))
-    return Signature(program, None, Effects(touched, *written)), named
+    written, written_through = (set(those(params, kind=kind, access="write")) for kind in ("tensor", "pointer"))
+    pointees = {named[param["name"]]: _buffer(param["tensor"], named) for param in params if "tensor" in param}
+    return Signature(program, None, Effects(touched, written, written_through, pointees)), named
 
 
 def _requirements(entries: list[Entry], named: Named) -> tuple[Requirement, ...]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tilec.errors import ProgramError
 from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
@@ -86,7 +88,11 @@ def _parameter(signature: Signature, param: Buffer | Var, names: Names) -> Entry
         access = "write" if is_written else "read" if param in signature.touched else "none"
         return {"kind": "tensor", **_tensor(param, names), "access": access}
     if param in signature.program.pointers:
-        return {"kind": "pointer", "name": names[param], "access": "write" if is_written else "read"}
+        entry: Entry = {"kind": "pointer", "name": names[param], "access": "write" if is_written else "read"}
+        if tensor := signature.pointees.get(param):
+            with contextlib.suppress(ProgramError):  # its shape is no formula
+                entry["tensor"] = _tensor(tensor, {**names, tensor: names[param]})
+        return entry
     return {"kind": "scalar", **_number(param, names)}
 
 
