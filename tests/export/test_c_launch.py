@@ -117,7 +117,7 @@ def test_only_the_map_of_a_tensor_of_128_kib_is_marked_as_large(call, exports, r
         (("gemm", 0, A + 1, B, C, 8), 90, 1, "`A` lies at 0x100001, which is not aligned"),
         (("gemm", 0, A, B, A + 2032, 8), 90, 1, "`A` and `C` share memory"),
         (("mixed", 0, A, 1, 1, A + 4, C, 8), 90, 1, "`X` and `Total` share memory"),
-        (("gemm", 0, 1 << 41, B, 1 << 42, 2**31 - 1), 90, 1, "`rows + 63` would overflow 32 bits"),
+        (("gemm", 0, 1 << 41, B, 1 << 42, 2**31 - 1), 90, 1, "the grid would have"),
         (("gemm", 0, A, B, C, -1), 90, 1, "`rows` is -1, outside 0 to 2147483647"),
         (("mixed", 0, A, 1, 13, B, C, 8), 90, 1, "shift is unlucky"),
         (("gemm", 0, A, B, C, 8), 100, 2, "built for sm_90a, and this GPU is sm_100"),

@@ -110,7 +110,8 @@ class _KernelPrinter:
         if isinstance(parameter, Var):
             return f"const {c_type} {name}"
         # nvcc moves accesses through a restricted pointer across barriers, and across the wait for the previous kernel.
-        is_constant = parameter not in written and self.context.memory(parameter) is not None
+        is_own = self.context.memory(parameter) is not None
+        is_constant = parameter not in written and is_own and self.context.is_constant(parameter)
         return f"{c_type}*{' __restrict__' * (is_constant and not self.schedule.dependent_launch)} {name}"
 
     def statements(self, block: Block) -> None:
