@@ -8,7 +8,7 @@ import pytest
 
 import tilec
 import tilec.language as T
-from tests.autotuner import support
+from tests.autotuner import stored_programs, support
 from tests.autotuner.support import DELAYS, Watcher, tuned
 from tilec.autotuner import ResultsError, machine
 from tilec.autotuner.results import Results, read
@@ -47,6 +47,15 @@ def test_a_file_of_version_1_is_read(shipped):
     found = shipped()
     assert (found.config, found.origin, len(found.candidates)) == ({"threads": 32}, "stored", 3)
     assert found.latency == json.loads(VERSION_1.read_text())["results"][0]["best"]["ms"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", stored_programs.CALLS)
+def test_what_the_first_release_stored_is_used(name, monkeypatch):
+    at_hand = machine.Machine("Clocked", TARGETS["sm_90a"], "13.9.1", support.ClockedRig, True)
+    monkeypatch.setattr(machine, "this_machine", lambda: at_hand)
+    function, args = stored_programs.tuned(name, VERSION_1.with_name("programs_v1.json"))
+    assert function.lookup(*args).origin == "stored"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -23,17 +23,8 @@ def differences(key: Key, stored: Key, is_exact: bool) -> list[str]:
     Where digests tell the whole program, it does not matter what the function and its arguments are called.
     """
     parts = [part for part in _PARTS if key[part] != stored.get(part)]
-    is_renamed = is_exact and "annotations" in stored and program_of(stored) == program_of(key)
+    is_renamed = is_exact and all(key[part] == stored.get(part) for part in ("program", "annotations"))
     return [part for part in parts if not (is_renamed and part in ("function", "arguments"))]
-
-
-def program_of(record: Key) -> tuple[str, str | None]:
-    """Of a key, or of a winner."""
-    return record["program"], record.get("annotations")
-
-
-def describes(record: Key, fingerprint: str, annotations: str) -> bool:
-    return record["program"] == fingerprint and record.get("annotations", annotations) == annotations
 
 
 def why_none_fits(key: Key, stored: Sequence[Key]) -> str:

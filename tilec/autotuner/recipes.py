@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from tilec.autotuner import digests
 from tilec.autotuner.model.estimates import Estimate, Planned, facts_of
 from tilec.autotuner.model.rates import Rates
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import ProgramError, ResourceError, TilecError
 from tilec.frontend import PrimFunc
 from tilec.hardware.targets import Target
-from tilec.ir.buffer import Buffer
-from tilec.ir.printer import format_expr, format_program
 from tilec.ir.program import Program
 from tilec.options import Options
 from tilec.runtime import shipping
@@ -52,38 +48,18 @@ class Recipe:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes with the program and its options, and not with its file, its lines or its process."""
-        usual = Options()
-        parts: list[object] = [format_program(self.program)]
-        parts += [(k, v) for k, v in sorted(dataclasses.asdict(self.options).items()) if v != getattr(usual, k)]
-        for kernel in self.program.kernels:
-            order = kernel.block_order and (kernel.block_order.panel, kernel.block_order.order)
-            parts += [order, kernel.min_blocks_per_sm, kernel.cluster, kernel.prelude]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        return digests.fingerprint(self.program, self.options)
 
     @functools.cached_property
     def annotations(self) -> str:
-        """A digest of what the program says and its printed form leaves out.
+        return digests.annotations(self.program)
 
-        Stored results hold this and `fingerprint`, so a change to what either covers makes them all miss.
-        """
-        parts: list[object] = [(x.name, str(x.coded)) for x in self.program.params if isinstance(x, Buffer) and x.coded]
-        for kernel in self.program.kernels:
-            registers = kernel.role_registers
-            parts += [
-                sorted((buffer.name, format_expr(value)) for buffer, value in kernel.safe_values.items()),
-                sorted(buffer.name for buffer in kernel.may_alias),
-                sorted((buffer.name, each.counts, each.for_cluster) for buffer, each in kernel.mbarriers.items()),
-                registers and (registers.producer, registers.consumer),
-                sorted((buffer.name, _table_of(layout)) for buffer, (layout, _) in kernel.layouts.items()),
-            ]
-        return cache.key_of(parts)[:16]
-
-
-def _table_of(layout: object) -> list[int]:
-    """Where the user's function puts each element. Other layouts are printed in full."""
-    values = getattr(layout, "values", None)
-    return [] if values is None else np.ravel(values).tolist()
+    def is_described_by(self, record: Mapping[str, Any]) -> bool:
+        """`record` is a stored key or winner."""
+        if "annotations" in record:
+            return (record["program"], record["annotations"]) == (self.fingerprint, self.annotations)
+        unguarded = digests.unguarded(self.program)
+        return record["program"] in (self.fingerprint, digests.fingerprint(unguarded, self.options))
 
 
 class Unfit(NamedTuple):

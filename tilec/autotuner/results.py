@@ -56,7 +56,7 @@ class Results:
             # Another version of tilec or nvcc gives the same search another file.
             for sibling in sorted(set(path.parent.glob(f"{path.name.rpartition('-')[0]}-*.json")) - {path}):
                 with contextlib.suppress(OSError, ResultsError):
-                    if self._key["program"].encode() in sibling.read_bytes():
+                    if self._key["space"].encode() in sibling.read_bytes():
                         found += [(entry, sibling) for entry in read(sibling)["results"]]
         return sorted(found, key=lambda pair: not is_same(self._key, pair[0]["key"]))
 

@@ -179,7 +179,7 @@ class Search:
         if self._subject.source:
             return bool(key["program"] == self._subject.source)
         traced = (each.recipe for each in filter(self._trace, self._entrants))
-        return any(each and keys.describes(key, each.fingerprint, each.annotations) for each in traced)
+        return any(each and each.is_described_by(key) for each in traced)
 
     def _is_unchanged(self, entrant: Entrant, best: Entry) -> bool:
         """Whether the entrant is the program that won. One that serves several calls is judged on the tuned call."""
@@ -190,7 +190,7 @@ class Search:
                 recipe = self._subject.trace_as(best.get("call"), entrant.config, self._machine.target)
             except Exception:  # the user's function took that call when it was tuned
                 return False
-        return recipe is None or keys.describes(best, recipe.fingerprint, recipe.annotations)
+        return recipe is None or recipe.is_described_by(best)
 
     def _resume(self) -> None:
         """What an interrupted or narrower search timed is not timed again, and what killed a worker is not run."""
