@@ -2,14 +2,20 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 import tilec
+import tilec.language as T
+from tests.ops.random_formulas import COLUMNS as WIDTH
+from tests.ops.random_formulas import ROWS, by_tilec, by_torch
 from tests.ops.support import DEVICE, normal
 from tilec import ops
+from tilec.ops.recording import record
+from tilec.ops.replaying import replay
 
 COLUMNS = 16
 HALF = torch.tensor(0.5, device=DEVICE)
@@ -69,6 +75,106 @@ def test_values_and_gradients_agree_with_torch():
 def test_a_slip_is_told_why(call, words):
     with pytest.raises(tilec.ArgumentError, match=words):
         call(normal(8, 8))
+
+
+def in_place(x, i, j):
+    alias = x
+    alias += j
+    i += 2
+    narrow = x.half()
+    narrow *= x / 3
+    F.relu(x, inplace=True)
+    return x.mul_(i) + narrow
+
+
+GRID = torch.arange(12.0).view(3, 4)
+# What the random formulas do not draw, each with torch's form of it.
+SPELLINGS = {
+    "in place": (in_place, lambda x, i, j: in_place(x.clone(), i.clone(), j)),
+    "row by row": (lambda x, i, j: GRID[i % 3][j % 4], lambda x, i, j: GRID[i % 3, j % 4]),
+    "one element": (lambda x, i, j: x * GRID[1:2, 1:2], lambda x, i, j: x * 5),
+    "out of range": (
+        lambda x, i, j: GRID[1, j - 9] + GRID[2, j + 2**32],
+        lambda x, i, j: torch.where((j >= 5) & (j < 13), 4 + (j - 9) % 4, 0),
+    ),
+    "by zero": (
+        lambda x, i, j: 9 // j + 9 % j,
+        lambda x, i, j: torch.where(j > 0, 9 // j.clamp(1) + 9 % j.clamp(1), 0),
+    ),
+    "numpy": (lambda x, i, j: np.float32(0.5) * x + j * np.int64(3), lambda x, i, j: 0.5 * x + j * 3),
+    "tilec": (
+        lambda x, i, j: T.max(x / j * j, 1) + T.truncdiv(j - 9, 2) + T.Not(j) + T.Select(T.And(j, 2), 1, 4),
+        lambda x, i, j: (x / j * j).fmax(torch.ones(())) + ((j - 9) / 2).trunc() + 1 + 4 * (j == 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings(name):
+    ours, theirs = SPELLINGS[name]
+    x = normal(ROWS, WIDTH, dtype=torch.float32).cpu()
+    torch.testing.assert_close(by_tilec([ours], x, 0)[0][0], by_torch(theirs, x, 0))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x, i, j: x.erfinv(), "`erfinv` cannot run"),
+        (lambda x, i, j: F.softmax(x, 0), "`softmax` cannot run"),
+        (lambda x, i, j: x.shape, "`shape` cannot run"),
+        (lambda x, i, j: torch.round(x, decimals=2), "decimals="),
+        (lambda x, i, j: torch.add(x, x, out=GRID), "out="),
+        (lambda x, i, j: torch.max(x, 0), "reduces along"),
+        (lambda x, i, j: F.gelu(x, approximate="sigmoid"), "not 'sigmoid'"),
+        (lambda x, i, j: x.to(torch.float8_e4m3fn), "float8_e4m3fn"),
+        (lambda x, i, j: j // 0, "by zero"),
+        (lambda x, i, j: j**-1, "negative power"),
+        (lambda x, i, j: x & 1, "needs integers"),
+        (lambda x, i, j: (j + 1).add_(x), "in place"),
+        (lambda x, i, j: GRID[0, 0].add_(x), "in place"),
+        (lambda x, i, j: GRID[0][j > 1], "index cannot be torch.bool"),
+        (lambda x, i, j: GRID[0][x], "index cannot be torch.float32"),
+        (lambda x, i, j: GRID[i] * 2, "read with 1 indices"),
+        (lambda x, i, j: GRID[i, :], "slice cannot"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(function, words):
+    with pytest.raises(tilec.ArgumentError, match=words):
+        record(function, 1, 2, [])
+
+
+@pytest.mark.parametrize("numbers", [(3, 4, 5, 6), (0.5, 1.5, 2.5, 3.0)], ids=["int", "float"])
+def test_one_compiled_graph_serves_a_changing_number(numbers):
+    def formula(x, i, j, n):
+        return torch.where((j == n) | (n > i), T.exp(x) * n, abs(i - j) / n + GRID[i % 3][j % 4]).to(x.dtype)
+
+    def recorded(x, n):
+        captured = []
+        return x[None], record(lambda *place: formula(*place, n), 1, 2, captured), captured
+
+    x = normal(ROWS, WIDTH, dtype=torch.float32).cpu()
+    torch.compiler.reset()
+    compiled = torch.compile(recorded, fullgraph=True, backend="aot_eager")
+    for call, n in enumerate(numbers):
+        with torch.compiler.set_stance("default" if call < 2 else "fail_on_recompile"):
+            _, text, captured = compiled(x, n)
+        wanted = by_torch(
+            lambda x, i, j, n=n: torch.where((j == n) | (n > i), x.exp() * n, abs(i - j) / n + GRID[i % 3, j % 4]), x, 0
+        )
+        torch.testing.assert_close(replay(text, captured, x[None], ROWS)[0], wanted)
+
+
+def test_a_graph_break_inside_a_function_loses_nothing():
+    def formula(x, i, j, n):
+        first = x + (j == n)
+        torch._dynamo.graph_break()
+        return first * (i == n)
+
+    def recorded(x, n):
+        return x + 1, record(lambda *place: formula(*place, n), 1, 2, [])
+
+    compiled = torch.compile(recorded, backend="eager")
+    assert all(compiled(GRID, n)[1] == recorded(GRID, n)[1] for n in (3, 4, 5))
 
 
 def test_meta_tensors_give_shapes():

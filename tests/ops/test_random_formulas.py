@@ -82,3 +82,25 @@ def test_many_in_the_interpreter(first):
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 24))
 def test_many_in_kernels(seed):
     check(seed, count=24, is_built=True)
+
+
+def check_compiled(seed):
+    """torch.compile records a formula that means the same."""
+    x, _, tensors = data(seed, is_extreme=False)
+    source, is_exact = draw(f"{seed} 0")
+    function = function_of(source, tensors)
+
+    def recorded(x):
+        captured = []
+        return x[None], record(function, 1, 2, captured), captured
+
+    torch.compiler.reset()
+    value, text, captured = torch.compile(recorded, fullgraph=True, backend="eager")(x)
+    out = replay(text, captured, value, len(x))[0]
+    assert_same(out, by_torch(function, x, 0), *((0, 0) if is_exact else (2e-5, 1e-6)), f"seed {seed}\n{source}")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 60))
+def test_many_under_compile(seed):
+    check_compiled(seed)

@@ -79,6 +79,12 @@ def _reflected(name: str, recorder: Recorder, input: Any, other: Any) -> Any:
     return recorder.call(name, (other, input), {})
 
 
+def _augmented(name: str, recorder: Recorder, input: Any, other: Any) -> Any:
+    """An index stays as it is, since the other functions of a call get the same one."""
+    result = recorder.call(name, (input, other), {})
+    return result if isinstance(input, Term) and input.is_index else recorder.overwrite(input, result)
+
+
 def _sum(name: str, recorder: Recorder, input: Any, other: Any, *, alpha: Any = 1) -> Term:
     if isinstance(alpha, int) and alpha == 1:
         return _compute(name, recorder, input, other)
@@ -251,27 +257,6 @@ def _filled_like(value: int, recorder: Recorder, input: Term, **keywords: Any) -
     return _full_like(recorder, input, value, **keywords)
 
 
-class _Row:
-    """What `table[h]` gives when the table has more dimensions, so that `table[h][j]` is an element."""
-
-    def __init__(self, recorder: Recorder, tensor: torch.Tensor, indices: tuple[Any, ...]) -> None:
-        self._recorder = recorder
-        self._tensor = tensor
-        self._indices = indices
-
-    def __getitem__(self, index: Any) -> Any:
-        return _getitem(self._recorder, self._tensor, (*self._indices, *_as_tuple(index)))
-
-
-def _as_tuple(index: Any) -> tuple[Any, ...]:
-    return index if isinstance(index, tuple) else (index,)
-
-
-def _getitem(recorder: Recorder, tensor: torch.Tensor, index: Any) -> Any:
-    indices = _as_tuple(index)
-    return _Row(recorder, tensor, indices) if len(indices) < tensor.dim() else recorder.load(tensor, indices)
-
-
 def _clamp_ignoring_nan(recorder: Recorder, x: Any, min_val: Any, max_val: Any) -> Term:
     return _compute("fmin", recorder, _compute("fmax", recorder, x, min_val), max_val)
 
@@ -303,11 +288,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clone": _clone, "detach": _detach, "to": _to, "type": _type, "type_as": _type_as,
     "new_zeros": functools.partial(_new_filled, 0), "new_ones": functools.partial(_new_filled, 1),
     "zeros_like": functools.partial(_filled_like, 0), "ones_like": functools.partial(_filled_like, 1),
-    "new_full": _new_full, "full_like": _full_like, "__getitem__": _getitem,
+    "new_full": _new_full, "full_like": _full_like, "__getitem__": Recorder.index,
     "T.clamp": _clamp_ignoring_nan, "T.truncdiv": functools.partial(_binary, "trunc_divide"),
 }  # fmt: skip
 _SYNONYMS = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg", "absolute": "abs",
+    "positive": "clone",
     "clip": "clamp", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne",
     "__truediv__": "div", "__floordiv__": "floor_divide", "__mod__": "remainder", "__pos__": "clone",
     "__invert__": "bitwise_not", "__lshift__": "bitwise_left_shift", "__rshift__": "bitwise_right_shift",
@@ -319,4 +305,5 @@ _SYNONYMS = {
 }  # fmt: skip
 FUNCTIONS |= {name: FUNCTIONS[meaning] for name, meaning in _SYNONYMS.items()}
 FUNCTIONS |= {f"__r{name}__": functools.partial(_reflected, f"__{name}__") for name in OPERATORS}
-FUNCTIONS["__rtruediv__"] = _reflected_div
+FUNCTIONS |= {f"__i{name}__": functools.partial(_augmented, f"__{name}__") for name in OPERATORS}
+FUNCTIONS |= dict.fromkeys(("__rtruediv__", "__rdiv__"), _reflected_div)

@@ -11,15 +11,10 @@ from typing import Any
 
 import torch
 
+from tilec.ops import stand_ins
 from tilec.ops.elementwise import FUNCTIONS
-from tilec.ops.terms import Recorder, dispatch
-
-
-class _Indexing(torch.overrides.TorchFunctionMode):
-    """torch.compile looks for terms inside a tuple of indices only under a mode."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(function, args, kwargs or {})
+from tilec.ops.terms import Recorder
+from tilec.runtime.dynamo import _skip_frames
 
 
 def record(
@@ -40,8 +35,11 @@ def record(
     arguments = [recorder.add("argument", dtype, [number]) for number, dtype in enumerate(types)]
     for index in arguments[values:]:
         index.is_index = True
-    with _Indexing():
-        result = function(*arguments)
+    result = stand_ins.call(function, arguments) if torch.compiler.is_dynamo_compiling() else function(*arguments)
     dtype = torch.float32 if values else torch.bool
     recorder.step("return", dtype, [recorder.cast(result, dtype)])
     return "; ".join(recorder.steps)
+
+
+# torch.compile traces it whole, as a part of its caller, or not at all: a graph break must not part a recording.
+_skip_frames(record)

@@ -11,11 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from tilec.errors import ArgumentError
 
-# In a promotion, an operand gives way to one of a higher standing, unless it alone is a float, or is no bool.
+# In a promotion, an operand gives way to one of a higher standing, unless its kind (bool, integer, float) is wider.
 NUMBER, NO_DIMENSIONS, DIMENSIONS = range(3)
 NARROW_FLOATS = (torch.float16, torch.bfloat16)
 _EIGHT_BIT_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -61,11 +60,13 @@ class Recorder:
             if value.recorder is not self:
                 raise ArgumentError("a value was kept from another call of a function that runs inside a kernel")
             return value
+        if isinstance(value, Row):
+            return self.load(value.tensor, value.indices)  # which refuses it
         if isinstance(value, torch.Tensor):
             return self.load(value, [0] * value.dim() if value.numel() == 1 else [])
         if isinstance(value, bool):
             return True if value else False  # noqa: SIM210  # a branch makes torch.compile guard on it
-        if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and not has_static_value(value):
+        if _is_symbolic(value):
             return self._changing_number(value)
         if isinstance(value, (int, torch.SymInt, numbers.Integral)):
             if not -(2**63) <= int(value) < 2**63:
@@ -92,6 +93,10 @@ class Recorder:
         value = self.operand(value)
         return self.cast(value, promoted([value]))
 
+    def index(self, tensor: torch.Tensor, index: Any) -> Term | Row:
+        indices = _as_tuple(index)
+        return Row(self, tensor, indices) if len(indices) < tensor.dim() else self.load(tensor, indices)
+
     def load(self, tensor: torch.Tensor, indices: Sequence[Any]) -> Term:
         if len(indices) != tensor.dim():
             problem = f"a captured tensor has {tensor.dim()} dimensions, and is read with {len(indices)} indices"
@@ -113,6 +118,7 @@ class Recorder:
         if name.endswith("_") and name[:-1] in self.functions:
             return self.overwrite(args[0], self.call(name[:-1], args, keywords))
         self.require_known(name)
+        args = [self.operand(arg) if isinstance(arg, Row) else arg for arg in args]
         try:
             return self.functions[name](self, *args, **keywords)
         except TypeError as slip:
@@ -129,10 +135,16 @@ class Recorder:
         if not isinstance(target, Term) or target.is_index:
             advice = "Write `x = x + y`, or use the function without the underscore."
             raise ArgumentError("an index or a captured tensor cannot be changed in place", None, advice)
-        if not torch.can_cast(value.dtype, target.dtype):
+        if _kind(value.dtype) > _kind(target.dtype):
             raise ArgumentError(f"a result of {value.dtype} cannot be stored in place in a value of {target.dtype}")
         target.number = self.cast(value, target.dtype).number
         return target
+
+
+def _is_symbolic(value: Any) -> bool:
+    """To torch.compile, a symbolic number is an int or a float."""
+    kinds = (int, float) if torch.compiler.is_dynamo_compiling() else (torch.SymInt, torch.SymFloat)
+    return isinstance(value, kinds) and not torch.fx.experimental.symbolic_shapes.has_static_value(value)
 
 
 def promoted(operands: Sequence[Any]) -> torch.dtype:
@@ -145,9 +157,12 @@ def promoted(operands: Sequence[Any]) -> torch.dtype:
         groups[standing] = dtype if other is None or other == dtype else _common(other, dtype)
     result, *others = [dtype for dtype in groups if dtype is not None]
     for higher in others:
-        gives_way = higher == torch.bool or (result.is_floating_point and not higher.is_floating_point)
-        result = result if gives_way else higher
+        result = result if _kind(result) > _kind(higher) else higher
     return result
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
@@ -168,29 +183,30 @@ def _number_type(number: Any) -> torch.dtype:
     return torch.bool if isinstance(number, bool) else torch.int64
 
 
-def dispatch(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """A call of a torch function: recorded if a term takes part, and otherwise made."""
-    given = [*args, *keywords.values()]
-    leaves = [leaf for arg in given for leaf in (arg if isinstance(arg, (tuple, list)) else (arg,))]
-    terms = [leaf for leaf in leaves if isinstance(leaf, Term)]
-    return terms[0].recorder.call(f"{function.__name__}", args, keywords) if terms else function(*args, **keywords)
+def first_term(values: Sequence[Any]) -> Operand | None:
+    """Among a call's arguments, and the indices in them."""
+    for value in values:
+        term = first_term(value) if isinstance(value, (tuple, list)) else value
+        if isinstance(term, Operand):
+            return term
+    return None
 
 
-class Term:
-    """One value inside the kernel. It takes Python's operators, and torch's and tilec's elementwise functions."""
+def name_of(function: Any) -> str:
+    """x.where(condition, y) is torch.where(condition, x, y)."""
+    return "Tensor.where" if function is torch.Tensor.where else f"{function.__name__}"
 
+
+class Operand:
+    """It takes Python's operators, and torch's and tilec's elementwise functions."""
+
+    recorder: Recorder
     device = None
-
-    def __init__(self, recorder: Recorder, number: int, dtype: torch.dtype, standing: int) -> None:
-        self.recorder = recorder
-        self.number = number
-        self.dtype = dtype
-        self.standing = standing
-        self.is_index = False
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(function, args, kwargs or {})
+        term = first_term([*args, *(kwargs or {}).values()])
+        return NotImplemented if term is None else term.recorder.call(name_of(function), args, kwargs or {})
 
     def _record_call(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """For a function of tilec.language. A few mean something else than torch's of the same name."""
@@ -215,31 +231,50 @@ class Term:
     __array_ufunc__ = None  # makes numpy's numbers defer to the reflected operators
 
 
-def _call_method(name: str, term: Term, *args: Any, **keywords: Any) -> Any:
-    if name == "where":  # x.where(condition, y) is torch.where(condition, x, y)
-        return term.recorder.call("Tensor.where", (term, *args), keywords)
-    return term.recorder.call(name, (term, *args), keywords)
+class Term(Operand):
+    """One value inside the kernel."""
+
+    def __init__(self, recorder: Recorder, number: int, dtype: torch.dtype, standing: int) -> None:
+        self.recorder = recorder
+        self.number = number
+        self.dtype = dtype
+        self.standing = standing
+        self.is_index = False
+
+
+class Row(Operand):
+    """What `table[h]` gives when the table has more dimensions, so that `table[h][j]` is an element."""
+
+    def __init__(self, recorder: Recorder, tensor: torch.Tensor, indices: tuple[Any, ...]) -> None:
+        self.recorder = recorder
+        self.tensor = tensor
+        self.indices = indices
+
+    def __getitem__(self, index: Any) -> Term | Row:
+        return self.recorder.index(self.tensor, (*self.indices, *_as_tuple(index)))
+
+    __iter__ = None  # or Python would index it without end
+
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _call_method(name: str, term: Operand, *args: Any, **keywords: Any) -> Any:
+    return term.recorder.call("Tensor.where" if name == "where" else name, (term, *args), keywords)
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    def method(self: Term, *others: Any) -> Any:
+    def method(self: Operand, *others: Any) -> Any:
         return self.recorder.call(name, (self, *others), {})
-
-    return method
-
-
-def _augmented(name: str) -> Callable[..., Any]:
-    def method(self: Term, other: Any) -> Any:
-        result = self.recorder.call(name, (self, other), {})
-        return result if self.is_index else self.recorder.overwrite(self, result)  # other functions get the same index
 
     return method
 
 
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 for _name in OPERATORS:
-    setattr(Term, f"__{_name}__", _operator(f"__{_name}__"))
-    setattr(Term, f"__r{_name}__", _operator(f"__r{_name}__"))
-    setattr(Term, f"__i{_name}__", _augmented(f"__{_name}__"))
+    setattr(Operand, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(Operand, f"__r{_name}__", _operator(f"__r{_name}__"))
+    setattr(Operand, f"__i{_name}__", _operator(f"__i{_name}__"))
 for _name in ("pos", "neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(Term, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(Operand, f"__{_name}__", _operator(f"__{_name}__"))
