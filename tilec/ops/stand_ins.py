@@ -83,12 +83,16 @@ class _Mode(torch.overrides.TorchFunctionMode):
             return {key: self.terms(item) for key, item in value.items()}
         if isinstance(value, _StandIn):
             return value.term
-        if isinstance(value, torch.Tensor) and value.dim() == len(_EMPTY_DIMENSIONS) + 1 and value.shape[0] == 0:
+        if isinstance(value, torch.Tensor) and _is_absolute_value(value):
             term, number = self._made[value.shape[-1]]
-            if value.dtype != torch.float32 or term.number != number:
-                raise ArgumentError("torch.compile cannot follow this function", None, "Use torch's functions in it.")
+            if term.number != number:
+                raise ArgumentError("torch.compile cannot follow `abs` of a value that is changed in place")
             return term.recorder.call("abs", (term,), {})
         return value
+
+
+def _is_absolute_value(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == len(_EMPTY_DIMENSIONS) + 1 and tensor.dtype == torch.float32 and tensor.shape[0] == 0
 
 
 def call(function: Callable[..., Any], terms: Sequence[Term]) -> Any:
