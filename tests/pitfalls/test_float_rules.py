@@ -73,7 +73,7 @@ def test_products_are_fused_by_rule_and_by_nothing_else(run, draw, dtype, settin
 
 def test_softmax_of_huge_scores(check, draw):
     @T.prim_func
-    def main(S: T.Tensor((8, 64)), scale: T.float32, P: T.Tensor((3, 8, 64))):
+    def main(S: T.Tensor((8, 64)), scale: T.float32, P: T.Tensor((4, 8, 64))):
         with T.Kernel(1):
             score = T.alloc_fragment((8, 64), T.float32)
             peak, scaled, negated = (T.alloc_fragment((8,), T.float32) for _ in range(3))
@@ -85,9 +85,10 @@ def test_softmax_of_huge_scores(check, draw):
                 P[0, i, j] = T.exp2(score[i, j] * scale - peak[i] * scale)
                 P[1, i, j] = T.exp2(score[i, j] * scale - scaled[i])
                 P[2, i, j] = T.exp2(score[i, j] * scale + negated[i])
+                P[3, i, j] = T.exp2(score[i, j] * scale + (negated[i] - T.log2(scale / scale)))
 
     scores = draw.normal(8, 64, dtype="float32") * np.float32(1e12)
-    check(main, scores, 0.1275, Out(np.stack([scores == scores.max(axis=1, keepdims=True)] * 3)))
+    check(main, scores, 0.1275, Out(np.stack([scores == scores.max(axis=1, keepdims=True)] * 4)))
 
 
 def test_ieee_functions_keep_subnormal_numbers_under_fast_math(run, draw):

@@ -18,7 +18,7 @@ from tilec.ir.expr import Const, Expr, Load, Op, Var, is_op
 from tilec.ir.stmt import Block, For, Forever, Let, Stmt, Store, transform, walk
 
 _FMA = {t.float32: Helper("fmaf"), t.float64: Helper("fma")}
-_PASS_ON = ("neg", "cast", "select", "min", "max")  # these hand on a value, or its negation
+_PASS_ON = ("neg", "cast", "select", "min", "max", "add", "sub")  # a large operand survives these, up to its sign
 
 _Holder = Expr | Buffer  # a named scalar, or an array
 

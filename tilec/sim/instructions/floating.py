@@ -218,10 +218,14 @@ def _upper_word(op: Op, function: _Function) -> Step:
 
 
 @translates("ex2", "lg2", "sin", "cos", "tanh", "rsqrt", floats=True)
-def _approximate(op: Op) -> Step:
+def _transcendental(op: Op) -> Step:
     op.ignore("approx")
     if op.types == ["f64"] and op.name == "rsqrt":
         return _upper_word(op, lambda a: 1 / np.sqrt(a))
+    return _approximate(op)
+
+
+def _approximate(op: Op) -> Step:
     function, form = APPROXIMATIONS[op.name], FORMATS[op.types[0].removesuffix("x2")]
     if form is F32:
         return _in_float32(op, lambda a: function(a.astype(np.float64), form).astype(np.float32))
