@@ -1,5 +1,6 @@
 """Arguments that share memory give the serial result, or are refused."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -332,3 +333,35 @@ def test_races_are_those_that_enumeration_finds(write):
             races = any(p[0] != q[0] or (p[1] == q[1] and p[2] != q[2]) for p, q in met)
             race = find_race(move.program, *move.program.params, Placement((), 4 * shift, shift == 0), True)
             assert bool(race) == races, (INDICES.index(read), shift)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(24))
+def test_any_overlap_gives_the_serial_result_or_is_refused(run, seed):
+    draw = random.Random(seed).choice
+    read = draw(INDICES)
+    write, via = draw((read, read, *INDICES[:6])), draw(("shared", "fragment", None))
+    write = write if write in INDICES[:6] else INDICES[0]  # the others store to one element twice
+    rows = T.Tensor((24, 32), F32)
+
+    @T.prim_func
+    def move(X: rows, Y: rows):
+        with T.Kernel(3, threads=64) as b:
+            tile = T.alloc_shared((4, 32), F32) if via == "shared" else T.alloc_fragment((4, 32), F32)
+            for t in T.Pipelined(2, num_stages=seed % 3):
+                if via:
+                    for i, j in T.Parallel(4, 32):
+                        tile[i, j] = X[read(b, t, i), j]
+                for i, j in T.Parallel(4, 32):
+                    Y[write(b, t, i), j] = 1 + 2 * (tile[i, 31 - j] if via else X[read(b, t, i), j])
+
+    kernel, accepted = tilec.compile(move), []
+    for shift in (0, 4, 32, 4 * 32, 8 * 32, 23 * 32, 24 * 32):
+        got, expected = integers(48 * 32), integers(48 * 32)
+        pairs = [[whole[at : at + 24 * 32].reshape(24, 32) for at in (0, shift)] for whole in (got, expected)]
+        with contextlib.suppress(tilec.ArgumentError):
+            run(kernel, *pairs[0])
+            kernel.interpret(*pairs[1])
+            accepted.append(shift)
+        assert_equal(got, expected)
+    assert 24 * 32 in accepted and (read is not write or 0 in accepted)
