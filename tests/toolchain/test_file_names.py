@@ -38,7 +38,7 @@ def compiled_in(folder):
 
 def test_copies_of_a_program_share_a_build_and_each_names_its_own_files(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
-    for folder in (tmp_path / "first", tmp_path / "second"):
+    for folder in (tmp_path / "first", tmp_path / "deuxième"):
         kernel, total = compiled_in(folder), np.zeros(1, "int32")
         kernel.simulate(np.ones(32, "int32"), total)
         assert (str(folder / "program/same.py"), 8) in {(loc.file, loc.line) for loc in kernel.last_report.lines}

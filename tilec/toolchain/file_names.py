@@ -16,7 +16,7 @@ Paths = Mapping[str, str]  # by short name; each as a C string spells it
 
 _LINE = re.compile(r'^(#line \d+ )"([^"\n]*)"', re.MULTILINE)
 _FILE = re.compile(r'^(\s*\.file\s+(\d+)\s+)"([^"\n]*)"', re.MULTILINE)
-_QUOTE = "\\042"  # ptxas cannot parse one, however it is escaped
+_NOT_IN_PTX = str.maketrans({'"': "'", "\\": "\\134", "\n": "\\012"})
 # The last file of a cubin's line table. It shrinks as the others grow, so that nothing else in the cubin moves.
 _PADDING = "padding" + "_" * 2041
 _NO_FOLDER_TIME_OR_SIZE = b"\0\0\0\0"
@@ -45,11 +45,17 @@ def padded(ptx: str) -> str:
 
 
 def ptx_with_paths(ptx: str, paths: Paths) -> str:
+    """For reading, and not for ptxas, which takes only ASCII."""
+
     def located(file: re.Match[str]) -> str:
-        path = paths.get(file[3], file[3]).replace(_QUOTE, "'")
+        path = _unescaped(paths.get(file[3], file[3])).decode(errors="replace").translate(_NOT_IN_PTX)
         return f'{file[1]}"{path}"'
 
     return _FILE.sub(located, ptx)
+
+
+def _unescaped(path: str) -> bytes:
+    return codecs.decode(path, "unicode_escape").encode("latin-1", "replace")
 
 
 def cubin_with_paths(cubin: bytes, paths: Paths) -> bytes:
@@ -59,7 +65,7 @@ def cubin_with_paths(cubin: bytes, paths: Paths) -> bytes:
     for number, piece in enumerate(pieces):
         room = len(padding)
         for name, path in paths.items():
-            old, new = name.encode(), codecs.decode(path, "unicode_escape").encode("latin-1", "replace")
+            old, new = name.encode(), _unescaped(path)
             before, found, after = piece.rpartition(b"\0" + old + _NO_FOLDER_TIME_OR_SIZE)
             if found and len(new) - len(old) < room:
                 piece = before + b"\0" + new + _NO_FOLDER_TIME_OR_SIZE + after
