@@ -11,6 +11,7 @@ from tilec.frontend.buffers import Tile, as_buffer
 from tilec.frontend.builder import KernelDraft, current
 from tilec.frontend.coded import CodedBuffer
 from tilec.frontend.diagnostics import choice, error, here, operation, run_program, warn
+from tilec.frontend.layouts import pinned
 from tilec.frontend.scalar import Scalar, convert, index, static_bool, static_int
 from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
@@ -59,7 +60,7 @@ def fragment_layout(layout: Any, extents: Sequence[Expr], owner: str) -> Fragmen
 
 
 def tmem_layout(tile: Buffer, layout: Layout) -> TmemLayout:
-    found = layout.as_tmem(tile.extents, tile.dtype.bytes, symbolic)
+    found = pinned(layout.afresh().as_tmem(tile.extents, tile.dtype.bytes, symbolic))
     found.place([Var.counter("i", extent) for extent in tile.extents])  # fails here, at the user's line, if at all
     return found
 
@@ -119,15 +120,13 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             if isinstance(layout, Fragment) or not isinstance(layout, Layout):
                 raise error(f"the layout of `{buffer}` must be a T.Layout or a function, not {layout!r}")
         if buffer.scope == "global":
-            draft.placements[buffer] = _placement(buffer, layout)
+            draft.placements[buffer] = _placement(buffer, layout.afresh())
         elif buffer.base is not None:
             warn(f"the layout of `{buffer}` is not used, since it is a view", f"Annotate `{buffer.base}` instead.")
         elif buffer.scope == "tmem":
             draft.layouts[buffer] = tmem_layout(buffer, layout), here()
         elif buffer.scope == "shared":
-            shared = layout.as_shared(buffer.extents, buffer.dtype.bytes, symbolic)
-            if shared.formula is not None:
-                shared.formula([Var.counter("i", extent) for extent in buffer.extents])  # as in `_placement`
+            shared = pinned(layout.afresh().as_shared(buffer.extents, buffer.dtype.bytes, symbolic))
             draft.layouts[buffer] = shared, here()
         else:
             draft.fragments[buffer] = _shaped(layout, buffer.shape, f"`{buffer}`"), here()
