@@ -12,7 +12,9 @@ import pytest
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
 from tests.fuzz.faults import FAULTS, finder, planted
+from tests.fuzz.jumps import jump_program
 from tests.fuzz.seeds import shrunk, source_of
+from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.trial import Outcome, compare, inputs, judge, load, reached
 from tilec.compiler import TILE_PASSES, context_for
 from tilec.ir.verify import verify
@@ -43,6 +45,13 @@ def test_built_code_keeps_the_meaning(target):
     seeds, wanted = QUICK[target]
     kernels = [compare(load(source_of(seed)), target) for seed in seeds]
     assert reached([remark for kernel in kernels for remark in kernel.remarks]) >= set(wanted.split(", "))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("family", [flag_program, alias_program, role_program, jump_program], ids=lambda f: f.__name__)
+def test_programs_that_share_memory_or_jump(family, seed):
+    outcome = judge(source_of(seed, family), "sm_90a")
+    assert outcome.verdict in ("simulated", "ran on the GPU"), outcome.detail
 
 
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)

@@ -12,12 +12,11 @@ from tilec.backends.addresses import is_inside
 from tilec.backends.calls import Comment, Helper, helper, pointer, run
 from tilec.backends.election import elected
 from tilec.backends.state import Site, lower_instruction, unrolled
-from tilec.backends.tma import issue_boxes
+from tilec.backends.tma import fence_for, issue_boxes
 from tilec.hardware.targets import Feature
 from tilec.hardware.tcgen05 import PAIR
 from tilec.ir import explicit as ir
-from tilec.ir.buffer import Buffer, unflatten
-from tilec.ir.context import Context
+from tilec.ir.buffer import unflatten
 from tilec.ir.expr import Expr, Var, all_of, eq, lt, op
 from tilec.ir.stmt import Block, Stmt, guarded, squeezed, touched, walk
 from tilec.selection.tma_copies import tensor_copy_of
@@ -31,10 +30,6 @@ _NAMED_ARRIVE = helper("""
 """)
 _LAUNCH_DEPENDENTS = helper('DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }')
 _AWAIT_PREDECESSOR = helper('DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }')
-_GLOBAL_PROXY_FENCE = helper("""
-    // Shows TMA the stores to global memory that this thread has seen.
-    DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-""")
 _SYNC_GRID = helper("""
     // The driver gives a cooperative launch a counter. The blocks' shares add up to a flip of its top bit.
     DEVICE void sync_grid() {
@@ -205,17 +200,9 @@ def _tma_copy(stmt: ir.TmaCopy, site: Site, _: Any) -> Block:
         nbytes = blocks * math.prod(stmt.tile.extents) * stmt.tile.buffer.dtype.bytes
         expect = run(library.MBARRIER_ADD_BYTES(pointer(stmt.barrier), nbytes), loc)
         issue = *guarded(eq(clusters.CLUSTER_RANK() % blocks, 0), [expect], loc), *issue
-        if _may_hold_new_stores(stmt.tensor.buffer, site.context):
-            issue = run(_GLOBAL_PROXY_FENCE(), loc), *issue
-    return Comment(loc=loc), *guarded(elected(site, stmt.scope), issue, loc)
-
-
-def _may_hold_new_stores(tensor: Buffer, context: Context) -> bool:
-    """Whether threads may store to it while the kernel runs. The wait for the previous kernel covers TMA by itself."""
-    acquire = context.kernel.outside_acquire
-    if acquire is not None and not isinstance(acquire, ir.DependentLaunch):
-        return True
-    return tensor.root.address is None and context.memory(tensor) in map(context.memory, context.kernel.stored)
+    return Comment(loc=loc), *guarded(
+        elected(site, stmt.scope), (*fence_for(copy, site.context, is_by_hand=True), *issue), loc
+    )
 
 
 @lower_instruction.register

@@ -10,10 +10,11 @@ from tilec.backends.state import Site, unrolled
 from tilec.dtypes import bool_, int32, uint64
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
+from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, cast, eq, op
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.scheduled import TensorCopy
-from tilec.ir.stmt import Block, guarded
+from tilec.ir.stmt import Atomic, Block, Store, guarded, walk, written
 from tilec.layout.shared import CHUNK
 
 _MAP_AT = helper(
@@ -21,6 +22,10 @@ _MAP_AT = helper(
     "DEVICE const TensorMap& tensor_map_at(long long address) { return *(const TensorMap*)address; }",
     library.TENSOR_MAP,
 )
+_GLOBAL_PROXY_FENCE = helper("""
+    // Orders TMA after the threads' accesses to global memory that this thread has seen.
+    DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+""")
 
 
 def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
@@ -30,7 +35,21 @@ def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
     if copy.by_each_warp:
         copy = copy.map_operands(lambda expr: expr.substitute({site.context.kernel.thread: site.thread}))
     is_leader = library.ELECT(dtype=bool_) if copy.by_each_warp else eq(site.thread, 0)
-    return guarded(is_leader, [*issue_boxes(copy, site, None), run(library.TMA_COMMIT(), copy.loc)], copy.loc)
+    issue = (*fence_for(copy, site.context), *issue_boxes(copy, site, None), run(library.TMA_COMMIT(), copy.loc))
+    return guarded(is_leader, issue, copy.loc)
+
+
+def fence_for(copy: TensorCopy, context: Context, is_by_hand: bool = False) -> Block:
+    """A proxy fence, if threads may have touched the tensor: other blocks' before an acquire, or this kernel's own.
+
+    The compiler's own copies are made only where no thread of the kernel touches the tensor.
+    """
+    tensor, kernel = copy.tensor.buffer, context.kernel
+    is_needed = kernel.outside_acquire is not None
+    if is_by_hand and not is_needed and tensor.root.address is None:
+        stored = written(stmt for stmt in walk(kernel.body) if isinstance(stmt, Store | Atomic))
+        is_needed = context.memory(tensor) in map(context.memory, stored)
+    return (run(_GLOBAL_PROXY_FENCE(), copy.loc),) if is_needed else ()
 
 
 def tensor_map_of(copy: TensorCopy, site: Site) -> Var:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from tilec.errors import Loc
 from tilec.ir.buffer import Buffer
+from tilec.ir.explicit import DependentLaunch
 from tilec.ir.expr import Expr, Var
 from tilec.ir.stmt import Block, Stmt, walk, written
 from tilec.layout.fragment import FragmentLayout
@@ -80,8 +81,9 @@ class Kernel:
 
     @functools.cached_property
     def outside_acquire(self) -> Stmt | None:
-        """A statement after which any tensor may hold what another block or kernel has stored."""
-        return next((stmt for stmt in walk(self.body) if stmt.acquires and stmt.reaches_outside), None)
+        """A statement after which any tensor may hold what a block that is still running has stored."""
+        acquires = (stmt for stmt in walk(self.body) if stmt.acquires and stmt.reaches_outside)
+        return next((stmt for stmt in acquires if not isinstance(stmt, DependentLaunch)), None)
 
 
 @dataclass(frozen=True, eq=False)
