@@ -4,7 +4,10 @@ import pytest
 
 import tilec
 import tilec.language as T
+from examples.attention import attention
+from examples.gemm import gemm
 from tests.autotuner.support import dawdle
+from tilec.autotuner import set_autotune_inputs
 from tilec.runtime import compare as comparing
 from tilec.runtime.compare import Tolerance, compare
 
@@ -153,6 +156,31 @@ def test_a_flaw_that_all_share_is_an_error(card):
         tune("garbage", "state", ref_prog=reference)
 
 
+def test_an_output_that_holds_the_answer_does_not_hide_a_lazy_kernel(card):
+    x = normal(256)
+    tuner = tilec.autotune(flaw=["unwritten", None], rep=1, ref_prog=lambda x, state, y: (state + x, 2 * x))
+    with set_autotune_inputs(x, x.clone(), 2 * x):
+        tuning = tuner(tilec.jit(stepper))().tuning
+    assert [(each.config["flaw"], each.status) for each in tuning.candidates] == [
+        (None, "timed"),
+        ("unwritten", "failed"),
+    ]
+
+
+def test_an_output_of_bools_is_poisoned_too(card):
+    def signs(count):
+        @T.prim_func
+        def signs_kernel(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "bool")):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(count):
+                    Y[i] = X[i] > 2
+
+        return signs_kernel
+
+    tuner = tilec.autotune(count=[255, 256], rep=1, ref_prog=lambda x: x > 2)
+    assert [each.status for each in tuner(tilec.jit(signs, out_idx=-1))().tuning.candidates] == ["timed", "failed"]
+
+
 def test_a_majority_that_leaves_elements_out_does_not_win(card):
     with pytest.raises(tilec.TilecError, match=r"(?s)no majority.*never written"):
         tune("unwritten", "unwritten", None)
@@ -167,3 +195,19 @@ def test_assert_allclose_finds_each_flaw(flaw, dtype):
     profiler = tilec.compile(stepper(flaw, dtype=dtype), out_idx=-1).get_profiler()
     with pytest.raises(AssertionError, match=r"at \(255,\).*no rounding explains"):
         profiler.assert_allclose(reference, [x, x.clone()])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_real_kernels_pass_with_the_default_tolerances(dtype):
+    def attend(*qkv):
+        out = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), is_causal=True)
+        return out.transpose(1, 2)
+
+    for program, wanted in [
+        (gemm(2048, 2048, 8192, dtype=dtype, out_dtype=dtype), lambda a, b: a @ b.T),
+        (attention(1, 4, 8192, 128, True, dtype=dtype), attend),
+    ]:
+        kernel = tilec.compile(program, out_idx=-1)
+        for supply in (tilec.TensorSupplyType.Auto, tilec.TensorSupplyType.Randn):
+            kernel.get_profiler(supply).assert_allclose(wanted)

@@ -29,7 +29,7 @@ def fingerprint(program: Program, options: Options) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def annotations(program: Program) -> str:
+def of_annotations(program: Program) -> str:
     """Of what the program says and its printed form leaves out."""
     parts: list[object] = [(x.name, str(x.coded)) for x in program.params if isinstance(x, Buffer) and x.coded]
     for kernel in program.kernels:

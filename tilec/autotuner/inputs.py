@@ -25,8 +25,8 @@ from tilec.ir.expr import Expr, Var
 from tilec.ir.program import Program
 from tilec.ir.taint import Taint
 from tilec.runtime import timing
-from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_traced
-from tilec.runtime.compare import Tolerance
+from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_torch, is_traced
+from tilec.runtime.compare import Tolerance, bits_of
 from tilec.runtime.formulas import evaluate, show
 from tilec.runtime.profiler import _copy, _listed
 from tilec.runtime.runnable import KernelParam
@@ -165,13 +165,33 @@ class Case:
     @functools.cached_property
     def _real_inputs(self) -> list[Any]:
         """For the reference. The random state is left as it was."""
-        if not any(isinstance(x, Packed) for x in self._inputs):
-            return self._inputs
+        inputs = list(map(self._without_answer, self._signature.inputs, self._inputs))
+        if not any(isinstance(x, Packed) for x in inputs):
+            return inputs
         torch = require_torch()
         is_cuda = torch.cuda.is_available()
         on_host = not is_cuda or any(is_tensor(x) and device_of(x, "an input") == HOST for x in self._inputs)
         with torch.random.fork_rng([torch.cuda.current_device()] if is_cuda else []):
-            return [x.tensor("cpu" if on_host else "cuda") if isinstance(x, Packed) else x for x in self._inputs]
+            return [x.tensor("cpu" if on_host else "cuda") if isinstance(x, Packed) else x for x in inputs]
+
+    @functools.cached_property
+    def _read(self) -> set[Buffer]:
+        return {buffer for kernel in self._program.kernels for buffer in ir.read(kernel.body)}
+
+    def _without_answer(self, param: Buffer | Var, arg: Any) -> Any:
+        """An output that holds the answer already would hide a lazy kernel, so its elements move on by one place.
+
+        Poison would not do: a kernel may count on the value with which its caller has filled it.
+        """
+        if param not in self._signature.written or param in self._read or sum(x is arg for x in self._inputs) > 1:
+            return arg
+        if is_torch(arg):
+            bits_of(moved := _copy(arg)).copy_(bits_of(arg.detach()).roll(1))
+            return moved
+        if isinstance(arg, np.ndarray):
+            (moved := _copy(arg))[...] = np.roll(arg, 1)
+            return moved
+        return arg
 
     def _private_inputs(self) -> list[Any]:
         return [_copy(x) if is_tensor(x) else x for x in self._real_inputs]
@@ -211,8 +231,7 @@ class Case:
 
         stored = {var for root in signature.written if root.address is not None for var in root.address.variables}
         written = [param for param in program.params if param in signature.written or param in stored]
-        read = {buffer for kernel in program.kernels for buffer in ir.read(kernel.body)}
-        read_memory = [params[param] for param in program.params if param in read or param in program.pointers]
+        read_memory = [params[param] for param in program.params if param in self._read or param in program.pointers]
         updated = [param for param in written if any(params[param] is each for each in read_memory)]
         compared: Sequence[Buffer | Var] = signature.outputs or written
         others = [x for x in written if x not in compared and isinstance(params[x], Packed)]

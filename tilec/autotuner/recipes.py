@@ -52,7 +52,7 @@ class Recipe:
 
     @functools.cached_property
     def annotations(self) -> str:
-        return digests.annotations(self.program)
+        return digests.of_annotations(self.program)
 
     def is_described_by(self, record: Mapping[str, Any]) -> bool:
         """`record` is a stored key or winner."""
