@@ -9,7 +9,7 @@ import operator
 import struct
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 from tilec.ir.expr import Var
 from tilec.runtime import driver
@@ -17,20 +17,32 @@ from tilec.runtime.gpu import GpuPlan
 from tilec.runtime.signature import Signature
 
 Arguments = tuple[Any, ...]
-Launcher = Callable[[Arguments], Any]
 # Checks and runs any call. It is given the key under which to keep its plan, if the arguments have one.
 General = Callable[[Arguments, Hashable], Any]
 
+
+class Launcher(Protocol):
+    layout_of: Callable[[Arguments], Hashable]
+
+    def __call__(self, args: Arguments, plan: GpuPlan | None = None) -> Any:
+        """A caller that knows the arguments' plan may give it."""
+
+
 _TEMPLATE = """\
-def launch(args):
-    try:
-        [{names}] = args
-        layout = ({layout})
-        plan = find_plan(layout)
-    except Exception:
-        layout = plan = None
+def layout_of(args):
+    [{names}] = args
+    return ({layout})
+
+def launch(args, plan=None):
     if plan is None:
-        return general(args, layout)
+        try:
+            layout = layout_of(args)
+            plan = find_plan(layout)
+        except Exception:
+            layout = None
+        if plan is None:
+            return general(args, layout)
+    [{names}] = args
 {allocations}    key = (current_stream(plan.device), {addresses})
     for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key, args):
         status, = launch_kernel(config, function, parameters, 0)
@@ -58,7 +70,7 @@ def launcher_source(signature: Signature) -> str:
     returned = made[: len(signature.outputs)]
     return _TEMPLATE.format(
         names=", ".join(names),
-        layout="".join(f"\n            {part}," for part in layout),
+        layout="".join(f"\n        {part}," for part in layout),
         allocations="".join(f"    {name} = plan.allocators[{i}]()\n" for i, name in enumerate(made)),
         addresses=", ".join(addresses + [f"{name}.data_ptr()" for name in made] + storages),
         result=f"[{', '.join(returned)}]" if len(returned) > 1 else "".join(returned) or "None",
@@ -83,4 +95,5 @@ def make_launcher(signature: Signature, plans: dict[Hashable, GpuPlan], general:
     }
     exec(compile(launcher_source(signature), "<tilec launcher>", "exec"), namespace)
     launcher: Launcher = namespace["launch"]
+    launcher.layout_of = namespace["layout_of"]
     return launcher

@@ -17,6 +17,7 @@ from tilec.ir.expr import as_int
 from tilec.runtime import copying, driver, torch_calls
 from tilec.runtime.arrays import HOST, Array, describe, is_cupy, is_jax, is_tensor, is_torch, is_traced
 from tilec.runtime.dynamo import untraced, untraced_call
+from tilec.runtime.entry import entry
 from tilec.runtime.formulas import show
 from tilec.runtime.frameworks import CUPY, TORCH, framework_for
 from tilec.runtime.gpu import GpuPlan
@@ -64,7 +65,7 @@ class Runnable(copying.Kernel):
         self._signature, self._variants = signature, variants
         self._plans: dict[Hashable, GpuPlan] = {}
         self._launcher: Launcher | None = None
-        self._enter = torch_calls.entry(self)
+        self._enter = entry(self)
 
     def __repr__(self) -> str:
         names = ", ".join(param.name for param in self._signature.inputs)

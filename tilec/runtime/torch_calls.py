@@ -5,86 +5,17 @@ Whatever would miss the call, or hand it memory that does not hold the tensor's 
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tilec.ir.buffer import Buffer
 from tilec.runtime.arrays import is_torch
 from tilec.runtime.signature import Signature
-
-if TYPE_CHECKING:
-    from tilec.runtime.runnable import Runnable
 
 Arguments = tuple[Any, ...]
 Run = Callable[[Arguments], Any]
 
 _AS_OPERATOR = "Register it with tilec.ops.custom_op, and call that operator."
-
-# The usual call: plain tensors, and nothing of torch's is looking on. It is generated, as it runs before each launch.
-_TEMPLATE = """\
-def enter(args):
-    try:
-        [{names}] = args
-    except ValueError:
-        return unusual(args)
-    if (
-        {unplain}modes._is_in_torch_dispatch_mode or forward_ad._current_level >= 0 or in_transform() or is_tracing()
-        or (is_grad_enabled() and ({require_grad}))
-    ):
-        return unusual(args)
-    launcher = kernel._launcher
-    result = launcher(args) if launcher else kernel._check_and_run(args, None)
-    {count_writes}
-    return result
-"""
-
-
-def entry(kernel: Runnable) -> Run:
-    """What a kernel's `__call__` passes its arguments to. The first call with a torch tensor puts in a faster one."""
-
-    def launch(args: Arguments) -> Any:
-        return kernel._launcher(args) if kernel._launcher else kernel._check_and_run(args, None)
-
-    def first(args: Arguments) -> Any:
-        if any(map(is_torch, args)):
-            kernel._enter = _make_entry(kernel, functools.partial(run_visibly, kernel._signature, launch))
-        return run_visibly(kernel._signature, launch, args)
-
-    return first
-
-
-def _make_entry(kernel: Runnable, unusual: Run) -> Run:
-    torch, signature = sys.modules["torch"], kernel._signature
-    names, unplain, require_grad, written = [], [], [], []
-    for position, param in enumerate(signature.inputs):
-        names.append(name := f"arg{position}")
-        if not isinstance(param, Buffer) and param not in signature.program.pointers:
-            unplain.append(f"(type({name}) not in numbers and isinstance({name}, Tensor))")
-            continue
-        is_required = isinstance(param, Buffer) and param in signature.touched
-        present = "" if is_required else f"{name} is not None and "
-        unplain.append(f"({present}(type({name}) is not Tensor and type({name}) is not Parameter or {name}.is_neg()))")
-        require_grad.append(f"({present}{name}.requires_grad)")
-        if param in signature.changed:
-            written.append(f"{name}, " if is_required else f"*(() if {name} is None else ({name},)), ")
-    source = _TEMPLATE.format(
-        names=", ".join(names),
-        unplain="".join(f"{test} or " for test in unplain),
-        require_grad=" or ".join(require_grad) or "False",
-        count_writes=f"increment_version(({''.join(written)}))" if written else "",
-    )
-    namespace: dict[str, Any] = {
-        "kernel": kernel, "unusual": unusual, "numbers": {int, float, bool},
-        "Tensor": torch.Tensor, "Parameter": torch.nn.Parameter,
-        "modes": torch.utils._python_dispatch, "forward_ad": torch.autograd.forward_ad,
-        "in_transform": torch._C._are_functorch_transforms_active, "is_tracing": torch._C._is_tracing,
-        "is_grad_enabled": torch.is_grad_enabled, "increment_version": torch._C._increment_version,
-    }  # fmt: skip
-    exec(compile(source, "<tilec entry>", "exec"), namespace)
-    enter: Run = namespace["enter"]
-    return enter
 
 
 def run_visibly(signature: Signature, run: Run, args: Arguments) -> Any:
