@@ -53,24 +53,27 @@ def pair(name="LlamaForCausalLM"):
     return families.build(kind, config, ops.register_with_transformers()), theirs
 
 
-@pytest.mark.parametrize("mask", [None, torch.ones_like(RIGHT), RIGHT], ids=["none", "ones", "right"])
+@pytest.mark.parametrize(
+    "mask", [None, torch.ones_like(RIGHT), RIGHT, RIGHT.flip(1)], ids=["none", "ones", "right", "left"]
+)
 def test_a_causal_model_reaches_the_causal_kernel_and_makes_no_dense_mask(plain, monkeypatch, mask):
     ours, _ = pair()
     monkeypatch.setattr(model_masks.LazyMask, "dense", None)
     monkeypatch.setattr(masking_utils, "sdpa_mask", None)
-    ours(TOKENS, attention_mask=mask)
+    with torch.no_grad():
+        ours(TOKENS, attention_mask=mask)
     *_, given, _, is_causal = plain.call_args.args
-    assert is_causal and (given.shape == (2, 1, 1, 12) if mask is RIGHT else given is None)
+    assert is_causal and (given is None if mask is None or mask.all() else given.shape == (2, 1, 1, 12))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mask"),
-    [(torch.float16, RIGHT.flip(1)), pytest.param(torch.bfloat16, RIGHT.flip(1), marks=pytest.mark.sweep),
-     pytest.param(torch.float16, RIGHT, marks=pytest.mark.sweep)],
+    ("dtype", "is_dense"),
+    [(torch.float16, True), pytest.param(torch.bfloat16, True, marks=pytest.mark.sweep),
+     pytest.param(torch.float16, False, marks=pytest.mark.sweep)],
 )  # fmt: skip
-def test_the_kernel_gives_eagers_result_even_in_padding(dtype, mask):
-    inputs = {"input_ids": TOKENS.to(DEVICE), "attention_mask": mask.to(DEVICE)}
-    with torch.no_grad():
+def test_the_kernel_gives_eagers_result_even_in_padding(dtype, is_dense):
+    inputs = {"input_ids": TOKENS.to(DEVICE), "attention_mask": RIGHT.flip(1).to(DEVICE)}
+    with torch.set_grad_enabled(is_dense):
         ours, theirs = (model.to(DEVICE, dtype)(**inputs).logits for model in pair())
     torch.testing.assert_close(ours, theirs, atol=8 * torch.finfo(dtype).eps * theirs.abs().max().item(), rtol=0)
 
@@ -150,6 +153,7 @@ def saved(mask):
     [
         {},
         {"attention_mask": RIGHT.bool()},
+        {"attention_mask": RIGHT.flip(1).bool()},
         {"q_length": 3, "q_offset": torch.tensor(4), "attention_mask": RIGHT[:, :7].bool()},
         {"q_length": 3, "q_offset": 14, "kv_offset": 5, "dtype": torch.float16},
         {"mask_function": masking_utils.sliding_window_causal_mask_function(5), "local_size": 5},

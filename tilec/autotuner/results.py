@@ -82,7 +82,8 @@ class Results:
             path.parent.mkdir(parents=True, exist_ok=True)
             with _locked(path.parent):
                 whole = read(path)
-                entries, replaced = [], {}
+                entries: list[Entry] = []
+                replaced: Entry = {}
                 for each in whole["results"]:
                     if is_same(self._key, each["key"]) and (has_winner or not each.get("best")):
                         replaced |= each  # its fields that are not tilec's stay

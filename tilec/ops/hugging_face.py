@@ -52,17 +52,20 @@ def _attend(
     if attention_mask is None and queries > 1:
         _refuse_causality_without_mask(module, is_causal)
 
-    mask, shift = attention_mask, None
+    mask, shift, blind = attention_mask, None, None
     if isinstance(mask, LazyMask):
         is_as_made = mask.elements is None and mask.shape[2:] == (queries, keys) and indices is None
-        mask, shift = (mask.visible, mask.shift) if is_as_made else (mask.dense(), None)
+        # In eager, gradients flow through the scores of a query that sees no key. That takes the finite mask.
+        if is_as_made and (mask.blind is None or not torch.is_grad_enabled()):
+            mask, shift, blind = mask.visible, mask.shift, mask.blind
+        else:
+            mask = mask.dense()
+    # Such a query weighs all keys alike, unless a sink takes all the weight.
+    mean = None
+    if blind is not None and s_aux is None and sinks is None:
+        mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // value.shape[1], 1)
     if mask is None or mask.shape[-2] == 1:
-        for name, starts in (("cu_seq_lens_q", cu_seq_lens_q), ("cu_seq_lens_k", cu_seq_lens_k)):
-            require(
-                starts is None or starts.shape[0] - 1 <= query.shape[0],
-                f"`{name}` marks packed sequences, and the model's mask does not keep them apart",
-                "Pass position_ids that restart with each sequence, use_cache=False, and no attention_mask.",
-            )
+        _refuse_packing(query.shape[0], cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
     if indices is not None:
         mask = _only_selected(mask, indices, keys, query.dtype)
     bias = None if position_bias is None else position_bias.expand(*query.shape[:3], keys)
@@ -92,6 +95,8 @@ def _attend(
         align_ends=is_causal and shift != 0, sinks=s_aux, return_lse=True, deterministic=bool(deterministic),
         score_mod=None if softcap is None and bias is None and half_mask is None else score_mod,
     )  # fmt: skip
+    if mean is not None:
+        out = torch.where(blind, mean.to(out.dtype), out)
     if sinks is not None:
         require(sinks.shape == (*lse.shape, 1), "`sinks` must be [batch, heads, queries, 1]", _ADVICE)
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
@@ -113,6 +118,15 @@ def _refuse_causality_without_mask(module: torch.nn.Module, is_causal: bool | No
         is_causal = getattr(module, "is_causal", False)
     problem = "`is_causal` is set and the model passes no mask, so its eager and sdpa attention may differ"
     require(not is_causal, problem, "Make the mask with transformers.masking_utils.create_causal_mask.", _ADVICE)
+
+
+def _refuse_packing(batch: int, **tables: Tensor | None) -> None:
+    for name, starts in tables.items():
+        require(
+            starts is None or starts.shape[0] - 1 <= batch,
+            f"`{name}` marks packed sequences, and the model's mask does not keep them apart",
+            "Pass position_ids that restart with each sequence, use_cache=False, and no attention_mask.",
+        )
 
 
 def _only_selected(mask: Tensor | None, indices: Tensor, keys: int, dtype: torch.dtype) -> Tensor:

@@ -31,11 +31,12 @@ _METADATA = frozenset(
 class LazyMask(Tensor):
     """Eager's mask of [batch, 1, queries, keys]: 0 where a query sees a key, and the type's least value elsewhere.
 
-    Query i sees key j if `visible` says so and j <= i + `shift`. Either may be None. Every query sees some key.
+    Query i sees key j if `visible` says so and j <= i + `shift`. Either may be None.
     """
 
     visible: Tensor | None
     shift: int | None
+    blind: Tensor | None  # which queries see no key, as [batch, 1, queries, 1], if there are any
     elements: Tensor | None  # once they are made they are the mask, since the model may have written to them
 
     @classmethod
@@ -64,6 +65,7 @@ def make_mask(**request: Any) -> Tensor | None:
     from transformers import masking_utils
     from transformers.utils.import_utils import is_tracing
 
+    # An export cannot hold a lazy mask. Early releases of transformers 5 give positions in place of `q_length`.
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or "q_length" not in request:
         return masking_utils.eager_mask(**request)
     padding, keys = request.get("attention_mask"), request["kv_length"]
@@ -72,21 +74,18 @@ def make_mask(**request: Any) -> Tensor | None:
 
     if _is_causal(request) and (can_read or (padding is None and isinstance(first_query, int))):
         shift = int(first_query) - first_key
-        if 0 <= shift <= keys - request["q_length"]:
+        end = shift + request["q_length"]
+        if shift >= 0 and end <= keys:
             if padding is None:
-                return _lazy(request, None, shift)
-            present = masking_utils.prepare_padding_mask(padding, keys, first_key)[:, first_key : first_key + keys]
-            if present[:, : shift + request["q_length"]].all():
-                return _lazy(request, None, shift)
-            if present[:, : shift + 1].any(-1).all():
-                return _lazy(request, present[:, None, None].to(torch.bool, copy=True), shift)
+                return _lazy(request, shift=shift)
+            padding = masking_utils.prepare_padding_mask(padding, keys, first_key)
+            present = padding[:, None, None, first_key : first_key + keys].to(torch.bool, copy=True)
+            if present[..., :end].all():
+                return _lazy(request, shift=shift)
+            return _lazy(request, present, shift, blind=present.cumsum(-1)[..., shift:end].mT == 0)
     elif can_read:
         visible = masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
-        if visible is None:
-            return None
-        if visible.any(-1).all():
-            return _lazy(request, visible, None)
-    # Eager gives a query that sees no key the mean of all values, which only a finite mask can say.
+        return None if visible is None else _lazy(request, visible, blind=~visible.any(-1, keepdim=True))
     return masking_utils.eager_mask(**request)
 
 
@@ -101,12 +100,15 @@ def _is_causal(request: dict[str, Any]) -> bool:
     return bool(request.get("kv_offset", 0) + request["kv_length"] <= local_size)
 
 
-def _lazy(request: dict[str, Any], visible: Tensor | None, shift: int | None) -> LazyMask:
+def _lazy(
+    request: dict[str, Any], visible: Tensor | None = None, shift: int | None = None, blind: Tensor | None = None
+) -> LazyMask:
     """Its own memory is one NaN, so that code which gets past `__torch_function__` cannot give a plausible result."""
     nan = torch.full((), torch.nan, dtype=request.get("dtype", torch.float32), device=request.get("device"))
     shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
     mask: LazyMask = nan.expand(shape).as_subclass(LazyMask)
     mask.visible = visible
     mask.shift = shift
+    mask.blind = blind if blind is not None and blind.any() else None
     mask.elements = None
     return mask
