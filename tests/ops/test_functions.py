@@ -180,3 +180,19 @@ def test_a_graph_break_inside_a_function_loses_nothing():
 def test_meta_tensors_give_shapes():
     x = torch.empty(2, 8, 16, dtype=torch.bfloat16, device="meta")
     assert ops.matmul(x, x.mT).shape == (2, 8, 8) and ops.attention(x, x, x).shape == x.shape
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_inductor_trains_through_changing_numbers(dynamic):
+    a, b, gains = normal(24, 32, grad=True), normal(32, 16), normal(16, grad=True)
+
+    def layer(a, cap, last):
+        return ops.matmul(a, b, None, lambda x, i, j: cap * torch.tanh(x / cap) * gains[j] * (abs(i - j) < last))
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic)
+    for numbers in ((2.0, 5), (3.0, 6), (5.0, 9)):
+        outs = compiled(a, *numbers), layer(a, *numbers)
+        torch.testing.assert_close(*outs)
+        torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (a, gains)) for out in outs), rtol=0.02, atol=0.02)

@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import pytest
 
@@ -97,3 +99,15 @@ def test_opcheck_and_compile():
 def test_a_wrong_call_is_told_why(call, words):
     with pytest.raises(tilec.ArgumentError, match=words):
         call(normal(8, 16), normal(2, 16, 24))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("b", ["torch.ones(2, 16, 16)", "torch.ones(16, 16)"], ids=["along M", "along K"])
+def test_wrong_offsets_trip_an_assertion_on_the_card(b):
+    script = (
+        "import torch; from tilec import ops; torch.set_default_device('cuda');"
+        f"out = ops.grouped_matmul(torch.ones(16, 16).half(), {b}.half(), torch.tensor([9, 8]));"
+        "print('launched', flush=True); out.cpu()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode and "launched" in done.stdout and "must not fall" in done.stdout + done.stderr

@@ -11,8 +11,9 @@ BAD_OFFSETS = "the offsets of grouped_matmul must not fall, and must lie from 0 
 
 
 @T.macro
-def check_end(Ends: Any, group: Any, size: Any) -> None:
-    assert Ends[group - 1] <= Ends[group] <= size, BAD_OFFSETS  # before the first lies a zero
+def check_ends(Ends: Any, size: Any) -> None:
+    for group in T.serial(T.get_thread_binding(), Ends.shape[0], LISTED):
+        assert Ends[group - 1] <= Ends[group] <= size, BAD_OFFSETS  # before the first lies a zero
 
 
 def grouped_rows(
@@ -38,8 +39,8 @@ def grouped_rows(
             if starts_early:
                 T.pdl_trigger()
                 T.pdl_sync()
-            for turn in T.serial(T.ceildiv(groups - tile, T.ceildiv(most, LISTED) * LISTED)):
-                check_end(Ends, tile + turn * T.ceildiv(most, LISTED) * LISTED, M)
+            if block == 0:
+                check_ends(Ends, M)
             before, start = T.alloc_var("int32", tile), T.alloc_var("int32", 0)
             found, top, stop = T.alloc_var("int32", groups), T.alloc_var("int32", M), T.alloc_var("int32", M)
             for group in T.unroll(groups + 1, unroll_factor=8):
@@ -83,13 +84,15 @@ def grouped_sums(
         Ends: T.Tensor((groups,), "int32"),
         C: T.Tensor((groups, M, N), dtype),
     ) -> None:
+        with T.Kernel(1, threads=LISTED):  # its own, since an assertion would make ptxas serialise the GEMMs
+            check_ends(Ends, K)
+
         grid = product.grid(tiles(N, block_N), tiles(M, block_M), groups)
         with T.Kernel(*grid.extents, threads=threads) as block:
             col, row, group = grid.indices(block)
             a, b = T.alloc_shared((block_K, block_M), dtype), T.alloc_shared((block_K, block_N), dtype)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             top, left = row * block_M, col * block_N
-            check_end(Ends, group, K)
             start = T.clamp(Ends[group - 1], 0, LONGEST)
             length = T.clamp(T.min(Ends[group], K), start, LONGEST) - start
             T.use_swizzle(8)
