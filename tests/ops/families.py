@@ -58,6 +58,7 @@ MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16}
 SPECIAL = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": WIDTH},
     "esm": {"pad_token_id": 1},
     "esmc": {"vocab_size": VOCABULARY},
     "falcon_h1": MAMBA,
@@ -65,10 +66,20 @@ SPECIAL = {
     "glm5_next_text": {"index_kpool": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"]},
+    "hrm_text": {"num_layers_per_stack": None},
     "kolibri1_1": {"index_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "molmo2_adapter": {"vision_feature_layer": [1, 0]},
+    "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": WIDTH},
     "xmod": {"default_language": "en_XX"},
     "zamba2": {
@@ -253,6 +264,14 @@ def inputs_of(model):
     if "input_features" in parameters:
         others += [{"input_features": normal(64, bins)}, {"input_features": normal(bins, min(frames, 3000))}]
         others += [{"input_features": normal(64, width)} for width in (128, 160, 320)]
+    if "pixel_values_videos" in parameters and not text and max(sides) <= 512:
+        others += [{"pixel_values_videos": normal(setting("vision_config", 2, "num_frames"), channels, *sides)}]
+    if "bbox" in parameters:
+        others += [{"bbox": torch.rand(2, LENGTH, 4, generator=generator).sort().values}]
+    if "image_encoder_embeddings" in parameters:
+        seen = (torch.arange(LENGTH) > 3).long().expand(2, -1)[..., None]
+        image = normal(1, 5, setting("vision_config", WIDTH, "embed_dim"))
+        others += [{"image_encoder_embeddings": image, "image_attention_mask": seen}]
     if "past_values" in parameters:
         others += [{"past_values": normal(setting("", 32, "context_length"), 1)}, {"past_values": normal(64)}]
     if "flattened_patches" in parameters:
