@@ -11,6 +11,8 @@ from tilec.autotuner.inputs import bind
 from tilec.errors import ArgumentError
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
+from tilec.runtime.copying import Shared
+from tilec.runtime.dynamo import untraced_call
 from tilec.runtime.formulas import bare_variable
 from tilec.runtime.kernel import JITKernel
 from tilec.runtime.signature import Signature
@@ -41,7 +43,7 @@ class Buckets:
         return tuple(bounds[bisect.bisect_left(bounds, size, hi=len(bounds) - 1)] for bounds, size in pairs)
 
 
-class BucketedKernel:
+class BucketedKernel(Shared):
     """Called like a kernel. It passes the call on to the kernel that won its bucket."""
 
     def __init__(self, buckets: Buckets, kernels: Mapping[Bucket, JITKernel]) -> None:
@@ -54,6 +56,10 @@ class BucketedKernel:
     def __repr__(self) -> str:
         return f"<tilec kernel {self._signature.program.name} in buckets of {', '.join(self._buckets.names)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._buckets, self.kernels)
+
+    @untraced_call
     def __call__(self, *args: Any) -> Any:
         return self.select(*args)(*args)
 

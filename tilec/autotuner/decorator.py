@@ -22,8 +22,11 @@ from tilec.autotuner.settings import Settings
 from tilec.autotuner.space import Config, Configs, Filter, Space, parameters_of, space_of, spelled
 from tilec.errors import ProgramError
 from tilec.hardware.targets import Target
+from tilec.runtime import copying
 from tilec.runtime.api import JITKernel
 from tilec.runtime.arrays import device_of, is_tensor
+from tilec.runtime.dynamo import untraced, untraced_call
+from tilec.runtime.guards.memo import Entry, Memo
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.supply import TensorSupplyType
 from tilec.runtime.targets import parse_target
@@ -31,6 +34,7 @@ from tilec.toolchain import cache
 
 Args = tuple[Any, ...]
 Keywords = dict[str, Any]
+Key = tuple[Entry[None], *tuple[Hashable, ...]]
 
 
 class _Winner:
@@ -49,7 +53,7 @@ def labelled(kernel: JITKernel, tuning: Tuning | None) -> JITKernel:
     return kernel
 
 
-class TunedFunction:
+class TunedFunction(copying.Shared):
     """Called like the jit function below it, which gets the best config's values for the tuned parameters."""
 
     def __init__(
@@ -75,13 +79,24 @@ class TunedFunction:
         self._by_program: dict[tuple[Hashable, tuple[str, ...]], dict[Bucket, _Winner]] = {}
         self._bucketed: dict[tuple[JITKernel, ...], BucketedKernel] = {}
         self._picks: dict[Hashable, _Winner] = {}
+        # A search also runs the reference, whose reads do not count. The winner's own function watches the tensors.
+        self._surroundings: Memo[None] = Memo(function.func, watches_tensors=False)
 
     def __repr__(self) -> str:
         return f"<tuned {repr(self.jit_function)[1:]}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name if it has one, as its settings may hold lambdas. The stored results spare a second search."""
+        if (name := copying.name_of(self)) is not None:
+            return name.__reduce__()
+        configs = self._configs.configs if isinstance(self._configs, Space) else self._configs
+        arguments = self.jit_function, configs, self._settings, self._where, self._unkeyed
+        return type(self), arguments, {"_configs": self._configs}
+
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)
 
+    @untraced_call
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("__return_kernel", False):
             return self.compile(*args, **kwargs)
@@ -98,6 +113,7 @@ class TunedFunction:
                 self._picks[key] = winner
         return winner.function(*args, **kwargs, **winner.parameters)
 
+    @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> Any:
         """The best kernel for these arguments, with its `config`, `latency`, `ref_latency` and `tuning`."""
         return self._kernel(self._winners(args, kwargs)[1], args, kwargs)
@@ -148,12 +164,13 @@ class TunedFunction:
     def _winners(self, args: Args, kwargs: Keywords) -> tuple[Hashable, dict[Bucket, _Winner]]:
         key = self._key(args, kwargs)
         if (winners := self._tuner_cache.get(key)) is None:
-            winners = self._tune(args, kwargs, key)
+            with self._surroundings.tracing(key[0]):
+                winners = self._tune(args, kwargs, key)
             self._tuner_cache[self._key(args, kwargs)] = winners  # tracing may have shown the function to be eager
         return key, winners
 
-    def _key(self, args: Args, kwargs: Keywords) -> tuple[Hashable, ...]:
-        """The compile-time arguments, which of them were given, and what kind of tensors come with them."""
+    def _key(self, args: Args, kwargs: Keywords) -> Key:
+        """The compile-time arguments with all else that tracing reads, which of them were given, and the tensors."""
         named = self._positional[: len(args)]
         given = frozenset([*named, *kwargs])
         if self._unkeyed:
@@ -164,9 +181,9 @@ class TunedFunction:
             kwargs = {name: None if name in self._unkeyed else value for name, value in kwargs.items()}
         runtime, compile_time = self.jit_function._arguments(args, kwargs)
         tensors = ((tuple(x.shape), str(x.dtype), device_of(x, "a tensor")) for x in runtime if is_tensor(x))
-        return compile_time, given, *tensors
+        return self._surroundings.find(compile_time), given, *tensors
 
-    def _tune(self, args: Args, kwargs: Keywords, key: tuple[Hashable, ...]) -> dict[Bucket, _Winner]:
+    def _tune(self, args: Args, kwargs: Keywords, key: Key) -> dict[Bucket, _Winner]:
         if (subject := self._subject(args, kwargs)) is None:
             return {(): _Winner(self.jit_function, None)}
         for (earlier, types), winners in self._by_program.items():

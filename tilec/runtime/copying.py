@@ -71,7 +71,7 @@ def _kernel(parts: tuple[Any, ...]) -> object:
 
 
 class ByName:
-    """Unpickles as a function that its decorators have replaced in its module, where pickle would not find it."""
+    """Unpickles as a function of a module, also one that decorators have replaced there, where pickle misses it."""
 
     def __init__(self, *path: Any) -> None:
         self._path = path
@@ -80,8 +80,8 @@ class ByName:
         return _decorated, self._path
 
 
-def reference(function: Callable[..., Any]) -> object:
-    """What to pickle for a function that may be decorated."""
+def name_of(function: Callable[..., Any]) -> ByName | None:
+    """If its module holds it, or a decorator's result that wraps it."""
     module, name = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
     held: Any = sys.modules.get(module or "")
     for part in name.split("."):
@@ -90,7 +90,7 @@ def reference(function: Callable[..., Any]) -> object:
     while held is not None and held is not function:
         held = getattr(held, "__wrapped__", None)
         depth += 1
-    return ByName(module, name, depth) if held is function and depth else function
+    return None if held is None else ByName(module, name, depth)
 
 
 def _decorated(module: str, name: str, depth: int) -> Any:

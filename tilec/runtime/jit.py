@@ -129,7 +129,7 @@ class JITFunction(copying.Shared):
         return f"<tilec {'factory' if self.is_factory else 'function'} {self._name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _jitted, (copying.reference(self.func), self._options)
+        return _jitted, (copying.name_of(self.func) or self.func, self._options)
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)

@@ -60,8 +60,9 @@ class Memo(Generic[Value]):
     The objects in a key count among the surroundings.
     """
 
-    def __init__(self, function: object) -> None:
+    def __init__(self, function: object, *, watches_tensors: bool = True) -> None:
         self._function, self._uses = function, TensorUses()
+        self._recording = self._uses.recording if watches_tensors else contextlib.nullcontext
         self.latest: dict[Hashable, Entry[Value]] = {}
         self._by_state: dict[Hashable, dict[Hashable, Entry[Value]]] = {}
 
@@ -86,7 +87,7 @@ class Memo(Generic[Value]):
         _end_broken_tallies(before)
         token = _is_tracing.set(True)
         try:
-            with self._uses.recording():
+            with self._recording():
                 yield
         finally:
             _is_tracing.reset(token)
