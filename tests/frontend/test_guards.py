@@ -18,6 +18,7 @@ from tests.frontend.tracing import run
 PRELUDE = """\
 import argparse, array, collections, contextvars, dataclasses, enum, functools, math, operator, os
 import sys, threading, types
+from json import JSONEncoder as Coder
 import numpy as np
 import tilec
 import tilec.language as T
@@ -74,6 +75,8 @@ CHANGES = {
     "caught": ("G = Box()\ndef f(x):\n try: return x.b\n except AttributeError: return 2", "f(G)", "G.b = 3"),
     "computed name": ("arg = Box(b1=2)", "getattr(arg, f'b{1 + 0}')", "arg.b1 = 3"),
     "chosen owner": ("G, H = Box(b=1), Box(b=2)\nN = 'b'", "getattr(G and H, N)", "H.b = 3"),
+    "either of two": ("arg, G = Box(b=2), Box(b=1)", "(arg or G).b", "arg.b = 3"),
+    "override": ("class C(Coder):\n def default(s, o): return K\nG, K = C(), 2", "int(G.encode(...))", "K = 3"),
     "vars": ("G = types.SimpleNamespace(b=2)", "sum(vars(G).values())", "G.c = 1"),
     "attrgetter": ("G = Box(b=2)", "operator.attrgetter('b')(G)", "G.b = 3"),
     "getter made earlier": ("G = Box(b=2)\nf = operator.attrgetter('b')", "f(G)", "G.b = 3"),
@@ -229,6 +232,13 @@ def test_the_values_of_a_tensor_count_only_if_they_were_read(script):
     for change in ("G += 1", "G = G + 1"):
         exec(change, namespace)
         assert call() is first
+
+
+def test_an_object_that_cannot_be_looked_at_is_never_trusted(script):
+    namespace, call = script("G = memoryview(b'a')\nG.release()\nH = Box(b=2)", "H.b if G is not None else 0")
+    assert value_of(call()) == 2
+    namespace["H"].b = 3
+    assert value_of(call()) == 3
 
 
 COUNTERS = [

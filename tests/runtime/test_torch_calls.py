@@ -98,6 +98,21 @@ def test_tensors_written_in_place_have_no_derivative(through):
         ({"the view": y, "its base": whole, "another view": earlier}[through].sum() + x.sum()).backward()
 
 
+def test_views_from_chunk_are_written_one_after_the_other():
+    x, (y, z) = normal().requires_grad_(), blank(2 * N).chunk(2)
+    scale_into(x, y, blank(), 2.0)
+    scale_into(x, z, blank(), 3.0)
+    assert torch.equal(y + z, 2 * x + 3 * x)
+    with no_derivative():
+        (y + x).sum().backward()
+
+
+def test_a_transform_cannot_follow_a_write_to_a_tensor_from_outside():
+    outside = blank()
+    with pytest.raises(tilec.ArgumentError, match="from outside"):
+        torch.func.grad(lambda x: scale_into(x, outside, blank(), 2.0) or (outside + x).sum())(normal())
+
+
 def test_overwriting_ends_the_history_of_a_tensor():
     w = normal().requires_grad_()
     y = 5 * w

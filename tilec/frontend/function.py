@@ -39,6 +39,9 @@ class PrimFunc:
         self.program = program
         self.__name__ = program.name
 
+    def __deepcopy__(self, memo: object) -> PrimFunc:
+        return self  # it never changes
+
     @property
     def params(self) -> list[Tile | Scalar]:
         return [Tile(as_declared(x)) if isinstance(x, Buffer) else Scalar(x) for x in self.program.params]

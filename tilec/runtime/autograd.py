@@ -30,6 +30,13 @@ def run_without_derivative(
         if tensor.is_inference() and is_recorded:
             problem = f"the kernel writes `{name}`, an inference tensor, from tensors that require grad"
             raise signature.error(problem, "Call it under torch.no_grad(), or pass a clone.")
+        if is_recorded and _level(tensor) < max(map(_level, tensors)):
+            problem = f"the kernel writes `{name}`, which a function under torch.func takes from outside"
+            raise signature.error(problem, "Make that tensor inside the function, or pass it in.")
+    for tensor in floats.values():
+        # Autograd refuses to record a write to a view from `chunk` or `no_grad`, lest its gradient be wrong.
+        if is_recorded and tensor._is_view():
+            torch._C._autograd._set_creation_meta(tensor, torch._C._autograd.CreationMeta.DEFAULT)
     results = []
 
     def forward(*plain: Any) -> tuple[Any, ...]:
@@ -45,6 +52,11 @@ def run_without_derivative(
         if not tensor.is_inference():
             PlainKernelWrite.apply(tensor, signature, *(other for other in tensors if other is not tensor))
     return signature.result(outputs) if outputs else results[0]
+
+
+def _level(tensor: Any) -> int:
+    """Of the innermost of torch.func's transforms that follows this tensor; -1 if none does."""
+    return int(torch._C._functorch.maybe_get_level(tensor))
 
 
 def _no_derivative(signature: Signature) -> GradientError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import functools
 import importlib
 import pickle
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import tilec
 from tilec.errors import TilecError
+from tilec.frontend import PrimFunc
 from tilec.runtime import shipping
 
 if TYPE_CHECKING:
@@ -40,14 +42,14 @@ class Kernel(Shared):
     def __reduce__(self) -> tuple[Any, ...]:
         signature = copy.copy(self._signature)
         signature._solvers = {}  # generated functions
-        return reduced((type(self), signature, self._variants, self._labels()), _kernel)
+        return _reduced((type(self), signature, self._variants, self._labels()), _kernel)
 
     def _labels(self) -> dict[str, Any]:
         """The attributes that a pickle holds besides."""
         return {}
 
 
-def reduced(value: object, rebuild: Callable[[Any], object]) -> tuple[Any, ...]:
+def _reduced(value: object, rebuild: Callable[[Any], object]) -> tuple[Any, ...]:
     """A result for `__reduce__` that unpickles as `rebuild(value)`. The value may hold IR, which releases change."""
     return _unpickled, (tilec.__version__, shipping.dumps((rebuild, value)))
 
@@ -68,6 +70,9 @@ def _kernel(parts: tuple[Any, ...]) -> object:
     Runnable.__init__(kernel, signature, variants)
     vars(kernel).update(labels)
     return kernel
+
+
+copyreg.pickle(PrimFunc, lambda func: _reduced(func.program, PrimFunc))
 
 
 class ByName:

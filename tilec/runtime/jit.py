@@ -409,9 +409,6 @@ class _Traced:
     def __call__(self) -> PrimFunc:
         return self.program
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return copying.reduced(self.program, _Traced)
-
 
 def _jitted(function: Callable[..., Any], options: Mapping[str, Any]) -> JITFunction:
     if isinstance(function, PrimFunc):

@@ -12,6 +12,7 @@ import pickle
 import threading
 from typing import Any
 
+from tilec.frontend import PrimFunc
 from tilec.frontend.layouts import pinned
 from tilec.ir import launch, map_updates
 from tilec.ir.expr import Const, Load, Op, Sum, Var
@@ -50,6 +51,8 @@ class _Pickler(pickle.Pickler):
                 return Op, (value.name, value.args, value.dtype, value.mode)
             case Load():
                 return Load, (value.buffer, value.args)
+            case PrimFunc():  # in this pickle, where it shares its tensors with the rest
+                return PrimFunc, (value.program,)
             case SharedLayout() | TmemLayout() if (traced := pinned(value)) is not value:
                 return type(value), tuple(getattr(traced, part.name) for part in dataclasses.fields(traced))
         return (threading.RLock, ()) if isinstance(value, _LOCK) else NotImplemented

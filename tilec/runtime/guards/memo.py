@@ -91,7 +91,7 @@ class Memo(Generic[Value]):
                 yield
         finally:
             _is_tracing.reset(token)
-            entry.changed |= {fact.subject for fact in before if not fact.holds()}
+            entry.changed |= {fact.subject for fact in before if fact.test is not Test.NEVER and not fact.holds()}
             survey = Survey((self._function, entry.key), self._uses)
             entry.watch(survey.facts)
             earlier = list(self._by_state.get(entry.key, {}).items())

@@ -89,7 +89,7 @@ def is_wrapped(value: Any) -> bool:
 
 
 def implicit_names(owner: Any) -> set[str]:
-    """The attributes that are read though no code names them: by operators, by a call, and by a dataclass's methods."""
+    """The attributes that are read though no code names them: by operators, by a call, and by libraries."""
     kind, classes = type(owner), user_classes(owner)
     members = (pair for base in classes for pair in vars(base).items())
     names = {name for name, member in members if name.endswith("__") and type(member) in (FunctionType, staticmethod)}
@@ -98,6 +98,11 @@ def implicit_names(owner: Any) -> set[str]:
         names.difference_update(_OF_DATACLASSES)
     if dataclasses.is_dataclass(kind):
         names.update(part.name for part in dataclasses.fields(kind))
+    for base in kind.__mro__[:-1] if classes else ():  # a library's class calls the methods that override its own
+        if base not in classes and not base.__module__.startswith("torch"):
+            names.update(name for own in classes for name in vars(own).keys() & vars(base) if not name.endswith("__"))
+    if kind.__module__.startswith("tilec.intrinsics"):  # an emitter's methods read all its settings
+        names.update(fields_of(owner))
     if is_module(owner):
         names.add("__getattr__")
     if "_modules" in fields_of(owner) and hasattr(kind, "__len__"):  # one of torch's lists of layers

@@ -40,6 +40,12 @@ class Path(NamedTuple):
     is_open: bool = False  # any attribute may be taken from the result, as by `vars`
 
 
+class _Instruction(NamedTuple):
+    opname: str
+    argval: Any
+    is_joined: bool  # a jump leads here too, as to the attribute in `(given or default).rows`
+
+
 @dataclass
 class Reads:
     paths: dict[Path, None] = field(default_factory=dict)  # from globals and cells
@@ -84,8 +90,9 @@ def _scan_annotations(function: FunctionType, reads: Reads) -> None:
 
 def _scan(code: CodeType, reads: Reads, outer: dict[str, Scope], first: Sequence[str]) -> None:
     """`outer` has the names of the functions around this code."""
-    scopes = outer | dict.fromkeys((*code.co_varnames, *code.co_cellvars), "local") | dict.fromkeys(first, "first")
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    own = {*code.co_varnames, *code.co_cellvars} - {*code.co_freevars}
+    scopes = outer | dict.fromkeys(own, "local") | dict.fromkeys(first, "first")
+    instructions = _instructions(code)
     seen: set[str] = set()
     at = 0
     while at < len(instructions):
@@ -113,6 +120,17 @@ def _scan(code: CodeType, reads: Reads, outer: dict[str, Scope], first: Sequence
             reads.attributes.update(re.findall(r"\.(\w+)", constant))
 
 
+def _instructions(code: CodeType) -> list[_Instruction]:
+    kept, is_joined = [], False
+    for each in dis.get_instructions(code):
+        is_joined |= each.is_jump_target
+        if each.opname not in _PADDING:
+            opname = "BINARY_SUBSCR" if each.opname == "BINARY_OP" and each.argrepr == "[]" else each.opname
+            kept.append(_Instruction(opname, each.argval, is_joined))
+            is_joined = False
+    return kept
+
+
 def _add(path: Path, reads: Reads, seen: set[str]) -> None:
     for length, step in enumerate(path.steps):
         if step.kind == "attribute" and step.key in _OPEN_ATTRIBUTES:
@@ -136,7 +154,7 @@ def attributes_in(steps: Sequence[Step]) -> Set[str]:
     return {step.key for step in steps if step.kind == "attribute"}
 
 
-def _path_at(instructions: list[dis.Instruction], at: int, scopes: dict[str, Scope]) -> tuple[Path | None, int]:
+def _path_at(instructions: list[_Instruction], at: int, scopes: dict[str, Scope]) -> tuple[Path | None, int]:
     """The path that starts here, if one does, and where the next may start."""
     opname, root = instructions[at].opname, instructions[at].argval
     scope: Scope
@@ -151,11 +169,12 @@ def _path_at(instructions: list[dis.Instruction], at: int, scopes: dict[str, Sco
     steps = []
     at += 1
     while True:
-        this, following = instructions[at], instructions[at + 1 : at + 3]
+        if (this := instructions[at]).is_joined:
+            return Path(scope, root, tuple(steps)), at
         if this.opname in _OF_ATTRIBUTES:
             steps.append(Step("attribute", this.argval))
             at += 1
-        elif this.opname in _OF_CONSTANTS and (following[0].opname == "BINARY_SUBSCR" or following[0].argrepr == "[]"):
+        elif this.opname in _OF_CONSTANTS and instructions[at + 1].opname == "BINARY_SUBSCR":
             steps.append(Step("item", this.argval))
             at += 2
         else:
@@ -164,18 +183,18 @@ def _path_at(instructions: list[dis.Instruction], at: int, scopes: dict[str, Sco
             return Path(scope, root, tuple(steps)), at
 
 
-def _is_whole_argument(instructions: list[dis.Instruction], at: int, position: int) -> bool:
+def _is_whole_argument(instructions: list[_Instruction], at: int, position: int) -> bool:
     """Whether a constant here is a call's last argument, or the last before a constant or a name."""
     if instructions[at].opname not in _OF_CONSTANTS or not isinstance(instructions[at].argval, str | int):
         return False
     following = instructions[at + 1]
     if following.opname in (*_OF_CONSTANTS, *_OF_GLOBALS, "LOAD_DEREF", "LOAD_FAST"):
         following, position = instructions[at + 2], position + 1
-    return following.opname == "CALL" and following.arg == position
+    return following.opname == "CALL" and following.argval == position
 
 
 def _reflection_at(
-    instructions: list[dis.Instruction], at: int, scopes: dict[str, Scope], builtin: str, reads: Reads
+    instructions: list[_Instruction], at: int, scopes: dict[str, Scope], builtin: str, reads: Reads
 ) -> tuple[Path | None, int]:
     """The path that a call of `getattr` or its like takes, given where its arguments start."""
     path, after = _path_at(instructions, at, scopes)
@@ -189,7 +208,7 @@ def _reflection_at(
     # Unless the call follows a single name, the path may be only the start of the first argument.
     is_single = builtin in _PROBES and _path_at(instructions, after, scopes)[0] is not None
     call = instructions[after + 1] if is_single else following
-    is_whole = call.opname == "CALL" and call.arg == (2 if is_single else 1) and (is_single or builtin in _LISTINGS)
+    is_whole = call.opname == "CALL" and call.argval == (2 if is_single else 1) and (is_single or builtin in _LISTINGS)
     if not is_whole:
         reads.opens_any = True
     return path._replace(is_open=True), after

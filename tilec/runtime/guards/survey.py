@@ -81,6 +81,15 @@ class Survey:
         self._opened: set[int] = set()
         self._opens_any = False
         self._methods: set[int] = set()
+        try:
+            self._walk()
+        except Exception:  # an object that cannot be looked at may be changing all the time
+            self._note(Test.NEVER, None)
+            self._state.append(object())
+        self.facts = list(self._facts.values())
+        self.state = tuple(self._state)
+
+    def _walk(self) -> None:
         while True:
             while self._pending:
                 self._visit(self._pending.popleft())
@@ -92,9 +101,7 @@ class Survey:
                         self._state.append((position, name, len(found)))
                         self._pending += found
             if not self._pending and known == len(self._opened):
-                break
-        self.facts = list(self._facts.values())
-        self.state = tuple(self._state)
+                return
 
     def _note(self, test: Test, owner: Any, key: Any = None, expected: Any = None) -> Any:
         fact = Fact(test, owner, key, expected)
