@@ -77,6 +77,8 @@ CHANGES = {
     "chosen owner": ("G, H = Box(b=1), Box(b=2)\nN = 'b'", "getattr(G and H, N)", "H.b = 3"),
     "either of two": ("arg, G = Box(b=2), Box(b=1)", "(arg or G).b", "arg.b = 3"),
     "override": ("class C(Coder):\n def default(s, o): return K\nG, K = C(), 2", "int(G.encode(...))", "K = 3"),
+    "computed method": ("class C:\n f1 = lambda s: K\n f = lambda s: getattr(s, f'f{1}')()\nG, K = C(), 2", "G.f()", "K = 3"),
+    "described": ("class C(Box):\n __str__ = lambda s: str(s.b)\nG = C(b=2)", "int(str(G))", "G.b = 3"),
     "vars": ("G = types.SimpleNamespace(b=2)", "sum(vars(G).values())", "G.c = 1"),
     "attrgetter": ("G = Box(b=2)", "operator.attrgetter('b')(G)", "G.b = 3"),
     "getter made earlier": ("G = Box(b=2)\nf = operator.attrgetter('b')", "f(G)", "G.b = 3"),

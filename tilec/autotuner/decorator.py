@@ -254,7 +254,7 @@ class TunedFunction(copying.Shared):
             values, named = dict(call["arguments"]), self._positional[: len(args)]
             leading = [values.pop(name, arg) for name, arg in zip(named, args, strict=False)]
             then = self._subject((*leading, *args[len(named) :]), kwargs | values)
-            return then and then.trace(config, target)
+            return then.trace(config, target) if then else None
 
         return dataclasses.replace(subject, source=source, call=this_call, trace_as=trace_as)
 

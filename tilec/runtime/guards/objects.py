@@ -7,7 +7,7 @@ import functools
 import sys
 import sysconfig
 from collections.abc import Mapping
-from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 _LIBRARIES = (
@@ -15,8 +15,12 @@ _LIBRARIES = (
 )  # fmt: skip
 _HEAP_TYPE = 1 << 9  # among a class's flags
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
-_UPKEEP = ("__setattr__", "__delattr__", "__del__", "__getstate__", "__setstate__", "__init_subclass__", "__replace__")
-_OF_DATACLASSES = ("__repr__", "__eq__", "__hash__")
+_UPKEEP = (
+    "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__del__", "__init_subclass__", "__dir__",
+    "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__", "__replace__",
+)  # fmt: skip
+DESCRIBERS = ("__repr__", "__str__", "__format__", "__eq__", "__ne__", "__hash__")
+"""Nearly every class has these, and they may lead through a whole package. Only the fields that they name count."""
 
 
 def is_library(namespace: Mapping[str, Any]) -> bool:
@@ -88,14 +92,18 @@ def is_wrapped(value: Any) -> bool:
     return callable(value) and not is_class(value) and (bool(user_classes(value)) or "__wrapped__" in fields_of(value))
 
 
+def is_data(member: Any) -> bool:
+    """Of a class's or a module's member. A slot is data."""
+    is_code = callable(member) or is_module(member) or hasattr(type(member), "__get__")
+    return not is_code or type(member) is MemberDescriptorType
+
+
 def implicit_names(owner: Any) -> set[str]:
     """The attributes that are read though no code names them: by operators, by a call, and by libraries."""
     kind, classes = type(owner), user_classes(owner)
     members = (pair for base in classes for pair in vars(base).items())
     names = {name for name, member in members if name.endswith("__") and type(member) in (FunctionType, staticmethod)}
-    names.difference_update(_UPKEEP, () if is_class(owner) else _CONSTRUCTORS)
-    if any("__dataclass_fields__" in vars(base) for base in classes):
-        names.difference_update(_OF_DATACLASSES)
+    names.difference_update(_UPKEEP, DESCRIBERS, () if is_class(owner) else _CONSTRUCTORS)
     if dataclasses.is_dataclass(kind):
         names.update(part.name for part in dataclasses.fields(kind))
     for base in kind.__mro__[:-1] if classes else ():  # a library's class calls the methods that override its own

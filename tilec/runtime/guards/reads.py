@@ -7,6 +7,7 @@ import dis
 import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
+from enum import IntEnum
 from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +27,14 @@ _GETTERS = ("attrgetter", "methodcaller", "getmembers", "getattr_static")
 Scope = Literal["global", "cell", "first", "local"]  # "first" is the first parameter, which in a method is `self`
 
 
+class Opening(IntEnum):
+    """Which attributes of an object may be read without being named."""
+
+    NONE = 0
+    DATA = 1  # as by `vars`
+    ALL = 2  # its methods too, as by `getattr` with a computed name
+
+
 class Step(NamedTuple):
     kind: Literal["attribute", "item", "call"]  # a call has a constant as its first argument
     key: Any
@@ -37,7 +46,7 @@ class Path(NamedTuple):
     scope: Scope
     root: str
     steps: tuple[Step, ...]
-    is_open: bool = False  # any attribute may be taken from the result, as by `vars`
+    opening: Opening = Opening.NONE  # of the result
 
 
 class _Instruction(NamedTuple):
@@ -52,8 +61,8 @@ class Reads:
     attributes: set[str] = field(default_factory=set)  # taken from objects that no path shows
     probed: set[str] = field(default_factory=set)  # attributes whose absence is no error
     imports: list[tuple[str, int]] = field(default_factory=list)  # each with its number of leading dots
-    opens_first: bool = False
-    opens_any: bool = False
+    opens_first: Opening = Opening.NONE
+    opens_any: bool = False  # the data of any object
     opens_globals: bool = False
 
 
@@ -134,7 +143,7 @@ def _instructions(code: CodeType) -> list[_Instruction]:
 def _add(path: Path, reads: Reads, seen: set[str]) -> None:
     for length, step in enumerate(path.steps):
         if step.kind == "attribute" and step.key in _OPEN_ATTRIBUTES:
-            path = Path(path.scope, path.root, path.steps[:length], is_open=True)
+            path = Path(path.scope, path.root, path.steps[:length], Opening.DATA)
             break
     names = attributes_in(path.steps)
     seen |= names
@@ -144,9 +153,9 @@ def _add(path: Path, reads: Reads, seen: set[str]) -> None:
         reads.opens_globals |= path.root in ("globals", "eval", "exec")
         return
     reads.attributes |= names
-    if path.is_open and path.scope == "first" and not path.steps:
-        reads.opens_first = True
-    elif path.is_open:
+    if path.scope == "first" and not path.steps:
+        reads.opens_first = max(reads.opens_first, path.opening)
+    elif path.opening:
         reads.opens_any = True
 
 
@@ -205,10 +214,10 @@ def _reflection_at(
     if builtin in _PROBES and _is_whole_argument(instructions, after, 2):
         reads.probed.add(following.argval)
         return path._replace(steps=(*path.steps, Step("attribute", following.argval))), after + 1
-    # Unless the call follows a single name, the path may be only the start of the first argument.
+    # Unless the call follows at once, or after one name, the path may be only the start of the first argument.
     is_single = builtin in _PROBES and _path_at(instructions, after, scopes)[0] is not None
     call = instructions[after + 1] if is_single else following
     is_whole = call.opname == "CALL" and call.argval == (2 if is_single else 1) and (is_single or builtin in _LISTINGS)
     if not is_whole:
         reads.opens_any = True
-    return path._replace(is_open=True), after
+    return path._replace(opening=Opening.ALL if builtin in _PROBES else Opening.DATA), after

@@ -28,11 +28,13 @@ import numpy as np
 from tilec.runtime.arrays import is_cupy, is_jax, is_torch
 from tilec.runtime.guards.facts import MISSING, Fact, Test, cell_value, version_of
 from tilec.runtime.guards.objects import (
+    DESCRIBERS,
     class_member,
     fields_of,
     function_in,
     implicit_names,
     is_class,
+    is_data,
     is_library,
     is_library_class,
     is_module,
@@ -40,7 +42,7 @@ from tilec.runtime.guards.objects import (
     is_wrapped,
     user_classes,
 )
-from tilec.runtime.guards.reads import Path, Step, attributes_in, reads_of
+from tilec.runtime.guards.reads import Opening, Path, Step, attributes_in, reads_of
 from tilec.runtime.guards.tensors import TensorUses
 from tilec.runtime.guards.values import PLAIN, Identity, contents_of, frozen, outline_of
 
@@ -78,7 +80,7 @@ class Survey:
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names that were tried on it
         self._names: set[str] = set()
         self._probed: set[str] = set()
-        self._opened: set[int] = set()
+        self._opened: dict[int, Opening] = {}
         self._opens_any = False
         self._methods: set[int] = set()
         try:
@@ -93,14 +95,14 @@ class Survey:
         while True:
             while self._pending:
                 self._visit(self._pending.popleft())
-            known = len(self._opened)
+            known = dict(self._opened)
             for position, (owner, tried) in enumerate(self._objects):
                 for name in sorted(self._names_for(owner) - tried):
                     tried.add(name)
                     if found := self._attribute(owner, name)[0]:
                         self._state.append((position, name, len(found)))
                         self._pending += found
-            if not self._pending and known == len(self._opened):
+            if not self._pending and known == self._opened:
                 return
 
     def _note(self, test: Test, owner: Any, key: Any = None, expected: Any = None) -> Any:
@@ -222,7 +224,7 @@ class Survey:
         reads = reads_of(function)
         self._names |= reads.attributes
         self._probed |= reads.probed
-        self._opens_any |= reads.opens_any or (reads.opens_first and id(function) not in self._methods)
+        self._opens_any |= reads.opens_any or bool(reads.opens_first and id(function) not in self._methods)
         for path in reads.paths:
             if path.scope == "global":
                 self._follow(self._item(namespace, path.root), path)
@@ -264,10 +266,10 @@ class Survey:
             value, steps = taken, steps[1:]
         if not _is_language(value):
             self._names |= attributes_in(steps)
-        if path.is_open and steps:
+        if path.opening and steps:
             self._opens_any = True
-        elif path.is_open:
-            self._opened.add(id(value))
+        elif path.opening:
+            self._open(value, path.opening)
         self._state.append(len(steps))
         self._pending.append(value)
 
@@ -288,16 +290,26 @@ class Survey:
 
     # Attributes.
 
+    def _open(self, owner: Any, opening: Opening) -> None:
+        self._opened[id(owner)] = max(opening, self._opened.get(id(owner), opening))
+
     def _names_for(self, owner: Any) -> set[str]:
         """The attributes that may be read of an object that is passed around."""
         classes = user_classes(owner)
         names = self._names | implicit_names(owner)
+        opening = self._opened.get(id(owner), Opening.NONE)
         is_record = issubclass(type(owner), SimpleNamespace | argparse.Namespace)  # it compares and prints them all
-        if is_record or id(owner) in self._opened or (self._opens_any and (classes or is_module(owner))):
-            for holder in _holders(owner):
-                listed = self._note(Test.FIELDS, holder, None, tuple(vars(holder)))
-                names.update(name for name in listed if type(name) is str and not name.startswith("__"))
-            names.update(name for table in _torch_tables(owner) for name in table)
+        if is_record or (self._opens_any and (classes or is_module(owner))):
+            opening = max(opening, Opening.DATA)
+        for describer in filter(None, (function_in(class_member(owner, name, None)) for name in DESCRIBERS)):
+            reads = reads_of(describer)
+            names.update(name for name in reads.attributes if is_data(class_member(owner, name, None)))
+            opening = max(opening, min(reads.opens_first, Opening.DATA))
+        for holder in _holders(owner) if opening else ():
+            takes_all = opening is Opening.ALL or not (is_class(holder) or is_module(holder))
+            for name in self._note(Test.FIELDS, holder, None, tuple(vars(holder))):
+                if type(name) is str and not name.startswith("__") and (takes_all or is_data(vars(holder)[name])):
+                    names.add(name)
         return names
 
     def _attribute(self, owner: Any, name: str, is_named: bool = False) -> tuple[list[Any], bool]:
@@ -317,19 +329,31 @@ class Survey:
                     return [self._item(table, name)], True
             if member is MISSING and _may_be_made_up(owner, is_named) and (made := self._computed(owner, name))[0]:
                 return made
-        found = []
-        for holder in holders[: having[-1] + 1] if having else holders if is_named or name in self._probed else ():
-            if name in vars(holder):
-                found.append(self._note(Test.FIELD, holder, name, vars(holder)[name]))
-            else:
-                self._note(Test.NO_FIELD, holder, name)
+        if having:  # a method may call those that it overrides
+            is_plain = is_data(vars(holders[having[0]])[name]) and not is_computed
+            holders = holders[: having[0 if is_plain else -1] + 1]
+        elif not is_named and name not in self._probed:
+            holders = []
+        found = [value for holder in holders if (value := self._field(holder, name)) is not MISSING]
         for function in filter(None, map(function_in, found)):
-            if not is_class(owner) and member is not MISSING and reads_of(function).opens_first:
+            if member is not MISSING and not is_class(owner):
                 self._methods.add(id(function))
-                self._opened.add(id(owner))
+                if name != "__getattribute__":  # which passes on the name that it is asked for
+                    self._open(owner, reads_of(function).opens_first)
         is_own = bool(having) and holders[having[0]] is owner and not is_class(owner) and not is_computed
         is_value = is_own or (bool(found) and not is_computed and not hasattr(type(found[0]), "__get__"))
         return found, is_value and function_in(class_member(owner, "__getattribute__", None)) is None
+
+    def _field(self, holder: Any, name: str) -> Any:
+        fields = vars(holder)
+        if is_module(holder):
+            return self._item(fields, name)
+        if not is_class(holder) and function_in(class_member(holder, "__getattribute__", None)):  # ask that only once
+            return self._item(self._note(Test.ATTRIBUTE, holder, "__dict__", fields), name)
+        if name in fields:
+            return self._note(Test.FIELD, holder, name, fields[name])
+        self._note(Test.NO_FIELD, holder, name)
+        return MISSING
 
     def _computed(self, owner: Any, name: str) -> tuple[list[Any], bool]:
         """The same, for one that a library computes."""
