@@ -381,3 +381,51 @@ def test_random_changes_against_tracing_afresh(script):
         assert struct.pack("f", value_of(program)) == struct.pack("f", value_of(afresh))
         seen[program] += 1
     assert 1 < len(seen) < 150
+
+
+def test_a_layout_is_taken_as_it_is_when_the_program_is_traced():
+    pitch = 9
+    layout = T.Layout((8, 8), lambda i, j: i * pitch + j)
+
+    def trace():
+        @T.prim_func
+        def program(X: T.Tensor((8, 8)), Y: T.Tensor((8, 8))):
+            with T.Kernel(1, threads=32):
+                tile = T.alloc_shared((8, 8), "float32")
+                T.annotate_layout({tile: layout})
+                T.copy(X, tile)
+                for i, j in T.Parallel(8, 8):
+                    Y[i, j] = tile[j, i]
+
+        return program
+
+    programs = [trace()]
+    pitch = 21
+    programs.append(trace())
+    pitch = 1
+    x = np.random.default_rng(0).standard_normal((8, 8), "float32")
+    for program in programs:
+        assert (tilec.compile(program, out_idx=-1, target="sm_80")(x) == x.T).all()
+
+
+def test_an_operator_follows_its_function():
+    torch = pytest.importorskip("torch")
+    settings = types.SimpleNamespace(factor=2, clears=False)
+
+    @tilec.jit
+    def scale(X: T.Tensor((32,))):
+        Y = T.empty((32,))
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                Y[i] = X[i] * settings.factor
+                if settings.clears:
+                    X[i] = 0
+        return Y
+
+    operator = tilec.ops.custom_op("test_guards::scale", scale)
+    x = torch.randn(32, device="cuda" if torch.cuda.is_available() else "cpu")
+    for settings.factor in (2, 3):
+        assert torch.equal(operator(x), x * settings.factor)
+    settings.clears = True
+    with pytest.raises(tilec.ArgumentError, match="does not declare"):
+        operator(x)
