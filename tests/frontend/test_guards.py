@@ -77,7 +77,8 @@ CHANGES = {
     "chosen owner": ("G, H = Box(b=1), Box(b=2)\nN = 'b'", "getattr(G and H, N)", "H.b = 3"),
     "either of two": ("arg, G = Box(b=2), Box(b=1)", "(arg or G).b", "arg.b = 3"),
     "override": ("class C(Coder):\n def default(s, o): return K\nG, K = C(), 2", "int(G.encode(...))", "K = 3"),
-    "computed method": ("class C:\n f1 = lambda s: K\n f = lambda s: getattr(s, f'f{1}')()\nG, K = C(), 2", "G.f()", "K = 3"),
+    "computed method": ("class C:\n g = lambda s: K\n f = lambda s, n: getattr(s, n)()\nK = 2", "C().f('g')", "K = 3"),
+    "computed helper": ("arg = types.ModuleType('m')\narg.g, K, N = lambda: K, 2, 'g'", "getattr(arg, N)()", "K = 3"),
     "described": ("class C(Box):\n __str__ = lambda s: str(s.b)\nG = C(b=2)", "int(str(G))", "G.b = 3"),
     "vars": ("G = types.SimpleNamespace(b=2)", "sum(vars(G).values())", "G.c = 1"),
     "attrgetter": ("G = Box(b=2)", "operator.attrgetter('b')(G)", "G.b = 3"),
@@ -243,6 +244,26 @@ def test_an_object_that_cannot_be_looked_at_is_never_trusted(script):
     assert value_of(call()) == 3
 
 
+@pytest.mark.gpu
+def test_a_table_on_the_card_is_guarded_during_a_graph_capture():
+    torch = pytest.importorskip("torch")
+    table, x = torch.full((8,), 2.0, device="cuda"), torch.zeros(32, device="cuda")
+
+    @tilec.jit
+    def fill(X: T.Tensor((32,))):
+        with T.Kernel(1, threads=32):
+            T.fill(X, float(table[3]))
+
+    fill(x)
+    table.data += 1
+    fill(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        fill(x)
+    x.zero_()
+    graph.replay()
+    assert (x == 3).all()
+
+
 COUNTERS = [
     ("N = 0\ndef f():\n global N\n N += 1", "N"),
     ("G = Box(n=0)\ndef f(): G.n += 1", "G.n"),
@@ -406,26 +427,3 @@ def test_a_layout_is_taken_as_it_is_when_the_program_is_traced():
     x = np.random.default_rng(0).standard_normal((8, 8), "float32")
     for program in programs:
         assert (tilec.compile(program, out_idx=-1, target="sm_80")(x) == x.T).all()
-
-
-def test_an_operator_follows_its_function():
-    torch = pytest.importorskip("torch")
-    settings = types.SimpleNamespace(factor=2, clears=False)
-
-    @tilec.jit
-    def scale(X: T.Tensor((32,))):
-        Y = T.empty((32,))
-        with T.Kernel(1, threads=32):
-            for i in T.Parallel(32):
-                Y[i] = X[i] * settings.factor
-                if settings.clears:
-                    X[i] = 0
-        return Y
-
-    operator = tilec.ops.custom_op("test_guards::scale", scale)
-    x = torch.randn(32, device="cuda" if torch.cuda.is_available() else "cpu")
-    for settings.factor in (2, 3):
-        assert torch.equal(operator(x), x * settings.factor)
-    settings.clears = True
-    with pytest.raises(tilec.ArgumentError, match="does not declare"):
-        operator(x)

@@ -9,10 +9,10 @@ from typing import Any
 
 from tilec.autotuner.inputs import bind
 from tilec.errors import ArgumentError
-from tilec.frontend.dynamo import untraced_call
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.runtime.copying import Shared
+from tilec.runtime.dynamo import untraced_call
 from tilec.runtime.formulas import bare_variable
 from tilec.runtime.kernel import JITKernel
 from tilec.runtime.signature import Signature

@@ -23,6 +23,7 @@ from tilec.frontend.refused import Refused
 from tilec.frontend.rewrite import own_nodes, rewritten
 from tilec.frontend.scalar import Scalar
 from tilec.frontend.source import Definition, last_name, parameters
+from tilec.frontend.untraced import untraced
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Load, Var
 from tilec.ir.program import Program
@@ -227,6 +228,9 @@ class Trace:
         )
 
 
+_run = untraced(Trace.run)
+
+
 @operation
 def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) -> Any:
     """Traces a function, all of whose parameters are run-time ones, into a program."""
@@ -249,7 +253,7 @@ def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) 
                 )
         if annotation is not None:
             types[arg.arg] = annotation
-    return Trace(definition, types, {}).run()
+    return _run(Trace(definition, types, {}))
 
 
 class _Macro:

@@ -1,29 +1,19 @@
-"""Keeps `torch.compile` out of tilec's own Python: it breaks its graph at a kernel, and runs the call as it is."""
+"""Keeps `torch.compile` out of a kernel's call, at no cost to the launch."""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from tilec.frontend.untraced import Function, never_inlined, untraced
 
-
-def untraced(function: Function) -> Function:
-    """`torch.compiler.disable` for a function that may be defined before torch is imported, or without it."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules:
-            return sys.modules["torch"].compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return cast(Function, _never_inlined(call))
+__all__ = ["untraced", "untraced_call"]
 
 
 def untraced_call(method: Function) -> Function:
-    """The same for a class's `__call__`, which cannot afford a wrapper: once torch is there, its code is marked."""
+    """`untraced` for a class's `__call__`, which cannot afford a wrapper: once torch is there, its code is marked."""
 
     @functools.wraps(method)
     def until_torch_is_imported(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -33,9 +23,9 @@ def untraced_call(method: Function) -> Function:
 
     if "torch" in sys.modules:
         _skip_frames(method)
-        return _never_inlined(method)
-    _never_inlined(method)
-    return cast(Function, _never_inlined(until_torch_is_imported))
+        return never_inlined(method)
+    never_inlined(method)
+    return cast(Function, never_inlined(until_torch_is_imported))
 
 
 def _unwrap(kind: type, method: Callable[..., Any]) -> None:
@@ -43,11 +33,6 @@ def _unwrap(kind: type, method: Callable[..., Any]) -> None:
     for owner in kind.__mro__:
         if getattr(vars(owner).get("__call__"), "__wrapped__", None) is method:
             owner.__call__ = method  # type: ignore[method-assign]
-
-
-def _never_inlined(function: Function) -> Function:
-    vars(function)["_torchdynamo_disable"] = True
-    return function
 
 
 def _skip_frames(function: Callable[..., Any]) -> None:

@@ -84,10 +84,13 @@ class _Known:
         launcher, others = self._kernel._launcher, self.by_key.get(key, ())
         if launcher is None or len(others) >= _MOST_FOR_A_KEY or len(set(map(id, tensors))) < len(tensors):
             return
+        torch = sys.modules["torch"]
+        if not {*map(type, tensors)} <= {torch.Tensor, torch.nn.Parameter}:  # a subclass may answer for itself
+            return
         if (plan := self._kernel._plans.get(launcher.layout_of(args))) is None:
             return
         # It compares classes, dispatch keys, dtypes, devices, shapes, strides and requires_grad.
-        guards = sys.modules["torch"]._C._dynamo.guards
+        guards = torch._C._dynamo.guards
         are_alike = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         if len(self.by_key) >= _MOST_KEYS:
             self.by_key.clear()
@@ -100,7 +103,7 @@ def _make_entry(kernel: Runnable) -> Run:
         "launch": launch, "unusual": functools.partial(run_visibly, kernel._signature, launch),
         "find_known": known.by_key.get, "remember": known.remember,
         "numbers": _NUMBERS, "float_bytes": struct.Struct("d").pack,
-        "Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided,
+        "plain_dispatch": torch.Tensor.__torch_dispatch__, "strided": torch.strided,
         "modes": torch.utils._python_dispatch, "forward_ad": torch.autograd.forward_ad,
         "in_transform": torch._C._are_functorch_transforms_active, "is_tracing": torch._C._is_tracing,
         "is_grad_enabled": torch.is_grad_enabled, "increment_version": torch._C._increment_version,
@@ -122,7 +125,7 @@ def _source(signature: Signature) -> str:
         else:
             is_given = "" if param in signature.touched else f"{name} is not None"
         given_and = is_given and f"{is_given} and "
-        oddities = f"(type({name}) is not Tensor and type({name}) is not Parameter) or {name}.is_neg()"
+        oddities = f"getattr(type({name}), '__torch_dispatch__', None) is not plain_dispatch or {name}.is_neg()"
         if isinstance(param, Var):  # nothing else checks its dtype or its layout
             oddities += f" or {name}.is_conj() or {name}.layout is not strided"
         unplain.append(f"({given_and}({oddities}))")

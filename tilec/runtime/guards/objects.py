@@ -59,6 +59,12 @@ def is_of_tilec(value: Any) -> bool:
     return str(home).partition(".")[0] == "tilec"
 
 
+def is_installed(owner: Any) -> bool:
+    """Whether this module, or one of the object's classes, lies among the site's packages."""
+    modules = [owner] if is_module(owner) else [sys.modules.get(kind.__module__) for kind in user_classes(owner)]
+    return any("-packages" in str(fields_of(module).get("__file__")) for module in modules)
+
+
 def user_classes(owner: Any) -> list[type]:
     """The classes in which its attributes are looked up, in order, without those of libraries."""
     classes = (*owner.__mro__, *type(owner).__mro__) if is_class(owner) else type(owner).__mro__

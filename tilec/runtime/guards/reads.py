@@ -62,8 +62,11 @@ class Reads:
     probed: set[str] = field(default_factory=set)  # attributes whose absence is no error
     imports: list[tuple[str, int]] = field(default_factory=list)  # each with its number of leading dots
     opens_first: Opening = Opening.NONE
-    opens_any: bool = False  # the data of any object
+    opens_any: Opening = Opening.NONE  # of objects that no path shows
     opens_globals: bool = False
+
+    def open_any(self, opening: Opening) -> None:
+        self.opens_any = max(self.opens_any, opening)
 
 
 _known = texts.ByCode[Reads]()
@@ -118,7 +121,7 @@ def _scan(code: CodeType, reads: Reads, outer: dict[str, Scope], first: Sequence
         elif instruction.opname == "IMPORT_NAME":
             reads.imports.append((instruction.argval, instructions[at - 2].argval))
         elif instruction.opname == "MATCH_CLASS":
-            reads.opens_any = True
+            reads.open_any(Opening.DATA)
         at = after
     if "AttributeError" in code.co_names:
         reads.probed |= seen
@@ -147,7 +150,8 @@ def _add(path: Path, reads: Reads, seen: set[str]) -> None:
             break
     names = attributes_in(path.steps)
     seen |= names
-    reads.opens_any |= path.root in _GETTERS or not names.isdisjoint(_GETTERS)
+    if path.root in _GETTERS or not names.isdisjoint(_GETTERS):
+        reads.open_any(Opening.ALL)
     if path.scope in ("global", "cell"):
         reads.paths[path] = None
         reads.opens_globals |= path.root in ("globals", "eval", "exec")
@@ -155,8 +159,8 @@ def _add(path: Path, reads: Reads, seen: set[str]) -> None:
     reads.attributes |= names
     if path.scope == "first" and not path.steps:
         reads.opens_first = max(reads.opens_first, path.opening)
-    elif path.opening:
-        reads.opens_any = True
+    else:
+        reads.open_any(path.opening)
 
 
 def attributes_in(steps: Sequence[Step]) -> Set[str]:
@@ -207,8 +211,9 @@ def _reflection_at(
 ) -> tuple[Path | None, int]:
     """The path that a call of `getattr` or its like takes, given where its arguments start."""
     path, after = _path_at(instructions, at, scopes)
+    opening = Opening.ALL if builtin in _PROBES else Opening.DATA
     if path is None:
-        reads.opens_any = True
+        reads.open_any(opening)
         return None, at
     following = instructions[after]
     if builtin in _PROBES and _is_whole_argument(instructions, after, 2):
@@ -219,5 +224,5 @@ def _reflection_at(
     call = instructions[after + 1] if is_single else following
     is_whole = call.opname == "CALL" and call.argval == (2 if is_single else 1) and (is_single or builtin in _LISTINGS)
     if not is_whole:
-        reads.opens_any = True
-    return path._replace(opening=Opening.ALL if builtin in _PROBES else Opening.DATA), after
+        reads.open_any(opening)
+    return path._replace(opening=opening), after

@@ -35,6 +35,7 @@ from tilec.runtime.guards.objects import (
     implicit_names,
     is_class,
     is_data,
+    is_installed,
     is_library,
     is_library_class,
     is_module,
@@ -81,7 +82,7 @@ class Survey:
         self._names: set[str] = set()
         self._probed: set[str] = set()
         self._opened: dict[int, Opening] = {}
-        self._opens_any = False
+        self._opens_any = Opening.NONE
         self._methods: set[int] = set()
         try:
             self._walk()
@@ -224,7 +225,9 @@ class Survey:
         reads = reads_of(function)
         self._names |= reads.attributes
         self._probed |= reads.probed
-        self._opens_any |= reads.opens_any or bool(reads.opens_first and id(function) not in self._methods)
+        self._opens_any = max(self._opens_any, reads.opens_any)
+        if id(function) not in self._methods:
+            self._opens_any = max(self._opens_any, reads.opens_first)
         for path in reads.paths:
             if path.scope == "global":
                 self._follow(self._item(namespace, path.root), path)
@@ -266,8 +269,8 @@ class Survey:
             value, steps = taken, steps[1:]
         if not _is_language(value):
             self._names |= attributes_in(steps)
-        if path.opening and steps:
-            self._opens_any = True
+        if steps:
+            self._opens_any = max(self._opens_any, path.opening)
         elif path.opening:
             self._open(value, path.opening)
         self._state.append(len(steps))
@@ -299,8 +302,10 @@ class Survey:
         names = self._names | implicit_names(owner)
         opening = self._opened.get(id(owner), Opening.NONE)
         is_record = issubclass(type(owner), SimpleNamespace | argparse.Namespace)  # it compares and prints them all
-        if is_record or (self._opens_any and (classes or is_module(owner))):
+        if is_record:
             opening = max(opening, Opening.DATA)
+        if classes or is_module(owner):  # all the methods of an installed package would lead through the whole of it
+            opening = max(opening, min(self._opens_any, Opening.DATA if is_installed(owner) else Opening.ALL))
         for describer in filter(None, (function_in(class_member(owner, name, None)) for name in DESCRIBERS)):
             reads = reads_of(describer)
             names.update(name for name in reads.attributes if is_data(class_member(owner, name, None)))
