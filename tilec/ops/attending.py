@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from tilec.ops import attention_op
 from tilec.ops.masks import and_mask, causal_diagonal, plus_mask
 from tilec.ops.recording import record
+from tilec.ops.seeds import new_seed
 from tilec.ops.tables import as_table
 from tilec.ops.tensors import autocast, broadcasts_to, require, require_halves, require_tensors
 
@@ -102,7 +102,7 @@ def attention(
         score_mod = _unchanged
     captured: list[Tensor] = []
     score_text, mask_text = record(score_mod, 1, 4, captured, q.device), record(mask_mod, 0, 4, captured, q.device)
-    seed = _seed(q) if dropout_p else None
+    seed = new_seed(q.device) if dropout_p else None
     out, lse, _ = attention_op.forward(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
         key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
@@ -148,18 +148,6 @@ def _longest(starts: Tensor, given: int | None) -> int:
         return starts.diff(prepend=starts[:1]).max().item()  # type: ignore[return-value]
     require(given >= 0, "max_query_len and max_key_len must not be negative")
     return given
-
-
-def _seed(like: Tensor) -> Tensor:
-    """To save memory torch.compile may draw a number again for the backward pass, and it replays the generator only
-    for a draw within a checkpoint."""
-    if torch.compiler.is_dynamo_compiling():
-        return checkpoint(_draw, like.device, use_reentrant=False)  # type: ignore[no-any-return]
-    return _draw(like.device)
-
-
-def _draw(device: torch.device) -> Tensor:
-    return torch.randint(2**31, (1,), dtype=torch.int32, device=device)
 
 
 def _unchanged(score: Any, *place: Any) -> Any:

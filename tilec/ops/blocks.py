@@ -80,7 +80,7 @@ def bucket(size: int) -> int:
 class _Candidate:
     config: Config
     program: Any
-    model: CostModel
+    model: CostModel | None  # none where there is no choice
     kernel: JITKernel | None = None
 
 
@@ -118,10 +118,12 @@ class Family:
     def candidates(self, fixed: tuple[Hashable, ...], target: Target) -> list[_Candidate]:
         if (fixed, target) not in self._candidates:
             fitting, refusal = [], None
-            for config in self.configs(target, *fixed):
+            configs = self.configs(target, *fixed)
+            for config in configs:
                 program = self.factory(*fixed, **{name: x for name, x in config.items() if name != "pass_configs"})
                 try:
-                    fitting.append(_Candidate(config, program, CostModel(program, target, config.get("pass_configs"))))
+                    model = CostModel(program, target, config.get("pass_configs")) if configs[1:] else None
+                    fitting.append(_Candidate(config, program, model))
                 except ResourceError as error:
                     refusal = error
             if refusal and not fitting:
@@ -139,9 +141,12 @@ class Family:
             rounded = {var.name: self._rounded(var.name, work.get(var.name, 0)) for var in variables_of(program)}
             sizes = {name: rounded[name] if name in work else x for name, x in values.items() if isinstance(x, int)}
             stored = self._tuned(fixed, candidates, target, rounded, args)
-            best = stored or min(
-                candidates, key=lambda x: x.model.estimate(**sizes).ms * (1 - self.margin * (x is best))
-            )
+
+            def time_of(candidate: _Candidate) -> float:
+                assert candidate.model is not None
+                return candidate.model.estimate(**sizes).ms * (1 - self.margin * (candidate is candidates[0]))
+
+            best = stored or min(candidates, key=time_of)
         if best.kernel is None:
             best.kernel = compile(best.program, target=target, pass_configs=best.config.get("pass_configs"))
         return best.kernel
