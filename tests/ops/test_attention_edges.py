@@ -104,6 +104,14 @@ def test_masks_whose_memory_is_not_their_meaning_are_refused():
             attend(*small(8, 24), mask)
 
 
+def test_float16_holds_the_weights_that_dropout_keeps_at_any_rate():
+    q = torch.ones(1, 1, 256, 32, dtype=torch.float16, device=DEVICE)
+    k = q * 0.97 * (torch.arange(256, device=DEVICE) >= 128)[:, None]  # which lifts half the weights by almost 2^8
+    torch.manual_seed(0)
+    assert 0.6 < ops.attention(q, k, q, dropout_p=0.998).float().mean() < 1.4
+    assert not ops.attention(q, k, q, dropout_p=1).any()
+
+
 def twice(q, k, v):
     return torch.stack([ops.attention(q, k, v, dropout_p=0.5) for _ in range(2)])
 

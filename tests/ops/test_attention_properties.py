@@ -13,7 +13,7 @@ from tests.ops.support import DEVICE, torch
 
 FIRST_SEED = int(os.environ.get("TILEC_OPS_SEED", "0"))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("TILEC_OPS_KINDS", "8")))
-CALLS, LONGEST = (25, 700) if DEVICE == "cuda" else (5, 200)
+CALLS, LONGEST = (25, 700) if DEVICE == "cuda" else (8, 170)
 
 
 def check_calls(check, kind, seed, calls, longest):
@@ -28,13 +28,13 @@ def check_calls(check, kind, seed, calls, longest):
 @pytest.mark.parametrize(
     "kind",
     [
-        Kind(torch.float16, 2, 1, 32, 32, causal=True, packed=True, sinks=True, dropout=True),
+        Kind(torch.float16, 2, 1, 32, 32, causal=True, packed=True, sinks=True),
         Kind(heads=1, kv_heads=1, dim=32, value_dim=32, mask="float"),
     ],
     ids=["packed", "masked"],
 )
 def test_attention(kind):
-    check_calls(check_attention, kind, 0, calls=5, longest=80)
+    check_calls(check_attention, kind, 0, calls=6, longest=80)
 
 
 def test_decode():

@@ -148,17 +148,18 @@ def backward(
     if is_empty:
         return gradients
 
-    sequences, rows = q.shape[0], q.shape[2]
+    sequences, pads = q.shape[0], -(-q.shape[2] // PADDING)
     most_queries, most_keys = min(most_queries, q.shape[2]), min(most_keys, k.shape[2])
     if query_starts is not None:
-        sequences, rows = query_starts.shape[0] - 1, most_queries
+        sequences = query_starts.shape[0] - 1
+        pads += sequences
     q, k, v, out, d_out = map(with_whole_rows, (q, k, v, out, d_out))
     results, sums = gradients[:3], gradients[3:]
     variant = _variant(
         (q, k, v, out, d_out, *gradients), sequences, query_starts is not None, False, captured, rate, window, causal,
         align_ends, score_mod, mask_mod,
     )  # fmt: skip
-    stats = parts.new_empty((sequences, q.shape[1], max(-(-rows // PADDING), 1), PLANES, PADDING))
+    stats = parts.new_empty((*q.shape[:2], pads, PLANES, PADDING))
     cut, gain = _dropout(rate)
     settings = *_narrowed(query_starts, key_starts), seed, scale, cut, gain, window, most_queries, most_keys
     tensors = q, k, v, out, d_out, *results, stats, parts[..., : REST + 1].contiguous(), d_lse.contiguous().unsqueeze(3)

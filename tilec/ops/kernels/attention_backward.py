@@ -32,6 +32,8 @@ from tilec.ops.kernels.weights import (
     SHIFT,
     SHIFTED,
     Tile,
+    first_pad,
+    place_in_stats,
     slope,
     weigh,
 )
@@ -49,13 +51,17 @@ def place_of(band: Any, position: Any) -> tuple[Any, Any]:
     return row, position // 128 * 8 + position // 4 % 4 * 2 + position % 2
 
 
+def first_band(at: Sequences, top: Any) -> Any:
+    return first_pad(at) * (PADDING // BAND) + top // BAND
+
+
 def attention_backward(
     variant: Variant, deterministic: bool = False, learned: Sequence[int] = (),
     block_keys: int = 128, block_queries: int = 64, stages: int = 2, threads: int = 256,
 ) -> Any:  # fmt: skip
     """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed.
 
-    Those gradients lack dropout's gain. `Stats` is scratch, with room for the longest sequence.
+    Those gradients lack dropout's gain. `Stats` is scratch.
     """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
@@ -79,7 +85,7 @@ def attention_backward(
         dQ: strided(variant, "d_q", (batch, heads, queries, variant.dim)),
         dK: strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
         dV: strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
-        Stats: T.Tensor((sequences, heads, pads, PLANES, PADDING), "float32"),
+        Stats: T.Tensor((batch, heads, pads, PLANES, PADDING), "float32"),
         Parts: T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32"),
         dLse: column((batch, heads, queries), "float32"),
         QueryStarts: column((starts,), "int32"),
@@ -95,19 +101,20 @@ def attention_backward(
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)
-        padded = pads * PADDING
         mods = formulas(variant, Captured)
         kept_gain = gain if variant.dropout else 1
-        Sums = T.alloc_global((sequences, heads, 0 if deterministic else padded // BAND, BAND * dim), "float32")
+        Sums = T.alloc_global((batch, heads, 0 if deterministic else pads * (PADDING // BAND), BAND * dim), "float32")
         sums = dict(zip(learned, Captured[len(variant.captured) :], strict=True))
 
         def sequence(n: Any) -> Sequences:
             return Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
 
-        with blocks(variant, tiles(padded, GROUP), heads, sequences, threads=128) as (tile, h, n):
+        with blocks(variant, tiles(rows, PADDING) * (PADDING // GROUP), heads, sequences, threads=128) as (tile, h, n):
             product, size = (T.alloc_fragment((GROUP, value_dim), "float32") for _ in range(2))
             row_sum, row_size = (T.alloc_shared((GROUP,), "float32") for _ in range(2))
             at, top = sequence(n), tile * GROUP
+            if variant.packed and top >= T.align_up(at.queries, PADDING):
+                T.thread_return()
             lane = T.get_thread_binding()  # the first warp has one for each row
             row = at.first_query + top + lane % GROUP
             peak = Parts[at.batch, h, row, PEAK]
@@ -134,9 +141,9 @@ def attention_backward(
                     SHIFTED: T.any_sync(is_coarse),
                 }
                 for plane, value in values.items():
-                    Stats[n, h, top // PADDING, plane, top % PADDING + lane] = value
+                    Stats[place_in_stats(at, h, top, plane, lane)] = value
             if not deterministic:
-                T.clear(Sums[n, h, top // BAND : (top + GROUP) // BAND, :])
+                T.clear(Sums[at.batch, h, first_band(at, top) : first_band(at, top) + GROUP // BAND, :])
 
         with blocks(variant, tiles(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
             k, v = T.alloc_shared((block_keys, dim), dtype), T.alloc_shared((block_keys, value_dim), dtype)
@@ -160,7 +167,7 @@ def attention_backward(
                     top = step * block_queries
                     scores = Tile(variant, at, h, stats, lambda i, j: (j, top + j, left + i), scale, mods, Seed, cut)
                     T.copy(Q[at.batch, h, at.first_query + top, 0], q)
-                    T.copy(Stats[n, h, top // PADDING, 0, top % PADDING], stats)
+                    T.copy(Stats[place_in_stats(at, h, top)], stats)
                     T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
                     T.gemm(k, q, weight, transpose_B=True, clear_accum=True)
                     T.gemm(v, d_out, d_weight, transpose_B=True, clear_accum=True)
@@ -181,7 +188,7 @@ def attention_backward(
                     T.gemm(d_score, q, d_k)
                     if not deterministic:
                         for band, x in T.Parallel(block_queries // BAND, BAND * dim):
-                            T.atomic_add(Sums[n, h, top // BAND + band, x], d_q[place_of(band, x)])
+                            T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, x], d_q[place_of(band, x)])
             for Gradient, result, factor in ((dK, d_k, scale * kept_gain), (dV, d_v, kept_gain)):
                 for i, j in T.Parallel(*result.shape):
                     if not variant.packed or left + i < at.keys:
@@ -201,7 +208,7 @@ def attention_backward(
                 start, stop = at.keys_of(top, block_rows)
                 T.copy(Q[at.batch, h, at.first_query + top, 0], q)
                 T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
-                T.copy(Stats[n, h, top // PADDING, 0, top % PADDING], stats)
+                T.copy(Stats[place_in_stats(at, h, top)], stats)
                 T.clear(d_q)
                 for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
                     left = step * block_queries
@@ -218,8 +225,10 @@ def attention_backward(
                     T.copy(d_weight, d_score)
                     T.gemm(d_score, k, d_q)
             else:
+                if variant.packed and top >= at.queries:
+                    T.thread_return()
                 for band, x in T.Parallel(block_rows // BAND, BAND * dim):
-                    d_q[place_of(band, x)] = Sums[n, h, top // BAND + band, x]
+                    d_q[place_of(band, x)] = Sums[at.batch, h, first_band(at, top) + band, x]
             for i, j in T.Parallel(block_rows, dim):
                 if not variant.packed or top + i < at.queries:
                     dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * (scale * kept_gain)

@@ -13,7 +13,7 @@ from typing import Any
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
 from tilec.ops.kernels.scores import PEAK, REST, Sequences, Variant, blocks, column, formulas, planes, strided, tiles
-from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, slope, weigh
+from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, place_in_stats, slope, weigh
 
 SPAN = 1024  # rows for a block
 SIDE = 32  # of a tile of scores
@@ -81,7 +81,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
     own = [T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32")]
     if is_backward:
         own = [
-            T.Tensor((sequences, heads, T.dynamic("pads"), PLANES, PADDING), "float32"),
+            T.Tensor((batch, heads, T.dynamic("pads"), PLANES, PADDING), "float32"),
             strided(variant, "d_q", (batch, heads, queries, variant.dim)),
             strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
             strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
@@ -151,7 +151,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                                 T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
                             if is_backward:
                                 T.copy(Out[at.batch, h, at.first_query + top, 0], d_out)
-                                T.copy(Rows[n, h, top // PADDING, 0, top % PADDING], stats)
+                                T.copy(Rows[place_in_stats(at, h, top)], stats)
                             else:
                                 for i in T.Parallel(SIDE):
                                     rest = Rows[at.batch, h, at.first_query + top + i, REST]

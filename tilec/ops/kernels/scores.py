@@ -94,6 +94,7 @@ class Sequences:
 
     def __init__(self, variant: Variant, n: Any, Starts: Sequence[Any], lengths: Sequence[Any], window: Any) -> None:
         self._variant, self._window, self.n = variant, window, n
+        self.is_packed = variant.packed
         self.batch = 0 if variant.packed else n
         self.first_query, self.first_key = (starts[n, 0] if variant.packed else 0 for starts in Starts)
         if variant.packed:

@@ -22,6 +22,15 @@ PADDING = 128  # a sequence's rows in `Stats` come in multiples of this
 _ALONE = 1 - 2**-17  # a weight above this is 1, but for the error of the exponential
 
 
+def first_pad(at: Sequences) -> Any:
+    """`Stats` is [batch, heads, pads, PLANES, PADDING]. Each packed sequence starts a pad, and may waste one."""
+    return at.first_query // PADDING + at.n if at.is_packed else 0
+
+
+def place_in_stats(at: Sequences, h: Any, top: Any, plane: int = 0, row: Any = 0) -> tuple[Any, ...]:
+    return at.batch, h, first_pad(at) + top // PADDING, plane, top % PADDING + row
+
+
 @dataclass(frozen=True)
 class Tile:
     """Some scores of head `h`. `place(i, j)` gives an element's column in `stats`, its query and its key."""
