@@ -10,6 +10,7 @@ import pytest
 
 from tests.ops.attention_cases import Kind, check_attention, check_decode, random_kind
 from tests.ops.support import DEVICE, torch
+from tilec import ops
 
 FIRST_SEED = int(os.environ.get("TILEC_OPS_SEED", "0"))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("TILEC_OPS_KINDS", "8")))
@@ -46,4 +47,8 @@ def test_decode():
 @pytest.mark.parametrize("check", [check_attention, check_decode], ids=["attention", "decode"])
 def test_random_kinds(check, seed):
     longest = LONGEST if check is check_attention else 4 * LONGEST
-    check_calls(check, random_kind(random.Random(seed)), seed, CALLS, longest)
+    rng = random.Random(seed)
+    kind = random_kind(rng)
+    others = ["sm_80"] if DEVICE == "cuda" else ["sm_80", "sm_100a", "sm_120a"]
+    with ops.options(target=rng.choice(others) if rng.random() < 0.3 else None):
+        check_calls(check, kind, seed, CALLS, longest)

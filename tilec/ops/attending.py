@@ -145,7 +145,7 @@ def _batched(tensor: Tensor, outer: torch.Size, keeps_one: bool = False) -> Tens
 def _longest(starts: Tensor, given: int | None) -> int:
     """A bound that is too low would leave rows out, so the device checks it, along with the table."""
     if given is None:
-        return starts.diff(prepend=starts[:1]).max().item()  # type: ignore[return-value]
+        return starts.diff(prepend=starts[:1]).max().item()  # type: ignore[no-any-return]
     require(given >= 0, "max_query_len and max_key_len must not be negative")
     return given
 

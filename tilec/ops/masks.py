@@ -30,7 +30,7 @@ def causal_diagonal(mask: Tensor, queries: int, keys: int) -> int | None:
         return 0 if mask.variant == CausalVariant.UPPER_LEFT else keys - queries
     if not isinstance(mask, torch.nn.Parameter):
         handler = type(mask).__torch_function__
-        is_inherited = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+        is_inherited = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__
         is_plain = is_inherited or handler is torch.nn.Parameter.__torch_function__
         problem = f"attn_mask is a {type(mask).__name__}, which gives torch's functions a meaning of its own"
         require(is_plain, problem, "Pass a plain tensor, or a mask_mod.")

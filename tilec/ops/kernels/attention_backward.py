@@ -102,7 +102,7 @@ def attention_backward(
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)
         mods = formulas(variant, Captured)
-        kept_gain = gain if variant.dropout else 1
+        kept_gain: Any = gain if variant.dropout else 1
         Sums = T.alloc_global((batch, heads, 0 if deterministic else pads * (PADDING // BAND), BAND * dim), "float32")
         sums = dict(zip(learned, Captured[len(variant.captured) :], strict=True))
 
@@ -189,7 +189,7 @@ def attention_backward(
                     if not deterministic:
                         for band, x in T.Parallel(block_queries // BAND, BAND * dim):
                             T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, x], d_q[place_of(band, x)])
-            for Gradient, result, factor in ((dK, d_k, scale * kept_gain), (dV, d_v, kept_gain)):
+            for Gradient, result, factor in ((dK, d_k, kept_gain * scale), (dV, d_v, kept_gain)):
                 for i, j in T.Parallel(*result.shape):
                     if not variant.packed or left + i < at.keys:
                         Gradient[at.batch, kv_head, at.first_key + left + i, j] = result[i, j] * factor
@@ -231,6 +231,6 @@ def attention_backward(
                     d_q[place_of(band, x)] = Sums[at.batch, h, first_band(at, top) + band, x]
             for i, j in T.Parallel(block_rows, dim):
                 if not variant.packed or top + i < at.queries:
-                    dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * (scale * kept_gain)
+                    dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * (kept_gain * scale)
 
     return attention_backward_kernel

@@ -174,6 +174,6 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                     for i, j in T.Parallel(*acc.shape):
                         element = at.batch, head, first + row + i, j
                         if row + i < length and _is_bad(Result[element]) and T.isfinite(acc[i, j]):
-                            Result[element] = acc[i, j] * (gain * scale if has_slopes else gain)
+                            Result[element] = acc[i, j] * gain * (scale if has_slopes else 1)
 
     return mending_kernel
