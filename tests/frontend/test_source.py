@@ -176,7 +176,7 @@ def test_a_cell_that_is_run_again_under_the_same_name(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("] = í", "] = -í"), ("Kernel(1)", "Kernel(True)"), ("def make", "def other")]
+    ("old", "new"), [("] = í", "] = -í"), ("Kernel(1)", "Kernel(True)"), ("Parallel(größe)", "serial(größe)")]
 )
 def test_text_that_was_never_seen_is_not_guessed(tmp_path, old, new):
     source = SOURCE.replace("import tilec.language as T", "")

@@ -26,7 +26,7 @@ from tilec.runtime import copying
 from tilec.runtime.api import JITKernel
 from tilec.runtime.arrays import device_of, is_tensor
 from tilec.runtime.dynamo import untraced, untraced_call
-from tilec.runtime.guards.memo import Entry, Memo
+from tilec.runtime.guards.memo import Memo
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.supply import TensorSupplyType
 from tilec.runtime.targets import parse_target
@@ -34,7 +34,7 @@ from tilec.toolchain import cache
 
 Args = tuple[Any, ...]
 Keywords = dict[str, Any]
-Key = tuple[Entry[None], *tuple[Hashable, ...]]
+Key = tuple[Any, ...]
 
 
 class _Winner:

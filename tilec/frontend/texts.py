@@ -84,7 +84,7 @@ class Text:
                 self._compiled[flags] = list(nested_codes(module))
             except (SyntaxError, ValueError):
                 self._compiled[flags] = []
-        namesakes = [other for other in self._compiled[flags] if other.co_qualname == code.co_qualname]
+        namesakes = [other for other in self._compiled[flags] if other.co_name == code.co_name]
         namesakes.sort(key=lambda other: abs(other.co_firstlineno - code.co_firstlineno))
         return next((other for other in namesakes if other == code or _meaning(other) == _meaning(code)), None)
 
@@ -112,7 +112,8 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
 def _meaning(code: CodeType) -> object:
     """The code, without its positions in the file."""
     instructions = list(dis.get_instructions(code))
-    places, steps = {}, []
+    places: dict[int, int] = {}
+    steps: list[dis.Instruction] = []
     for instruction in instructions:
         places[instruction.offset] = len(steps)
         if instruction.opname not in _INCIDENTAL:

@@ -20,7 +20,7 @@ def untraced(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal disabled
-        if disabled is None and "torch._dynamo" in sys.modules:
+        if disabled is None and sys.modules.get("torch._dynamo"):
             disabled = sys.modules["torch"].compiler.disable(function)
         return (disabled or function)(*args, **kwargs)
 

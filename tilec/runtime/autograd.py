@@ -68,7 +68,7 @@ def _no_derivative(signature: Signature) -> GradientError:
     )
 
 
-class PlainKernel(torch.autograd.Function):
+class PlainKernel(torch.autograd.Function):  # type: ignore[misc]
     """Makes the outputs. Under torch.func, its `forward` gets the tensors without their wrappers."""
 
     @staticmethod

@@ -17,11 +17,11 @@ def untraced_call(method: Function) -> Function:
 
     @functools.wraps(method)
     def until_torch_is_imported(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch" in sys.modules:
+        if sys.modules.get("torch"):
             untraced(_unwrap)(type(self), method)
         return method(self, *args, **kwargs)
 
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         _skip_frames(method)
         return never_inlined(method)
     never_inlined(method)

@@ -147,7 +147,8 @@ def _source(signature: Signature) -> str:
 
 def _key(signature: Signature, names: Sequence[str]) -> list[str]:
     """All that a plan depends on besides the tensors, and enough of their shapes to tell most plans apart."""
-    parts, sizes = [], set[Var]()
+    parts: list[str] = []
+    sizes: set[Var] = set()
     for name, param in zip(names, signature.inputs, strict=True):
         if not isinstance(param, Buffer):
             parts += f"type({name})", f"float_bytes({name})" if param.dtype.is_float else name

@@ -91,11 +91,13 @@ def _function(test: Test) -> Callable[[Any, Any, Any], object]:
 
 def conjunction(facts: Sequence[Fact]) -> Callable[[], bool]:
     """A function that says whether all hold. It runs before each launch, so it is one expression."""
-    inline, rest = facts[:_MOST_INLINE], facts[_MOST_INLINE:]
-    namespace = _NAMES | {"rest": rest, "holds": Fact.holds}
-    for n, fact in enumerate(inline):
+    if len(facts) > _MOST_INLINE:
+        parts = [conjunction(facts[start : start + _MOST_INLINE]) for start in range(0, len(facts), _MOST_INLINE)]
+        return lambda: all(part() for part in parts)
+    namespace: dict[str, Any] = dict(_NAMES)
+    for n, fact in enumerate(facts):
         namespace |= {f"o{n}": fact.owner, f"k{n}": fact.key, f"e{n}": fact.expected}
-    exec(_compiled(tuple(fact.test for fact in inline), bool(rest)), namespace)
+    exec(_compiled(tuple(fact.test for fact in facts)), namespace)
     check: Callable[[], bool] = namespace.pop("check")
     # Python specialises code for one set of globals.
     check.__code__ = check.__code__.replace()
@@ -103,9 +105,7 @@ def conjunction(facts: Sequence[Fact]) -> Callable[[], bool]:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(tests: tuple[Test, ...], has_rest: bool) -> CodeType:
+def _compiled(tests: tuple[Test, ...]) -> CodeType:
     parts = [test.value.format(o=f"o{n}", k=f"k{n}", e=f"e{n}") for n, test in enumerate(tests)]
-    if has_rest:
-        parts.append("all(map(holds, rest))")
     source = f"def check():\n try: return {' and '.join(parts) or True}\n except Exception: return False"
     return compile(source, "<tilec guard>", "exec")

@@ -70,7 +70,7 @@ class Memo(Generic[Value]):
         """The entry for the present state. A new one has no value: give it one under `tracing`."""
         if (entry := self.latest.get(key)) is not None and entry.holds():
             return entry
-        survey = Survey((self._function, key), self._uses)
+        survey = Survey(self._function, key, self._uses)
         states = self._by_state.setdefault(key, {})
         entry = states.setdefault(survey.state, Entry(key))
         if len(states) > _MOST_STATES:
@@ -92,7 +92,7 @@ class Memo(Generic[Value]):
         finally:
             _is_tracing.reset(token)
             entry.changed |= {fact.subject for fact in before if fact.test is not Test.NEVER and not fact.holds()}
-            survey = Survey((self._function, entry.key), self._uses)
+            survey = Survey(self._function, entry.key, self._uses)
             entry.watch(survey.facts)
             earlier = list(self._by_state.get(entry.key, {}).items())
             states = {state: other for state, other in earlier if other is not entry}

@@ -14,7 +14,7 @@ _LIBRARIES = (
     "tilec", "numpy", "ml_dtypes", "scipy", "pandas", "sympy", "torch", "jax", "jaxlib", "cupy", "triton", "_pytest",
 )  # fmt: skip
 _HEAP_TYPE = 1 << 9  # among a class's flags
-_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _UPKEEP = (
     "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__del__", "__init_subclass__", "__dir__",
     "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__", "__replace__",
@@ -33,6 +33,14 @@ def _is_library(name: str, file: str | None) -> bool:
     package = name.partition(".")[0]
     is_standard = package in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib")))
     return is_standard or package in _LIBRARIES
+
+
+def is_in_site(namespace: Mapping[str, Any]) -> bool:
+    return "-packages" in str(namespace.get("__file__"))
+
+
+def package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def is_library_class(kind: type) -> bool:
@@ -59,12 +67,6 @@ def is_of_tilec(value: Any) -> bool:
     return str(home).partition(".")[0] == "tilec"
 
 
-def is_installed(owner: Any) -> bool:
-    """Whether this module, or one of the object's classes, lies among the site's packages."""
-    modules = [owner] if is_module(owner) else [sys.modules.get(kind.__module__) for kind in user_classes(owner)]
-    return any("-packages" in str(fields_of(module).get("__file__")) for module in modules)
-
-
 def user_classes(owner: Any) -> list[type]:
     """The classes in which its attributes are looked up, in order, without those of libraries."""
     classes = (*owner.__mro__, *type(owner).__mro__) if is_class(owner) else type(owner).__mro__
@@ -86,6 +88,8 @@ def function_in(member: Any) -> FunctionType | None:
         member = member.fget
     elif issubclass(type(member), functools.cached_property):
         member = member.func
+    elif type(member) in (staticmethod, classmethod):
+        member = member.__func__
     return member if type(member) is FunctionType and not is_library(member.__globals__) else None
 
 
@@ -108,13 +112,14 @@ def implicit_names(owner: Any) -> set[str]:
     """The attributes that are read though no code names them: by operators, by a call, and by libraries."""
     kind, classes = type(owner), user_classes(owner)
     members = (pair for base in classes for pair in vars(base).items())
-    names = {name for name, member in members if name.endswith("__") and type(member) in (FunctionType, staticmethod)}
-    names.difference_update(_UPKEEP, DESCRIBERS, () if is_class(owner) else _CONSTRUCTORS)
+    names = {name for name, member in members if name.endswith("__") and function_in(member)}
+    names.difference_update(_UPKEEP, DESCRIBERS, () if is_class(owner) else CONSTRUCTORS)
     if dataclasses.is_dataclass(kind):
         names.update(part.name for part in dataclasses.fields(kind))
     for base in kind.__mro__[:-1] if classes else ():  # a library's class calls the methods that override its own
         if base not in classes and not base.__module__.startswith("torch"):
-            names.update(name for own in classes for name in vars(own).keys() & vars(base) if not name.endswith("__"))
+            members = (pair for own in classes for pair in vars(own).items() if pair[0] in vars(base))
+            names.update(name for name, member in members if function_in(member) and not name.endswith("__"))
     if kind.__module__.startswith("tilec.intrinsics"):  # an emitter's methods read all its settings
         names.update(fields_of(owner))
     if is_module(owner):

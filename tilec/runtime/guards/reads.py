@@ -103,7 +103,7 @@ def _scan_annotations(function: FunctionType, reads: Reads) -> None:
 def _scan(code: CodeType, reads: Reads, outer: dict[str, Scope], first: Sequence[str]) -> None:
     """`outer` has the names of the functions around this code."""
     own = {*code.co_varnames, *code.co_cellvars} - {*code.co_freevars}
-    scopes = outer | dict.fromkeys(own, "local") | dict.fromkeys(first, "first")
+    scopes: dict[str, Scope] = {**outer, **dict.fromkeys(own, "local"), **dict.fromkeys(first, "first")}
     instructions = _instructions(code)
     seen: set[str] = set()
     at = 0
@@ -179,7 +179,7 @@ def _path_at(instructions: list[_Instruction], at: int, scopes: dict[str, Scope]
         scope = scopes.get(root, "local")
     else:
         return None, at + 1
-    steps = []
+    steps: list[Step] = []
     at += 1
     while True:
         if (this := instructions[at]).is_joined:

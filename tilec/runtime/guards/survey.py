@@ -19,15 +19,17 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tilec.runtime.arrays import is_cupy, is_jax, is_torch
-from tilec.runtime.guards.facts import MISSING, Fact, Test, cell_value, version_of
+from tilec.runtime.guards.facts import MISSING, Test, cell_value, version_of
+from tilec.runtime.guards.notes import Notes, holders_of
 from tilec.runtime.guards.objects import (
+    CONSTRUCTORS,
     DESCRIBERS,
     class_member,
     fields_of,
@@ -35,19 +37,19 @@ from tilec.runtime.guards.objects import (
     implicit_names,
     is_class,
     is_data,
-    is_installed,
+    is_in_site,
     is_library,
     is_library_class,
     is_module,
     is_of_tilec,
     is_wrapped,
+    package_of,
     user_classes,
 )
 from tilec.runtime.guards.reads import Opening, Path, Step, attributes_in, reads_of
 from tilec.runtime.guards.tensors import TensorUses
-from tilec.runtime.guards.values import PLAIN, Identity, contents_of, frozen, outline_of
+from tilec.runtime.guards.values import ATOMS, Identity, contents_of, frozen, outline_of
 
-_ATOMS = PLAIN | {bool, float, complex, bytes, range}
 _NUMBERS = (np.number, np.bool_, np.dtype)
 _CONTAINERS = (list, dict, set, collections.deque)
 _ADDERS = ("append", "appendleft", "extend", "insert", "add", "update")  # these tell nothing of a container
@@ -65,6 +67,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _CACHED_FUNCTION = type(functools.cache(len))
 _MOST_CACHED = 8
+_MOST_STRANGERS = 48  # the nearest come first; the rest count as a library's
 _GET = Step("attribute", "get")
 _UNKNOWN = object()  # what user code computes
 
@@ -72,24 +75,25 @@ _UNKNOWN = object()  # what user code computes
 class Survey:
     """While all of `facts` hold, nothing has changed. If one fails, an equal `state` says that nothing matters."""
 
-    def __init__(self, roots: Iterable[object], uses: TensorUses) -> None:
+    def __init__(self, function: object, key: object, uses: TensorUses) -> None:
         self._uses = uses
-        self._facts: dict[Hashable, Fact] = {}
-        self._state: list[Hashable] = []
+        self._notes = Notes()
+        self._state: list[object] = []
         self._seen: dict[int, tuple[int, object]] = {}
-        self._pending = collections.deque(roots)
+        self._pending = collections.deque((function, key))
+        self._home = package_of(getattr(function, "__globals__", {}))
+        self._strangers = 0  # functions of other installed packages
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names that were tried on it
         self._names: set[str] = set()
-        self._probed: set[str] = set()
         self._opened: dict[int, Opening] = {}
         self._opens_any = Opening.NONE
         self._methods: set[int] = set()
         try:
             self._walk()
         except Exception:  # an object that cannot be looked at may be changing all the time
-            self._note(Test.NEVER, None)
+            self._notes.note(Test.NEVER, None)
             self._state.append(object())
-        self.facts = list(self._facts.values())
+        self.facts = list(self._notes.facts.values())
         self.state = tuple(self._state)
 
     def _walk(self) -> None:
@@ -100,28 +104,17 @@ class Survey:
             for position, (owner, tried) in enumerate(self._objects):
                 for name in sorted(self._names_for(owner) - tried):
                     tried.add(name)
-                    if found := self._attribute(owner, name)[0]:
+                    if found := self._attribute(owner, name):
                         self._state.append((position, name, len(found)))
                         self._pending += found
             if not self._pending and known == self._opened:
                 return
 
-    def _note(self, test: Test, owner: Any, key: Any = None, expected: Any = None) -> Any:
-        fact = Fact(test, owner, key, expected)
-        self._facts[fact.subject] = fact
-        return expected
-
-    def _item(self, table: Mapping[Any, Any], key: Any) -> Any:
-        if key in table:
-            return self._note(Test.ITEM, table, key, table[key])
-        self._note(Test.NO_ITEM, table, key)
-        return MISSING
-
     # Values.
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
-        if kind in _ATOMS or issubclass(kind, _NUMBERS):
+        if kind in ATOMS or issubclass(kind, _NUMBERS):
             self._state.append(frozen(value))
             return
         if kind is not tuple:
@@ -146,7 +139,7 @@ class Survey:
             self._visit(vars(value)["_data"])
         elif kind is contextvars.ContextVar:
             self._state.append(Identity(value))
-            self._pending.append(self._note(Test.CONTEXT, value, None, value.get(MISSING)))
+            self._pending.append(self._notes.note(Test.CONTEXT, value, None, value.get(MISSING)))
         else:
             self._object(value)
 
@@ -161,7 +154,7 @@ class Survey:
         self._objects.append((value, set()))
         if not is_class(value) and not is_module(value):
             if user_classes(value):
-                self._note(Test.CLASS, value, None, kind)
+                self._notes.note(Test.CLASS, value, None, kind)
                 self._state.append(Identity(kind))
             if function := function_in(value):
                 self._pending.append(function)
@@ -178,9 +171,9 @@ class Survey:
             return False  # those functions say where the elements are
         elements = tuple(value)
         if not issubclass(kind, tuple | frozenset):
-            self._note(Test.ELEMENTS, value, None, elements)
+            self._notes.note(Test.ELEMENTS, value, None, elements)
         if issubclass(kind, Mapping):
-            elements += self._note(Test.VALUES, value, None, tuple(value.values()))
+            elements += self._notes.note(Test.VALUES, value, None, tuple(value.values()))
         self._state.append(len(elements))
         self._pending += elements
         return True
@@ -193,17 +186,17 @@ class Survey:
             return False
         if is_jax(value) or is_of_tilec(value):  # it never changes
             return False
-        self._state.append(self._note(Test.OUTLINE, value, None, outline_of(value)))
+        self._state.append(self._notes.note(Test.OUTLINE, value, None, outline_of(value)))
         if not is_torch(value):
-            self._state.append(self._note(Test.CONTENTS, value, None, contents_of(value)))
+            self._state.append(self._notes.note(Test.CONTENTS, value, None, contents_of(value)))
             if issubclass(kind, np.ndarray) and value.dtype.hasobject:
                 self._pending += value.flat
             return True
         address = contents = None
         if id(value) in self._uses.addressed:
-            address = self._note(Test.ADDRESS, value, None, value.data_ptr())
+            address = self._notes.note(Test.ADDRESS, value, None, value.data_ptr())
         if id(value) in self._uses.read:
-            contents = self._note(Test.TENSOR, value, None, (contents_of(value), version_of(value)))[0]
+            contents = self._notes.note(Test.TENSOR, value, None, (contents_of(value), version_of(value)))[0]
         self._state.append((address, contents))
         return True
 
@@ -212,37 +205,42 @@ class Survey:
     def _function(self, function: FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        if is_library(namespace):
+        is_stranger = self._is_stranger(namespace)
+        self._strangers += is_stranger
+        if is_library(namespace) or (is_stranger and self._strangers > _MOST_STRANGERS):
             self._state.append(Identity(function))
             self._pending += filter(is_wrapped, (*map(cell_value, cells.values()), *vars(function).values()))
             return
-        self._state += Identity(self._note(Test.CODE, function, None, code)), Identity(namespace)
+        self._state += Identity(self._notes.note(Test.CODE, function, None, code)), Identity(namespace)
         self._objects.append((function, set()))
         if code.co_argcount:
-            self._pending.append(self._note(Test.DEFAULTS, function, None, function.__defaults__))
+            self._pending.append(self._notes.note(Test.DEFAULTS, function, None, function.__defaults__))
         if code.co_kwonlyargcount:
-            self._pending.append(self._note(Test.ATTRIBUTE, function, "__kwdefaults__", function.__kwdefaults__))
+            self._pending.append(self._notes.note(Test.ATTRIBUTE, function, "__kwdefaults__", function.__kwdefaults__))
         reads = reads_of(function)
         self._names |= reads.attributes
-        self._probed |= reads.probed
-        self._opens_any = max(self._opens_any, reads.opens_any)
-        if id(function) not in self._methods:
-            self._opens_any = max(self._opens_any, reads.opens_first)
+        if not is_stranger:  # a framework is full of reflection, which would open all that a model holds
+            self._notes.probed |= reads.probed
+            opens_first = Opening.NONE if id(function) in self._methods else reads.opens_first
+            self._opens_any = max(self._opens_any, reads.opens_any, opens_first)
         for path in reads.paths:
             if path.scope == "global":
-                self._follow(self._item(namespace, path.root), path)
+                self._follow(self._notes.item(namespace, path.root), path)
             elif (value := cell_value(cells[path.root])) is MISSING:
-                self._follow(self._note(Test.EMPTY_CELL, cells[path.root], None, MISSING), path)
+                self._follow(self._notes.note(Test.EMPTY_CELL, cells[path.root], None, MISSING), path)
             else:
-                self._follow(self._note(Test.CELL, cells[path.root], None, value), path)
+                self._follow(self._notes.note(Test.CELL, cells[path.root], None, value), path)
         if reads.opens_globals:
             for name in list(namespace):
                 if not name.startswith("__"):
-                    self._pending += name, self._item(namespace, name)
+                    self._pending += name, self._notes.item(namespace, name)
         for name, dots in reads.imports:
             with contextlib.suppress(ImportError):
                 full = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
-                self._pending += (self._item(sys.modules, each) for each in (full, full.partition(".")[0]))
+                self._pending += (self._notes.item(sys.modules, each) for each in (full, full.partition(".")[0]))
+
+    def _is_stranger(self, namespace: Mapping[str, Any]) -> bool:
+        return is_in_site(namespace) and package_of(namespace) != self._home and not is_library(namespace)
 
     def _cached_function(self, function: Any) -> None:
         """One with few results may be how a program gets at its settings. Only the collector can see those."""
@@ -252,7 +250,7 @@ class Survey:
             return
         held = [each for each in gc.get_referents(function) if each is not vars(function) and not callable(each)]
         *results, cache = held[: max(at for at, each in enumerate(held) if type(each) is dict) + 1]
-        self._pending += *results, *(self._item(cache, key) for key in list(cache))
+        self._pending += *results, *(self._notes.item(cache, key) for key in list(cache))
 
     def _follow(self, value: Any, path: Path) -> None:
         steps = list(path.steps)
@@ -279,16 +277,16 @@ class Survey:
     def _step(self, owner: Any, step: Step) -> Any:
         kind, key = type(owner), step.key
         if step.kind == "attribute":
-            if kind in _ATOMS or kind in _WRAPPERS or (kind is np.ndarray and key not in _OUTLINE):
+            if kind in ATOMS or kind in _WRAPPERS or (kind is np.ndarray and key not in _OUTLINE):
                 return _UNKNOWN
-            found, is_value = self._attribute(owner, key, is_named=True)
+            found, is_value = self._notes.attribute(owner, key, is_named=True)
             return found[0] if is_value else _UNKNOWN
         if step.kind == "item" and owner is os.environ and isinstance(key, str):
-            return self._item(vars(owner)["_data"], os.fsencode(key))
+            return self._notes.item(vars(owner)["_data"], os.fsencode(key))
         if step.kind == "item" and kind is dict and isinstance(key, Hashable):
-            return self._item(owner, key)
+            return self._notes.item(owner, key)
         if step.kind == "item" and kind in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
-            return self._note(Test.ITEM, owner, key, owner[key])
+            return self._notes.note(Test.ITEM, owner, key, owner[key])
         return _UNKNOWN
 
     # Attributes.
@@ -299,104 +297,44 @@ class Survey:
     def _names_for(self, owner: Any) -> set[str]:
         """The attributes that may be read of an object that is passed around."""
         classes = user_classes(owner)
+        homes = [owner] if is_module(owner) else [sys.modules.get(kind.__module__) for kind in classes]
+        strange = [self._is_stranger(fields_of(home)) for home in homes]
         names = self._names | implicit_names(owner)
+        if is_class(owner) and all(strange):
+            names = names.difference(CONSTRUCTORS)
         opening = self._opened.get(id(owner), Opening.NONE)
         is_record = issubclass(type(owner), SimpleNamespace | argparse.Namespace)  # it compares and prints them all
         if is_record:
             opening = max(opening, Opening.DATA)
-        if classes or is_module(owner):  # all the methods of an installed package would lead through the whole of it
-            opening = max(opening, min(self._opens_any, Opening.DATA if is_installed(owner) else Opening.ALL))
+        if homes and not (all(strange) and (is_class(owner) or is_module(owner))):
+            opening = max(opening, min(self._opens_any, Opening.DATA if any(strange) else Opening.ALL))
         for describer in filter(None, (function_in(class_member(owner, name, None)) for name in DESCRIBERS)):
             reads = reads_of(describer)
             names.update(name for name in reads.attributes if is_data(class_member(owner, name, None)))
             opening = max(opening, min(reads.opens_first, Opening.DATA))
-        for holder in _holders(owner) if opening else ():
+        for holder in holders_of(owner) if opening else ():
             takes_all = opening is Opening.ALL or not (is_class(holder) or is_module(holder))
-            for name in self._note(Test.FIELDS, holder, None, tuple(vars(holder))):
+            for name in self._notes.note(Test.FIELDS, holder, None, tuple(vars(holder))):
                 if type(name) is str and not name.startswith("__") and (takes_all or is_data(vars(holder)[name])):
                     names.add(name)
+        if "_forward_hooks" in fields_of(owner):  # a torch module has a dozen empty tables of them
+            return {name for name in names if "_hook" not in name or name in self._names}
         return names
 
-    def _attribute(self, owner: Any, name: str, is_named: bool = False) -> tuple[list[Any], bool]:
-        """All that decides an attribute, and whether the first of those is its value. No code of the user's runs.
-
-        `is_named` says that a path takes this attribute of this very object.
-        """
-        holders = _holders(owner)
-        having = [at for at, holder in enumerate(holders) if name in vars(holder)]
-        member = class_member(owner, name, MISSING)
-        is_computed = hasattr(type(member), "__get__") and not callable(member) and type(member) is not classmethod
-        if is_computed and not function_in(member) and not user_classes(member):  # a slot, or a library's property
-            return self._computed(owner, name)
-        if not having:
-            for table in _torch_tables(owner):
-                if name in table:
-                    return [self._item(table, name)], True
-            if member is MISSING and _may_be_made_up(owner, is_named) and (made := self._computed(owner, name))[0]:
-                return made
-        if having:  # a method may call those that it overrides
-            is_plain = is_data(vars(holders[having[0]])[name]) and not is_computed
-            holders = holders[: having[0 if is_plain else -1] + 1]
-        elif not is_named and name not in self._probed:
-            holders = []
-        found = [value for holder in holders if (value := self._field(holder, name)) is not MISSING]
-        for function in filter(None, map(function_in, found)):
-            if member is not MISSING and not is_class(owner):
+    def _attribute(self, owner: Any, name: str) -> list[Any]:
+        """A method that takes any attribute of its `self` opens just this object."""
+        found = self._notes.attribute(owner, name)[0]
+        if not is_class(owner) and class_member(owner, name, MISSING) is not MISSING:
+            for function in filter(None, map(function_in, found)):
                 self._methods.add(id(function))
                 if name != "__getattribute__":  # which passes on the name that it is asked for
-                    self._open(owner, reads_of(function).opens_first)
-        is_own = bool(having) and holders[having[0]] is owner and not is_class(owner) and not is_computed
-        is_value = is_own or (bool(found) and not is_computed and not hasattr(type(found[0]), "__get__"))
-        return found, is_value and function_in(class_member(owner, "__getattribute__", None)) is None
-
-    def _field(self, holder: Any, name: str) -> Any:
-        fields = vars(holder)
-        if is_module(holder):
-            return self._item(fields, name)
-        if not is_class(holder) and function_in(class_member(holder, "__getattribute__", None)):  # ask that only once
-            return self._item(self._note(Test.ATTRIBUTE, holder, "__dict__", fields), name)
-        if name in fields:
-            return self._note(Test.FIELD, holder, name, fields[name])
-        self._note(Test.NO_FIELD, holder, name)
-        return MISSING
-
-    def _computed(self, owner: Any, name: str) -> tuple[list[Any], bool]:
-        """The same, for one that a library computes."""
-        if is_torch(owner) or is_of_tilec(owner):
-            return [], False
-        try:
-            value, again = getattr(owner, name, MISSING), getattr(owner, name, MISSING)
-        except Exception:  # then tracing did not read it either
-            return [], False
-        if value is again:
-            if value is MISSING and name not in self._probed:
-                return [], False
-            return [self._note(Test.ATTRIBUTE, owner, name, value)], True
-        if all(type(part) in _ATOMS for part in (value if issubclass(type(value), tuple) else (value,))):
-            self._note(Test.COMPUTED, owner, name, frozen(value))
-            return [value], True
-        return [], False
+                    reads = reads_of(function)
+                    opening = reads.opens_first
+                    if self._is_stranger(function.__globals__):
+                        opening = Opening.DATA if opening or reads.probed else Opening.NONE
+                    self._open(owner, opening)
+        return found
 
 
 def _is_language(value: Any) -> bool:
     return is_module(value) and is_of_tilec(value)
-
-
-def _may_be_made_up(owner: Any, is_named: bool) -> bool:
-    """Whether to ask a library for an attribute that the object does not hold. A mock would have them without end."""
-    hook = class_member(owner, "__getattr__", None)
-    if function_in(vars(owner).get("__getattr__") if is_module(owner) else hook) or _torch_tables(owner):
-        return False
-    return is_named or (hook is not None and not hasattr(type(owner), "_mock_name"))
-
-
-def _holders(owner: Any) -> list[Any]:
-    """The object if it has attributes of its own, then its classes."""
-    has_fields = not is_class(owner) and hasattr(owner, "__dict__")
-    return [owner, *user_classes(owner)] if has_fields else user_classes(owner)
-
-
-def _torch_tables(owner: Any) -> list[Mapping[str, Any]]:
-    """Where a torch module keeps what is assigned to it."""
-    fields = fields_of(owner)
-    return [fields[name] for name in ("_parameters", "_buffers", "_modules") if type(fields.get(name)) is dict]

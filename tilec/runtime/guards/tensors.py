@@ -26,7 +26,7 @@ class TensorUses:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _recorder()(self) if "torch" in sys.modules else contextlib.nullcontext():
+        with _recorder()(self) if sys.modules.get("torch") else contextlib.nullcontext():
             yield
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 import struct
 import sys
@@ -18,6 +19,8 @@ from tilec.runtime.guards.objects import is_library_class
 
 PLAIN = frozenset({int, str, DType, type(None)})
 """The types whose values are their own keys."""
+ATOMS = PLAIN | {bool, float, complex, bytes, range}
+"""The types whose values never change, and hold no others."""
 
 _LARGEST_TABLE = 4096  # elements; a larger one is keyed by its identity, and guarded
 _float_bytes = struct.Struct("d").pack
@@ -45,7 +48,7 @@ def frozen(value: Any) -> Hashable:
 
 
 def _frozen(value: Any) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN:
         return value  # type: ignore[no-any-return]
     if kind is bool:
@@ -61,6 +64,8 @@ def _frozen(value: Any) -> Hashable:
     if is_tensor(value):  # a table of sizes, say, which may be changed in place
         is_small = hasattr(value, "tolist") and math.prod(value.shape) <= _LARGEST_TABLE
         return (kind, outline_of(value), contents_of(value)) if is_small else Identity(value)
+    if isinstance(value, enum.Enum):
+        return kind, value
     is_dataclass = dataclasses.is_dataclass(kind)
     if kind.__eq__ is object.__eq__ and kind.__hash__ is not None and not is_dataclass:
         return value  # type: ignore[no-any-return]
