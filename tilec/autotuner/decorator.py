@@ -21,11 +21,12 @@ from tilec.autotuner.search import Search, Subject
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.space import Config, Configs, Filter, Space, parameters_of, space_of, spelled
 from tilec.errors import ProgramError
+from tilec.frontend.untraced import untraced
 from tilec.hardware.targets import Target
 from tilec.runtime import copying
 from tilec.runtime.api import JITKernel
 from tilec.runtime.arrays import device_of, is_tensor
-from tilec.runtime.dynamo import untraced, untraced_call
+from tilec.runtime.dynamo import untraced_call
 from tilec.runtime.guards.memo import Memo
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.supply import TensorSupplyType

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilec.errors import ProgramError, TilecError
+from tilec.frontend.untraced import untraced
 from tilec.ir.program import Program
 from tilec.runtime.configs import Flags, PassConfigKey, make_options
-from tilec.runtime.dynamo import untraced
 from tilec.runtime.kernel import JITKernel
 from tilec.runtime.signature import Signature
 from tilec.runtime.targets import parse_target

@@ -9,7 +9,7 @@ import importlib
 import pickle
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import tilec
 from tilec.errors import TilecError
@@ -38,6 +38,9 @@ class Kernel(Shared):
 
     _signature: Signature
     _variants: Builds
+
+    def __copy__(self) -> Self:
+        return cast(Self, _kernel((type(self), self._signature, self._variants, self._labels())))
 
     def __reduce__(self) -> tuple[Any, ...]:
         signature = copy.copy(self._signature)

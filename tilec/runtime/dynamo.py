@@ -9,8 +9,6 @@ from typing import Any, cast
 
 from tilec.frontend.untraced import Function, never_inlined, untraced
 
-__all__ = ["untraced", "untraced_call"]
-
 
 def untraced_call(method: Function) -> Function:
     """`untraced` for a class's `__call__`, which cannot afford a wrapper: once torch is there, its code is marked."""

@@ -20,10 +20,11 @@ from tilec.frontend import PrimFunc
 from tilec.frontend.builder import NotTracing
 from tilec.frontend.eager import EagerFunction, SizeSource, looks_eager
 from tilec.frontend.source import Definition, are_same, parts_of
+from tilec.frontend.untraced import untraced
 from tilec.runtime import api, copying, shipping
 from tilec.runtime.arrays import is_jax, is_tensor, row_major
 from tilec.runtime.configs import Flags
-from tilec.runtime.dynamo import untraced, untraced_call
+from tilec.runtime.dynamo import untraced_call
 from tilec.runtime.guards.memo import Memo
 from tilec.runtime.guards.values import PLAIN, frozen
 from tilec.runtime.kernel import JITKernel

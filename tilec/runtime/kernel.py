@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilec.errors import ProgramError, Remark
-from tilec.runtime.dynamo import untraced
+from tilec.frontend.untraced import untraced
 from tilec.runtime.formulas import show
 from tilec.runtime.host import HostCall
 from tilec.runtime.launcher import launcher_source

@@ -11,12 +11,13 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from tilec.dtypes import DType
+from tilec.frontend.untraced import untraced
 from tilec.hardware.targets import Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import as_int
 from tilec.runtime import copying, driver, torch_calls
 from tilec.runtime.arrays import HOST, Array, describe, is_cupy, is_jax, is_tensor, is_torch, is_traced
-from tilec.runtime.dynamo import untraced, untraced_call
+from tilec.runtime.dynamo import untraced_call
 from tilec.runtime.entry import entry
 from tilec.runtime.formulas import show
 from tilec.runtime.frameworks import CUPY, TORCH, framework_for
