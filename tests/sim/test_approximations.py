@@ -20,7 +20,7 @@ def ulp(value):
 
 
 def sine_bound(x, _):
-    return np.where(np.abs(x) <= math.tau, 2**-20.5, 2**-14.7)
+    return np.where(np.abs(x) <= math.tau, 2**-20.4, 2**-14.7)
 
 
 def uniform(low, high):
@@ -41,7 +41,7 @@ THREE_TENTHS = float(np.float32(0.3))
 # The function, its operands, the bound at an operand and its value, and the operands whose values are exact.
 INSTRUCTIONS = {
     "ex2.approx.f32 %0": (np.exp2, uniform(-30, 30), lambda x, y: 2.5 * ulp(y), [*ENDS, *range(-126, 128)]),
-    "lg2.approx.f32 %0": (np.log2, positive, lambda x, y: 2**-22 * np.maximum(np.abs(y), 1), [*ENDS, *POWERS, -1]),
+    "lg2.approx.f32 %0": (np.log2, positive, lambda x, y: 2**-22 * np.maximum(np.abs(y), 1), [*ENDS, *POWERS[60:], -1]),
     "sin.approx.f32 %0": (np.sin, angles, sine_bound, ENDS),
     "cos.approx.f32 %0": (np.cos, angles, sine_bound, ENDS),
     "tanh.approx.f32 %0": (np.tanh, uniform(-4, 4), lambda x, y: 2**-11 * np.abs(y), [*ENDS, 9.1, -20, 1e30, 1e-40]),
@@ -99,6 +99,11 @@ def test_special_values_are_exact(run, text):
     with np.errstate(all="ignore"):
         expected = np.float32(function(np.float32(operands).astype(float)))
     np.testing.assert_array_equal(applied(run, text, operands), expected)
+
+
+def test_the_logarithm_of_a_small_power_of_two_is_not_whole(run):
+    whole = np.float32(np.log2(POWERS[:60]))
+    np.testing.assert_array_equal(applied(run, "lg2.approx.f32 %0", POWERS[:60]), np.nextafter(whole, 0))
 
 
 def test_beyond_the_range_of_an_approximation(run):

@@ -15,7 +15,7 @@ from tilec.sim.formats import F32, Format
 from tilec.sim.lanes import Array
 
 _TURNS_PER_RADIAN = float(np.float32(1 / math.tau))
-_SINE_ERROR = 2**-20.5 - 2**-25  # within a turn of zero
+_SINE_ERROR = 2**-20.4 - 2**-25  # within a turn of zero. An H200's cosine passes 2^-20.5
 
 
 def _noise(x: Array) -> Array:
@@ -38,7 +38,9 @@ def reciprocal(x: Array, form: Format = F32) -> Array:
 def _log2(x: Array, form: Format) -> Array:
     """The error is absolute near 1, so the logarithm of a number next to 1 has no right digit."""
     value = np.log2(x)
-    return np.where(value == np.rint(value), value, value + _noise(x) * 2**-22.5 * np.maximum(np.abs(value), 1))
+    # An H200 gives the next float32 above a negative whole number.
+    of_power = np.where(np.isfinite(value) & (value < 0), np.nextafter(value.astype(np.float32), 0), value)
+    return np.where(value == np.rint(value), of_power, value + _noise(x) * 2**-22.5 * np.maximum(np.abs(value), 1))
 
 
 def _periodic(function: Callable[[Array], Array]) -> Callable[[Array, Format], Array]:
