@@ -106,6 +106,7 @@ CHANGES = {
     "bytes": ("arg = array.array('f', [2])", "arg[0]", "arg[0] = 3"),
     "small array": ("arg = np.full(3, 2.0)", "float(arg[1])", "arg[1] = 3"),
     "large array": ("arg = np.full(9000, 2.0)", "float(arg[4567])", "arg[4567] = 3"),
+    "huge array": ("G = np.full(99000, 2.0)", "float(G[4567])", "G[4567] = 3"),
     "view": ("A = np.full(9000, 2.0)\nG = A[::2]", "float(G[9])", "A[18] = 3"),
     "shape": ("G = np.zeros((2, 3))", "G.shape[0]", "G = G.T"),
     "array of objects": ("G = np.array([Box(b=2)])", "G[0].b", "G[0].b = 3"),

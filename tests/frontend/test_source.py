@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import linecache
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -161,6 +162,13 @@ def test_each_import_of_a_file_keeps_its_own_text(tmp_path, head, how):
         run(program := module.make(4), out := np.zeros(4, "int32"))
         assert out.tolist() == [0, factor, 2 * factor, 3 * factor]
         assert program.program.kernels[0].body[0].body[0].loc.text == f"Daten[í] = {factor} * í"
+
+
+@pytest.mark.parametrize("line", ["import tilec.language as T", "from tilec import language as T"])
+def test_the_first_file_to_import_the_language_is_read_too(tmp_path, line):
+    script = SOURCE.replace("import tilec.language as T", line) + "open(__file__, 'w').close()\nmake(4)\n"
+    (tmp_path / "first.py").write_text(script, encoding="utf-8")
+    subprocess.run([sys.executable, "-c", f"import runpy; runpy.run_path({str(tmp_path / 'first.py')!r})"], check=True)
 
 
 def test_a_cell_that_is_run_again_under_the_same_name(monkeypatch):

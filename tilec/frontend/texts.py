@@ -12,6 +12,7 @@ import functools
 import inspect
 import linecache
 import sys
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -213,7 +214,6 @@ class _WatchedSpec(ModuleSpec):
 
     @_initializing.setter
     def _initializing(self, value: bool) -> None:
-        _remember_importer()
         vars(self)["_initializing"] = value
 
 
@@ -229,3 +229,6 @@ def watch_importers(*names: str) -> None:
     """Reads each file as it imports one of these modules, since no other code of tilec's need run before it changes."""
     for name in names:
         sys.modules[name].__spec__.__class__ = _WatchedSpec
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):  # those that are importing them now
+        if frame.f_code.co_name == "<module>":
+            remember(frame)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import hashlib
 import math
 import struct
 import sys
@@ -23,6 +24,7 @@ ATOMS = PLAIN | {bool, float, complex, bytes, range}
 """The types whose values never change, and hold no others."""
 
 _LARGEST_TABLE = 4096  # elements; a larger one is keyed by its identity, and guarded
+_LARGEST_COPY = 1 << 18  # bytes
 _float_bytes = struct.Struct("d").pack
 
 
@@ -99,7 +101,12 @@ def contents_of(table: Any) -> Hashable:
             return None
         flat = table.detach().to_dense().resolve_conj().resolve_neg().cpu().flatten()
         dense = flat.new_empty(flat.shape).copy_(flat)  # one element may have any stride
-        return bytes(dense.view(sys.modules["torch"].uint8).numpy())
+        return _shortened(dense.view(sys.modules["torch"].uint8).numpy().tobytes())
     array = table if hasattr(table, "tobytes") else np.asarray(table)
     is_of_objects = isinstance(array, np.ndarray) and array.dtype.hasobject
-    return frozen(array.tolist()) if is_of_objects else bytes(array.tobytes())
+    return frozen(array.tolist()) if is_of_objects else _shortened(array.tobytes())
+
+
+def _shortened(contents: bytes) -> bytes:
+    """Comparing is quicker than hashing, but a copy is kept for each set of arguments and each earlier state."""
+    return hashlib.sha256(contents).digest() if len(contents) > _LARGEST_COPY else contents
