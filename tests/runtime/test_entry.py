@@ -27,17 +27,17 @@ def check_calls(place):
     """`place` puts a numpy array on the card."""
     import torch
 
-    kernel, draw, short_cuts = tilec.compile(program(), target="sm_80"), random.Random(0), 0
+    kernel, draw, searches = tilec.compile(program(), target="sm_80"), random.Random(0), []
     source, target, unused = (place(np.arange(1, n + 1, dtype="float32")) for n in (64, 32, 4))
     kernel(source[:8], None, target[:8], 1.0, 0)
     launcher = kernel._launcher
 
-    def counting(args, plan=None):
-        nonlocal short_cuts
-        short_cuts += plan is not None
-        return launcher(args, plan)
+    def counting(args):
+        searches.append(None)
+        return launcher(args)
 
     counting.layout_of, kernel._launcher = launcher.layout_of, counting
+    launches = 0
     for _ in range(300):
         n, step, a, b = draw.choice([8, 12]), draw.choice([1, 2]), draw.choice([0.0, -0.0, 2]), draw.choice([0, 0, 3])
         x, y = source[::step][:n], target.fill_(np.nan).detach()[:n]
@@ -60,7 +60,8 @@ def check_calls(place):
         expected = expected + b if b else expected * np.float32(a)
         assert np.array(y.tolist(), "float32").tobytes() == expected.tobytes()
         assert y._version > version and y.requires_grad == (oddity == "gradient")
-    assert short_cuts > 50
+        launches += 1
+    assert launches - len(searches) > 50
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import struct
 import sys
+import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.runtime.arrays import is_torch
 from tilec.runtime.gpu import GpuPlan
+from tilec.runtime.launcher import argument_names, driver_names, run_source
 from tilec.runtime.signature import Signature
 from tilec.runtime.torch_calls import Arguments, Run, run_visibly
 
@@ -43,10 +45,9 @@ def enter(args):
         known = None
     if known is None:
         return unusual(args)
-    for are_alike, require_grad, launcher, plan in known:
+    for are_alike, require_grad, plan in known:
         if are_alike({tensors}) and not (require_grad and is_grad_enabled()):
-            result = launcher(args, plan)
-            break
+{run}            break
     else:
         if {unplain} or (is_grad_enabled() and ({require_grad})):
             return unusual(args)
@@ -75,9 +76,9 @@ def _launch(kernel: Runnable, args: Arguments) -> Any:
 class _Known:
     """Plans, by the scalars and the shapes that set the sizes. Each comes with a test of the tensors that it serves."""
 
-    def __init__(self, kernel: Runnable) -> None:
-        self._kernel = kernel
-        self.by_key: dict[Hashable, tuple[tuple[Callable[..., bool], bool, object, GpuPlan], ...]] = {}
+    def __init__(self, kernel: Runnable, namespace: dict[str, Any]) -> None:
+        self._kernel, self._namespace = kernel, namespace
+        self.by_key: dict[Hashable, tuple[tuple[Callable[..., bool], bool, GpuPlan], ...]] = {}
 
     def remember(self, key: Hashable, args: Arguments, *tensors: Any) -> None:
         """After a launch with plain tensors. Torch's test takes no tensor twice."""
@@ -92,14 +93,16 @@ class _Known:
         # It compares classes, dispatch keys, dtypes, devices, shapes, strides and requires_grad.
         guards = torch._C._dynamo.guards
         are_alike = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._namespace.update(driver_names())  # there may have been no driver when the entry was written
         if len(self.by_key) >= _MOST_KEYS:
             self.by_key.clear()
-        self.by_key[key] = (*others, (are_alike, any(tensor.requires_grad for tensor in tensors), launcher, plan))
+        self.by_key[key] = (*others, (are_alike, any(tensor.requires_grad for tensor in tensors), plan))
 
 
 def _make_entry(kernel: Runnable) -> Run:
-    torch, known, launch = sys.modules["torch"], _Known(kernel), functools.partial(_launch, kernel)
-    namespace: dict[str, Any] = {
+    namespace: dict[str, Any] = {}
+    torch, known, launch = sys.modules["torch"], _Known(kernel, namespace), functools.partial(_launch, kernel)
+    namespace |= {
         "launch": launch, "unusual": functools.partial(run_visibly, kernel._signature, launch),
         "find_known": known.by_key.get, "remember": known.remember,
         "numbers": _NUMBERS, "float_bytes": struct.Struct("d").pack,
@@ -114,7 +117,7 @@ def _make_entry(kernel: Runnable) -> Run:
 
 
 def _source(signature: Signature) -> str:
-    names = [f"arg{position}" for position in range(len(signature.inputs))]
+    names = argument_names(signature)
     tensors, unplain, require_grad, written = [], [], [], []
     for name, param in zip(names, signature.inputs, strict=True):
         if isinstance(param, Var) and param not in signature.program.pointers:
@@ -138,6 +141,7 @@ def _source(signature: Signature) -> str:
         names=", ".join(names),
         key="".join(f"{part}, " for part in _key(signature, names)) if is_remembered else "",
         tensors="".join(tensors),
+        run=textwrap.indent(run_source(signature), " " * 12),
         unplain=" or ".join(unplain) or "False",
         require_grad=" or ".join(require_grad) or "False",
         remember=f"remember(key, args, {''.join(tensors)})" if is_remembered else "",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import struct
 import sys
+import textwrap
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -24,8 +25,7 @@ General = Callable[[Arguments, Hashable], Any]
 class Launcher(Protocol):
     layout_of: Callable[[Arguments], Hashable]
 
-    def __call__(self, args: Arguments, plan: GpuPlan | None = None) -> Any:
-        """A caller that knows the arguments' plan may give it."""
+    def __call__(self, args: Arguments) -> Any: ...
 
 
 _TEMPLATE = """\
@@ -33,48 +33,72 @@ def layout_of(args):
     [{names}] = args
     return ({layout})
 
-def launch(args, plan=None):
+def launch(args):
+    try:
+        layout = layout_of(args)
+        plan = find_plan(layout)
+    except Exception:
+        layout = plan = None
     if plan is None:
-        try:
-            layout = layout_of(args)
-            plan = find_plan(layout)
-        except Exception:
-            layout = None
-        if plan is None:
-            return general(args, layout)
+        return general(args, layout)
     [{names}] = args
-{allocations}    key = (current_stream(plan.device), {addresses})
-    for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key, args):
-        status, = launch_kernel(config, function, parameters, 0)
-        if status:
-            plan.retry(config, function, parameters)
-    return {result}
+{run}    return result
+"""
+_RUN = """\
+{allocations}key = (current_stream(plan.device), {addresses})
+for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key, args):
+    status, = launch_kernel(config, function, parameters, 0)
+    if status:
+        plan.retry(config, function, parameters)
+result = {result}
 """
 
 
+def argument_names(signature: Signature) -> list[str]:
+    return [f"arg{position}" for position in range(len(signature.inputs))]
+
+
 def launcher_source(signature: Signature) -> str:
-    names = [f"arg{position}" for position in range(len(signature.inputs))]
-    made = [f"new{position}" for position in range(len(signature.allocated))]
-    layout, addresses, storages = [], [], []
+    names, layout = argument_names(signature), []
     for name, param in zip(names, signature.inputs, strict=True):
         if isinstance(param, Var):
             layout.append(_scalar_key(name, param, signature))
             continue
         strides = "is_contiguous" if param.strides is None else "stride"
         parts = f"{name}.shape, {name}.dtype, {name}.get_device(), {name}.{strides}()"
-        optional = param not in signature.touched
-        layout.append(f"None if {name} is None else ({parts})" if optional else parts)
-        addresses.append(f"0 if {name} is None else {name}.data_ptr()" if optional else f"{name}.data_ptr()")
-        if not optional:  # a storage that has shrunk may lie where a whole one did
-            storages.append(f"{name}.untyped_storage().nbytes()")
-    returned = made[: len(signature.outputs)]
+        layout.append(parts if param in signature.touched else f"None if {name} is None else ({parts})")
     return _TEMPLATE.format(
         names=", ".join(names),
         layout="".join(f"\n        {part}," for part in layout),
-        allocations="".join(f"    {name} = plan.allocators[{i}]()\n" for i, name in enumerate(made)),
+        run=textwrap.indent(run_source(signature), "    "),
+    )
+
+
+def run_source(signature: Signature) -> str:
+    """Statements that launch `plan` on the arguments, and set `result`. They need the `driver_names`."""
+    made = [f"new{position}" for position in range(len(signature.allocated))]
+    addresses, storages = [], []
+    for name, param in zip(argument_names(signature), signature.inputs, strict=True):
+        if isinstance(param, Var):
+            continue
+        if param in signature.touched:
+            addresses.append(f"{name}.data_ptr()")
+            storages.append(f"{name}.untyped_storage().nbytes()")  # one that has shrunk may lie where a whole one did
+        else:
+            addresses.append(f"0 if {name} is None else {name}.data_ptr()")
+    returned = made[: len(signature.outputs)]
+    return _RUN.format(
+        allocations="".join(f"{name} = plan.allocators[{i}]()\n" for i, name in enumerate(made)),
         addresses=", ".join(addresses + [f"{name}.data_ptr()" for name in made] + storages),
         result=f"[{', '.join(returned)}]" if len(returned) > 1 else "".join(returned) or "None",
     )
+
+
+def driver_names() -> dict[str, Any]:
+    return {
+        "current_stream": sys.modules["torch"]._C._cuda_getCurrentRawStream,
+        "launch_kernel": driver.bindings().cuLaunchKernelEx,
+    }
 
 
 def _scalar_key(name: str, param: Var, signature: Signature) -> str:
@@ -90,8 +114,7 @@ def make_launcher(signature: Signature, plans: dict[Hashable, GpuPlan], general:
         "general": general,
         "float_bytes": struct.Struct("d").pack,
         "index": operator.index,
-        "current_stream": sys.modules["torch"]._C._cuda_getCurrentRawStream,
-        "launch_kernel": driver.bindings().cuLaunchKernelEx,
+        **driver_names(),
     }
     exec(compile(launcher_source(signature), "<tilec launcher>", "exec"), namespace)
     launcher: Launcher = namespace["launch"]
