@@ -5,6 +5,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula, captured_types
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scores import tiles
 
@@ -25,9 +26,7 @@ def epilogue_backward(product: Product, gated: bool, learned: Sequence[int]) -> 
     ) -> None:  # fmt: skip
         epilogue = Formula(product.epilogue, Tensors)
         sums = dict(zip(learned, Tensors[len(captured) :], strict=True))
-        grid = product.grid(tiles(M, TILE[0]), tiles(N, TILE[1]))
-        with T.Kernel(*grid.extents) as block:
-            row, col = grid.indices(block)
+        with blocks(product.is_huge, tiles(M, TILE[0]), tiles(N, TILE[1])) as (row, col):
             gradient, kept, up = (T.alloc_fragment(TILE, "float32") for _ in range(3))
             top, left = row * TILE[0], col * TILE[1]
             T.copy(DC[top, left], gradient)

@@ -4,6 +4,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.product import Product, corner, inwards, shared_tile
 from tilec.ops.kernels.scores import tiles
 
@@ -26,9 +27,7 @@ def gated_matmul(
         *Captured: product.captured_types,
     ) -> None:
         activation = Formula(product.epilogue, Captured)
-        grid = product.grid(tiles(N, block_N), tiles(M, block_M))
-        with T.Kernel(*grid.extents, threads=threads) as block:
-            col, row = grid.indices(block)
+        with blocks(product.is_huge, tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):
             a = shared_tile((block_M, block_K), dtype, a_is_km)
             w_gate, w_up = (shared_tile((block_K, block_N), dtype, b_is_nk) for _ in range(2))
             gate, up = (T.alloc_fragment((block_M, block_N), "float32") for _ in range(2))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tilec.language as T
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.product import Product, corner, shared_tile
 from tilec.ops.kernels.scores import LONGEST, tiles
 
@@ -51,9 +52,7 @@ def grouped_rows(
                 before, start = before - count, end
             Tiles[tile, 0], Tiles[tile, 1], Tiles[tile, 2] = found, top, stop
 
-        grid = product.grid(tiles(N, block_N), most)
-        with T.Kernel(*grid.extents, threads=threads) as block:
-            col, row = grid.indices(block)
+        with blocks(product.is_huge, tiles(N, block_N), most, threads=threads) as (col, row):
             a, b = T.alloc_shared((block_M, block_K), dtype), shared_tile((block_K, block_N), dtype, b_is_nk)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             own, first, last, left = Tiles[row, 0], T.clamp(Tiles[row, 1], 0, LONGEST), Tiles[row, 2], col * block_N
@@ -87,9 +86,11 @@ def grouped_sums(
         with T.Kernel(1, threads=LISTED):  # its own, since an assertion would make ptxas serialise the GEMMs
             check_ends(Ends, K)
 
-        grid = product.grid(tiles(N, block_N), tiles(M, block_M), groups)
-        with T.Kernel(*grid.extents, threads=threads) as block:
-            col, row, group = grid.indices(block)
+        with blocks(product.is_huge, tiles(N, block_N), tiles(M, block_M), groups, threads=threads) as (
+            col,
+            row,
+            group,
+        ):
             a, b = T.alloc_shared((block_K, block_M), dtype), T.alloc_shared((block_K, block_N), dtype)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             top, left = row * block_M, col * block_N

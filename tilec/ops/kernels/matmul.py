@@ -6,6 +6,7 @@ Several blocks may share each tile's K, in `parts`. A second kernel then adds th
 from typing import Any
 
 import tilec.language as T
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.product import Product, bias_type, corner, finisher, inwards, shared_tile
 from tilec.ops.kernels.scores import tiles
 
@@ -35,9 +36,8 @@ def matmul(
         if parts > 1:
             Parts = T.alloc_global((parts, batch, M, N), "float32")
 
-        grid = product.grid(tiles(N, block_N), tiles(M, block_M), parts * batch)
-        with T.Kernel(*grid.extents, threads=threads) as block:
-            col, row, layer = grid.indices(block)
+        grid = tiles(N, block_N), tiles(M, block_M), parts * batch
+        with blocks(product.is_huge, *grid, threads=threads) as (col, row, layer):
             a, b = shared_tile((block_M, block_K), dtype, a_is_km), shared_tile((block_K, block_N), dtype, b_is_nk)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             n, part = (layer // parts, layer % parts) if parts > 1 else (layer, 0)
@@ -54,9 +54,7 @@ def matmul(
                 finish(acc, C, n, top, left)
 
         if parts > 1:
-            grid = product.grid(tiles(M, JOINED[0]), tiles(N, JOINED[1]), batch)
-            with T.Kernel(*grid.extents) as block:
-                row, col, n = grid.indices(block)
+            with blocks(product.is_huge, tiles(M, JOINED[0]), tiles(N, JOINED[1]), batch) as (row, col, n):
                 total = T.alloc_fragment(JOINED, "float32")
                 top, left = row * JOINED[0], col * JOINED[1]
                 if starts_early:

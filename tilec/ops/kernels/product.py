@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -49,9 +48,6 @@ class Product:
         strides = *T.dynamic(f"{name}_stride, {name}_pitch", self.stride_type), 1
         return T.StridedTensor((count, *(shape[::-1] if is_transposed else shape)), strides, dtype or self.dtype)
 
-    def grid(self, *extents: Any) -> Grid:
-        return Grid(extents, self.is_huge)
-
 
 class HugeProduct(Product):
     """Its strides have 64 bits, and all its tiles lie along the grid's x."""
@@ -62,21 +58,6 @@ class HugeProduct(Product):
 def keeps_float32(epilogue: str) -> bool:
     """Whether the gradient needs the epilogue's very input: rounding it could cross a kink, or shift a sine."""
     return bool(epilogue) and not is_activation(epilogue)
-
-
-@dataclass(frozen=True)
-class Grid:
-    """So many tiles along each axis. The hardware has 65,535 blocks along y and z, and a line of them may be longer."""
-
-    counts: Sequence[Any]
-    is_line: bool
-
-    @property
-    def extents(self) -> Sequence[Any]:
-        return (math.prod(self.counts),) if self.is_line else self.counts
-
-    def indices(self, block: Any) -> Sequence[Any]:
-        return T.index_to_coordinates(block, self.counts[::-1])[::-1] if self.is_line else block
 
 
 def shared_tile(shape: tuple[int, int], dtype: str, is_transposed: bool) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec.language as T
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.product import Product, bias_type, finisher, inwards
 from tilec.ops.kernels.scores import tiles
 
@@ -58,9 +59,7 @@ def scaled_matmul(
         C: T.Tensor((1, M, N), product.dtype),
         *Captured: product.captured_types,
     ) -> None:
-        grid = product.grid(tiles(N, block_N), tiles(M, block_M))
-        with T.Kernel(*grid.extents, threads=threads) as block:
-            col, row = grid.indices(block)
+        with blocks(product.is_huge, tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):
             a, b = T.alloc_shared((block_M, block_K), A.dtype), T.alloc_shared((block_N, block_K), B.dtype)
             scale_a = T.alloc_shared((len(groups), block_M), "float32")
             scale_b = T.alloc_shared((len(slices), LEAST_BOX), "float32")
