@@ -20,6 +20,7 @@ from tilec.frontend.function import Trace
 from tilec.frontend.scalar import Scalar
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
+from tilec.runtime.guards.memo import Memo
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.runnable import Runnable
 from tilec.runtime.signature import Signature
@@ -78,7 +79,7 @@ class FunctionSource:
             advice = "Call it with its sizes, and pass the kernel that it returns."
             raise ProgramError(f"`{jit._name}` is a factory, which takes no tensors", jit._loc, advice)
         self._eager, self._declared = jit._eager, jit.signature.parameters
-        self._signatures: dict[Hashable, Signature] = {}
+        self._signatures: Memo[dict[Hashable, Signature]] = Memo(jit.func)
         self._keyword_sizes: dict[str, None] = {}
         fixed = {name: _compile_time(each, example) for name, each in self._declared.items()}
         fixed = {name: x for name, x in fixed.items() if name not in self._eager.runtime_parameters}
@@ -126,11 +127,13 @@ class FunctionSource:
     def signature(self, values: Values) -> Signature:
         """With today's values of any symbolic sizes, which stay symbolic."""
         key = tuple(self._key(name, value) for name, value in values.items())
-        if key not in self._signatures:
-            if len(self._signatures) >= _MOST_SIGNATURES:
-                self._signatures.clear()
-            self._signatures[key] = self._first_that_traces(values)[1]
-        return self._signatures[key]
+        entry = self._signatures.find(())
+        if entry.value is None or len(entry.value) >= _MOST_SIGNATURES:
+            entry.value = {}
+        if key not in (signatures := entry.value):
+            with self._signatures.tracing(entry):
+                signatures[key] = self._first_that_traces(values)[1]
+        return signatures[key]
 
     def _key(self, name: str, value: Any) -> Hashable:
         if isinstance(value, torch.Tensor):
