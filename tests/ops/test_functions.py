@@ -13,6 +13,7 @@ import tilec.language as T
 from tests.ops.random_formulas import COLUMNS as WIDTH
 from tests.ops.random_formulas import ROWS, by_tilec, by_torch
 from tests.ops.support import DEVICE, normal
+from tests.ops.test_matmul import one_block  # noqa: F401
 from tilec import ops
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
@@ -162,6 +163,24 @@ def test_one_compiled_graph_serves_a_changing_number(numbers):
             lambda x, i, j, n=n: torch.where((j == n) | (n > i), x.exp() * n, abs(i - j) / n + GRID[i % 3, j % 4]), x, 0
         )
         torch.testing.assert_close(replay(text, captured, x[None], ROWS)[0], wanted)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_the_function(strict, one_block):  # noqa: F811
+    class Layer(torch.nn.Module):
+        def forward(self, x, table):
+            def epilogue(x, i, j):
+                x /= 3
+                return abs(x) * table[i, j] + table[1][j] + (~(j < table.shape[0]) | (i % 2 == 0) & (5 - j > 1))
+
+            return ops.matmul(x, x, None, epilogue)
+
+    x = normal(8, 8)
+    sizes = {"x": None, "table": {0: torch.export.Dim.AUTO}}
+    exported = torch.export.export(Layer(), (x, x.float()), dynamic_shapes=sizes, strict=strict).module()
+    table = x.float().repeat(2, 1)
+    torch.testing.assert_close(exported(x, table), Layer()(x, table))
 
 
 def test_a_graph_break_inside_a_function_loses_nothing():

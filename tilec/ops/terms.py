@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -193,8 +194,11 @@ def first_term(values: Sequence[Any]) -> Operand | None:
 
 
 def name_of(function: Any) -> str:
-    """x.where(condition, y) is torch.where(condition, x, y)."""
-    return "Tensor.where" if function is torch.Tensor.where else f"{function.__name__}"
+    """x.where(condition, y) is torch.where(condition, x, y). torch.export calls those of Python's `operator`."""
+    name = f"{function.__name__}"
+    if function is getattr(operator, name, None):
+        return f"__{name.strip('_')}__"
+    return "Tensor.where" if function is torch.Tensor.where else name
 
 
 class Operand:

@@ -86,11 +86,8 @@ def grouped_sums(
         with T.Kernel(1, threads=LISTED):  # its own, since an assertion would make ptxas serialise the GEMMs
             check_ends(Ends, K)
 
-        with blocks(product.is_huge, tiles(N, block_N), tiles(M, block_M), groups, threads=threads) as (
-            col,
-            row,
-            group,
-        ):
+        grid = tiles(N, block_N), tiles(M, block_M), groups
+        with blocks(product.is_huge, *grid, threads=threads) as (col, row, group):
             a, b = T.alloc_shared((block_K, block_M), dtype), T.alloc_shared((block_K, block_N), dtype)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             top, left = row * block_M, col * block_N
