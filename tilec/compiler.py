@@ -41,7 +41,8 @@ from tilec.passes.scans import expand_scans
 from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.views import resolve_views
-from tilec.schedule.plan import Schedule, schedule
+from tilec.schedule.plan import Plan
+from tilec.schedule.scheduler import schedule
 from tilec.selection.clears import fold_clears
 from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
@@ -49,7 +50,7 @@ from tilec.selection.tmem import select_tensor_memory
 
 Pass = Callable[[Block, Context], Block]
 # Sees each kernel, with its context's journal, before it is printed; and returns what to print.
-Watch = Callable[[Schedule, Lowered, Context], Lowered]
+Watch = Callable[[Plan, Lowered, Context], Lowered]
 
 # After each of these the program still means the same to the interpreter.
 TILE_PASSES: tuple[Pass, ...] = (
@@ -158,13 +159,13 @@ def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
     return tuple(hoped.items())
 
 
-def schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Schedule, Context]:
+def schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Plan, Context]:
     """A producer keeps its rings to itself from the start, so a kernel that is too large with one may fit without.
 
     Likewise without tcgen05, whose layouts may call for more conversions.
     """
 
-    def attempt(options: Options) -> tuple[Schedule, Context]:
+    def attempt(options: Options) -> tuple[Plan, Context]:
         context = new_context(options)
         body = context.run((*TILE_PASSES, *INFERENCE), context.kernel.body)
         return schedule(body, context), context
@@ -183,7 +184,7 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
         raise too_large from None
 
 
-def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, context: Context) -> Launch:
+def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context: Context) -> Launch:
     used: set[Buffer | Var] = set()
     for stmt in walk(lowered.body):
         used.update(variables_of(stmt), (element.buffer.root for element in stmt.elements()))
@@ -192,7 +193,7 @@ def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, cont
     return Launch(
         entry=entry,
         loc=context.kernel.loc,
-        grid=plan.grid,
+        grid=plan.work.grid,
         threads=plan.threads,
         shared_bytes=plan.storage.allocation,
         args=(*(x for x in available if x in used), *lowered.tensor_maps),
@@ -200,14 +201,14 @@ def _launch(entry: str, program: Program, plan: Schedule, lowered: Lowered, cont
         shared_spans=tuple(SharedSpan(tile.name, span.start, len(span)) for tile, span in plan.storage.spans.items()),
         registers=plan.registers.at_launch,
         dependent_launch=plan.dependent_launch,
-        cluster=plan.cluster,
+        cluster=plan.work.cluster,
         cooperative=plan.cooperative,
         scratch=tuple(context.scratch),
         requirements=launch_limits(program, context.kernel, lowered.body),
     )
 
 
-def _step_back(plan: Schedule, context: Context) -> Options | None:
+def _step_back(plan: Plan, context: Context) -> Options | None:
     """The options with more registers for the consumers, or else without the decision that asks most of them."""
     if plan.producer and plan.registers.blocks_per_sm != 1:
         return replace(context.options, share_sm=False)

@@ -25,7 +25,7 @@ class Fault(NamedTuple):
 
 
 FAULTS = [
-    Fault("Barriers ignore a loop's next trip", "sm_80", "schedule.barriers:_Placer._settled",
+    Fault("Barriers ignore a loop's next trip", "sm_80", "analysis.dataflow:ForwardFlow._fixed_point",
           "if joined == state:", "if True:"),
     Fault("A prefetch waits for one group too few", "sm_80", "schedule.prefetch:_pipelined",
           "_landed(rings, stages - 2, loc)", "_landed(rings, stages - 1, loc)"),

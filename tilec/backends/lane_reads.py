@@ -12,12 +12,13 @@ from tilec.hardware.targets import WARP
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.stmt import Block, For, Forever, Let, Stmt, substitute
+from tilec.schedule.plan import Work
 
 
-def reread_lane(consumer: Block, lane: Var, context: Context) -> Block:
+def reread_lane(consumer: Block, lane: Var, work: Work, context: Context) -> Block:
     if not context.options.reread_lane:
         return consumer
-    obstacle = None if "persistent" in context.taken else "a block takes only one tile"
+    obstacle = None if work.is_persistent else "a block takes only one tile"
     benefit = "addresses are worked out again for each tile, so that no register holds them from one to the next"
     if not context.decide("reread_lane", context.kernel.loc, benefit, obstacle):
         return consumer

@@ -57,7 +57,7 @@ from tilec.ir.stmt import (
 )
 from tilec.ir.tmem import ByIssuer
 from tilec.passes.gathers import name_nested_gathers
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
 MOST_UNROLLED_TRIPS = 256  # of a loop whose variable picks a register
@@ -70,7 +70,7 @@ class Lowered:
     tensor_maps: dict[TensorMapSpec, Var]
 
 
-def lower(schedule: Schedule, context: Context) -> Lowered:
+def lower(schedule: Plan, context: Context) -> Lowered:
     kernel, loc = context.kernel, context.kernel.loc
     warp, lane = Var.counter("warp", -(-kernel.threads // WARP)), Var.counter("lane", WARP)
     site = Site(context, context.block, warp, lane)
@@ -78,7 +78,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
     producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
     issuer = lowering.block(schedule.issuer, site)
     producer, body, issuer = (divide_by_reciprocals(role, context) for role in (producer, body, issuer))
-    body = reread_lane(body, lane, context)
+    body = reread_lane(body, lane, schedule.work, context)
 
     thread: Expr = library.THREAD_INDEX()
     feeds_descriptors = bool(producer or context.columns) or any(s.queue == "gemm" for s in walk(schedule.consumer))
@@ -86,8 +86,8 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
         Let(kernel.thread, thread, loc=loc),
         Let(warp, library.UNIFORM(thread // WARP) if feeds_descriptors else thread // WARP, loc=loc),
         Let(lane, thread % WARP, loc=loc),
-        *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.launched)),
-        Let(schedule.launched_blocks, clusters.GRID_SIZE(), loc=loc),
+        *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.work.indices)),
+        Let(schedule.work.blocks, clusters.GRID_SIZE(), loc=loc),
         *tensor_memory.prologue(schedule.storage, site),
         *explicit.prologue(schedule.consumer, site),
         *map_updates.prologue(schedule.producer + schedule.consumer, site),
@@ -98,7 +98,7 @@ def lower(schedule: Schedule, context: Context) -> Lowered:
 
 
 class _Lowering:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Plan) -> None:
         self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads)
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
         self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store))  # and not by TMA

@@ -6,6 +6,7 @@ without trips or a branch not taken may leave none of them between the wait and 
 
 from __future__ import annotations
 
+from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.ir.buffer import Buffer
 from tilec.ir.scheduled import ChannelOp, Hold, Wait
 from tilec.ir.stmt import Barrier, Block, For, Forever, Gemm, If, Jump, Stmt
@@ -15,35 +16,37 @@ _Unmet = frozenset[Buffer]
 
 
 def unmet_releases(body: Block) -> set[Stmt]:
-    found: set[Stmt] = set()
+    flow = _Meetings()
+    flow.block(body, frozenset())
+    return flow.found
 
-    def flow(block: Block, unmet: _Unmet, at_jumps: set[Buffer]) -> _Unmet:
-        for stmt in block:
-            match stmt:
-                case ChannelOp(kind="wait") | Hold():
-                    unmet |= {stmt.channel.stage}
-                case ChannelOp(kind="advance", channel=channel):
-                    left = {channel.previous} if channel.stage in unmet else set()
-                    unmet = unmet - {channel.stage, channel.previous} | left
-                case ChannelOp(kind="release") if stmt.channel.previous in unmet:
-                    found.add(stmt)
-                case Gemm(queue="gemm") | Wait(on="gemm") | Barrier():
-                    unmet = frozenset()
-                case Jump():
-                    at_jumps |= unmet
-                case If():
-                    unmet = flow(stmt.then, unmet, at_jumps) | flow(stmt.otherwise, unmet, at_jumps)
-                case For() | Forever():
-                    unmet = repeat(stmt, unmet)
-                case _:
-                    unmet = unmet.union(*(flow(inner, unmet, at_jumps) for inner in stmt.blocks))
-        return unmet
 
-    def repeat(loop: For | Forever, before: _Unmet) -> _Unmet:
-        at_jumps: set[Buffer] = set()
-        while not (after := flow(loop.body, before, at_jumps) | at_jumps) <= before:
-            before |= after
-        return after if isinstance(loop, Forever) or loop.extent.lo > 0 else before
+class _Meetings(ForwardFlow[_Unmet]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[Stmt] = set()
 
-    flow(body, frozenset(), set())
-    return found
+    def join(self, a: _Unmet, b: _Unmet) -> _Unmet:
+        return a | b
+
+    def statement(self, stmt: Stmt, state: _Unmet, place: Place) -> tuple[Block, _Unmet]:
+        match stmt:
+            case ChannelOp(kind="wait") | Hold():
+                state |= {stmt.channel.stage}
+            case ChannelOp(kind="advance", channel=channel):
+                left = {channel.previous} if channel.stage in state else set()
+                state = state - {channel.stage, channel.previous} | left
+            case ChannelOp(kind="release") if stmt.channel.previous in state:
+                self.found.add(stmt)
+            case Gemm(queue="gemm") | Wait(on="gemm") | Barrier():
+                state = frozenset()
+            case Jump():
+                self.jump(state)
+            case If() | For() | Forever():
+                _, state = self.enter(stmt, state, place)
+            case _:  # not every lane need run what is inside
+                state |= self.enter(stmt, state, place)[1]
+        return (stmt,), state
+
+    def after_loop(self, loop: For | Forever, at_head: _Unmet, at_end: _Unmet) -> _Unmet:
+        return at_end if isinstance(loop, Forever) or loop.extent.lo > 0 else at_head

@@ -13,11 +13,11 @@ from tilec.ir.expr import Op, all_of, as_expr, eq
 from tilec.ir.launch import RESIDENT_BLOCKS
 from tilec.ir.scheduled import DrawTile, TensorCopy
 from tilec.ir.stmt import Block, For, If, Stmt, guarded, transform, walk_paths
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 from tilec.schedule.storage import channels_of
 
 
-def joined(schedule: Schedule, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:
+def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:
     """The producer is one thread of the first added warp, and the issuer of tcgen05.mma is the second warp."""
     loc, plan, warps = site.context.kernel.loc, schedule.registers, site.threads.size // WARP
     if not (channels := channels_of(schedule.consumer + schedule.issuer)):
@@ -66,7 +66,7 @@ def joined(schedule: Schedule, site: Site, consumer: Block, producer: Block, iss
     return *head, If(is_warp("lt", warps), own, added, loc=loc)
 
 
-def _only_loading_loop(schedule: Schedule) -> For | None:
+def _only_loading_loop(schedule: Plan) -> For | None:
     """The loop that holds all of the producer's accesses to global memory, if its tiles depend on run-time sizes.
 
     Finding those takes hundreds of cycles, which can pass before the wait for the previous kernel.
@@ -76,7 +76,7 @@ def _only_loading_loop(schedule: Schedule) -> For | None:
     if not users or not all(isinstance(s, TensorCopy) and s.map_address is None and paths[s] for s in users):
         return None
     loop, *others = {paths[user][-1] for user in users}
-    is_dynamic = any(extent.variables - {RESIDENT_BLOCKS} for extent in schedule.grid)
+    is_dynamic = any(extent.variables - {RESIDENT_BLOCKS} for extent in schedule.work.grid)
     return loop if isinstance(loop, For) and not others and is_dynamic else None
 
 

@@ -24,7 +24,7 @@ from tilec.ir.expr import Expr, Load, Var, conjuncts, is_op, negate
 from tilec.ir.stmt import Block, For, If, Let, Stmt, Store
 from tilec.layout.banks import wavefronts
 from tilec.layout.shared import CHUNK
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 SAMPLES = 256  # each is a warp, with a trip of every loop
 _MOST_TRIPS = 64  # sampled of a loop
@@ -36,7 +36,7 @@ Mask = NDArray[np.bool_]  # [sample, lane]
 
 
 def shared_accesses(
-    body: Block, plan: Schedule, context: Context, names: Mapping[Buffer, str], ptx: str
+    body: Block, plan: Plan, context: Context, names: Mapping[Buffer, str], ptx: str
 ) -> list[SharedAccess]:
     """Where the PTX of a line has only wider accesses than its CUDA, nvcc has merged neighbours, and those count."""
     walker = _Walker(plan, context, names, {})
@@ -51,7 +51,7 @@ def shared_accesses(
 class _Walker:
     """A value is an array that broadcasts to [sample, lane], or None if it may differ between lanes in unknown ways."""
 
-    def __init__(self, plan: Schedule, context: Context, names: Mapping[Buffer, str], merged: Widths) -> None:
+    def __init__(self, plan: Plan, context: Context, names: Mapping[Buffer, str], merged: Widths) -> None:
         self.context, self.spans, self.names, self.merged = context, plan.storage.spans, names, merged
         self.widest: Widths = {}
         self.random = np.random.default_rng(0)

@@ -18,7 +18,7 @@ from tilec.ir.printer import format_program
 from tilec.ir.program import Kernel, Program
 from tilec.ir.stmt import Block, Stmt
 from tilec.options import Options
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 STAGES = ("ir", "scheduled", "cuda", "ptx", "sass")
 _SPLIT_GRID = "plan_grid"  # from this pass on, the grid is the schedule's
@@ -35,7 +35,7 @@ class Role(Stmt):
 
 @dataclass(frozen=True)
 class Watched:
-    plan: Schedule
+    plan: Plan
     lowered: Lowered
     context: Context
     journal: Journal
@@ -49,7 +49,7 @@ class Replay:
         self.kernels: list[Watched] = []
         self.compiled: Compiled = compile_program(program, target, options, watch=self._watch)
 
-    def _watch(self, plan: Schedule, lowered: Lowered, context: Context) -> Lowered:
+    def _watch(self, plan: Plan, lowered: Lowered, context: Context) -> Lowered:
         assert context.journal is not None
         self.kernels.append(Watched(plan, lowered, context, context.journal))
         return lowered
@@ -68,8 +68,8 @@ class Replay:
             position = max((at for at, other in enumerate(names) if other == name), default=len(names) - 1)
             kernel = _kernel_after(each.journal.snapshots[position], each.context.kernel)
             if _SPLIT_GRID in names[: position + 1]:
-                launched = (*each.plan.launched, *kernel.block[len(each.plan.launched) :])
-                kernel = replace(kernel, grid=each.plan.grid, block=launched, threads=each.plan.threads)  # type: ignore[arg-type]
+                launched = (*each.plan.work.indices, *kernel.block[len(each.plan.work.indices) :])
+                kernel = replace(kernel, grid=each.plan.work.grid, block=launched, threads=each.plan.threads)  # type: ignore[arg-type]
             kernels.append(kernel)
         return format_program(replace(self.program, kernels=tuple(kernels))) + "\n"
 

@@ -9,7 +9,7 @@ from tilec.hardware.targets import WARP
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import RegisterBudget
 from tilec.ir.stmt import Block, OnThreads, Stmt, walk, walk_paths
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 _OWN = "consumer"  # the schedule's name for the program's own threads
 
@@ -17,7 +17,7 @@ _OWN = "consumer"  # the schedule's name for the program's own threads
 class Roles:
     """The roles that the schedule formed, and the ranges of whole warps that the program sets apart itself."""
 
-    def __init__(self, plan: Schedule, context: Context) -> None:
+    def __init__(self, plan: Plan, context: Context) -> None:
         assert context.journal is not None
         self._blocks: Mapping[str, Block] = {
             r: block for r, block in context.journal.snapshots[-1].roles.items() if block

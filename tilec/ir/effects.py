@@ -46,9 +46,13 @@ class Effects:
             return True
         return self._orders_memory and self._others_may_write(buffer)
 
+    def conflicts_with(self, other: Effects) -> set[Buffer | None]:
+        """The memory that one of the two blocks writes, and the other accesses."""
+        return self.writes & (other.reads | other.writes) | self.reads & other.writes
+
     def commute_with(self, other: Effects) -> bool:
         """Whether the two blocks may run in either order."""
-        if self.writes & (other.reads | other.writes) or self.reads & other.writes:
+        if self.conflicts_with(other):
             return False
         if self._orders_memory and (other._orders_memory or other._shares_memory):
             return False

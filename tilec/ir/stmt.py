@@ -27,6 +27,8 @@ class Stmt:
     """Equal only to itself. Fields that hold expressions, regions or blocks are found by their values and names."""
 
     loc: Loc = field(kw_only=True)
+    # In a software-pipelined loop, how many iterations it runs behind the rest of its block; or, if negative, ahead.
+    lag: int = field(kw_only=True, default=0)
     block_fields: ClassVar[tuple[str, ...]] = ()
     # Fields whose `Var`s the statement binds, and a field whose `Load` names a place to write, not a value to read.
     binding_fields: ClassVar[tuple[str, ...]] = ()
@@ -68,7 +70,7 @@ class Stmt:
     @classmethod
     @functools.cache
     def _operand_fields(cls) -> tuple[str, ...]:
-        skipped = {"loc", *cls.block_fields, *cls.binding_fields}
+        skipped = {"loc", "lag", *cls.block_fields, *cls.binding_fields}
         return tuple(f.name for f in dataclasses.fields(cls) if f.name not in skipped)
 
     def expressions(self) -> Iterator[Expr]:

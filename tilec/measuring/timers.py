@@ -21,7 +21,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Load, Var, is_op
 from tilec.ir.scheduled import ChannelOp
 from tilec.ir.stmt import Block, Jump, Let, Stmt, transform
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 ROWS, WARPS, SITES = 128, MAX_THREADS // WARP, 256  # the SMs take the rows in turn
 CYCLE_BITS = 42  # of a slot; the bits above count the waits
@@ -101,7 +101,7 @@ class Timers:
         self.kernels: list[TimedKernel] = []
         self._used = 0
 
-    def watch(self, plan: Schedule, lowered: Lowered, context: Context) -> Lowered:
+    def watch(self, plan: Plan, lowered: Lowered, context: Context) -> Lowered:
         loc, roles = context.kernel.loc, Roles(plan, context)
         self.kernels.append(kernel := TimedKernel(context.kernel.name, roles, self._new_site(loc), {}))
         timers, meanings = pointer(self.buffer[0, 0, 0]), {}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.by_hand import synchronises_by_hand
@@ -27,8 +28,6 @@ from tilec.ir.stmt import (
     Barrier,
     Block,
     Collective,
-    For,
-    Forever,
     If,
     Jump,
     Let,
@@ -65,8 +64,9 @@ def insert_barriers(body: Block, storage: Storage, context: Context) -> Block:
         body = replace_statements(body, placer.rewrites)
 
 
-class _Placer:
+class _Placer(ForwardFlow[Pending]):
     def __init__(self, body: Block, storage: Storage, context: Context) -> None:
+        super().__init__()
         self.context = context
         self.is_by_hand = synchronises_by_hand(body, context) is not None
         self.taint = divergence(body, context.kernel.thread)
@@ -84,8 +84,6 @@ class _Placer:
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
         self.rewrites: dict[Stmt, Block] = {}
         self._touches: dict[tuple[Stmt, bool], list[Touch]] = {}
-        self._at_jumps: list[Pending] = []
-        self._loops: dict[Hashable, tuple[Stmt, Pending]] = {}
 
     def touches(self, stmt: Stmt, parents: tuple[Stmt, ...], whole: bool = True) -> list[Touch]:
         if (stmt, whole) not in self._touches:
@@ -93,47 +91,54 @@ class _Placer:
             self._touches[stmt, whole] = touches_of(stmt, parents, threads, self.context, whole)
         return self._touches[stmt, whole]
 
-    def block(self, block: Block, state: Pending, parents: tuple[Stmt, ...]) -> tuple[Block, Pending]:
-        threads = self.context.threads_of(parents)
+    def join(self, a: Pending, b: Pending) -> Pending:
+        return a | {touch: a.get(touch, met) & met for touch, met in b.items()}
+
+    def statement(self, stmt: Stmt, state: Pending, place: Place) -> tuple[Block, Pending]:
+        parents, threads = place.parents, self.context.threads_of(place.parents)
         result: list[Stmt] = []
-        for position, stmt in enumerate(block):
-            if isinstance(stmt, SelfOrdered):
-                if self._must_follow_an_acquire(stmt, state, parents):
-                    state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
-                state = self._after_reads(self._lookups(stmt, parents), state, threads, stmt.loc, result)
-                result.append(stmt)
-                continue
-            if isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
-                state = self._after_reads(self.touches(stmt, parents), state, threads, stmt.loc, result)
-                state = self._barrier(stmt, state, threads if self._holds_all(stmt, threads) else None, result)
-                continue
-            if isinstance(stmt, GridBarrier) or (isinstance(stmt, ClusterBarrier) and stmt.kind == "sync"):
-                state = self._barrier(stmt, state, threads, result)
-                result += [ProxyFence(loc=stmt.loc)] * (stmt in self.fenced_waits)
-                continue
-            if len(state) > MOST_PENDING and threads == self.context.block and not self.is_by_hand:
+        if isinstance(stmt, SelfOrdered):
+            if self._must_follow_an_acquire(stmt, state, parents):
                 state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
-            is_leaf = not stmt.blocks or isinstance(stmt, Parallel) or self.taint.steers(stmt)
-            own = self.touches(stmt, parents, whole=is_leaf)
-            # A barrier before a loop is met once; before a range of threads, it is met by the others too.
-            ahead = own if isinstance(stmt, If) else self.touches(stmt, parents)
-            inside = [] if is_leaf else _ranges_in(stmt)
-            if self.between_roles and _ranges_in(stmt):
-                state = self._before_roles(block[position:], state, parents, result)
-            if not isinstance(stmt, Wait | WaitGroups):
-                state = self._ordered(state, ahead, inside, threads, stmt.loc, result)
-            if is_leaf and self.between_roles and any(map(_hands_over, walk([stmt]))):
-                state = self._fence(state, threads, stmt.loc, result, self._may_be_overtaken)
-            state = state | dict.fromkeys(own, frozenset())
-            if is_leaf:
-                self._check_inside(stmt, own, parents)
-                if any(isinstance(inner, Jump) for inner in walk([stmt])):
-                    self._at_jumps.append(state)
-                result += self._with_own_fences(stmt, own)
-                continue
-            stmt, state = self._compound(stmt, state, parents)
+            state = self._after_reads(self._lookups(stmt, parents), state, threads, stmt.loc, result)
             result.append(stmt)
+        elif isinstance(stmt, Barrier) or (isinstance(stmt, Collective) and stmt.name.startswith("block_")):
+            state = self._after_reads(self.touches(stmt, parents), state, threads, stmt.loc, result)
+            state = self._barrier(stmt, state, threads if self._holds_all(stmt, threads) else None, result)
+        elif isinstance(stmt, GridBarrier) or (isinstance(stmt, ClusterBarrier) and stmt.kind == "sync"):
+            state = self._barrier(stmt, state, threads, result)
+            if stmt in self.fenced_waits:
+                result.append(ProxyFence(loc=stmt.loc))
+        else:
+            state = self._accessing(stmt, state, place, result)
         return tuple(result), state
+
+    def _accessing(self, stmt: Stmt, state: Pending, place: Place, result: list[Stmt]) -> Pending:
+        """Places a statement that does not synchronise the threads itself."""
+        parents, threads = place.parents, self.context.threads_of(place.parents)
+        if len(state) > MOST_PENDING and threads == self.context.block and not self.is_by_hand:
+            state = self._barrier(Barrier(loc=stmt.loc), state, threads, result)
+        is_leaf = not stmt.blocks or isinstance(stmt, Parallel) or self.taint.steers(stmt)
+        own = self.touches(stmt, parents, whole=is_leaf)
+        # A barrier before a loop is met once; before a range of threads, it is met by the others too.
+        ahead = own if isinstance(stmt, If) else self.touches(stmt, parents)
+        inside = [] if is_leaf else _ranges_in(stmt)
+        if self.between_roles and _ranges_in(stmt):
+            state = self._before_roles(place.block[place.position :], state, parents, result)
+        if not isinstance(stmt, Wait | WaitGroups):
+            state = self._ordered(state, ahead, inside, threads, stmt.loc, result)
+        if is_leaf and self.between_roles and any(map(_hands_over, walk([stmt]))):
+            state = self._fence(state, threads, stmt.loc, result, self._may_be_overtaken)
+        state = state | dict.fromkeys(own, frozenset())
+        if not is_leaf:
+            placed, state = self.enter(stmt, state, place)
+            result += placed
+            return state
+        self._check_inside(stmt, own, parents)
+        if any(isinstance(inner, Jump) for inner in walk([stmt])):
+            self.jump(state)
+        result += self._with_own_fences(stmt, own)
+        return state
 
     def _holds_all(self, barrier: Stmt, threads: Threads) -> bool:
         """Whether each of the threads that run it waits for all the others."""
@@ -182,29 +187,6 @@ class _Placer:
             state = self._barrier(Barrier(loc=loc), state, both, meeting)
             result.append(OnThreads(*both, tuple(meeting), loc=loc))
         return state
-
-    def _compound(self, stmt: Stmt, state: Pending, parents: tuple[Stmt, ...]) -> tuple[Stmt, Pending]:
-        inner = (*parents, stmt)
-        if isinstance(stmt, If):
-            (then, one), (otherwise, other) = (self.block(branch, state, inner) for branch in stmt.blocks)
-            return replace(stmt, then=then, otherwise=otherwise), _join(one, other)
-        if isinstance(stmt, OnThreads):
-            body, state = self.block(stmt.body, state, inner)
-            return replace(stmt, body=body), state
-        assert isinstance(stmt, LOOPS)
-        if (key := (stmt, frozenset(state.items()))) not in self._loops:  # or each level would double the work
-            self._loops[key] = self._settled(stmt, state, inner)
-        return self._loops[key]
-
-    def _settled(self, stmt: For | Forever, state: Pending, inner: tuple[Stmt, ...]) -> tuple[Stmt, Pending]:
-        while True:
-            outer_jumps, self._at_jumps = self._at_jumps, []
-            body, out = self.block(stmt.body, state, inner)
-            joined = _join(state, out, *self._at_jumps)
-            self._at_jumps = outer_jumps
-            if joined == state:
-                return replace(stmt, body=body), state
-            state = joined
 
     def _conflict(
         self, state: Pending, touches: list[Touch], inside: Sequence[Threads] = ()
@@ -321,11 +303,3 @@ def _fenced_waits(body: Block, engine_tiles: set[Buffer]) -> set[Stmt]:
     on_barriers = [stmt for stmt in statements if isinstance(stmt, MbarrierOp)]
     followers = {stmt.barrier.buffer for stmt in on_barriers if stmt.kind == "arrive_after_copies"}
     return {stmt for stmt in on_barriers if stmt.kind == "wait" and stmt.barrier.buffer in followers}
-
-
-def _join(*states: Pending) -> Pending:
-    joined: Pending = {}
-    for state in states:
-        for touch, met in state.items():
-            joined[touch] = joined.get(touch, met) & met
-    return joined

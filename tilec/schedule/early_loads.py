@@ -93,4 +93,5 @@ def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Conte
         return expr.rewrite(lambda node: held.get(node, node))
 
     at, fed = loop.body.index(user), replace(user, body=tuple(stmt.map_operands(from_registers) for stmt in user.body))
-    return fetch(loop.var * 0), replace(loop, body=(*loop.body[:at], fed, *fetch(loop.var + 1), *loop.body[at + 1 :]))
+    ahead = [replace(stmt, lag=-1) for stmt in fetch(loop.var + 1)]
+    return fetch(loop.var * 0), replace(loop, body=(*loop.body[:at], fed, *ahead, *loop.body[at + 1 :]))

@@ -18,7 +18,7 @@ from tilec.ir.by_hand import synchronises_by_hand, waits_for_other_blocks
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, le, lt, op, select
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
-from tilec.ir.scheduled import ChannelOp, DrawTile, warp_uniform
+from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, warp_uniform
 from tilec.ir.slicing import without_dead_code
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
 from tilec.ir.taint import Taint
@@ -27,6 +27,7 @@ from tilec.schedule.block_order import Order, Panels, RowMajor, choose_order
 from tilec.schedule.channels import deepened, new_channel, with_channel
 from tilec.schedule.deferred_stores import defer_stores
 from tilec.schedule.multicast import BLOCKS, Cluster
+from tilec.schedule.plan import Dealing, Work
 from tilec.schedule.registers import two_blocks_fit
 from tilec.schedule.storage import channels_of, plan_storage, spare_shared_bytes
 
@@ -45,12 +46,18 @@ class Grid:
     # The hardware's block indices, and its number of blocks along x.
     indices: tuple[Var, ...] = field(default_factory=lambda: tuple(Var(f"block_{axis}", lo=0) for axis in "xyz"))
     blocks: Var = field(default_factory=lambda: Var("blocks", lo=1))
+    order: Order = field(default_factory=RowMajor)
+    dealing: Dealing = "one each"
+
+    @property
+    def work(self) -> Work:
+        return Work(self.extents, self.cluster, self.indices, self.blocks, self.order, self.dealing)
 
 
 def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
     kernel, size = context.kernel, BLOCKS if cluster else 1
     grid = Grid(kernel.grid, (size, 1, 1) if cluster else kernel.cluster, producer, consumer)
-    order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
+    grid.order = order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
     is_persistent = _becomes_persistent(producer, consumer, context)
     if not is_persistent and not cluster and order == RowMajor():
         bindings = [
@@ -101,9 +108,11 @@ def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
     limit = context.options.max_sms
     resident = op("max", (op("min", RESIDENT_BLOCKS, limit) if limit else RESIDENT_BLOCKS) // size, 1)
     if _draws_tiles(grid.producer, cluster, context):
+        grid.dealing = "counter"
         grid.extents = (op("min", tiles.count, resident), ONE, ONE)
         _loop_by_counter(grid, tiles, context)
     else:  # the fewest blocks that need no more rounds, which leaves them more of the power and of L2
+        grid.dealing = "strided"
         grid.extents = (ceildiv(tiles.count, op("max", ceildiv(tiles.count, resident), 1)) * size, ONE, ONE)
         first, stride = grid.indices[0] // size, grid.blocks // size
         turn = Var.counter("round", trips := ceildiv(tiles.count - first, stride))
@@ -171,9 +180,10 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
     if _least_blocks(context) >= MOST_TILES:
         obstacle = "the grid's blocks are too many to number in 32 bits"
     doubt = None
+    has_warp_stores = any(isinstance(stmt, WarpStore) for stmt in walk(consumer))
     try:
         storage = plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())
-        if two_blocks_fit(storage.nbytes, context) and "warp_stores" not in context.taken and not limit:
+        if two_blocks_fit(storage.nbytes, context) and not has_warp_stores and not limit:
             doubt = "two blocks share each SM, so that one's loop already covers the other's epilogue"
     except ResourceError:
         obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"

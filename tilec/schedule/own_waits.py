@@ -9,9 +9,20 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import CommitGroup, CpAsync, WaitGroups, WgmmaAtom
-from tilec.ir.stmt import LOOPS, Block, If, Jump, OnThreads, Queue, Stmt, accesses, replace_statements, walk
+from tilec.ir.stmt import (
+    Block,
+    For,
+    Forever,
+    Jump,
+    Queue,
+    Stmt,
+    accesses,
+    replace_statements,
+    walk,
+)
 
 UNCOMMITTED = -1
 
@@ -46,53 +57,50 @@ def complete_own_waits(body: Block, context: Context) -> Block:
     return replace_statements(body, {wait: [completed(wait)] for wait in waits})
 
 
-class OwnWork:
+class OwnWork(ForwardFlow[InFlight]):
     """The work issued by hand that may be in flight at each point of a kernel."""
 
     def __init__(self, body: Block, context: Context) -> None:
+        super().__init__()
+        self._context = context
         self.oldest = max((stmt.pending for stmt in walk(body) if isinstance(stmt, WaitGroups)), default=0)
         self.before: defaultdict[Stmt, InFlight] = defaultdict(frozenset)
-        self.after_trip: dict[Stmt, InFlight] = {}  # of a loop, on the path through the end of its body
+        self.after_trip: defaultdict[Stmt, InFlight] = defaultdict(frozenset)  # at the end of a loop's body
         self.ended: set[tuple[Stmt, Stmt]] = set()  # (wait, work)
         self.left: set[tuple[Stmt, Stmt]] = set()
-        self._at_jumps: InFlight = frozenset()
-        self.block(body, frozenset(), context.block)
+        self.block(body, frozenset())
 
-    def block(self, block: Block, state: InFlight, threads: Threads) -> InFlight:
-        for stmt in block:
-            self.before[stmt] |= state
-            state = self._statement(stmt, state, threads)
-        return state
+    def join(self, a: InFlight, b: InFlight) -> InFlight:
+        return a | b
 
-    def _statement(self, stmt: Stmt, state: InFlight, threads: Threads) -> InFlight:
+    def statement(self, stmt: Stmt, state: InFlight, place: Place) -> tuple[Block, InFlight]:
+        self.before[stmt] |= state
+        threads = self._context.threads_of(place.parents)
         if stmt.by_hand and stmt.queue:
             state |= {Work(stmt, threads, UNCOMMITTED)}
-            return state if isinstance(stmt, CpAsync | WgmmaAtom) else self._committed(stmt.queue, state, threads)
-        match stmt:
-            case CommitGroup():
-                return self._committed(stmt.on, state, threads)
-            case WaitGroups():
-                own = {work for work in state if work.stmt.queue == stmt.on and work.threads.overlaps(threads)}
-                done = {work for work in own if work.age >= stmt.pending}
-                self.ended |= {(stmt, work.stmt) for work in done}
-                self.left |= {(stmt, work.stmt) for work in own - done}
-                return state - {work for work in done if threads.contains(work.threads)}
-            case Jump():
-                self._at_jumps |= state
-            case If():
-                return self.block(stmt.then, state, threads) | self.block(stmt.otherwise, state, threads)
-            case OnThreads():
-                return self.block(stmt.body, state, Threads(stmt.first, stmt.count))
-        if not isinstance(stmt, LOOPS):
-            return self.block(stmt.blocks[0], state, threads) if stmt.blocks else state
-        outer, self._at_jumps = self._at_jumps, frozenset()
-        while True:
-            self.after_trip[stmt] = self.block(stmt.body, state, threads)
-            if (after := self.after_trip[stmt] | self._at_jumps) <= state:
-                break
-            state |= after
-        self._at_jumps = outer
-        return state
+            if not isinstance(stmt, CpAsync | WgmmaAtom):
+                state = self._committed(stmt.queue, state, threads)
+        elif isinstance(stmt, CommitGroup):
+            state = self._committed(stmt.on, state, threads)
+        elif isinstance(stmt, WaitGroups):
+            state = self._waited(stmt, state, threads)
+        elif isinstance(stmt, Jump):
+            self.jump(state)
+        else:
+            _, state = self.enter(stmt, state, place)
+        return (stmt,), state
+
+    def iteration(self, loop: For | Forever, state: InFlight, inside: tuple[Stmt, ...]) -> tuple[Block, InFlight]:
+        body, state = super().iteration(loop, state, inside)
+        self.after_trip[loop] |= state
+        return body, state
+
+    def _waited(self, wait: WaitGroups, state: InFlight, threads: Threads) -> InFlight:
+        own = {work for work in state if work.stmt.queue == wait.on and work.threads.overlaps(threads)}
+        done = {work for work in own if work.age >= wait.pending}
+        self.ended |= {(wait, work.stmt) for work in done}
+        self.left |= {(wait, work.stmt) for work in own - done}
+        return state - {work for work in done if threads.contains(work.threads)}
 
     def _committed(self, queue: Queue, state: InFlight, threads: Threads) -> InFlight:
         return frozenset(

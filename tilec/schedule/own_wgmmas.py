@@ -65,7 +65,7 @@ def _wait_before_a_clear(body: Block, flow: OwnWork, context: Context) -> Edits 
 
 def _wait_at_the_end_of_a_trip(body: Block, flow: OwnWork, context: Context) -> Edits | None:
     for loop in walk(body):
-        if not isinstance(loop, LOOPS) or loop not in flow.after_trip:
+        if not isinstance(loop, LOOPS):
             continue
         own, changed = set(walk([loop])), written([loop])
         running = [

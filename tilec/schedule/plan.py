@@ -1,130 +1,152 @@
-"""The schedule of one kernel, and the order in which it is decided."""
+"""The finished schedule of one kernel, as data: its work, its roles, and the stage and order of each loop's operations.
+
+The backend, the cost model, `explain` and `tilec show --stage plan` all read this. The loops are read from the roles'
+own statements, so they cannot disagree with the code.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
+from tilec.analysis.dependence import Unit, unit_of
+from tilec.errors import Loc
 from tilec.hardware.registers import RegisterPlan
-from tilec.ir.context import Context
+from tilec.ir.context import Threads
+from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WaitGroups, WgmmaAtom
 from tilec.ir.expr import Expr, Var
-from tilec.ir.journal import WHOLE
-from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
-from tilec.ir.stmt import Block, store, touched, walk
-from tilec.ir.tmem import is_tcgen05
-from tilec.schedule.accumulators import move_to_tensor_memory
-from tilec.schedule.barriers import insert_barriers
-from tilec.schedule.channels import form_channels
-from tilec.schedule.early_loads import load_early
-from tilec.schedule.explicit import demands_of, resolve_explicit
-from tilec.schedule.grid import plan_grid
-from tilec.schedule.handovers import choose_issuer, hand_over
-from tilec.schedule.idle_groups import skip_idle_gemms
-from tilec.schedule.joins import skip_joins
-from tilec.schedule.live_operands import keep_operands_alive
-from tilec.schedule.map_updates import update_tensor_maps
-from tilec.schedule.multicast import form_clusters
-from tilec.schedule.overlap import hold_waits, take_turns
-from tilec.schedule.pointer_loads import map_pointer_loads
-from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
-from tilec.schedule.ragged_stores import store_ragged_rows
-from tilec.schedule.registers import plan_registers, two_blocks_fit
-from tilec.schedule.releases import share_fences, sink_releases
-from tilec.schedule.roles import split_issuer, split_roles
-from tilec.schedule.rotation import rotate_loops
-from tilec.schedule.scaling import skip_unit_scaling
-from tilec.schedule.storage import Storage, channels_of, completed, plan_storage
-from tilec.schedule.stores import hint_streaming_stores, store_by_tma
-from tilec.schedule.tmem_lifetime import free_tensor_memory
-from tilec.schedule.tmem_order import order_tensor_memory
-from tilec.schedule.waits import insert_waits
-from tilec.schedule.warp_stores import store_by_warps
+from tilec.ir.scheduled import Channel, TensorCopy, Wait
+from tilec.ir.stmt import LOOPS, TILE_OPS, Block, Parallel, Queue, Stmt, walk_paths
+from tilec.ir.tmem import Tcgen05Atom, TmemMove
+from tilec.schedule.block_order import Order
+from tilec.schedule.storage import Storage, channels_of
 
-# These see one program in which both roles' statements stand in their serial order.
-BEFORE_ROLES = (
-    resolve_explicit,
-    map_pointer_loads,
-    form_channels,
-    prefetch_loads,
-    make_loads_asynchronous,
-    load_early,
-    store_by_warps,
-    store_ragged_rows,
-    store_by_tma,
-    hint_streaming_stores,
-    rotate_loops,
-    sink_releases,
-    update_tensor_maps,
-    choose_issuer,
-    move_to_tensor_memory,
-)
-AFTER_BARRIERS = (
-    share_fences,
-    skip_unit_scaling,
-    skip_joins,
-    take_turns,
-    hold_waits,
-    keep_operands_alive,
-    skip_idle_gemms,
-)
+RoleName = Literal["consumer", "producer", "issuer"]
+# A block takes one tile; or it is persistent, and takes every n-th or draws each from a counter.
+Dealing = Literal["one each", "strided", "counter"]
+_OPERATIONS = (*TILE_OPS, TensorCopy, TmaCopy, CpAsync, MmaAtom, WgmmaAtom, Tcgen05Atom, TmemMove)
 
 
 @dataclass(frozen=True)
-class Schedule:
-    grid: tuple[Expr, Expr, Expr]
+class Work:
+    """How the tiles of the program's grid are dealt to the blocks of the launch."""
+
+    grid: tuple[Expr, Expr, Expr]  # of the launch
     cluster: tuple[int, int, int]
-    launched: tuple[Var, ...]  # the hardware's block indices
-    launched_blocks: Var  # along x
-    threads: int  # with the producer's
-    producer: Block
-    consumer: Block
-    issuer: Block  # of tcgen05.mma, if that has a warp of its own
+    indices: tuple[Var, ...]  # the hardware's block indices
+    blocks: Var  # their number along x
+    order: Order
+    dealing: Dealing
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.dealing != "one each"
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One tile operation of a loop. Stage s works on the iteration that stage 0 had s iterations ago."""
+
+    stmt: Stmt
+    unit: Unit
+    stage: int
+
+
+@dataclass(frozen=True)
+class Drain:
+    """A wait that leaves at most `pending` groups of a queue in flight."""
+
+    queue: Queue
+    pending: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The operations and waits of one loop, without those of the loops inside it, in the order in which they issue."""
+
+    loc: Loc
+    steps: tuple[Operation | Drain, ...]
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [step for step in self.steps if isinstance(step, Operation)]
+
+    @property
+    def stages(self) -> int:
+        return 1 + max(operation.stage for operation in self.operations)
+
+    def pending(self, queue: Queue) -> list[int]:
+        """What each of the loop's waits for this queue leaves in flight."""
+        return [step.pending for step in self.steps if isinstance(step, Drain) and step.queue == queue]
+
+
+@dataclass(frozen=True)
+class Role:
+    """Warps that run code of their own. The consumers are the program's threads, and the compiler adds the others."""
+
+    name: RoleName
+    threads: Threads
+    registers: int | None  # of each thread, where the roles do not share them evenly
+    body: Block
+
+    @property
+    def channels(self) -> list[Channel]:
+        return channels_of(self.body)
+
+    @property
+    def loops(self) -> list[Loop]:
+        """Those that hold tile operations themselves, in program order."""
+        found: dict[Stmt, list[tuple[Stmt, int]]] = {}
+        for stmt, loop, lag in _in_loops(self.body):
+            found.setdefault(loop, []).append((stmt, lag))
+        loops = []
+        for loop, entries in found.items():
+            if lags := [lag for stmt, lag in entries if isinstance(stmt, _OPERATIONS)]:
+                loops.append(Loop(loop.loc, tuple(_step(stmt, lag - min(lags)) for stmt, lag in entries)))
+        return loops
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Work
+    threads: int  # of a launched block, with the added warps
+    roles: tuple[Role, ...]  # the consumers first
     storage: Storage
     registers: RegisterPlan
     dependent_launch: bool
     cooperative: bool
+    decisions: frozenset[str]  # the options of those that were taken
+
+    def body_of(self, name: RoleName) -> Block:
+        """Empty if the kernel has no such role."""
+        return next((role.body for role in self.roles if role.name == name), ())
+
+    @property
+    def consumer(self) -> Block:
+        return self.body_of("consumer")
+
+    @property
+    def producer(self) -> Block:
+        return self.body_of("producer")
+
+    @property
+    def issuer(self) -> Block:
+        """Of tcgen05.mma, if that has a warp of its own."""
+        return self.body_of("issuer")
 
 
-def schedule(body: Block, context: Context) -> Schedule:
-    loc = context.kernel.loc
-    body = context.run(BEFORE_ROLES, body)
-    demands = demands_of(body, context)
-    body, cluster = form_clusters(body, context)
-    context.note_pass("form_clusters", {WHOLE: body})
-    producer, consumer = split_roles(body)
-    context.note_pass("split_roles", {"producer": producer, "consumer": consumer})
-    grid = plan_grid(producer, consumer, cluster, context)
-
-    # No block may end while its partner or an MMA can still free a stage in it, nor while TMA reads its buffers.
-    by_mma = touched(stmt for stmt in walk(grid.consumer) if is_tcgen05(stmt))
-    freed_late = (c for c in channels_of(grid.producer) if c.blocks > 1 or not by_mma.keys().isdisjoint(c.tiles))
-    producer = (*grid.producer, *(ChannelOp("drain", channel, loc=loc) for channel in freed_late))
-    consumer = (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
-    if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
-        consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
-    context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
-
-    storage = plan_storage(consumer, context)
-    for insert in (insert_waits, hand_over, insert_barriers, order_tensor_memory):
-        consumer = insert(consumer, storage, context)
-        context.note_pass(insert.__name__, {"consumer": consumer})
-    storage = completed(storage, consumer, context)
-    context.columns.update(storage.columns)
-    consumer = context.run(AFTER_BARRIERS, free_tensor_memory(consumer, storage, context), "consumer")
-    registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
-    issuer: Block = ()
-    if "issuer_warp" in context.taken:
-        issuer, consumer = split_issuer(consumer)
-        context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
-    dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(storage, context))
-    return Schedule(
-        grid.extents, grid.cluster, grid.indices, grid.blocks, context.kernel.threads + registers.producer_threads,
-        producer, consumer, issuer, storage, registers, dependent_launch, demands.cooperative,
-    )  # fmt: skip
+def _in_loops(body: Block) -> Iterator[tuple[Stmt, Stmt, int]]:
+    """Each operation and wait, with the innermost loop around it and the iterations by which it lags in that."""
+    for stmt, parents in walk_paths(body):
+        if not isinstance(stmt, (*_OPERATIONS, Wait, WaitGroups)) or any(isinstance(p, Parallel) for p in parents):
+            continue
+        depths = [depth for depth, parent in enumerate(parents) if isinstance(parent, LOOPS)]
+        if depths:
+            yield stmt, parents[depths[-1]], sum(each.lag for each in (*parents[depths[-1] + 1 :], stmt))
 
 
-def _starts_early(storage: Storage, context: Context) -> bool:
-    """Programmatic dependent launch. Legal since every access to global memory follows the wait for the last kernel."""
-    crowds = two_blocks_fit(storage.nbytes, context) and "persistent" not in context.taken
-    doubt = "an SM holds two of these blocks, and those that start early would crowd onto a few" if crowds else None
-    benefit = "the block sets itself up while the previous kernel ends"
-    return context.decide("dependent_launch", context.kernel.loc, benefit, doubt=doubt)
+def _step(stmt: Stmt, stage: int) -> Operation | Drain:
+    if isinstance(stmt, Wait | WaitGroups):
+        return Drain(stmt.on, stmt.pending)
+    return Operation(stmt, unit_of(stmt), stage)

@@ -119,16 +119,23 @@ def _pipelined(loop: For, sessions: list[Session], context: Context) -> list[Stm
         marked, lambda s: isinstance(s, Parallel) and s.asynchronous and not set(rings).isdisjoint(written([s]))
     )
 
-    def start(trip: Expr) -> list[Stmt]:
+    def start(trip: Expr, lag: int = 0) -> list[Stmt]:
         ahead = Var.like(f"{loop.var.name}_ahead", loop.var)
         copies = (Let(ahead, cast(trip, ahead.dtype), loc=loc), *substitute(early, {loop.var: ahead}))
-        return [Prefetch(guarded(lt(trip, loop.extent), copies, loc), loc=loc), Commit(loc=loc)]
+        return [Prefetch(guarded(lt(trip, loop.extent), copies, loc), loc=loc, lag=lag), Commit(loc=loc)]
 
     warm_up = Var.counter("warm_up", stages - 1)
     return [
         *_landed(rings, stages, loc),  # nothing to wait for, but whoever used this storage before must be done
         For(warm_up, as_expr(stages - 1), tuple(start(warm_up)), "unrolled", loc=loc),
-        replace(loop, body=(*_landed(rings, stages - 2, loc), *start(loop.var + stages - 1), *rest.apply(loop.body))),
+        replace(
+            loop,
+            body=(
+                *_landed(rings, stages - 2, loc),
+                *start(loop.var + stages - 1, lag=1 - stages),
+                *rest.apply(loop.body),
+            ),
+        ),
     ]
 
 

@@ -9,29 +9,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.dependence import Graph, dependence_graph
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.effects import Effects
-from tilec.ir.expr import Var, lt
+from tilec.ir.expr import lt
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait
-from tilec.ir.slicing import escapes, needs
+from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
-    Assert,
     Barrier,
     Block,
-    Collective,
-    Extern,
     For,
     Gemm,
-    Print,
     Stmt,
     guarded,
-    substitute,
     touched,
     transform,
     walk,
 )
+from tilec.schedule.expand import Stages, broken_dependence, expand
 from tilec.schedule.registers import ROTATION_MARGIN, fragment_registers
 
 
@@ -66,76 +62,43 @@ def _release_late(loop: For, context: Context) -> Block:
 
 
 def _rotate(loop: For, gemms: list[Gemm], context: Context) -> Block:
-    late = _late_statements(loop.body, gemms[-1].c.buffer)
-    early = [stmt for stmt in loop.body if stmt not in late]
+    stages = _last_gemm_a_stage_later(loop.body, gemms[-1].c.buffer)
     needed = fragment_registers(loop.body, context) + ROTATION_MARGIN
     budget = consumer_registers(context.kernel.threads)
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
     benefit = f"the GEMM of line {gemms[-1].loc.line} runs under the next trip"
-    if not context.decide("rotate", loop.loc, benefit, _obstacle(loop, early, late, context), doubt):
+    if not context.decide("rotate", loop.loc, benefit, _obstacle(loop, stages, context), doubt):
         return (loop,)
-    trip, zero = Var.counter(loop.var.name, loop.extent - 1), loop.var * 0
-    steady = _list_scheduled([*substitute(late, {loop.var: trip}), *substitute(early, {loop.var: trip + 1})], context)
-    rotated = (
-        *substitute(early, {loop.var: zero}),
-        replace(loop, var=trip, extent=loop.extent - 1, body=steady),
-        *substitute(late, {loop.var: loop.extent - 1}),
-    )
-    return guarded(lt(0, loop.extent), rotated, loop.loc)
+    return expand(loop, stages, lambda steady: _list_scheduled(dependence_graph(steady, context)))
 
 
 def _channel_of(stmt: Stmt) -> Channel | None:
     return stmt.channel if isinstance(stmt, ChannelOp | TensorCopy) else None
 
 
-def _late_statements(body: Block, accumulator: Buffer) -> list[Stmt]:
+def _last_gemm_a_stage_later(body: Block, accumulator: Buffer) -> Stages:
+    """Stage 1 has all that touches the accumulator, and the channels of the tiles that those statements read."""
     users = [stmt for stmt in body if accumulator in touched([stmt])]
-    tiles = touched(users)
-    return [s for s in body if s in users or ((channel := _channel_of(s)) and any(t in tiles for t in channel.tiles))]
+    tiles = touched(users).keys()
+    stages = {}
+    for stmt in body:
+        channel = _channel_of(stmt)
+        feeds_a_user = channel is not None and not tiles.isdisjoint(channel.tiles)
+        stages[stmt] = 1 if stmt in users or feeds_a_user else 0
+    return stages
 
 
-def _obstacle(loop: For, early: list[Stmt], late: list[Stmt], context: Context) -> str | None:
-    if not any(isinstance(stmt, Gemm) for stmt in early):
+def _obstacle(loop: For, stages: Stages, context: Context) -> str | None:
+    if not any(isinstance(stmt, Gemm) and stages[stmt] == 0 for stmt in loop.body):
         return "no other GEMM is left to run beside the last one"
     if any(isinstance(stmt, Wait | Barrier) for stmt in walk(loop.body)):
         return "the loop has barriers of its own"
-    position = loop.body.index
-    for one in late:
-        for other in early:
-            if position(one) < position(other) and _depends(one, other, context):
-                return f"line {other.loc.line} must follow line {one.loc.line} within a trip"
-            if _uses_binding(one, other):
-                return f"line {one.loc.line} needs a value that line {other.loc.line} binds"
-    return None
+    return broken_dependence(dependence_graph(loop.body, context), stages)
 
 
-def _uses_binding(user: Stmt, binder: Stmt) -> bool:
-    return any(not set(binder.binds).isdisjoint(needs(inner)) for inner in walk([user]))
-
-
-def _depends(first: Stmt, second: Stmt, context: Context) -> bool:
-    def effects(stmt: Stmt) -> Effects:
-        found = Effects([stmt], context)
-        for inner in walk([stmt]):
-            if isinstance(inner, ChannelOp):
-                found.reads.update(inner.position_effects[0])
-                found.writes.update(inner.position_effects[1])
-        return found
-
-    # A wait for a stage ends a load, though it accesses nothing itself, so it keeps its side of a release too.
-    stays_put = any(
-        isinstance(stmt, Print | Assert | Extern | Collective) or stmt.acquires or stmt.releases
-        for stmt in walk([first, second])
-    )
-    return stays_put or _uses_binding(second, first) or not effects(first).commute_with(effects(second))
-
-
-def _list_scheduled(statements: list[Stmt], context: Context) -> Block:
+def _list_scheduled(graph: Graph) -> Block:
     """GEMMs as early as their inputs allow, the readiest first. The rest follows in the order in which they finish."""
-    ancestors: dict[Stmt, set[Stmt]] = {}
-    for stmt in statements:
-        direct = [earlier for earlier in ancestors if _depends(earlier, stmt, context)]
-        ancestors[stmt] = set(direct).union(*(ancestors[earlier] for earlier in direct))
+    statements, ancestors = graph.statements, graph.ancestors
 
     def work_before(gemm: Stmt) -> int:
         return sum(_channel_of(stmt) is None for stmt in ancestors[gemm])

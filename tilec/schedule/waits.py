@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import get_args
 
+from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
@@ -72,35 +73,43 @@ def _hand_overs(body: Block, context: Context) -> Callable[[Stmt], bool]:
     return lambda stmt: stmt.releases or isinstance(stmt, OnThreads) or (is_meeting(stmt) and stmt.loc in lines)
 
 
-@dataclass
-class _Waits:
-    queue: Queue
-    storage: Storage
-    context: Context
-    at_once: bool
-    hands_over: Callable[[Stmt], bool]
-    _loops: dict[Hashable, tuple[Stmt, InFlight]] = field(default_factory=dict)  # or each level would double the work
+class _Waits(ForwardFlow[InFlight]):
+    """Nothing is in flight at a jump, since `_must_finish` ends all work before one."""
 
-    def block(self, block: Block, state: InFlight) -> tuple[Block, InFlight]:
+    def __init__(
+        self, queue: Queue, storage: Storage, context: Context, at_once: bool, hands_over: Callable[[Stmt], bool]
+    ) -> None:
+        super().__init__()
+        self.queue: Queue = queue
+        self.storage = storage
+        self.context = context
+        self.at_once = at_once
+        self.hands_over = hands_over
+
+    def join(self, a: InFlight, b: InFlight) -> InFlight:
+        return {group: min(a.get(group, OLDEST), b.get(group, OLDEST)) for group in (*a, *b)}
+
+    def statement(self, stmt: Stmt, state: InFlight, place: Place) -> tuple[Block, InFlight]:
         result: list[Stmt] = []
-        for stmt in block:
-            descends = stmt.blocks and not isinstance(stmt, Parallel | SelfOrdered) and self._changes_queue(stmt)
-            own = stmt.map_blocks(lambda _: ()) if descends and not isinstance(stmt, OnThreads) else stmt
-            if ages := [age for group, age in state.items() if self._must_finish(group, own) or _drops(stmt, group)]:
-                wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
-                result.append(wait)
-            if descends:
-                before, (stmt, state) = state, self._compound(stmt, state)
-                result += _pins_for_skipped_loop(stmt, before, state)
-            elif isinstance(stmt, Wait) and stmt.on == self.queue:
-                stmt, state = self._wait(stmt, state)
-            else:
-                state = self._after(stmt, state)
-            result.append(stmt)
-            if self.at_once and state:
-                result += self.drain(state, stmt.loc)
-                state = {}
-        return tuple(result), state
+        descends = stmt.blocks and not isinstance(stmt, Parallel | SelfOrdered) and self._changes_queue(stmt)
+        own = stmt.map_blocks(lambda _: ()) if descends and not isinstance(stmt, OnThreads) else stmt
+        if ages := [age for group, age in state.items() if self._must_finish(group, own) or _drops(stmt, group)]:
+            wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
+            result.append(wait)
+        if descends and isinstance(stmt, OnThreads):  # its threads start with no work of their own, and leave none
+            body, left = self.block(stmt.body, {})
+            stmt = replace(stmt, body=body + self.drain(left, stmt.loc))
+        elif descends:
+            (stmt,), after = self.enter(stmt, state, place)
+            result += _pins_for_skipped_loop(stmt, state, after)
+            state = after
+        elif isinstance(stmt, Wait) and stmt.on == self.queue:
+            stmt, state = self._wait(stmt, state)
+        else:
+            state = self._after(stmt, state)
+        if self.at_once and state:
+            return (*result, stmt, *self.drain(state, stmt.loc)), {}
+        return (*result, stmt), state
 
     def drain(self, state: InFlight, loc: Loc) -> tuple[Wait, ...]:
         return (self._wait(Wait(self.queue, 0, loc=loc), state)[0],) if state else ()
@@ -114,31 +123,21 @@ class _Waits:
             self._issues(inner) or (isinstance(inner, ChannelOp) and inner.kind == "advance") for inner in walk([stmt])
         )
 
-    def _compound(self, stmt: Stmt, state: InFlight) -> tuple[Stmt, InFlight]:
-        if isinstance(stmt, LOOPS):
-            key = stmt, frozenset(state.items())
-            while key not in self._loops:
-                body, out = self._trip(stmt, state)
-                if (joined := _join(state, out)) == state:
-                    self._loops[key] = replace(stmt, body=body), state
-                state = joined
-            return self._loops[key]
-        if isinstance(stmt, OnThreads):
-            body, out = self.block(stmt.body, {})
-            return replace(stmt, body=body + self.drain(out, stmt.loc)), state
-        assert isinstance(stmt, If)
-        (then, one), (otherwise, other) = (self.block(branch, state) for branch in stmt.blocks)
+    def branch(self, branch: If, state: InFlight, inside: tuple[Stmt, ...]) -> tuple[Stmt, InFlight]:
+        then, one = self.block(branch.then, state, inside)
+        otherwise, other = self.block(branch.otherwise, state, inside)
         if self.queue == "gemm" and one != other:
-            then, otherwise = then + self.drain(one, stmt.loc), otherwise + self.drain(other, stmt.loc)
+            then += self.drain(one, branch.loc)
+            otherwise += self.drain(other, branch.loc)
             one = other = {}
-        return replace(stmt, then=then, otherwise=otherwise), _join(one, other)
+        return replace(branch, then=then, otherwise=otherwise), self.join(one, other)
 
-    def _trip(self, loop: For | Forever, state: InFlight) -> tuple[Block, InFlight]:
+    def iteration(self, loop: For | Forever, state: InFlight, inside: tuple[Stmt, ...]) -> tuple[Block, InFlight]:
         """A wgmma ends in its own trip if the next gives its left operand's registers new values.
 
         No wait holds back what does not depend on it, so nvcc may set those registers above a wait in the next trip.
         """
-        body, out = self.block(loop.body, state)
+        body, out = self.block(loop.body, state, inside)
         own, changed = set(walk([loop])), written([loop])
         gemms = ((group.stmt, age) for group, age in out.items() if isinstance(group.stmt, Gemm) and group.stmt in own)
         if ages := [age for gemm, age in gemms if gemm.a.buffer.scope == "fragment" and gemm.a.buffer.root in changed]:
@@ -152,7 +151,7 @@ class _Waits:
             for group, age in state.items():
                 reads_it = any(access.buffer in stmt.channel.tiles for access in group.effects)
                 new = replace(group, left_behind=group.left_behind | {stmt.channel}) if reads_it else group
-                marked = _join(marked, {new: age})
+                marked = self.join(marked, {new: age})
             return marked
         if self._issues(stmt) or (isinstance(stmt, Commit) and self.queue == "cp_async"):
             state = {group: min(age + 1, OLDEST) for group, age in state.items()}
@@ -202,7 +201,3 @@ def _pins_for_skipped_loop(loop: Stmt, before: InFlight, after: InFlight) -> lis
         return []
     busy, left = ([g.stmt.c.buffer for g in state if isinstance(g.stmt, Gemm)] for state in (before, after))
     return [PinRegisters(acc.whole(), loc=loop.loc) for acc in dict.fromkeys(left) if acc not in busy]
-
-
-def _join(a: InFlight, b: InFlight) -> InFlight:
-    return {group: min(a.get(group, OLDEST), b.get(group, OLDEST)) for group in (*a, *b)}

@@ -21,7 +21,7 @@ from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var
 from tilec.layout.shared import LINE
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 UNKNOWN_TRIPS = 16  # of a loop whose length depends on a tensor's values
 _SCALAR_LOADS_IN_FLIGHT = 4
@@ -63,7 +63,7 @@ def _add(tally: Tally, other: Tally, weight: Any = 1) -> Tally:
 
 
 class Census:
-    def __init__(self, plan: Schedule, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> None:
+    def __init__(self, plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> None:
         self._context, self._rates, self.samples = context, rates, Samples(sizes)
         kernel = context.kernel
         self.grid = tuple(max(self.number(extent, rates.sms), 0) for extent in kernel.grid)

@@ -95,8 +95,8 @@ class Planned:
         """Equal for options that make no difference to this program."""
         parts: list[object] = [self._options.fast_math, self._options.compile_flags, self._options.max_sms]
         for plan, _ in self._plans:
-            parts += [*map(format_block, (plan.producer, plan.issuer, plan.consumer)), plan.grid, plan.registers]
-            parts += [plan.cluster, plan.dependent_launch, plan.storage.nbytes]
+            parts += [*map(format_block, (plan.producer, plan.issuer, plan.consumer)), plan.work.grid, plan.registers]
+            parts += [plan.work.cluster, plan.dependent_launch, plan.storage.nbytes]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def estimate(self, sizes: Mapping[str, int | float], rates: Rates) -> Estimate:

@@ -18,7 +18,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.stmt import Block, For, Gemm, OnThreads, Stmt, walk
 from tilec.schedule.block_order import DEFAULT_PANEL
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 from tilec.schedule.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
 
 _L2_KEPT = 0.4  # the share of L2 that keeps a tensor from one wave to the next
@@ -62,7 +62,7 @@ class Workload:
     taken: frozenset[str]  # the schedule's decisions
 
 
-def measure(plan: Schedule, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:
+def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:
     census = Census(plan, context, rates, sizes)
     means = {key: float(np.mean(amount)) for key, amount in census.tally.items()}
     loop, edge = (
@@ -91,7 +91,7 @@ def measure(plan: Schedule, context: Context, rates: Rates, sizes: Mapping[Var, 
         warpgroups=context.kernel.threads / WARPGROUP,
         blocks_per_sm=blocks,
         most_blocks=int(most),
-        cluster=math.prod(plan.cluster),
+        cluster=math.prod(plan.work.cluster),
         excess_registers=max(needed - registers, 0),
         has_producer=bool(plan.producer),
         starts_early=plan.dependent_launch,
@@ -109,7 +109,7 @@ def _registers_needed(consumer: Block, context: Context) -> int:
     return max((fragment_registers((part,), context) for part in parts), default=0) + margin
 
 
-def _occupancy(plan: Schedule, context: Context, needed: int) -> tuple[int, int]:
+def _occupancy(plan: Plan, context: Context, needed: int) -> tuple[int, int]:
     """The blocks that an SM holds, and the registers that each thread may have."""
     planned = plan.registers
     limit = min(MAX_REGISTERS, REGISTERS_PER_SM // (plan.threads * (planned.blocks_per_sm or 1)) // GRANULE * GRANULE)

@@ -20,7 +20,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, cast, negate
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.stmt import Assert, Block, Extern, For, Forever, If, Jump, Let, Print, Stmt, Store, walk, walk_paths
-from tilec.schedule.plan import Schedule
+from tilec.schedule.plan import Plan
 
 Parameter = Buffer | Var | TensorMapSpec
 _FORMATS = {"float": ("%f", t.float64), "int": ("%lld", t.int64), "uint": ("%llu", t.uint64), "bool": ("%d", t.int32)}
@@ -53,7 +53,7 @@ def _one_line(text: str) -> str:
 def print_kernel(
     entry: str,
     lowered: Lowered,
-    schedule: Schedule,
+    schedule: Plan,
     parameters: Sequence[Parameter],
     written: frozenset[Buffer],
     context: Context,
@@ -72,7 +72,7 @@ def print_kernel(
 
 class _KernelPrinter:
     def __init__(
-        self, lowered: Lowered, schedule: Schedule, context: Context, helpers: dict[str, Helper], reserved: set[str]
+        self, lowered: Lowered, schedule: Plan, context: Context, helpers: dict[str, Helper], reserved: set[str]
     ) -> None:
         self.lowered, self.schedule, self.context = lowered, schedule, context
         self.names = Names(reserved)

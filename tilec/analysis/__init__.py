@@ -1,0 +1,1 @@
+"""What the passes ask about a program. Nothing here changes one."""

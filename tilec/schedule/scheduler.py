@@ -1,0 +1,120 @@
+"""Schedules one kernel: the order in which the decisions are made, up to the finished `Plan`."""
+
+from __future__ import annotations
+
+from tilec.hardware.targets import WARP
+from tilec.ir.context import Context, Threads
+from tilec.ir.journal import WHOLE
+from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
+from tilec.ir.stmt import Block, store, touched, walk
+from tilec.ir.tmem import is_tcgen05
+from tilec.schedule.accumulators import move_to_tensor_memory
+from tilec.schedule.barriers import insert_barriers
+from tilec.schedule.channels import form_channels
+from tilec.schedule.early_loads import load_early
+from tilec.schedule.explicit import demands_of, resolve_explicit
+from tilec.schedule.grid import plan_grid
+from tilec.schedule.handovers import choose_issuer, hand_over
+from tilec.schedule.idle_groups import skip_idle_gemms
+from tilec.schedule.joins import skip_joins
+from tilec.schedule.live_operands import keep_operands_alive
+from tilec.schedule.map_updates import update_tensor_maps
+from tilec.schedule.multicast import form_clusters
+from tilec.schedule.overlap import hold_waits, take_turns
+from tilec.schedule.plan import Plan, Role, Work
+from tilec.schedule.pointer_loads import map_pointer_loads
+from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
+from tilec.schedule.ragged_stores import store_ragged_rows
+from tilec.schedule.registers import plan_registers, two_blocks_fit
+from tilec.schedule.releases import share_fences, sink_releases
+from tilec.schedule.roles import split_issuer, split_roles
+from tilec.schedule.rotation import rotate_loops
+from tilec.schedule.scaling import skip_unit_scaling
+from tilec.schedule.storage import Storage, channels_of, completed, plan_storage
+from tilec.schedule.stores import hint_streaming_stores, store_by_tma
+from tilec.schedule.tmem_lifetime import free_tensor_memory
+from tilec.schedule.tmem_order import order_tensor_memory
+from tilec.schedule.waits import insert_waits
+from tilec.schedule.warp_stores import store_by_warps
+
+# These see one program in which both roles' statements stand in their serial order.
+BEFORE_ROLES = (
+    resolve_explicit,
+    map_pointer_loads,
+    form_channels,
+    prefetch_loads,
+    make_loads_asynchronous,
+    load_early,
+    store_by_warps,
+    store_ragged_rows,
+    store_by_tma,
+    hint_streaming_stores,
+    rotate_loops,
+    sink_releases,
+    update_tensor_maps,
+    choose_issuer,
+    move_to_tensor_memory,
+)
+AFTER_BARRIERS = (
+    share_fences,
+    skip_unit_scaling,
+    skip_joins,
+    take_turns,
+    hold_waits,
+    keep_operands_alive,
+    skip_idle_gemms,
+)
+
+
+def schedule(body: Block, context: Context) -> Plan:
+    loc = context.kernel.loc
+    body = context.run(BEFORE_ROLES, body)
+    demands = demands_of(body, context)
+    body, cluster = form_clusters(body, context)
+    context.note_pass("form_clusters", {WHOLE: body})
+    producer, consumer = split_roles(body)
+    context.note_pass("split_roles", {"producer": producer, "consumer": consumer})
+    grid = plan_grid(producer, consumer, cluster, context)
+
+    # No block may end while its partner or an MMA can still free a stage in it, nor while TMA reads its buffers.
+    by_mma = touched(stmt for stmt in walk(grid.consumer) if is_tcgen05(stmt))
+    freed_late = (c for c in channels_of(grid.producer) if c.blocks > 1 or not by_mma.keys().isdisjoint(c.tiles))
+    producer = (*grid.producer, *(ChannelOp("drain", channel, loc=loc) for channel in freed_late))
+    consumer = (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
+    if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
+        consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
+    context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
+
+    storage = plan_storage(consumer, context)
+    for insert in (insert_waits, hand_over, insert_barriers, order_tensor_memory):
+        consumer = insert(consumer, storage, context)
+        context.note_pass(insert.__name__, {"consumer": consumer})
+    storage = completed(storage, consumer, context)
+    context.columns.update(storage.columns)
+    consumer = context.run(AFTER_BARRIERS, free_tensor_memory(consumer, storage, context), "consumer")
+    registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
+    threads = context.kernel.threads
+    added = [Role("producer", Threads(threads, WARP), registers.producer, producer)] if producer else []
+    if "issuer_warp" in context.taken:
+        issuer, consumer = split_issuer(consumer)
+        context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
+        added.append(Role("issuer", Threads(threads + WARP, WARP), registers.producer, issuer))
+    dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(grid.work, storage, context))
+    return Plan(
+        work=grid.work,
+        threads=threads + registers.producer_threads,
+        roles=(Role("consumer", context.block, registers.consumer, consumer), *added),
+        storage=storage,
+        registers=registers,
+        dependent_launch=dependent_launch,
+        cooperative=demands.cooperative,
+        decisions=frozenset(context.taken),
+    )
+
+
+def _starts_early(work: Work, storage: Storage, context: Context) -> bool:
+    """Programmatic dependent launch. Legal since every access to global memory follows the wait for the last kernel."""
+    crowds = two_blocks_fit(storage.nbytes, context) and not work.is_persistent
+    doubt = "an SM holds two of these blocks, and those that start early would crowd onto a few" if crowds else None
+    benefit = "the block sets itself up while the previous kernel ends"
+    return context.decide("dependent_launch", context.kernel.loc, benefit, doubt=doubt)
