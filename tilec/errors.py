@@ -132,6 +132,10 @@ class Remarks:
     def __iter__(self) -> Iterator[Remark]:
         return iter(self._remarks)
 
+    def retract(self, verdict: Verdict, topic: str, loc: Loc) -> None:
+        """Takes back what a later decision has made untrue."""
+        self._remarks = {r: None for r in self._remarks if (r.verdict, r.topic, r.loc) != (verdict, topic, loc)}
+
     def applied(self, topic: str, loc: Loc, message: str) -> None:
         self._remarks[Remark("applied", topic, loc, message)] = None
 

@@ -15,7 +15,12 @@ import tilec
 from tests.checking import Draw, _between_guards
 from tests.conftest import _run, card_runs
 from tests.fuzz.clobbers import clobbers
+from tilec.analysis.verify import verify_roles
 from tilec.compiler import compile_program
+from tilec.explain.replay import Replay
+from tilec.ir.launch import COUNTER_SLOT
+from tilec.ir.stmt import Let, walk
+from tilec.ir.verify import MalformedIR
 from tilec.runtime.configs import make_options
 from tilec.runtime.targets import parse_target
 
@@ -58,9 +63,34 @@ def load(source):
 
 def translate(module, target):
     """As far as CUDA source, which needs no nvcc."""
-    program, keywords = module.main.program, module.OPTIONS
-    options = make_options(program, keywords.get("pass_configs"), None, keywords.get("max_sms"))
-    return compile_program(program, parse_target(target), options)
+    return compile_program(module.main.program, parse_target(target), options_of(module))
+
+
+def options_of(module):
+    return make_options(module.main.program, module.OPTIONS.get("pass_configs"), None, module.OPTIONS.get("max_sms"))
+
+
+def verify_passes(program, target, options):
+    """Checks the IR as each pass leaves it, and returns the number of passes."""
+    passes = 0
+    for watched in Replay(program, target, options).kernels:
+        kernel, work = watched.context.kernel, watched.plan.work
+        tensors = (*program.params, *program.scratch, *watched.context.scratch)
+        launch = (*program.params, *program.sizes, kernel.thread, *work.indices, work.blocks, COUNTER_SLOT)
+        ranks = (s.var for s in walk(watched.plan.producer) if isinstance(s, Let) and s.var.name == "rank")
+        dealt = (*kernel.block, *ranks)
+        is_dealt, checked = False, set()
+        for snapshot in watched.journal.snapshots:
+            is_dealt = is_dealt or snapshot.name == "plan_grid"  # from there on, the roles bind these themselves
+            roles = {name: body for name, body in snapshot.roles.items() if body not in checked}
+            checked.update(roles.values())
+            try:
+                verify_roles(roles, launch if is_dealt else (*launch, *dealt), tensors, kernel.loc)
+            except MalformedIR as error:
+                error.add_note(f"after {snapshot.name}")
+                raise
+            passes += 1
+    return passes
 
 
 def reached(remarks):

@@ -1,17 +1,17 @@
 """The dependence graph of a loop's body: which of its statements must keep their order, and across how many iterations.
 
->>> from tilec.explain.samples import sample
->>> body, context = sample('''
+>>> from tests.passes import before
+>>> body, context = before("form_channels", '''
 ... for k in T.serial(4):
 ...     T.copy(A[0, k * 64], a)
 ...     T.gemm(a, a, acc)
-... ''').before("form_channels")
+... ''')
 >>> for edge in dependence_graph(body[-1].body, context).edges:
 ...     print(edge)
-line 2 -> line 3 through a, distance 0
-line 2 -> line 2 through a, distance 1
-line 3 -> line 2 through a, distance 1
-line 3 -> line 3 through acc, distance 1
+line 11 -> line 12 through a, distance 0
+line 11 -> line 11 through a, distance 1
+line 12 -> line 11 through a, distance 1
+line 12 -> line 12 through acc, distance 1
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from tilec.cli.output import write
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     naming.add_kernel_arguments(parser)
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--stage", default="cuda", help="ir, scheduled, cuda (the default), ptx, sass, or a pass's name")
+    what.add_argument("--stage", default="cuda", help="ir, plan, scheduled, cuda (default), ptx, sass, or a pass")
     what.add_argument("--passes", action="store_true", help="list the passes, after each of which the IR can be shown")
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="write it to this file")
 

@@ -10,6 +10,7 @@ from typing import Any
 from tilec.backends.lowering import Lowered
 from tilec.compiler import compile_program
 from tilec.errors import ArgumentError
+from tilec.explain.plans import format_plan
 from tilec.hardware.targets import Target
 from tilec.ir.context import Context
 from tilec.ir.journal import WHOLE, Journal, Snapshot
@@ -20,7 +21,7 @@ from tilec.ir.stmt import Block, Stmt
 from tilec.options import Options
 from tilec.schedule.plan import Plan
 
-STAGES = ("ir", "scheduled", "cuda", "ptx", "sass")
+STAGES = ("ir", "plan", "scheduled", "cuda", "ptx", "sass")
 _SPLIT_GRID = "plan_grid"  # from this pass on, the grid is the schedule's
 
 
@@ -57,6 +58,9 @@ class Replay:
     @property
     def passes(self) -> list[str]:
         return list(dict.fromkeys(snapshot.name for each in self.kernels for snapshot in each.journal.snapshots))
+
+    def plans(self) -> str:
+        return "\n".join(format_plan(each.context.kernel.name, each.plan) for each in self.kernels)
 
     def ir_after(self, name: str) -> str:
         """`name` is a pass, or "scheduled" for the last."""

@@ -17,6 +17,9 @@ from tilec.ir.tmem import cta_group
 class MalformedIR(TilecError):
     """tilec built IR that breaks its own rules."""
 
+    def __init__(self, rule: str, loc: Loc) -> None:
+        super().__init__(f"malformed IR: {rule}", loc, "This is a fault in tilec; please report it.")
+
 
 def verify(program: Program) -> None:
     host = _Scope(
@@ -36,6 +39,11 @@ def verify(program: Program) -> None:
         scope.binding((*kernel.block, kernel.thread)).block(kernel.body)
 
 
+def verify_block(block: ir.Block, variables: frozenset[Var], tensors: frozenset[Buffer], loc: Loc) -> None:
+    """For the statements that passes make, which may rest on inferred layouts."""
+    _Scope(variables, tensors, loc, has_layouts=True).block(block)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Scope:
     variables: frozenset[Var]
@@ -43,10 +51,11 @@ class _Scope:
     loc: Loc
     in_loop: bool = False
     in_parallel: bool = False
+    has_layouts: bool = False
 
     def require(self, holds: bool, otherwise: str) -> None:
         if not holds:
-            raise MalformedIR(f"malformed IR: {otherwise}", self.loc, "This is a fault in tilec; please report it.")
+            raise MalformedIR(otherwise, self.loc)
 
     def binding(self, variables: Sequence[Var]) -> _Scope:
         for var in variables:
@@ -102,6 +111,8 @@ class _Scope:
                 self.require(0 <= stmt.dim < len(extents), f"`{stmt.src!r}` has no dimension {stmt.dim}")
                 kept = [n for dim, n in enumerate(extents) if n != 1 and (dim != stmt.dim or kind == "Scan")]
                 fits = kept == [n for n in stmt.dst.extents if n != 1]
+                # A reduction that spans warps keeps a row of results for each, until they are combined.
+                fits = fits or (self.has_layouts and kind == "Reduce" and kept == [n for n in stmt.dst.extents[1:] if n != 1])
                 self.require(fits, f"a {kind} of {extents} along {stmt.dim} does not give {stmt.dst.extents}")
 
     def gemm(self, gemm: ir.Gemm) -> None:
@@ -153,6 +164,8 @@ class _Scope:
 
     def buffer(self, buffer: Buffer) -> None:
         name, root = f"`{buffer.name}`", buffer.root
+        if self.has_layouts and (buffer.scope, root.scope) == ("local", "fragment"):  # one thread's registers of it
+            return
         self.require(root.base is None and root.scope == buffer.scope, f"{name} views a view, or another scope")
         if buffer.scope == "global":
             address = buffer.address or root.address

@@ -84,10 +84,12 @@ class JITKernel(Runnable):
         return explain(self._replay, built.binary if built else None, self._variants.hopeful_remarks)
 
     def get_stage(self, name: str) -> str:
-        """The kernel as text: "ir", "scheduled", "cuda", "ptx" or "sass", or the IR after one of `passes`."""
+        """The kernel as text: "ir", "plan", "scheduled", "cuda", "ptx" or "sass", or the IR after one of `passes`."""
         finished = {"cuda": self.get_kernel_source, "ptx": self.get_ptx, "sass": self.get_sass}
         if name == "ir":
             return self.prim_func.script() + "\n"
+        if name == "plan":
+            return self._replay.plans()
         return finished[name]() if name in finished else self._replay.ir_after(name)
 
     @property

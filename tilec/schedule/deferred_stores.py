@@ -25,6 +25,9 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
     """A block's code before its first tile, for each tile, and after its last."""
     pieces = [stmt for stmt in tile if isinstance(stmt, WarpStore)]
     if not pieces:
+        if nested := next((stmt for stmt in walk(tile) if isinstance(stmt, WarpStore)), None):
+            reason = "the store stands under a branch or in a loop; only one that each tile makes once is deferred"
+            context.remarks.declined("defer_stores", nested.loc, reason)
         return (), tile, ()
     loc, ahead = pieces[0].loc, tile[: tile.index(pieces[0])]
     loops = [

@@ -41,6 +41,7 @@ LEAST_SAVING = 0.15  # of the bytes loaded
 # A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few trips.
 STARVED_FLOPS_A_BYTE = 48
 FEW_TRIPS = 32
+_NOTHING_SHARED = "no load ignores one of the block's indices; give blocks that share a tile an axis of their own"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     choices = {axis: _halves(body, list(looped), axis, rank, context) for axis in range(3)}
     axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
     halves, loop = choices[axis], next(iter(looped.values()))
-    obstacle = _padding_obstacle(body, axis, context) if halves else "no two blocks load the same tile in step"
+    obstacle = _padding_obstacle(body, axis, context) if halves else _NOTHING_SHARED
     obstacle = waits_for_other_blocks(context) or obstacle
     if not context.target.has(Feature.FAST_MULTICAST):
         obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"

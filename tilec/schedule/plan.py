@@ -17,7 +17,7 @@ from tilec.ir.context import Threads
 from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WaitGroups, WgmmaAtom
 from tilec.ir.expr import Expr, Var
 from tilec.ir.scheduled import Channel, TensorCopy, Wait
-from tilec.ir.stmt import LOOPS, TILE_OPS, Block, Parallel, Queue, Stmt, walk_paths
+from tilec.ir.stmt import LOOPS, TILE_OPS, Block, For, Forever, Parallel, Queue, Stmt, walk_paths
 from tilec.ir.tmem import Tcgen05Atom, TmemMove
 from tilec.schedule.block_order import Order
 from tilec.schedule.storage import Storage, channels_of
@@ -59,14 +59,20 @@ class Drain:
 
     queue: Queue
     pending: int
+    loc: Loc  # of the statement that needs it
 
 
 @dataclass(frozen=True)
 class Loop:
     """The operations and waits of one loop, without those of the loops inside it, in the order in which they issue."""
 
-    loc: Loc
+    stmt: For | Forever
+    parents: tuple[Stmt, ...]
     steps: tuple[Operation | Drain, ...]
+
+    @property
+    def loc(self) -> Loc:
+        return self.stmt.loc
 
     @property
     def operations(self) -> list[Operation]:
@@ -97,13 +103,12 @@ class Role:
     @property
     def loops(self) -> list[Loop]:
         """Those that hold tile operations themselves, in program order."""
-        found: dict[Stmt, list[tuple[Stmt, int]]] = {}
-        for stmt, loop, lag in _in_loops(self.body):
-            found.setdefault(loop, []).append((stmt, lag))
         loops = []
-        for loop, entries in found.items():
-            if lags := [lag for stmt, lag in entries if isinstance(stmt, _OPERATIONS)]:
-                loops.append(Loop(loop.loc, tuple(_step(stmt, lag - min(lags)) for stmt, lag in entries)))
+        for stmt, parents in walk_paths(self.body):
+            if isinstance(stmt, LOOPS) and not any(isinstance(parent, Parallel) for parent in parents):
+                entries = list(_with_lags(stmt.body, 0))
+                if lags := [lag for inner, lag in entries if isinstance(inner, _OPERATIONS)]:
+                    loops.append(Loop(stmt, parents, tuple(_step(inner, lag - min(lags)) for inner, lag in entries)))
         return loops
 
 
@@ -136,17 +141,17 @@ class Plan:
         return self.body_of("issuer")
 
 
-def _in_loops(body: Block) -> Iterator[tuple[Stmt, Stmt, int]]:
-    """Each operation and wait, with the innermost loop around it and the iterations by which it lags in that."""
-    for stmt, parents in walk_paths(body):
-        if not isinstance(stmt, (*_OPERATIONS, Wait, WaitGroups)) or any(isinstance(p, Parallel) for p in parents):
-            continue
-        depths = [depth for depth, parent in enumerate(parents) if isinstance(parent, LOOPS)]
-        if depths:
-            yield stmt, parents[depths[-1]], sum(each.lag for each in (*parents[depths[-1] + 1 :], stmt))
+def _with_lags(block: Block, lag: int) -> Iterator[tuple[Stmt, int]]:
+    """The operations and waits outside the block's loops, each with the iterations by which it lags."""
+    for stmt in block:
+        if isinstance(stmt, (*_OPERATIONS, Wait, WaitGroups)):
+            yield stmt, lag + stmt.lag
+        elif not isinstance(stmt, LOOPS):
+            for inner in stmt.blocks:
+                yield from _with_lags(inner, lag + stmt.lag)
 
 
 def _step(stmt: Stmt, stage: int) -> Operation | Drain:
     if isinstance(stmt, Wait | WaitGroups):
-        return Drain(stmt.on, stmt.pending)
+        return Drain(stmt.on, stmt.pending, stmt.loc)
     return Operation(stmt, unit_of(stmt), stage)

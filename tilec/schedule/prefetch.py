@@ -62,6 +62,11 @@ def make_loads_asynchronous(body: Block, context: Context) -> Block:
     return transform(body, rule)
 
 
+def first_prefetched(body: Block) -> Parallel | None:
+    inside = walk(stmt for stmt in walk(body) if isinstance(stmt, Prefetch))
+    return next((stmt for stmt in inside if isinstance(stmt, Parallel)), None)
+
+
 def _early_sessions(loop: For, body: Block, context: Context) -> list[Session]:
     own = [stmt for stmt, parents in walk_paths(loop.body) if not any(isinstance(p, For) and p.stages for p in parents)]
     loads = {stmt: move for stmt in own if (move := tile_load(stmt))}

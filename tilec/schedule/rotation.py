@@ -14,7 +14,7 @@ from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import lt
-from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait
+from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, Wait, WarpStore
 from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
     Barrier,
@@ -28,6 +28,7 @@ from tilec.ir.stmt import (
     walk,
 )
 from tilec.schedule.expand import Stages, broken_dependence, expand
+from tilec.schedule.prefetch import first_prefetched
 from tilec.schedule.registers import ROTATION_MARGIN, fragment_registers
 
 
@@ -91,8 +92,12 @@ def _last_gemm_a_stage_later(body: Block, accumulator: Buffer) -> Stages:
 def _obstacle(loop: For, stages: Stages, context: Context) -> str | None:
     if not any(isinstance(stmt, Gemm) and stages[stmt] == 0 for stmt in loop.body):
         return "no other GEMM is left to run beside the last one"
-    if any(isinstance(stmt, Wait | Barrier) for stmt in walk(loop.body)):
-        return "the loop has barriers of its own"
+    if copy := first_prefetched(loop.body):
+        return f"the cp.async of line {copy.loc.line} needs a barrier in each trip; a box that TMA can load would not"
+    if store := next((stmt for stmt in walk(loop.body) if isinstance(stmt, WarpStore)), None):
+        return f"the warp stores of line {store.loc.line} wait within each trip; warp_stores=False would not"
+    if wait := next((stmt for stmt in walk(loop.body) if isinstance(stmt, Wait | Barrier)), None):
+        return f"line {wait.loc.line} needs a barrier or a wait in each trip"
     return broken_dependence(dependence_graph(loop.body, context), stages)
 
 

@@ -27,6 +27,7 @@ from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
 from tilec.schedule.ragged_stores import store_ragged_rows
 from tilec.schedule.registers import plan_registers, two_blocks_fit
 from tilec.schedule.releases import share_fences, sink_releases
+from tilec.schedule.remarks import remark_on
 from tilec.schedule.roles import split_issuer, split_roles
 from tilec.schedule.rotation import rotate_loops
 from tilec.schedule.scaling import skip_unit_scaling
@@ -100,7 +101,7 @@ def schedule(body: Block, context: Context) -> Plan:
         context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
         added.append(Role("issuer", Threads(threads + WARP, WARP), registers.producer, issuer))
     dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(grid.work, storage, context))
-    return Plan(
+    plan = Plan(
         work=grid.work,
         threads=threads + registers.producer_threads,
         roles=(Role("consumer", context.block, registers.consumer, consumer), *added),
@@ -110,6 +111,8 @@ def schedule(body: Block, context: Context) -> Plan:
         cooperative=demands.cooperative,
         decisions=frozenset(context.taken),
     )
+    remark_on(plan, context)
+    return plan
 
 
 def _starts_early(work: Work, storage: Storage, context: Context) -> bool:

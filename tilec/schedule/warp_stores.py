@@ -75,6 +75,11 @@ def store_by_warps(body: Block, context: Context) -> Block:
     return body
 
 
+def suits_warp_stores(loop: Parallel) -> bool:
+    """Whether the loop runs in an accumulator's layout."""
+    return _share_of(loop.layout) is not None
+
+
 def _adds(loop: Parallel) -> bool:
     return bool(loop.body) and isinstance(last := loop.body[-1], Atomic) and last.kind == "add" and _is_plain(last)
 
@@ -222,7 +227,7 @@ def _stored_by_warps(
         )
         steps = (
             Wait("tma_store", 0 if follows_a_trip else buffers - len(corners), reads_only=not follows_a_trip, loc=loc),
-            Barrier(loc=loc) if follows_a_trip and not is_on_grid else sync_warp,
+            Barrier(loc=loc) if follows_a_trip and not is_on_grid else replace(sync_warp),
             *loops,
             ProxyFence(loc=loc),
             replace(sync_warp),
