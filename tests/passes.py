@@ -51,9 +51,12 @@ def show(name, body, **settings):
     """Prints an outline of the program, in which `-` marks what the pass removes and `+` what it adds."""
     old, new = (_outline_of(roles) for roles in _around(name, replay(body, **settings).kernels[0]))
     assert old != new, f"{name} leaves this program alone"
-    for line in difflib.ndiff(old, new):
-        if not line.startswith("?"):
-            print(line.rstrip())
+    matcher = difflib.SequenceMatcher(None, *([line.strip() for line in side] for side in (old, new)), autojunk=False)
+    for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if kind != "equal":
+            print(*(f"- {line}\n" for line in old[old_start:old_end]), sep="", end="")
+        for line in new[new_start:new_end]:
+            print(f"{' ' if kind == 'equal' else '+'} {line}")
 
 
 def _around(name, watched):
@@ -76,7 +79,8 @@ def _indented(block):
 def _outline(block):
     for stmt in block:
         if isinstance(stmt, ir.Parallel):
-            yield f"{'async' if stmt.asynchronous else 'parallel'} {_one_line(stmt.body)}"
+            kind, body = "async" if stmt.asynchronous else "parallel", _one_line(stmt.body)
+            yield f"{kind} {body}" if len(body) < 100 else f"{kind} loop that sets {', '.join(_set_by(stmt))}"
         elif isinstance(stmt, scheduled.WarpStore):
             yield "warp store"
         elif stmt.blocks:
@@ -87,6 +91,10 @@ def _outline(block):
                 yield from _indented(stmt.otherwise)
         else:
             yield _simple(stmt)
+
+
+def _set_by(stmt):
+    return sorted(buffer.name for buffer in ir.written([stmt]))
 
 
 def _one_line(block):
@@ -130,4 +138,4 @@ def _simple(stmt):
         case scheduled.Wait():
             return f"wait for {stmt.on}, leaving {stmt.pending}"
     text = format_block([stmt])
-    return text if len(text) < 90 else type(stmt).__name__
+    return text

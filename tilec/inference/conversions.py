@@ -1,4 +1,18 @@
-"""Where a thread needs an element that another one holds, passes the fragment through shared memory."""
+"""Where a thread needs an element that another one holds, passes the fragment through shared memory.
+
+>>> from tests.passes import show
+>>> show("convert_clashes", '''
+... T.gemm(a, b, s, clear_accum=True)
+... T.gemm(a, b, acc, clear_accum=True)
+... for i, j in T.Parallel(64, 64):
+...     acc[i, j] += s[j, i]
+... ''')
+  wgmma s = a @ b
+  wgmma acc = a @ b
+- parallel acc[i, j] = acc[i, j] + s[j, i]
++ parallel s_shared[i, j] = s[i, j]
++ parallel acc[i, j] = acc[i, j] + s_shared[j, i]
+"""
 
 from __future__ import annotations
 

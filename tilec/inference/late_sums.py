@@ -1,6 +1,19 @@
 """With fast math, lets each lane keep its own part of a running sum, and joins the parts once, after the loop.
 
 Legal where the loop uses the sum only linearly: it is scaled, and added to other such sums.
+
+>>> from tests.passes import show
+>>> show("join_sums_late", '''
+... for k in T.serial(8):
+...     T.gemm(a, b, s, clear_accum=True)
+...     T.reduce_sum(s, row, dim=1, clear=False)
+... ''', fast_math=True)
+  parallel a_held[i, j] = a[i, j]
+  for k in range(8):
+    wgmma s = a_held @ b
+-   row_new = sum of s
++   row_new = sum of s within each lane
+    parallel row[i] = row[i] + row_new[i]
 """
 
 from __future__ import annotations

@@ -1,4 +1,17 @@
-"""Splits a reduction that spans warps: shuffles within each, and shared memory between them."""
+"""Splits a reduction that spans warps: shuffles within each, and shared memory between them.
+
+>>> from tests.passes import show
+>>> show("split_warp_reductions", '''
+... T.gemm(a, b, s, clear_accum=True)
+... T.reduce_sum(s, row, dim=0)
+... ''')
+  wgmma s = a @ b
+- row_new = sum of s
++ row_new_part = sum of s
++ parallel row_new_parts[i, j] = row_new_part[i, j]
++ parallel loop that sets row_new
+  parallel row[i] = row_new[i]
+"""
 
 from __future__ import annotations
 

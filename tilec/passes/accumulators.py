@@ -1,4 +1,10 @@
-"""Zeroes an accumulator that a GEMM adds to before anything has set it."""
+"""Zeroes an accumulator that a GEMM adds to before anything has set it.
+
+>>> from tests.passes import show
+>>> show("zero_unset_accumulators", "T.gemm(a, b, acc)")
++ parallel acc[i, j] = 0.0
+  gemm acc += a @ b
+"""
 
 from __future__ import annotations
 

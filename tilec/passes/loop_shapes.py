@@ -1,4 +1,14 @@
-"""Gives every parallel loop a static shape of moderate size, so that it can have a layout."""
+"""Gives every parallel loop a static shape of moderate size, so that it can have a layout.
+
+>>> from tests.passes import show
+>>> show("shape_loops", '''
+... for i in T.Parallel(n):
+...     I[i] = 0
+... ''')
+- parallel I[i] = 0
++ for i_piece in range((n + 2047) // 2048):
++   parallel if i_piece * 2048 + i < n: I[i_piece * 2048 + i] = 0
+"""
 
 from __future__ import annotations
 

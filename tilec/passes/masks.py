@@ -1,4 +1,13 @@
-"""Skips a masking loop on the trips where its mask keeps every element."""
+"""Skips a masking loop on the trips where its mask keeps every element.
+
+>>> from tests.passes import show
+>>> show("guard_masks", '''
+... for i, j in T.Parallel(64, 64):
+...     s[i, j] = T.if_then_else(j < n, s[i, j], 0)
+... ''')
++ if 0 <= 63 - n:
+    parallel s[i, j] = s[i, j] if j < n else 0.0
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Brings every reduction to one form: a whole fragment into a fresh one, then a loop that stores the result."""
+"""Brings every reduction to one form: a whole fragment into a fresh one, then a loop that stores the result.
+
+>>> from tests.passes import show
+>>> show("normalise_reductions", "T.reduce_max(s, row, dim=1, clear=False)")
+- row = max of s
++ row_new = max of s
++ parallel row[i] = max(row[i], row_new[i])
+"""
 
 from __future__ import annotations
 

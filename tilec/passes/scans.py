@@ -1,4 +1,16 @@
-"""Expands a scan into loops over shared memory: along each piece of a line, across the pieces, and back."""
+"""Expands a scan into loops over shared memory: along each piece of a line, across the pieces, and back.
+
+>>> from tests.passes import show
+>>> show("expand_scans", '''
+... x = T.alloc_shared((4,), "int32")
+... T.cumsum(x)
+... ''')
+- Scan('sum', x, x, 0)
++ parallel x_scan[i] = x[i]
++ parallel loop that sets x_scan
++ parallel for step in range(1): x_carry[step + 1] = x_scan[step * 3 + 2]
++ parallel x[i] = x_carry[i // 3] + x_scan[i] if 0 < i // 3 else x_scan[i]
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,19 @@
-"""Finds the range of threads that each tile operation belongs to, and gives each fragment one such range."""
+"""Finds the range of threads that each tile operation belongs to, and gives each fragment one such range.
+
+>>> from tests.passes import show
+>>> show("assign_thread_ranges", '''
+... if tx < 64:
+...     T.clear(a)
+... else:
+...     T.clear(b)
+... ''')
+- if thread < 64:
++ on threads 0 to 63:
+    parallel a[i, j] = 0.0
+- else:
++ on threads 64 to 127:
+    parallel b[i, j] = 0.0
+"""
 
 from __future__ import annotations
 

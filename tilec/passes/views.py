@@ -1,6 +1,14 @@
 """Turns accesses through a view of a tile into accesses to the tile itself, whose layout then serves both.
 
 Views that change the type of shared or local memory stay: they are resolved by bytes when addresses are formed.
+
+>>> from tests.passes import show
+>>> show("resolve_views", '''
+... flat = T.reshape(a, (4096,))
+... flat[tx] = 1
+... ''')
+- flat[thread] = 1.0
++ a[thread // 64, thread % 64] = 1.0
 """
 
 from __future__ import annotations

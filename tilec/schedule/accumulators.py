@@ -2,6 +2,19 @@
 
 Between two GEMMs into an accumulator, it is loaded before its first use, unless it has no value yet or is overwritten
 unread, and stored after its last change, unless nothing reads that value from tensor memory.
+
+>>> from tests.passes import show
+>>> show("move_to_tensor_memory", '''
+... T.fill(acc, 1)
+... T.gemm(a, b, acc)
+... T.copy(acc, C[bx * 64, 0])
+... ''', target="sm_100a", rows=128)
+  parallel acc[i, j] = 1.0
+- tcgen05 acc += a @ b
++ TmemMove(acc_tmem, acc, <16x256b>, is_store=True)
++ tcgen05 acc_tmem += a @ b
++ TmemMove(acc_tmem, acc, <16x256b>, is_last=True)
+  parallel C[bx * 64 + i, j] = acc[i, j]
 """
 
 from __future__ import annotations

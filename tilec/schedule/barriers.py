@@ -1,4 +1,16 @@
-"""Places barriers and proxy fences, by carrying forward the accesses that no barrier has ordered yet."""
+"""Places barriers and proxy fences, by carrying forward the accesses that no barrier has ordered yet.
+
+>>> from tests.passes import show
+>>> show("insert_barriers", '''
+... T.fill(a, 1)
+... T.gemm(a, a, acc, clear_accum=True)
+... ''')
+  parallel a[i, j] = 1.0
++ ProxyFence()
++ Barrier()
+  wgmma acc = a @ a
+  wait for gemm, leaving 0
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,23 @@
 A load may be handed over if its tile carries nothing between sessions, its source is memory that the kernel never
 writes, no acquire comes before it, and its address and the control flow around it need nothing that only the consumers
 know.
+
+>>> from tests.passes import show
+>>> show("form_channels", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[bx * 64, k * 64], a)
+...     T.gemm(a, a, acc)
+... ''')
+  for k in range(8):
+-   parallel a[i, j] = A[bx * 64 + i, k * 64 + j]
++   acquire a
++   tma A to a
++   commit a
++   wait a
+    wgmma acc += a @ a, from 0 if k == 0
++   advance a
++   release a
 """
 
 from __future__ import annotations

@@ -2,6 +2,23 @@
 
 Legal since the kernel does not write the tensor, the address follows from the loop's variable, and a load for a trip
 that never comes is harmless: all are held to the tensor's shape.
+
+>>> from tests.passes import show
+>>> show("load_early", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.gemm(a, b, s, clear_accum=True)
+...     for i, j in T.Parallel(64, 64):
+...         acc[i, j] += s[i, j] * C[0, k]
+... ''')
+  parallel acc[i, j] = 0.0
+  parallel a_held[i, j] = a[i, j]
++ next_C = C[0, 0]
+  for k in range(8):
+    wgmma s = a_held @ b
+-   parallel acc[i, j] = acc[i, j] + s[i, j] * C[0, k]
++   parallel acc[i, j] = acc[i, j] + s[i, j] * next_C
++   next_C = C[0, k + 1]
 """
 
 from __future__ import annotations

@@ -1,4 +1,18 @@
-"""The parts of the schedule that a program takes over."""
+"""The parts of the schedule that a program takes over.
+
+>>> from tests.passes import show
+>>> show("resolve_explicit", '''
+... for k in T.serial(8):
+...     T.wgmma_gemm(a, b, acc, clear_accum=True)
+... T.wait_wgmma(0)
+... ''')
+  for k in range(8):
++   WaitGroups('gemm', 0, completed=(read(a), read(b), write(acc)))
++   WgmmaFence()
+    wgmma acc = a @ b
+- WaitGroups('gemm', 0)
++ WaitGroups('gemm', 0, completed=(read(a), read(b), write(acc)))
+"""
 
 from __future__ import annotations
 

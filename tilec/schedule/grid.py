@@ -2,6 +2,13 @@
 
 Persistence is legal since blocks are independent, unless the program synchronises by hand. Channels keep their
 positions from tile to tile, so the next tile's loads run under this one's epilogue.
+
+>>> from tests.passes import show
+>>> show("plan_grid", "I[bx * 128 + tx] = 1", grid=32, max_sms=4)
++ for round in range((blocks + 31 - block_x) // blocks):
++   number = block_x + round * blocks
++   bx = number
+    I[bx * 128 + thread] = 1
 """
 
 from __future__ import annotations

@@ -3,6 +3,22 @@
 The issuer and the threads own it strictly in turn, through a channel: the issuer claims it, issues and finishes by a
 commit; the threads wait, use it and release it. Every wait follows its signal in the program's own order, so no
 deadlock can arise. Where control flow needs one side to go twice running, the other takes an empty turn.
+
+>>> from tests.passes import show
+>>> show("hand_over", '''
+... T.gemm(a, b, acc, clear_accum=True)
+... T.copy(acc, C[bx * 64, 0])
+... ''', target="sm_100a", rows=128)
+  bx = block_x
++ ByIssuer:
++   claim acc_tmem
+    tcgen05 acc_tmem = a @ b
++   finish acc_tmem
++ wait acc_tmem
+  TmemMove(acc_tmem, acc, <16x256b>, is_last=True)
++ advance acc_tmem
++ release acc_tmem
+  parallel C[bx * 64 + i, j] = acc[i, j]
 """
 
 from __future__ import annotations

@@ -2,6 +2,18 @@
 
 If a loop never changes such an operand, ptxas may take it for dead after the trip's wait, and give its registers to
 other values. A use after the loop keeps it.
+
+>>> from tests.passes import show
+>>> show("keep_operands_alive", '''
+... for k in T.serial(8):
+...     T.gemm(p, b, s, clear_accum=True)
+...     T.copy(s, acc)
+... ''')
+  for k in range(8):
+    wgmma s = p @ b
+    wait for gemm, leaving 0
+    parallel acc[i, j] = s[i, j]
++ KeepAlive(p)
 """
 
 from __future__ import annotations

@@ -2,6 +2,25 @@
 
 Legal where a load's address, and all that decides whether its channel moves, ignore one block index. If the grid is odd
 that way, the spare block repeats its partner's work, which must then be harmless.
+
+>>> from tests.passes import show
+>>> show("form_clusters", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[0, k * 64], a)
+...     T.gemm(a, a, acc)
+... ''', grid=2, multicast=True)
+  for k in range(8):
+    acquire a
+-   tma A to a
++   tma A to a, half for both blocks
+    commit a
+    wait a
+    wgmma acc += a @ a, from 0 if k == 0
+    if 0 < k:
+      release a
+    advance a
+  release a
 """
 
 from __future__ import annotations

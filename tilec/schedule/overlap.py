@@ -1,4 +1,20 @@
-"""Keeps the tensor cores busy during a loop's elementwise work. These come last, and change no dependence."""
+"""Keeps the tensor cores busy during a loop's elementwise work. These come last, and change no dependence.
+
+>>> from tests.passes import show
+>>> show("take_turns", '''
+... for k in T.serial(8):
+...     T.gemm(a, b, s, clear_accum=True)
+...     T.copy(s, p)
+... ''', threads=256, rows=128, take_turns=True, hold_operands=False)
++ Turn('start')
+  for k in range(8):
++   Turn('take')
+    wgmma s = a @ b
++   Turn('pass')
+    wait for gemm, leaving 0
+    parallel p[i, j] = float16(s[i, j])
++ Turn('end')
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,32 @@
 
 A load may start early if its tile carries nothing between trips, and nothing that it reads, or that decides its address
 or whether it runs, changes in the loop: by a store, or at an acquire.
+
+>>> from tests.passes import show
+>>> show("prefetch_loads", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[bx * 64, k * 64], a)
+...     T.gemm(a, a, acc)
+... ''', target="sm_80")
+  parallel acc[i, j] = 0.0
++ wait for cp_async, leaving 2
++ Barrier()
++ for warm_up in range(1):
++   Prefetch:
++     k_ahead = warm_up
++     async a[k_ahead % 2, i, j] = A[bx * 64 + i, k_ahead * 64 + j]
++   Commit()
+  for k in range(8):
+-   parallel a[i, j] = A[bx * 64 + i, k * 64 + j]
++   wait for cp_async, leaving 0
++   Barrier()
++   Prefetch:
++     if k + 1 < 8:
++       k_ahead = k + 1
++       async a[k_ahead % 2, i, j] = A[bx * 64 + i, k_ahead * 64 + j]
++   Commit()
+    mma acc += a @ a
 """
 
 from __future__ import annotations

@@ -2,6 +2,29 @@
 
 Pieces that lie above the end go by TMA. The lanes copy the one that it cuts, from the same buffer. Legal where warp
 stores are, if the result is stored once, and its unwanted rows can be computed without harm.
+
+>>> from tests.passes import show
+>>> show("store_ragged_rows", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[bx * 64, k * 64], a)
+...     T.gemm(a, a, acc)
+... for i, j in T.Parallel(64, 64):
+...     if i < n:
+...         C[i, j] = acc[i, j]
+... ''')
+  for k in range(8):
+    acquire a
+    tma A to a
+    commit a
+    wait a
+    wgmma acc += a @ a, from 0 if k == 0
+    advance a
+    release a
+- parallel if i < n: C[i, j] = acc[i, j]
++ parallel C_tile[i, j] = acc[i, j]
++ warp store
++ warp store
 """
 
 from __future__ import annotations

@@ -1,6 +1,26 @@
 """Moves the release of a stage down its block, to where it costs no wait or fence of its own.
 
 It never passes a wait for a stage, so the producer cannot be starved of one that it needs first.
+
+>>> from tests.passes import show
+>>> show("sink_releases", '''
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[k * 64, 0], a)
+...     T.gemm(a, a, s, clear_accum=True)
+...     T.clear(b)
+...     T.copy(s, acc)
+... ''')
+  for k in range(8):
+    acquire a
+    tma A to a
+    commit a
+    wait a
+    wgmma s = a @ a
+    advance a
++   parallel b[i, j] = 0.0
+    release a
+-   parallel b[i, j] = 0.0
+    parallel acc[i, j] = s[i, j]
 """
 
 from __future__ import annotations

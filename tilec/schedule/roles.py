@@ -1,4 +1,26 @@
-"""Splits a kernel into its producer, its issuer and its consumers. Each keeps the control flow and scalars it needs."""
+"""Splits a kernel into its producer, its issuer and its consumers. Each keeps the control flow and scalars it needs.
+
+>>> from tests.passes import show
+>>> show("split_roles", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[bx * 64, k * 64], a)
+...     T.gemm(a, a, acc)
+... ''')
++ producer:
+    for k in range(8):
+      acquire a
+      tma A to a
+      commit a
++ consumer:
++   for k in range(8):
+      wait a
+      wgmma acc += a @ a, from 0 if k == 0
+      if 0 < k:
+        release a
+      advance a
+    release a
+"""
 
 from __future__ import annotations
 

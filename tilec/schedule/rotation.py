@@ -3,6 +3,49 @@
 Rotation moves the last GEMM, with all that touches its accumulator, beside the rest of the next trip. It is legal if
 those statements can be moved to the end of their own trip: the rotated loop then has the serial order, which is
 list-scheduled under its dependences. Where the loop holds only GEMMs, it is enough to free each stage a trip late.
+
+>>> from tests.passes import show
+>>> show("rotate_loops", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[k * 64, 0], a)
+...     T.gemm(a, a, s, clear_accum=True)
+...     T.copy(s, p)
+...     T.copy(B[k * 64, 0], b)
+...     T.gemm(p, b, acc)
+... ''')
+- for k in range(8):
+  acquire a
+  tma A to a
+  commit a
+  wait a
+  wgmma s = a @ a
+  advance a
+  release a
+  parallel p[i, j] = float16(s[i, j])
++ for k in range(7):
+    acquire b
+    tma B to b
+    commit b
+    wait b
+    wgmma acc += p @ b, from 0 if k == 0
++   acquire a
++   tma A to a
++   commit a
++   wait a
++   wgmma s = a @ a
+    advance b
+    release b
++   advance a
++   release a
++   parallel p[i, j] = float16(s[i, j])
++ acquire b
++ tma B to b
++ commit b
++ wait b
++ wgmma acc += p @ b
++ advance b
++ release b
 """
 
 from __future__ import annotations

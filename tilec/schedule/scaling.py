@@ -1,4 +1,19 @@
-"""Skips the scaling of a large fragment in a warp whose factors are all exactly 1, which changes no value."""
+"""Skips the scaling of a large fragment in a warp whose factors are all exactly 1, which changes no value.
+
+>>> from tests.passes import show
+>>> show("skip_unit_scaling", '''
+... T.gemm(a, b, acc, clear_accum=True)
+... for k in T.serial(8):
+...     for i, j in T.Parallel(64, 64):
+...         acc[i, j] *= row[i]
+... ''', skip_ones=True)
+  wgmma acc = a @ b
+  wait for gemm, leaving 0
+  for k in range(8):
++   all_one = Collective('all', (4294967295, row[0] == 1.0 and row[1] == 1.0))
++   if all_one == 0:
+      parallel acc[i, j] = acc[i, j] * row[i]
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,15 @@
 """Stores shared tiles to global memory by TMA.
 
 Legal where nothing but such stores touches the tensor, since they are not ordered with the threads' own accesses.
+
+>>> from tests.passes import show
+>>> show("store_by_tma", '''
+... T.clear(a)
+... T.copy(a, A[0, 0])
+... ''')
+  parallel a[i, j] = 0.0
+- parallel A[i, j] = a[i, j]
++ tma a to A
 """
 
 from __future__ import annotations

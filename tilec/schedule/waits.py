@@ -1,4 +1,17 @@
-"""Waits for asynchronous work as late as possible, and for no more of it than the next statement needs."""
+"""Waits for asynchronous work as late as possible, and for no more of it than the next statement needs.
+
+>>> from tests.passes import show
+>>> show("insert_waits", '''
+... T.gemm(a, b, s, clear_accum=True)
+... T.gemm(a, b, acc, clear_accum=True)
+... T.copy(s, p)
+... ''')
+  wgmma s = a @ b
+  wgmma acc = a @ b
++ wait for gemm, leaving 1
+  parallel p[i, j] = float16(s[i, j])
++ wait for gemm, leaving 0
+"""
 
 from __future__ import annotations
 

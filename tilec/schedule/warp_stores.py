@@ -3,6 +3,27 @@
 No warp waits for another, and a staging tile that the result only passes through is not needed at all. Legal where
 TMA can store the box, and no other statement touches the tensor. An atomic sum of such a result goes the same way, if
 nothing can tell when it lands.
+
+>>> from tests.passes import show
+>>> show("store_by_warps", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[bx * 64, k * 64], a)
+...     T.gemm(a, a, acc)
+... T.copy(acc, C[bx * 64, 0])
+... ''')
+  for k in range(8):
+    acquire a
+    tma A to a
+    commit a
+    wait a
+    wgmma acc += a @ a, from 0 if k == 0
+    advance a
+    release a
+- parallel C[bx * 64 + i, j] = acc[i, j]
++ parallel C_tile[i, j] = acc[i, j]
++ warp store
++ warp store
 """
 
 from __future__ import annotations

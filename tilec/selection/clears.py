@@ -1,4 +1,16 @@
-"""Lets wgmma or tcgen05 start its accumulator afresh, in place of a loop that sets it first."""
+"""Lets wgmma or tcgen05 start its accumulator afresh, in place of a loop that sets it first.
+
+>>> from tests.passes import show
+>>> show("fold_clears", '''
+... T.clear(acc)
+... for k in T.serial(8):
+...     T.gemm(a, b, acc)
+... ''')
+- parallel acc[i, j] = 0.0
+  for k in range(8):
+-   wgmma acc += a @ b
++   wgmma acc += a @ b, from 0 if k == 0
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Gives each GEMM the best instruction that its operands allow, and divides its accumulator among the warps."""
+"""Gives each GEMM the best instruction that its operands allow, and divides its accumulator among the warps.
+
+>>> from tests.passes import show
+>>> show("select_gemms", "T.gemm(a, b, acc, clear_accum=True)")
+- gemm acc = a @ b
++ wgmma acc = a @ b
+"""
 
 from __future__ import annotations
 

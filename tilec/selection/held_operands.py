@@ -1,6 +1,18 @@
 """Keeps in registers a wgmma's left operand that a loop never changes.
 
 The loop then reads less shared memory, and the tile is free for the next block's load as soon as it is copied.
+
+>>> from tests.passes import show
+>>> show("hold_operands", '''
+... for k in T.serial(8):
+...     T.copy(B[k * 64, 0], b)
+...     T.gemm(a, b, s, clear_accum=True)
+... ''')
++ parallel a_held[i, j] = a[i, j]
+  for k in range(8):
+    parallel b[i, j] = B[k * 64 + i, j]
+-   wgmma s = a @ b
++   wgmma s = a_held @ b
 """
 
 from __future__ import annotations
