@@ -12,8 +12,8 @@ import tilec
 PACKAGE = Path(tilec.__file__).parent
 # A room may import only from the rooms before it.
 ROOMS = [
-    "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "interpreter", "frontend", "language",
-    "analysis", "passes", "selection", "inference", "schedule", "backends", "intrinsics",
+    "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "analysis", "interpreter", "frontend",
+    "language", "passes", "selection", "inference", "schedule", "backends", "intrinsics",
     "compiler", "toolchain", "sim", "explain", "runtime",
     "profiler", "autotuner", "measuring", "comparing", "ops", "compat", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip

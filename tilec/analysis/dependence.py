@@ -21,13 +21,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilec.analysis.effects import Effects
+from tilec.analysis.slicing import needs
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.effects import Effects
 from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WgmmaAtom
 from tilec.ir.expr import Var
 from tilec.ir.scheduled import ChannelOp, TensorCopy
-from tilec.ir.slicing import needs
 from tilec.ir.stmt import Assert, Collective, Extern, Gemm, Print, Stmt, walk
 from tilec.ir.tmem import Tcgen05Atom
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec.analysis.uniformity import Taint
 from tilec.autotuner.model.estimates import variables_of
 from tilec.autotuner.names import unknown_name
 from tilec.autotuner.recipes import Recipe
@@ -23,7 +24,6 @@ from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
 from tilec.ir.program import Program
-from tilec.ir.taint import Taint
 from tilec.runtime import timing
 from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_torch, is_traced
 from tilec.runtime.compare import Tolerance, bits_of

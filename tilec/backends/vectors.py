@@ -8,6 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tilec.analysis.effects import Effects
+from tilec.analysis.moves import move_of
+from tilec.analysis.slicing import escapes
 from tilec.backends import library
 from tilec.backends.addresses import is_inside
 from tilec.backends.atomics import vector_add
@@ -17,7 +20,6 @@ from tilec.backends.state import Site, unrolled
 from tilec.dtypes import float32
 from tilec.errors import Loc
 from tilec.ir.buffer import Buffer
-from tilec.ir.effects import Effects
 from tilec.ir.expr import (
     TRUE,
     Expr,
@@ -36,7 +38,6 @@ from tilec.ir.expr import (
     op,
     terms_of,
 )
-from tilec.ir.slicing import escapes
 from tilec.ir.stmt import (
     Atomic,
     Block,
@@ -51,7 +52,7 @@ from tilec.ir.stmt import (
     substitute,
     walk,
 )
-from tilec.selection.copies import SMALLEST_CP_ASYNC, has_plain_edges, move_of
+from tilec.selection.copies import SMALLEST_CP_ASYNC, has_plain_edges
 
 WIDEST = 16  # iterations
 

@@ -22,7 +22,7 @@ from tilec.ir.printer import format_expr
 from tilec.ir.stmt import touched
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
-from tilec.schedule.storage import channels_of
+from tilec.schedule.memory.shared import channels_of
 from tilec.toolchain.nvcc import Binary
 from tilec.toolchain.report import Usage
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
+from tilec.analysis.moves import move_of, only_store
 from tilec.backends import library
 from tilec.explain.facts import Operation
 from tilec.explain.opcodes import assembly_of, calls_in, shorten
@@ -13,7 +14,6 @@ from tilec.ir.expr import Const, Load, is_op
 from tilec.ir.scheduled import Instruction, TensorCopy
 from tilec.ir.stmt import Block, Collective, Gemm, Parallel, Reduce, Stmt, accesses, walk
 from tilec.ir.tmem import TmemMove
-from tilec.selection.copies import move_of, only_store
 
 _PRODUCT = re.compile(r"(mma|wgmma\.mma_async|tcgen05\.mma)\b")
 _MOVE = re.compile(r"(cp\.async\.(c[ag]|bulk\.tensor)|cp\.reduce|ldmatrix|stmatrix|tcgen05\.(ld|st|cp)|red|atom)\b")

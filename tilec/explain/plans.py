@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tilec.hardware.targets import WARP
 from tilec.ir.scheduled import Channel
-from tilec.schedule.block_order import LongestFirst, Panels
+from tilec.schedule.grid.order import LongestFirst, Panels
 from tilec.schedule.plan import Drain, Loop, Plan, Role, Work
 
 _DEALING = {

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilec.analysis.slicing import needs
 from tilec.dtypes import int32, uint64
 from tilec.errors import ProgramError
 from tilec.frontend.buffers import Element, Tile
@@ -20,7 +21,6 @@ from tilec.ir.buffer import flatten
 from tilec.ir.expr import Expr, Load, as_int, eq, op
 from tilec.ir.program import Mbarriers, RoleRegisters
 from tilec.ir.scheduled import ProxyFence
-from tilec.ir.slicing import needs
 from tilec.ir.stmt import Block, Let, Parallel, Stmt, transform, walk, written
 from tilec.layout.shared import SharedLayout
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilec.ir.slicing import may_wait
+from tilec.analysis.slicing import may_wait
 from tilec.ir.stmt import Atomic, Block, Extern, Stmt, accesses, replace_statements, walk, walk_paths
 
 # The words of CUDA and PTX with which a function can fence, poll or signal. `asm volatile (` is none of them.

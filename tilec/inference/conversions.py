@@ -19,12 +19,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tilec.analysis.effects import Effects
+from tilec.analysis.moves import only_store
 from tilec.inference.shuffles import shuffled_copy
 from tilec.inference.uses import fragment_uses, registers_used
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
-from tilec.ir.effects import Effects
 from tilec.ir.explicit import ATOMS, WaitGroups
 from tilec.ir.expr import Expr, Load, Var, all_of, as_int, le, lt
 from tilec.ir.stmt import (
@@ -45,7 +46,6 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.selection.copies import only_store
 
 
 def convert_clashes(body: Block, context: Context) -> Block:

@@ -6,6 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, field, replace
 
+from tilec.analysis.moves import move_of
 from tilec.inference.transfer import fragment_layout_from, loop_layout_from
 from tilec.inference.uses import Use, fragment_uses, registers_used
 from tilec.ir.buffer import Buffer
@@ -13,7 +14,6 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Load
 from tilec.ir.stmt import Block, Parallel, Reduce, accesses, replace_statements, touched
 from tilec.layout.fragment import FragmentLayout, coalesced
-from tilec.selection.copies import move_of
 
 
 @dataclass(eq=False)

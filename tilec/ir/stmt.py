@@ -54,7 +54,7 @@ class Stmt:
 
     @property
     def acquires(self) -> bool:
-        """Whether what follows may see new stores by threads other than those that run it. See `ir.effects`."""
+        """Whether what follows may see new stores by threads other than those that run it. See `analysis.effects`."""
         return False
 
     @property

@@ -112,7 +112,9 @@ class _Scope:
                 kept = [n for dim, n in enumerate(extents) if n != 1 and (dim != stmt.dim or kind == "Scan")]
                 fits = kept == [n for n in stmt.dst.extents if n != 1]
                 # A reduction that spans warps keeps a row of results for each, until they are combined.
-                fits = fits or (self.has_layouts and kind == "Reduce" and kept == [n for n in stmt.dst.extents[1:] if n != 1])
+                fits = fits or (
+                    self.has_layouts and kind == "Reduce" and kept == [n for n in stmt.dst.extents[1:] if n != 1]
+                )
                 self.require(fits, f"a {kind} of {extents} along {stmt.dim} does not give {stmt.dst.extents}")
 
     def gemm(self, gemm: ir.Gemm) -> None:
@@ -164,7 +166,8 @@ class _Scope:
 
     def buffer(self, buffer: Buffer) -> None:
         name, root = f"`{buffer.name}`", buffer.root
-        if self.has_layouts and (buffer.scope, root.scope) == ("local", "fragment"):  # one thread's registers of it
+        # One thread's registers of a fragment are a view too.
+        if self.has_layouts and (buffer.scope, root.scope) == ("local", "fragment"):
             return
         self.require(root.base is None and root.scope == buffer.scope, f"{name} views a view, or another scope")
         if buffer.scope == "global":

@@ -11,10 +11,10 @@
 
 from __future__ import annotations
 
+from tilec.analysis.uniformity import divergence
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Op, is_op, linear, negate, op, terms_of
 from tilec.ir.stmt import Block, If, Parallel, Stmt, Store, guarded, transform, written
-from tilec.ir.taint import divergence
 
 
 def guard_masks(body: Block, context: Context) -> Block:

@@ -13,11 +13,11 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
+from tilec.analysis.slicing import is_return
+from tilec.analysis.uniformity import Taint
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Expr
-from tilec.ir.slicing import is_return
 from tilec.ir.stmt import Barrier, Block, OnThreads, Stmt, replace_statements, walk
-from tilec.ir.taint import Taint
 
 
 def join_role_barriers(body: Block, divergence: Taint, context: Context) -> Block:

@@ -22,6 +22,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilec.analysis.slicing import escapes, is_return
+from tilec.analysis.uniformity import divergence
 from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
@@ -29,7 +31,6 @@ from tilec.ir.evaluate import evaluate, is_enumerable
 from tilec.ir.explicit import ATOMS, RemoteCopy, TmaCopy, atom_fragments
 from tilec.ir.expr import TRUE, Expr, all_of, conjuncts, negate
 from tilec.ir.scheduled import Instruction
-from tilec.ir.slicing import escapes, is_return
 from tilec.ir.stmt import (
     TILE_OPS,
     Barrier,
@@ -47,7 +48,6 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.ir.taint import divergence
 from tilec.ir.tmem import Issued
 from tilec.layout.fragment import FragmentLayout
 from tilec.passes.role_barriers import join_role_barriers

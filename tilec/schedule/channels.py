@@ -27,14 +27,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tilec.analysis.by_hand import synchronises_by_hand
+from tilec.analysis.effects import acquires_before, releases_after
+from tilec.analysis.moves import tile_load
+from tilec.analysis.uniformity import Taint
+from tilec.analysis.versions import Session, find_sessions
 from tilec.dtypes import int32, uint64
 from tilec.errors import Loc
 from tilec.hardware.targets import MAX_THREADS, WARPGROUP, Feature
 from tilec.ir.buffer import Buffer
-from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
-from tilec.ir.effects import acquires_before, releases_after
 from tilec.ir.expr import as_expr
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy
 from tilec.ir.stmt import (
@@ -48,9 +51,7 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.ir.taint import Taint
-from tilec.schedule.sessions import Session, find_sessions
-from tilec.selection.copies import tensor_copy, tile_load
+from tilec.selection.copies import tensor_copy
 
 
 def form_channels(body: Block, context: Context) -> Block:

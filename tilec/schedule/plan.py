@@ -19,8 +19,8 @@ from tilec.ir.expr import Expr, Var
 from tilec.ir.scheduled import Channel, TensorCopy, Wait
 from tilec.ir.stmt import LOOPS, TILE_OPS, Block, For, Forever, Parallel, Queue, Stmt, walk_paths
 from tilec.ir.tmem import Tcgen05Atom, TmemMove
-from tilec.schedule.block_order import Order
-from tilec.schedule.storage import Storage, channels_of
+from tilec.schedule.grid.order import Order
+from tilec.schedule.memory.shared import Storage, channels_of
 
 RoleName = Literal["consumer", "producer", "issuer"]
 # A block takes one tile; or it is persistent, and takes every n-th or draws each from a counter.

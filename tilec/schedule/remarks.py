@@ -5,13 +5,13 @@ Whether a loop's wgmmas overlap is settled only once its waits are placed, long 
 
 from __future__ import annotations
 
+from tilec.analysis.slicing import escapes
 from tilec.ir.context import Context
 from tilec.ir.scheduled import ChannelOp, SelfOrdered
-from tilec.ir.slicing import escapes
 from tilec.ir.stmt import For, Gemm, If, Parallel, Store, walk, walk_paths, written
+from tilec.schedule.pipelining.prefetch import first_prefetched
 from tilec.schedule.plan import Drain, Loop, Plan
-from tilec.schedule.prefetch import first_prefetched
-from tilec.schedule.warp_stores import suits_warp_stores
+from tilec.schedule.stores.warp import suits_warp_stores
 
 
 def remark_on(plan: Plan, context: Context) -> None:

@@ -24,9 +24,9 @@
 
 from __future__ import annotations
 
+from tilec.analysis.slicing import backward_slice, without_dead_code
 from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import ChannelOp, TensorCopy
-from tilec.ir.slicing import backward_slice, without_dead_code
 from tilec.ir.stmt import Block, Let, Stmt, read, transform, walk
 from tilec.ir.tmem import ByIssuer
 

@@ -8,35 +8,36 @@ from tilec.ir.journal import WHOLE
 from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
 from tilec.ir.stmt import Block, store, touched, walk
 from tilec.ir.tmem import is_tcgen05
-from tilec.schedule.accumulators import move_to_tensor_memory
-from tilec.schedule.barriers import insert_barriers
 from tilec.schedule.channels import form_channels
-from tilec.schedule.early_loads import load_early
-from tilec.schedule.explicit import demands_of, resolve_explicit
-from tilec.schedule.grid import plan_grid
-from tilec.schedule.handovers import choose_issuer, hand_over
-from tilec.schedule.idle_groups import skip_idle_gemms
-from tilec.schedule.joins import skip_joins
-from tilec.schedule.live_operands import keep_operands_alive
-from tilec.schedule.map_updates import update_tensor_maps
-from tilec.schedule.multicast import form_clusters
-from tilec.schedule.overlap import hold_waits, take_turns
+from tilec.schedule.explicit.checks import demands_of, resolve_explicit
+from tilec.schedule.grid.clusters import form_clusters
+from tilec.schedule.grid.work import plan_grid
+from tilec.schedule.memory.pointer_loads import map_pointer_loads
+from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
+from tilec.schedule.memory.shared import Storage, channels_of, completed, plan_storage
+from tilec.schedule.memory.tensor_maps import update_tensor_maps
+from tilec.schedule.memory.tmem import move_to_tensor_memory
+from tilec.schedule.memory.tmem_lifetime import free_tensor_memory
+from tilec.schedule.pipelining.early_loads import load_early
+from tilec.schedule.pipelining.gemms import rotate_loops
+from tilec.schedule.pipelining.ping_pong import take_turns
+from tilec.schedule.pipelining.prefetch import make_loads_asynchronous, prefetch_loads
+from tilec.schedule.pipelining.releases import share_fences, sink_releases
 from tilec.schedule.plan import Plan, Role, Work
-from tilec.schedule.pointer_loads import map_pointer_loads
-from tilec.schedule.prefetch import make_loads_asynchronous, prefetch_loads
-from tilec.schedule.ragged_stores import store_ragged_rows
-from tilec.schedule.registers import plan_registers, two_blocks_fit
-from tilec.schedule.releases import share_fences, sink_releases
+from tilec.schedule.ptxas.hold_waits import hold_waits
+from tilec.schedule.ptxas.live_operands import keep_operands_alive
 from tilec.schedule.remarks import remark_on
 from tilec.schedule.roles import split_issuer, split_roles
-from tilec.schedule.rotation import rotate_loops
-from tilec.schedule.scaling import skip_unit_scaling
-from tilec.schedule.storage import Storage, channels_of, completed, plan_storage
-from tilec.schedule.stores import hint_streaming_stores, store_by_tma
-from tilec.schedule.tmem_lifetime import free_tensor_memory
-from tilec.schedule.tmem_order import order_tensor_memory
-from tilec.schedule.waits import insert_waits
-from tilec.schedule.warp_stores import store_by_warps
+from tilec.schedule.skipping.idle_gemms import skip_idle_gemms
+from tilec.schedule.skipping.lane_reduce import skip_joins
+from tilec.schedule.skipping.unit_scaling import skip_unit_scaling
+from tilec.schedule.stores.ragged import store_ragged_rows
+from tilec.schedule.stores.tma import hint_streaming_stores, store_by_tma
+from tilec.schedule.stores.warp import store_by_warps
+from tilec.schedule.sync.barriers import insert_barriers
+from tilec.schedule.sync.handoffs import choose_issuer, hand_over
+from tilec.schedule.sync.tmem_fences import order_tensor_memory
+from tilec.schedule.sync.waits import insert_waits
 
 # These see one program in which both roles' statements stand in their serial order.
 BEFORE_ROLES = (

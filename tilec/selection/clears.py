@@ -16,13 +16,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.effects import Effects
+from tilec.analysis.moves import only_store
+from tilec.analysis.slicing import escapes
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.effects import Effects
 from tilec.ir.expr import FALSE, TRUE, Const, Expr, eq, is_op, lt, select
-from tilec.ir.slicing import escapes
 from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read, touched, walk
-from tilec.selection.copies import only_store
 
 
 def fold_clears(body: Block, context: Context) -> Block:

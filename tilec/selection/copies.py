@@ -1,86 +1,28 @@
-"""Recognises the parallel loops that only copy, and which of them TMA or cp.async can do."""
+"""Says which of the loops that only copy TMA or cp.async can do."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import partial
 
+from tilec.analysis.moves import is_zero_bits, move_of, tile_load
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
-from tilec.ir.expr import TRUE, Const, Expr, Load, Var, as_int, is_op, linear, negate, select, terms_of
+from tilec.ir.expr import TRUE, Expr, Load, Var, as_int, linear, terms_of
 from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import TensorCopy
-from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store, walk, written
+from tilec.ir.stmt import Parallel, walk
 from tilec.layout.shared import SharedLayout
 
 SMALLEST_CP_ASYNC = 4  # bytes
 MOST_BOXES = 64  # instructions for one copy
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
-    """What each iteration of a copy does: `dst` gets `src`, or zero bits where `condition` fails."""
-
-    dst: Load
-    src: Load
-    condition: Expr
-
-
-def only_store(body: Block) -> Store | None:
-    """A body as the one unconditional store that it amounts to."""
-    *bindings, last = body or (None,)
-    if not all(isinstance(stmt, Let) for stmt in bindings) or (bindings and _reads_back(body)):
-        return None
-    if isinstance(last, If):
-        then, otherwise = only_store(last.then), only_store(last.otherwise)
-        if then and otherwise and then.place == otherwise.place:
-            last = Store(then.place, select(last.condition, then.value, otherwise.value), loc=last.loc)
-    if not isinstance(last, Store):
-        return None
-    for binding in reversed(bindings):
-        assert isinstance(binding, Let)
-        last = last.map_operands(partial(Expr.substitute, values={binding.var: binding.value}))
-        if last.value.size > 1000:
-            return None
-    return last
-
-
-def _reads_back(body: Block) -> bool:
-    changed = written(body)
-    return any(a.buffer.root in changed and a.mode == "read" for stmt in body for a in stmt.accesses())
-
-
-def move_of(body: Block) -> Move | None:
-    stmt = only_store(body)
-    if stmt is None:
-        return None
-    value: Expr = stmt.value
-    condition: Expr = TRUE
-    if is_op(value, "select"):
-        test, if_true, if_false = value.args
-        if not (_is_zero(if_true) or _is_zero(if_false)):
-            return None
-        value, condition = (if_true, test) if _is_zero(if_false) else (if_false, negate(test))
-    return Move(stmt.place, value, condition) if isinstance(value, Load) else None
-
-
-def _is_zero(value: Expr) -> bool:
-    return isinstance(value, Const) and value.value == 0 and math.copysign(1, value.value) > 0
-
-
-def tile_load(stmt: Stmt) -> Move | None:
-    """The move of a loop that copies from global to shared memory."""
-    move = move_of(stmt.body) if isinstance(stmt, Parallel) else None
-    return move if move and (move.src.buffer.scope, move.dst.buffer.scope) == ("global", "shared") else None
-
-
 def has_plain_edges(tensor: Load, context: Context) -> bool:
     """Whether what lies outside the tensor reads as zero, as the copy engines make it."""
     safe = context.kernel.safe_values.get(tensor.buffer)
-    return safe is None or _is_zero(safe)
+    return safe is None or is_zero_bits(safe)
 
 
 def cp_async_obstacle(loop: Parallel, context: Context) -> str | None:
@@ -146,7 +88,7 @@ def _map_obstacle(tensor: Buffer, by_hand: bool, context: Context) -> str | None
     if tensor.root.address is None:
         return None
     if not by_hand:
-        is_mapped = context.memory(tensor) is not None  # see schedule.pointer_loads
+        is_mapped = context.memory(tensor) is not None  # see schedule.memory.pointer_loads
         return None if is_mapped else f"`{tensor.name}` is made from a pointer, and has no tensor map"
     if any(isinstance(stmt, MapUpdate) and stmt.tensor is tensor for stmt in walk(context.kernel.body)):
         return None

@@ -19,11 +19,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.effects import Effects
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
-from tilec.ir.effects import Effects
 from tilec.ir.scheduled import Instruction
 from tilec.ir.stmt import Block, For, Gemm, Stmt, copy, touched, walk
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.by_hand import synchronises_by_hand
+from tilec.analysis.uniformity import divergence
 from tilec.dtypes import uint8
 from tilec.hardware import tcgen05, tmem
 from tilec.hardware.targets import WARPGROUP
 from tilec.hardware.tcgen05 import Form
 from tilec.ir.buffer import Buffer
-from tilec.ir.by_hand import synchronises_by_hand
 from tilec.ir.context import Context, Threads
 from tilec.ir.stmt import Block, Gemm, GemmPlan
-from tilec.ir.taint import divergence
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.tmem import TmemLayout
 from tilec.selection.panels import shared_operands, usable_panels

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from tilec.analysis.moves import only_store
 from tilec.dtypes import int32
 from tilec.errors import ProgramError
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import ZERO, Expr, Load, as_int, cast, linear, terms_of
 from tilec.ir.stmt import Jump, Parallel, Store, reads_of, walk, written
-from tilec.selection.copies import only_store
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilec.analysis.uniformity import Taint, divergence
 from tilec.errors import Loc, ProgramError
 from tilec.hardware import tmem
 from tilec.hardware.targets import WARP, WARPGROUP
@@ -31,7 +32,6 @@ from tilec.ir.stmt import (
     touched,
     transform,
 )
-from tilec.ir.taint import Taint, divergence
 from tilec.ir.tmem import TmemMove, uses_tensor_memory
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.tmem import CELL, LANES, QUARTER

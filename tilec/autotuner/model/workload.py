@@ -17,9 +17,9 @@ from tilec.hardware.tmem import COLUMNS
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.stmt import Block, For, Gemm, OnThreads, Stmt, walk
-from tilec.schedule.block_order import DEFAULT_PANEL
+from tilec.schedule.grid.order import DEFAULT_PANEL
+from tilec.schedule.memory.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
 from tilec.schedule.plan import Plan
-from tilec.schedule.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
 
 _L2_KEPT = 0.4  # the share of L2 that keeps a tensor from one wave to the next
 

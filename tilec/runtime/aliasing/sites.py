@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from tilec.analysis.uniformity import divergence
 from tilec.errors import Loc
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.explicit import DependentLaunch, GridBarrier, TmaCopy
@@ -27,7 +28,6 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.ir.taint import divergence
 
 _LARGEST_VALUE = 400  # nodes; a name for a larger one stays unknown
 Values = dict[Var | Buffer, Expr]  # of the names, and of a thread's integer variables

@@ -1,0 +1,97 @@
+"""Finds the stretches in which a shared tile holds one value: from the copies that fill it to its last reader.
+
+If every access lies in such a session, nothing flows from one to the next, and each may have storage of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilec.analysis.moves import only_store
+from tilec.analysis.slicing import escapes
+from tilec.ir.buffer import Buffer
+from tilec.ir.evaluate import evaluate_indices, grid, is_enumerable
+from tilec.ir.stmt import Block, For, Parallel, Stmt, accesses, read, touched, walk, written
+from tilec.layout.fragment import flat_index
+
+
+@dataclass(eq=False)
+class Session:
+    tile: Buffer
+    block: Block
+    parents: tuple[Stmt, ...]
+    filled: NDArray[np.bool_]
+    fills: list[Parallel] = field(default_factory=list)
+    users: list[Stmt] = field(default_factory=list)  # statements of `block`
+
+    @property
+    def loop(self) -> For | None:
+        """The innermost loop around it that asks for stages."""
+        return next((p for p in reversed(self.parents) if isinstance(p, For) and p.stages), None)
+
+    @property
+    def can_be_left(self) -> bool:
+        last = (self.users or self.fills)[-1]
+        return escapes(self.block[self.block.index(self.fills[0]) : self.block.index(last) + 1])
+
+
+class _Carried(Exception):
+    """The statement that may see a value from another session."""
+
+
+def find_sessions(tile: Buffer, body: Block) -> list[Session] | str:
+    """The tile's sessions, or why it has none."""
+    if any(access.buffer.base is tile for access in accesses(body)):
+        return f"`{tile.name}` is also accessed through a view"
+    sessions: list[Session] = []
+    try:
+        if stray := _scan(tile, body, (), sessions):
+            raise _Carried(stray)
+        for session in sessions:
+            # What a partial fill leaves must be undefined, and not the work of another statement.
+            if not session.filled.all() and (len(sessions) > 1 or tile in written(session.users)):
+                raise _Carried(session.fills[0])
+    except _Carried as carried:
+        users = (stmt for stmt in walk(carried.args[:1]) if any(a.buffer is tile for a in stmt.accesses()))
+        return f"line {next(users).loc.line} may see what an earlier trip left in `{tile.name}`"
+    return sessions
+
+
+def _scan(tile: Buffer, block: Block, parents: tuple[Stmt, ...], sessions: list[Session]) -> Stmt | None:
+    """Returns a statement that accesses the tile outside this block's sessions, if there is one."""
+    current, stray = None, None
+    for stmt in (stmt for stmt in block if tile in touched([stmt])):
+        if isinstance(stmt, Parallel) and (part := filled_part(stmt, tile)) is not None:
+            if current is None or current.users or (current.filled & part).any():
+                sessions.append(current := Session(tile, block, parents, np.zeros(tile.size, bool)))
+            current.filled |= part
+            current.fills.append(stmt)
+            continue
+        count = len(sessions)
+        strays = [stmt] if any(access.buffer is tile for access in stmt.accesses()) else []
+        strays += filter(None, [_scan(tile, inner, (*parents, stmt), sessions) for inner in stmt.blocks])
+        if len(sessions) > count:
+            if strays:
+                raise _Carried(strays[0])
+            current = None
+        elif current is None:
+            stray = stray or strays[0]
+        else:
+            current.users.append(stmt)
+    return stray
+
+
+def filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:
+    stmt = only_store(loop.body)
+    if stmt is None or stmt.place.buffer is not tile or tile in read([loop]):
+        return None
+    if stmt.place.args == loop.vars and loop.shape == tile.extents:
+        return np.ones(tile.size, bool)
+    if not all(is_enumerable(index, loop.vars) for index in stmt.place.args):
+        return None
+    part = np.zeros(tile.size + 1, bool)
+    part[flat_index(evaluate_indices(stmt.place.args, grid(loop.vars, loop.shape), loop.shape), tile.extents)] = True
+    return part[:-1]

@@ -1,0 +1,1 @@
+"""The parts of the schedule that a program takes over."""

@@ -1,0 +1,1 @@
+"""How the program's grid is dealt to the blocks of a launch."""

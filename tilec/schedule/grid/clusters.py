@@ -1,0 +1,177 @@
+"""Pairs neighbouring blocks into clusters, in which each loads half of a tile that both need.
+
+Legal where a load's address, and all that decides whether its channel moves, ignore one block index. If the grid is odd
+that way, the spare block repeats its partner's work, which must then be harmless.
+
+>>> from tests.passes import show
+>>> show("form_clusters", '''
+... T.clear(acc)
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[0, k * 64], a)
+...     T.gemm(a, a, acc)
+... ''', grid=2, multicast=True)
+  for k in range(8):
+    acquire a
+-   tma A to a
++   tma A to a, half for both blocks
+    commit a
+    wait a
+    wgmma acc += a @ a, from 0 if k == 0
+    if 0 < k:
+      release a
+    advance a
+  release a
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tilec.analysis.by_hand import waits_for_other_blocks
+from tilec.analysis.uniformity import Taint
+from tilec.hardware import tma
+from tilec.hardware.targets import Feature
+from tilec.ir.buffer import Region
+from tilec.ir.context import Context
+from tilec.ir.expr import Expr, Var, as_expr
+from tilec.ir.scheduled import ChannelOp, TensorCopy
+from tilec.ir.stmt import (
+    LOOPS,
+    Atomic,
+    Block,
+    Extern,
+    For,
+    Gemm,
+    Print,
+    Store,
+    read,
+    replace_statements,
+    walk,
+    walk_paths,
+    written,
+)
+from tilec.layout.shared import LINE
+from tilec.schedule.channels import with_channel
+
+BLOCKS = 2
+BUSY_FLOPS_A_BYTE = 80  # a loop that computes more than this for each byte loaded does not wait for L2
+LEAST_SAVING = 0.15  # of the bytes loaded
+# A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few trips.
+STARVED_FLOPS_A_BYTE = 48
+FEW_TRIPS = 32
+_NOTHING_SHARED = "no load ignores one of the block's indices; give blocks that share a tile an axis of their own"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    axis: int
+    rank: Var
+
+
+def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]:
+    loads = {stmt: parents for stmt, parents in walk_paths(body) if isinstance(stmt, TensorCopy) and stmt.channel}
+    looped = {
+        load: loops[-1] for load, parents in loads.items() if (loops := [p for p in parents if isinstance(p, For)])
+    }
+    if not looped:
+        return body, None
+    rank = Var.counter("rank", BLOCKS)
+    choices = {axis: _halves(body, list(looped), axis, rank, context) for axis in range(3)}
+    axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
+    halves, loop = choices[axis], next(iter(looped.values()))
+    obstacle = _padding_obstacle(body, axis, context) if halves else _NOTHING_SHARED
+    obstacle = waits_for_other_blocks(context) or obstacle
+    if not context.target.has(Feature.FAST_MULTICAST):
+        obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
+    names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))
+    benefit = f"pairs of blocks along {'xyz'[axis]} each load half of {names} for both"
+    if not context.decide("multicast", loop.loc, benefit, obstacle, _doubt(looped, list(halves), axis, context)):
+        return body, None
+    body = replace_statements(body, {load: [half] for load, half in halves.items()})
+    for channel in dict.fromkeys(load.channel for load in halves if load.channel):
+        body = with_channel(body, channel, replace(channel, blocks=BLOCKS))
+    return body, Cluster(axis, rank)
+
+
+def _halves(
+    body: Block, loads: list[TensorCopy], axis: int, rank: Var, context: Context
+) -> dict[TensorCopy, TensorCopy]:
+    if context.kernel.grid[axis].hi < BLOCKS:
+        return {}
+    taint = Taint(body, [context.kernel.block[axis]], lambda buffer: False)
+    out_of_step = {
+        s.channel for s in walk(body) if isinstance(s, ChannelOp) and s.kind == "acquire" and taint.controls(s)
+    }
+    shared = [load for load in loads if load.channel not in out_of_step and not taint.in_operands(load)]
+    return {load: half for load in shared if (half := _half(load, rank, context))}
+
+
+def _half(load: TensorCopy, rank: Var, context: Context) -> TensorCopy | None:
+    outer, inner = load.pairs[0]
+    inner += len(load.tile.extents) - 1 - load.pairs[-1][1]
+    rows = load.tensor.extents[outer] // BLOCKS
+    if len(load.pairs) < 2 or load.tensor.extents[outer] % BLOCKS or load.tensor.buffer.root.address is not None:
+        return None
+    box = math.gcd(rows, load.box[0])
+
+    def part(region: Region, dim: int, shift: Expr) -> Region:
+        start = tuple(at + shift if d == dim else at for d, at in enumerate(region.start))
+        return Region(region.buffer, start, tuple(rows if d == dim else n for d, n in enumerate(region.extents)))
+
+    layout = context.tiles[load.tile.buffer]
+    corner = layout.offset(part(load.tile, inner, Var.counter("box", BLOCKS * rows // box) * box).start, swizzled=False)
+    if corner.multiple * layout.itemsize % tma.SHARED_ALIGNMENT:
+        return None
+    tensor, tile = part(load.tensor, outer, rank * rows), part(load.tile, inner, rank * rows)
+    return replace(load, tensor=tensor, tile=tile, box=(box, *load.box[1:]), multicast=as_expr((1 << BLOCKS) - 1))
+
+
+def _padding_obstacle(body: Block, axis: int, context: Context) -> str | None:
+    if context.options.max_sms is not None and context.options.max_sms < BLOCKS:
+        return "max_sms leaves no room for a cluster"
+    if context.kernel.grid[axis].multiple % BLOCKS == 0:
+        return None
+    stored = {context.memory(buffer) for buffer in written(body) if buffer.scope == "global"}
+    reads_own_results = any(context.memory(buffer) in stored for buffer in read(body) if buffer.scope == "global")
+    reads_own_results |= bool(context.mapped) and None in stored
+    if (
+        reads_own_results
+        or _may_store_twice(context)
+        or any(isinstance(stmt, Atomic | Print | Extern) for stmt in walk(body))
+    ):
+        return f"the grid may be odd along {'xyz'[axis]}, and a block's work cannot be done twice"
+    return None
+
+
+def _may_store_twice(context: Context) -> bool:
+    """Two blocks that both did so would store different values to one place, in no order."""
+    stores = [
+        (context.memory(stmt.place.buffer), any(isinstance(parent, LOOPS) for parent in parents))
+        for stmt, parents in walk_paths(context.kernel.body)
+        if isinstance(stmt, Store) and stmt.place.buffer.scope == "global"
+    ]
+    return any(in_loop for _, in_loop in stores) or len(set(stores)) < len(stores)
+
+
+def _straddles_lines(load: TensorCopy, context: Context) -> bool:
+    """Rows that start anywhere in a cache line fetch up to twice their bytes."""
+    tensor = load.tensor.buffer
+    return any(context.multiple(step) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
+
+
+def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, context: Context) -> str | None:
+    loops, grid = list(dict.fromkeys(looped.values())), context.kernel.grid
+    loaded = sum(load.nbytes for load in looped)
+    flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
+    fetched = sum(load.nbytes * (1 + _straddles_lines(load, context)) for load in looped)
+    if flops > BUSY_FLOPS_A_BYTE * fetched:
+        return f"the loop does {flops // fetched} operations for each byte that it loads, so L2 keeps up"
+    if sum(load.nbytes for load in shared) / BLOCKS < LEAST_SAVING * loaded:
+        return "it would save few of the bytes loaded"
+    if grid[axis].multiple % BLOCKS and grid[axis].lo < 16:
+        return f"the grid may be odd and short along {'xyz'[axis]}, so too many blocks would be spare"
+    is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_TRIPS for loop in loops)
+    if math.prod(extent.hi for extent in grid) <= context.target.sms and is_brief:
+        return "a single wave of this loop would not repay a cluster's slower launch"
+    return None

@@ -1,0 +1,144 @@
+"""Decides which tile of the grid each number stands for: tiles that run together should share their operands in L2,
+and long tiles should start first. Legal since blocks are independent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.analysis.by_hand import waits_for_other_blocks
+from tilec.analysis.uniformity import Taint
+from tilec.dtypes import int32
+from tilec.hardware.targets import L2_SHARE
+from tilec.ir.context import Context
+from tilec.ir.evaluate import evaluate, is_enumerable
+from tilec.ir.expr import Expr, as_expr, as_int, cast, eq, lt, op, select
+from tilec.ir.program import Kernel
+from tilec.ir.scheduled import TensorCopy
+from tilec.ir.stmt import Block, For, walk
+
+DEFAULT_PANEL = 8
+LARGEST_SECTION = 1024
+LIKELY_SIZE = 4096  # stands for a size that only the launch knows
+Namer = Callable[[str, Expr], Expr]  # binds a value to a name
+
+
+@dataclass(frozen=True)
+class RowMajor:
+    def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
+        return [number % grid[0], number // grid[0] % grid[1], number // (grid[0] * grid[1])]
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Walks down a panel of `height` tiles first, then across it, and back across the next."""
+
+    height: int
+    across: int
+
+    def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
+        width, height = grid[self.across], grid[1 - self.across]
+        in_plane = number if as_int(grid[2]) == 1 else named("in_plane", number % (width * height))
+        panel = named("panel", in_plane // (width * self.height))
+        within = named("within", in_plane % (width * self.height))
+        rows = named("rows", op("max", op("min", height - panel * self.height, self.height), 1))
+        column, row = within // rows, within % rows
+        if as_int(height) is None:  # only the last panel is short, so both divisors are the same for every tile
+            short = op("max", height % self.height, 1)
+            column = named("column", select(eq(rows, self.height), within // self.height, within // short))
+            row = named("in_column", select(eq(rows, self.height), within % self.height, within % short))
+        along, down = select(eq(panel % 2, 0), column, width - 1 - column), panel * self.height + row
+        layer = number * 0 if as_int(grid[2]) == 1 else number // (width * height)
+        return [*((along, down) if self.across == 0 else (down, along)), layer]
+
+
+@dataclass(frozen=True)
+class LongestFirst:
+    """Walks `axis` from its long end, for one section of the other indices at a time, whose operands fit in L2."""
+
+    axis: int
+    backwards: bool
+    section: Expr
+
+    def indices(self, number: Expr, grid: Sequence[Expr], named: Namer) -> list[Expr]:
+        length, (first, second) = grid[self.axis], (axis for axis in range(3) if axis != self.axis)
+        size, known = as_int(self.section), grid[first].multiple * grid[second].multiple
+        if size is not None and known % size == 0:
+            position = number // size % length
+            other = named("other", number // (length * size) * size + number % size)
+        else:  # what is left over goes first, so that the launch ends with many short tiles
+            section = named("section", self.section)
+            spare = named("spare", grid[first] * grid[second] % section)
+            is_spare, few = lt(number, spare * length), op("max", spare, 1)
+            later = named("later", op("max", number - spare * length, 0))
+            row = named("row", later // section)
+            position = named("position", select(is_spare, number // few, row % length))
+            other = named("other", select(is_spare, number % few, spare + row // length * section + later % section))
+        indices = [other % grid[first], other // grid[first]]
+        indices.insert(self.axis, length - 1 - position if self.backwards else position)
+        return indices
+
+
+Order = RowMajor | Panels | LongestFirst
+
+
+def choose_order(producer: Block, context: Context) -> Order:
+    kernel, asked = context.kernel, context.kernel.block_order
+    is_flat = 1 in (as_int(kernel.grid[0]), as_int(kernel.grid[1]))
+    if asked is not None:
+        obstacle = "the grid is a single row or column" if is_flat else None
+        if kernel.cluster != (1, 1, 1):
+            obstacle = "the program's own clusters fix which blocks run together"
+        is_taken = context.decide("tile_order", asked.loc, f"blocks walk panels of {asked.panel}", obstacle)
+        return Panels(asked.panel, int(asked.order != "row")) if is_taken else RowMajor()
+    loads = [stmt for stmt in walk(producer) if isinstance(stmt, TensorCopy)]
+    if not loads:
+        return RowMajor()
+    obstacle = waits_for_other_blocks(context)
+    if order := _longest_first(producer, context):
+        size = as_int(order.section) or "as many as fit in L2"
+        benefit = f"the longest tiles start first, in sections of {size}"
+        return order if context.decide("tile_order", kernel.loc, benefit, obstacle) else RowMajor()
+    taints = [Taint(producer, [var], lambda buffer: False) for var in kernel.block[:2]]
+    uses = {tuple(taint.in_operands(load) for taint in taints) for load in loads}
+    doubt = None if {(True, False), (False, True)} <= uses and not is_flat else "neighbours along x already share most"
+    benefit = f"blocks walk panels of {DEFAULT_PANEL}, since rows and columns of the grid each share an operand"
+    is_taken = context.decide("tile_order", kernel.loc, benefit, obstacle, doubt)
+    return Panels(DEFAULT_PANEL, 0) if is_taken else RowMajor()
+
+
+def _longest_first(producer: Block, context: Context) -> LongestFirst | None:
+    kernel = context.kernel
+    for loop in (stmt for stmt in walk(producer) if isinstance(stmt, For)):
+        axes = [axis for axis, var in enumerate(kernel.block) if var in loop.extent.variables]
+        if len(axes) != 1 or not is_enumerable(loop.extent, loop.extent.variables):
+            continue
+        ends = np.array([0, min(kernel.grid[axes[0]].hi, 64) - 1], np.int64)
+        trips = evaluate(
+            loop.extent, {**dict.fromkeys(loop.extent.variables, np.int64(LIKELY_SIZE)), kernel.block[axes[0]]: ends}
+        )
+        if trips[0] == trips[1]:
+            continue
+        is_backwards = bool(trips[1] > trips[0])
+        return LongestFirst(axes[0], is_backwards, _section(loop, axes[0], is_backwards, max(trips), producer, kernel))
+    return None
+
+
+def _section(loop: For, axis: int, is_backwards: bool, likely_trips: int, producer: Block, kernel: Kernel) -> Expr:
+    """How many of the longest tile's operands fit in L2 together."""
+    room = L2_SHARE // max(sum(stmt.nbytes for stmt in walk(loop.body) if isinstance(stmt, TensorCopy)), 1)
+    index = kernel.block[axis]
+    longest = loop.extent.substitute({index: cast((kernel.grid[axis] - 1) * is_backwards, index.dtype)})
+    if longest.variables and longest.variables.isdisjoint(var for stmt in walk(producer) for var in stmt.binds):
+        return cast(op("max", op("min", as_expr(room) // op("max", longest, 1), LARGEST_SECTION), 1), int32)
+    trips = loop.extent.hi if len(loop.extent.variables) == 1 else likely_trips
+    fit = min(max(room // max(int(min(trips, likely_trips * 4)), 1), 1), LARGEST_SECTION)
+    others = math.prod(extent.multiple for each, extent in enumerate(kernel.grid) if each != axis)
+    even = max(n for n in range(1, fit + 1) if others % n == 0)  # which takes fewer divisions
+    is_all = (
+        all(as_int(extent) is not None for each, extent in enumerate(kernel.grid) if each != axis) and even == others
+    )
+    return as_expr(even if is_all or 2 * even >= fit else fit)

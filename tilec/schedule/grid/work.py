@@ -1,0 +1,261 @@
+"""Maps the program's grid onto a launch: a block for each tile, or persistent blocks that each take many.
+
+Persistence is legal since blocks are independent, unless the program synchronises by hand. Channels keep their
+positions from tile to tile, so the next tile's loads run under this one's epilogue.
+
+>>> from tests.passes import show
+>>> show("plan_grid", "I[bx * 128 + tx] = 1", grid=32, max_sms=4)
++ for round in range((blocks + 31 - block_x) // blocks):
++   number = block_x + round * blocks
++   bx = number
+    I[bx * 128 + thread] = 1
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+from tilec.analysis.by_hand import synchronises_by_hand, waits_for_other_blocks
+from tilec.analysis.slicing import without_dead_code
+from tilec.analysis.uniformity import Taint
+from tilec.dtypes import int32, int64
+from tilec.errors import ResourceError
+from tilec.hardware.targets import MAX_GRID
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, le, lt, op, select
+from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
+from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, warp_uniform
+from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
+from tilec.layout.shared import SharedLayout
+from tilec.schedule.channels import deepened, new_channel, with_channel
+from tilec.schedule.grid.clusters import BLOCKS, Cluster
+from tilec.schedule.grid.order import Order, Panels, RowMajor, choose_order
+from tilec.schedule.memory.registers import two_blocks_fit
+from tilec.schedule.memory.shared import channels_of, plan_storage, spare_shared_bytes
+from tilec.schedule.plan import Dealing, Work
+from tilec.schedule.stores.deferred import defer_stores
+
+ONE = as_expr(1)
+MOST_TILES = 2**31 - 2**20  # which leaves room to count past the last by a launch's blocks
+
+
+@dataclass
+class Grid:
+    """The launch, and each role's code for one launched block."""
+
+    extents: tuple[Expr, Expr, Expr]
+    cluster: tuple[int, int, int]
+    producer: Block
+    consumer: Block
+    # The hardware's block indices, and its number of blocks along x.
+    indices: tuple[Var, ...] = field(default_factory=lambda: tuple(Var(f"block_{axis}", lo=0) for axis in "xyz"))
+    blocks: Var = field(default_factory=lambda: Var("blocks", lo=1))
+    order: Order = field(default_factory=RowMajor)
+    dealing: Dealing = "one each"
+
+    @property
+    def work(self) -> Work:
+        return Work(self.extents, self.cluster, self.indices, self.blocks, self.order, self.dealing)
+
+
+def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
+    kernel, size = context.kernel, BLOCKS if cluster else 1
+    grid = Grid(kernel.grid, (size, 1, 1) if cluster else kernel.cluster, producer, consumer)
+    grid.order = order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
+    is_persistent = _becomes_persistent(producer, consumer, context)
+    if not is_persistent and not cluster and order == RowMajor():
+        bindings = [
+            Let(var, cast(index, var.dtype), loc=kernel.loc)
+            for var, index in zip(kernel.block, grid.indices, strict=True)
+        ]
+        grid.producer, grid.consumer = (_bound(bindings, role) for role in (producer, consumer))
+        return grid
+
+    # From here on the grid is counted in clusters, and the launch is a line.
+    extents = [op("max", cast(extent, int32), 0) for extent in kernel.grid]
+    if cluster:
+        extents[cluster.axis] = ceildiv(extents[cluster.axis], size)
+    tiles = _Tiles(extents, order, cluster, grid.indices[0], context)
+    if is_persistent:
+        _persist(grid, tiles, context)
+    else:
+        grid.extents = (tiles.count * size, ONE, ONE)
+        grid.producer, grid.consumer = (tiles.bound(grid.indices[0] // size, role) for role in (producer, consumer))
+    grid.extents = _unless_too_many(grid.extents, order, context)
+    if tiles.constants:
+        constants = [Let(var, value, loc=kernel.loc) for value, var in tiles.constants.items()]
+        grid.producer, grid.consumer = (_bound(constants, role) for role in (grid.producer, grid.consumer))
+    return grid
+
+
+def _unless_too_many(launched: tuple[Expr, Expr, Expr], order: Order, context: Context) -> tuple[Expr, Expr, Expr]:
+    """Tiles are numbered in 32 bits, and the program's indices rely on a GPU's limits for each axis.
+
+    A grid beyond either is passed on as it is, or as one line, which every launcher then refuses.
+    """
+    x, y, z = (op("max", cast(extent, int64), 0) for extent in context.kernel.grid)
+    own = [x, y, z]
+    if isinstance(order, Panels):  # its numbers run to the end of a whole panel
+        own[1 - order.across] = op("max", own[1 - order.across], order.height)
+    is_tall = op("or", lt(MAX_GRID[1], y), lt(MAX_GRID[2], z))
+    is_long = op("or", le(MOST_TILES, x), le(MOST_TILES, own[0] * own[1] * own[2]))
+    if is_tall == is_long == FALSE:
+        return launched
+    line = select(is_long, op("max", x * y * z, MAX_GRID[0] + 1), launched[0])
+    return select(is_tall, x, line), select(is_tall, y, 1), select(is_tall, z, 1)
+
+
+def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
+    kernel, cluster, size = context.kernel, tiles.cluster, BLOCKS if tiles.cluster else 1
+    _double_single_stages(grid, context)
+    before, grid.consumer, after = defer_stores(grid.consumer, context)
+    limit = context.options.max_sms
+    resident = op("max", (op("min", RESIDENT_BLOCKS, limit) if limit else RESIDENT_BLOCKS) // size, 1)
+    if _draws_tiles(grid.producer, cluster, context):
+        grid.dealing = "counter"
+        grid.extents = (op("min", tiles.count, resident), ONE, ONE)
+        _loop_by_counter(grid, tiles, context)
+    else:  # the fewest blocks that need no more rounds, which leaves them more of the power and of L2
+        grid.dealing = "strided"
+        grid.extents = (ceildiv(tiles.count, op("max", ceildiv(tiles.count, resident), 1)) * size, ONE, ONE)
+        first, stride = grid.indices[0] // size, grid.blocks // size
+        turn = Var.counter("round", trips := ceildiv(tiles.count - first, stride))
+        grid.producer, grid.consumer = (
+            (For(turn, trips, tiles.bound(first + turn * stride, role), unroll_factor=1, loc=kernel.loc),)
+            if role
+            else ()
+            for role in (grid.producer, grid.consumer)
+        )
+    grid.consumer = (*before, *grid.consumer, *after)
+
+
+def _bound(bindings: list[Let], role: Block) -> Block:
+    return without_dead_code((*bindings, *role)) if role else ()
+
+
+@dataclass
+class _Tiles:
+    extents: list[Expr]
+    order: Order
+    cluster: Cluster | None
+    block: Var
+    context: Context
+    constants: dict[Expr, Var] = field(default_factory=dict)  # what the order needs that is the same for every tile
+
+    @property
+    def count(self) -> Expr:
+        return self.extents[0] * self.extents[1] * self.extents[2]
+
+    def bound(self, number: Expr, role: Block) -> Block:
+        """A role's code for the tile of this number."""
+        kernel, bindings = self.context.kernel, list[Let]()
+
+        def named(name: str, value: Expr) -> Expr:
+            if value.lo == value.hi:
+                return as_expr(int(value.lo))
+            if value.variables.isdisjoint(binding.var for binding in bindings):
+                return self.constants.setdefault(value, Var.like(name, value))
+            bindings.append(Let(var := Var.like(name, value), value, loc=kernel.loc))
+            return var
+
+        bindings.append(Let(tile := Var.counter("number", self.count), number, loc=kernel.loc))
+        indices = self.order.indices(tile, self.extents, named)
+        if self.cluster:
+            axis, rank = self.cluster.axis, self.cluster.rank
+            bindings.append(Let(rank, self.block % BLOCKS, loc=kernel.loc))
+            indices[axis] = indices[axis] * BLOCKS + rank
+            if kernel.grid[axis].multiple % BLOCKS:
+                indices[axis] = op("min", indices[axis], kernel.grid[axis] - 1)
+        bindings += [
+            Let(var, cast(at, var.dtype), loc=kernel.loc) for var, at in zip(kernel.block, indices, strict=True)
+        ]
+        return _bound(bindings, role)
+
+
+def _least_blocks(context: Context) -> float:
+    return math.prod(max(extent.lo, 0) for extent in context.kernel.grid)
+
+
+def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> bool:
+    kernel, limit = context.kernel, context.options.max_sms
+    if not producer and not limit and context.options.persistent is None:
+        return False
+    obstacle = synchronises_by_hand(consumer, context) or waits_for_other_blocks(context)
+    if _least_blocks(context) >= MOST_TILES:
+        obstacle = "the grid's blocks are too many to number in 32 bits"
+    doubt = None
+    has_warp_stores = any(isinstance(stmt, WarpStore) for stmt in walk(consumer))
+    try:
+        storage = plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())
+        if two_blocks_fit(storage.nbytes, context) and not has_warp_stores and not limit:
+            doubt = "two blocks share each SM, so that one's loop already covers the other's epilogue"
+    except ResourceError:
+        obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"
+    fits_one_wave = math.prod(extent.hi for extent in kernel.grid) <= (limit or context.target.sms)
+    doubt = "all blocks run at once anyway" if fits_one_wave else doubt
+    is_taken = context.decide(
+        "persistent", kernel.loc, "each block stays, and takes one tile after another", obstacle, doubt
+    )
+    if limit and not is_taken and not fits_one_wave:
+        context.remarks.slow("max_sms", kernel.loc, "only a persistent kernel can be held to max_sms, and this is none")
+    return is_taken
+
+
+def _double_single_stages(grid: Grid, context: Context) -> None:
+    """A tile that is loaded once and read through a loop gets a second stage, so that the next one can land early."""
+    for channel in channels_of(grid.consumer):
+        ops = [n for n, stmt in enumerate(grid.consumer) if isinstance(stmt, ChannelOp) and stmt.channel is channel]
+        spans_a_loop = ops and any(isinstance(stmt, For) for stmt in walk(grid.consumer[ops[0] : ops[-1]]))
+        nbytes = sum(context.tiles[ring].stage_bytes for ring in channel.tiles)
+        if channel.stages == 1 and spans_a_loop and nbytes <= spare_shared_bytes(grid.consumer, context):
+            deeper = deepened(channel, 2, context)
+            reason = f"`{channel.name}` gets a second stage, so that the next tile's can land early"
+            context.remarks.applied("tma", channel.tiles[0].loc, reason)
+            grid.producer, grid.consumer = (
+                with_channel(role, channel, deeper) for role in (grid.producer, grid.consumer)
+            )
+
+
+def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:
+    taint = Taint(producer, context.kernel.block, lambda buffer: False)
+    is_uneven = any(taint.steers(stmt) for stmt in walk(producer) if isinstance(stmt, For | Forever | If))
+    obstacle = (
+        "the blocks of a cluster take tiles together" if cluster else None if producer else "there is no producer"
+    )
+    benefit = "blocks draw their tiles from a counter, so that short and long ones even out"
+    return context.decide(
+        "tile_counter", context.kernel.loc, benefit, obstacle, None if is_uneven else "all tiles are equally long"
+    )
+
+
+def _loop_by_counter(grid: Grid, tiles: _Tiles, context: Context) -> None:
+    """The producer draws each number and sends it on, and one beyond the last ends both roles."""
+    kernel, loc = context.kernel, context.kernel.loc
+    number, drawn = Var("tile_number", lo=0), Var("drawn", lo=0)
+    # Dividing by a run-time size is slow, so the producer, which runs ahead, does it for all.
+    divides = any(as_int(extent) is None for extent in tiles.extents)
+    if divides:
+        reason = "the grid's size is known only at launch: each tile's indices are divided out and sent by the producer"
+        context.remarks.declined("constant grid", loc, reason)
+    sent = (number, *kernel.block) if divides else (number,)
+    mailbox = Buffer.new("next_tile", (len(sent),), int32, "shared", loc)
+    context.tiles[mailbox] = SharedLayout(mailbox.extents, int32.bytes)
+    channel = new_channel([mailbox], 2, context)
+    slots = {var: channel.tiles[0][channel.stage[()], as_expr(at)] for at, var in enumerate(sent)}
+    own = Buffer.new("own_tile", (), int32, "local", loc)[()]
+    leave = guarded(le(tiles.count, number), [Jump("break", loc=loc)], loc)
+    step = functools.partial(ChannelOp, channel=channel, loc=loc)
+
+    draw = If(le(0, COUNTER_SLOT), (DrawTile(drawn, tiles.count, loc=loc), store(own, drawn, loc)), loc=loc)
+    send = (step("reserve"), *(store(slot, var, loc) for var, slot in slots.items()), step("publish"), *leave)
+    work = tiles.bound(number, (*send, *grid.producer)) if divides else (*send, *tiles.bound(number, grid.producer))
+    grid.producer = (
+        store(own, grid.indices[0], loc),
+        Forever((Let(number, own, loc=loc), *work, draw, store(own, own + grid.blocks, loc)), loc=loc),
+    )
+    reads = (Let(var, cast(warp_uniform(slot), var.dtype), loc=loc) for var, slot in slots.items())
+    receive = (step("wait"), *reads, step("advance"), step("release"), *leave)
+    grid.consumer = (Forever((*receive, *(grid.consumer if divides else tiles.bound(number, grid.consumer))), loc=loc),)

@@ -1,0 +1,1 @@
+"""Where things lie: shared memory, tensor memory, registers and tensor maps."""

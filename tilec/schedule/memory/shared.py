@@ -1,0 +1,160 @@
+"""Places the shared tiles. Those that are never live together lie over each other."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from tilec.analysis.by_hand import may_overlay_tiles
+from tilec.dtypes import int32
+from tilec.errors import ResourceError
+from tilec.hardware import tmem
+from tilec.hardware.targets import VECTOR_BYTES
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.explicit import EpilogueStart
+from tilec.ir.scheduled import Channel, ChannelOp, WarpStore
+from tilec.ir.stmt import LOOPS, Block, For, OnThreads, Parallel, touched, walk, walk_paths
+from tilec.ir.tmem import ReleaseTile
+from tilec.layout.shared import SharedLayout
+
+MBARRIER_BYTES = 8
+ROOM_FOR_BARRIERS = 512
+
+
+@dataclass(frozen=True)
+class Storage:
+    spans: dict[Buffer, range]  # in bytes
+    columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory
+    tmem_address: Buffer | None = None  # two words: the allocation's address, and a count of the warps that are done
+
+    @property
+    def tmem_allocation(self) -> int:
+        return tmem.allocation(max(span.stop for span in self.columns.values())) if self.columns else 0
+
+    @property
+    def nbytes(self) -> int:
+        return max((span.stop for span in self.spans.values()), default=0)
+
+    @property
+    def allocation(self) -> int:
+        """nvcc may widen a load to a whole vector, so the last one must exist."""
+        return -(-self.nbytes // VECTOR_BYTES) * VECTOR_BYTES
+
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        one, other = self.spans[a.root], self.spans[b.root]
+        return one.start < other.stop and other.start < one.stop
+
+
+def channels_of(block: Block) -> list[Channel]:
+    return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp)))
+
+
+def spare_shared_bytes(body: Block, context: Context) -> int:
+    """What is left if no tile lies over another."""
+    layouts = [context.tiles[tile] for tile in touched(body) if tile in context.tiles]
+    taken = sum(-(-layout.nbytes // layout.alignment) * layout.alignment for layout in layouts)
+    return context.target.shared_bytes - taken - ROOM_FOR_BARRIERS
+
+
+def plan_storage(consumer: Block, context: Context) -> Storage:
+    live = _live_ranges(consumer, context)
+    spans: dict[Buffer, range] = {}
+    for tile in sorted(live, key=lambda tile: (-context.tiles[tile].alignment, -context.tiles[tile].nbytes)):
+        layout, (first, last) = context.tiles[tile], live[tile]
+        start = 0
+        for taken in sorted(
+            (spans[t] for t in spans if live[t][0] <= last and first <= live[t][1]), key=lambda r: r.start
+        ):
+            if start + layout.nbytes > taken.start:
+                start = max(start, -(-taken.stop // layout.alignment) * layout.alignment)
+        spans[tile] = range(start, start + layout.nbytes)
+    for a, b in itertools.combinations(spans, 2):
+        if Storage(spans).overlap(a, b):
+            early, late = sorted((a, b), key=live.__getitem__)
+            context.remarks.applied("storage", late.loc, f"`{late.name}` reuses the shared memory of `{early.name}`")
+    return completed(Storage(spans), consumer, context)
+
+
+def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
+    """With the barriers that have no place yet, and the columns of tensor memory."""
+    spans, columns, address = dict(storage.spans), _columns(consumer, context), storage.tmem_address
+    if columns and address is None:
+        address = Buffer.new("tmem_address", (2,), int32, "shared")
+    barriers = [side for channel in channels_of(consumer) for side in (channel.full, channel.empty)]
+    for array in (array for array in (*barriers, address) if array is not None and array not in spans):
+        start = -(-Storage(spans).nbytes // MBARRIER_BYTES) * MBARRIER_BYTES
+        context.tiles[array] = SharedLayout(array.extents, array.dtype.bytes)
+        spans[array] = range(start, start + context.tiles[array].nbytes)
+    storage = Storage(spans, columns, address)
+    if storage.nbytes > context.target.shared_bytes:
+        raise _too_large(storage, list(_live_ranges(consumer, context)), consumer, context)
+    return storage
+
+
+def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
+    """Each tile takes the first columns that are free when it is first used."""
+    columns: dict[Buffer, range] = {}
+    released: set[Buffer] = set()
+    for stmt in walk(consumer) if context.tmem else ():
+        if isinstance(stmt, ReleaseTile):
+            released.add(stmt.tile.buffer)
+        for tile in dict.fromkeys(a.buffer.root for a in stmt.accesses() if a.buffer.scope == "tmem"):
+            start, count = 0, context.tmem[tile].columns
+            for taken in sorted((columns[other] for other in columns.keys() - released), key=lambda span: span.start):
+                if start + count > taken.start:
+                    start = tmem.aligned(taken.stop)
+            columns.setdefault(tile, range(start, start + count))
+    if (end := max((span.stop for span in columns.values()), default=0)) > tmem.COLUMNS:
+        raise ResourceError(
+            f"the tiles need {end} columns of tensor memory, which has {tmem.COLUMNS}",
+            context.kernel.loc,
+            *(f"`{tile.name}` (line {tile.loc.line}) takes {len(span)}." for tile, span in columns.items()),
+            "Use smaller tiles.",
+        )
+    return columns
+
+
+def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, int]]:
+    paths = dict(walk_paths(consumer))
+    position = {stmt: number for number, stmt in enumerate(paths)}
+    ends = {outer: position[stmt] for stmt, parents in paths.items() for outer in (*parents, stmt)}
+    by_hand = not may_overlay_tiles(consumer, context)
+    epilogue = next((number for stmt, number in position.items() if isinstance(stmt, EpilogueStart)), 0)
+    live: dict[Buffer, tuple[int, int]] = {}
+    for stmt, parents in paths.items():
+        # A value may cross a loop's back edge, and ranges of threads run side by side.
+        outer = next((parent for parent in parents if isinstance(parent, (*LOOPS, Parallel, OnThreads))), stmt)
+        first, last = position[outer], ends[outer]
+        tiles = [access.buffer.root for access in stmt.accesses() if access.buffer.scope == "shared"]
+        if isinstance(stmt, ChannelOp):
+            first, tiles = 0, list(stmt.channel.tiles)  # the producer runs ahead from the start
+        if by_hand:
+            first, last = (0, epilogue - 1) if position[stmt] < epilogue else (epilogue, len(paths))
+        for tile in tiles:
+            is_private = tile in context.kernel.mbarriers or any(isinstance(parent, WarpStore) for parent in parents)
+            old = (0, len(paths)) if is_private else live.get(tile, (first, last))
+            live[tile] = min(old[0], first), max(old[1], last)
+    return live
+
+
+def _too_large(storage: Storage, tiles: list[Buffer], consumer: Block, context: Context) -> ResourceError:
+    limit, layouts = context.target.shared_bytes, context.tiles
+    notes = [
+        f"`{tile.name}` (line {tile.loc.line}) takes {layouts[tile].nbytes:,} bytes"
+        + (
+            f": {layouts[tile].stages} stages of {layouts[tile].stage_bytes:,}."
+            if (layouts[tile].stages or 1) > 1
+            else "."
+        )
+        for tile in tiles
+    ]
+    loop = max((s for s in walk(consumer) if isinstance(s, For) and s.stages > 1), key=lambda s: s.stages, default=None)
+    stage = sum(layouts[tile].stage_bytes for tile in tiles if loop and layouts[tile].stages == loop.stages)
+    fewer = loop.stages + (limit - storage.nbytes) // stage if loop and stage else 0
+    return ResourceError(
+        f"the tiles need {storage.nbytes:,} bytes of shared memory; a block on {context.target} may have {limit:,}",
+        loop.loc if loop else context.kernel.loc,
+        *notes,
+        f"Use num_stages={fewer} or smaller tiles." if fewer > 0 else "Use smaller tiles.",
+    )

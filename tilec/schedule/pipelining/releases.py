@@ -1,0 +1,96 @@
+"""Moves the release of a stage down its block, to where it costs no wait or fence of its own.
+
+It never passes a wait for a stage, so the producer cannot be starved of one that it needs first.
+
+>>> from tests.passes import show
+>>> show("sink_releases", '''
+... for k in T.Pipelined(8, num_stages=2):
+...     T.copy(A[k * 64, 0], a)
+...     T.gemm(a, a, s, clear_accum=True)
+...     T.clear(b)
+...     T.copy(s, acc)
+... ''')
+  for k in range(8):
+    acquire a
+    tma A to a
+    commit a
+    wait a
+    wgmma s = a @ a
+    advance a
++   parallel b[i, j] = 0.0
+    release a
+-   parallel b[i, j] = 0.0
+    parallel acc[i, j] = s[i, j]
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeGuard
+
+from tilec.analysis.slicing import escapes
+from tilec.ir.context import Context
+from tilec.ir.scheduled import ChannelOp, ProxyFence, WarpStore
+from tilec.ir.stmt import LOOPS, Barrier, Block, Gemm, Let, Parallel, Stmt, accesses, touched, walk
+
+
+def sink_releases(body: Block, context: Context) -> Block:
+    """A release must wait for the wgmma that reads the stage, so it goes after the work that can run meanwhile."""
+    if "rotate" in context.taken:  # which has put each statement in its place
+        return body
+    block = [s if isinstance(s, Parallel) else s.map_blocks(lambda inner: sink_releases(inner, context)) for s in body]
+    for release in [stmt for stmt in block if _is_release(stmt)]:
+        start = block.index(release)
+        if (gemm := _last_wgmma(block[:start], release)) is None:
+            continue
+        end = next((n for n in range(start + 1, len(block)) if _stops(block[n], gemm)), len(block))
+        hidden = [stmt for stmt in block[start + 1 : end] if isinstance(stmt, Parallel | Gemm | WarpStore)]
+        benefit = f"`{release.channel.name}` is freed later, so that the work after this GEMM runs beside it"
+        if hidden and context.decide("defer_release", gemm.loc, benefit):
+            block[start:end] = [*block[start + 1 : end], release]
+    return tuple(block)
+
+
+def _last_wgmma(before: Sequence[Stmt], release: ChannelOp) -> Gemm | None:
+    """The stage's last reader, if that is a wgmma."""
+    readers = (stmt for stmt in reversed(before) if not touched([stmt]).keys().isdisjoint(release.channel.tiles))
+    last = next(readers, None)
+    return last if isinstance(last, Gemm) and last.queue else None
+
+
+def _uses_registers(stmt: Stmt, gemm: Gemm) -> bool:
+    return any(buffer.scope == "fragment" and buffer in touched([gemm]) for buffer in touched([stmt]))
+
+
+def _stops(stmt: Stmt, gemm: Gemm) -> bool:
+    waits = any(isinstance(s, LOOPS) or (isinstance(s, ChannelOp) and s.kind == "wait") for s in walk([stmt]))
+    waits = waits and not isinstance(stmt, Parallel)
+    return waits or escapes((stmt,)) or _uses_registers(stmt, gemm)
+
+
+def share_fences(body: Block, context: Context) -> Block:
+    """A stage that the threads have read is freed behind a proxy fence. One that follows anyway can serve."""
+    read_by_threads = {access.buffer for access in accesses(body) if not access.async_proxy}
+
+    def visit(block: Block) -> Block:
+        steps = [stmt if isinstance(stmt, Parallel) else stmt.map_blocks(visit) for stmt in block]
+        for release in [s for s in steps if _is_release(s) and not read_by_threads.isdisjoint(s.channel.tiles)]:
+            start = steps.index(release)
+            passed = list(itertools.takewhile(_is_brief, steps[start + 1 :]))
+            pairs = enumerate(itertools.pairwise(passed), 2)
+            count = next((n for n, (a, b) in pairs if isinstance(a, ProxyFence) and isinstance(b, Barrier)), 0)
+            if count and context.decide("defer_release", release.loc, "the stage is freed behind the next fence"):
+                steps[start : start + count + 1] = [*passed[:count], replace(release, is_fenced=True)]
+        return tuple(steps)
+
+    return visit(body)
+
+
+def _is_release(stmt: Stmt) -> TypeGuard[ChannelOp]:
+    return isinstance(stmt, ChannelOp) and stmt.kind == "release"
+
+
+def _is_brief(stmt: Stmt) -> bool:
+    return isinstance(stmt, Parallel | Barrier | ProxyFence | Let) or _is_release(stmt)

@@ -1,0 +1,1 @@
+"""Results leave for global memory by TMA."""

@@ -1,0 +1,87 @@
+"""Stores shared tiles to global memory by TMA.
+
+Legal where nothing but such stores touches the tensor, since they are not ordered with the threads' own accesses.
+
+>>> from tests.passes import show
+>>> show("store_by_tma", '''
+... T.clear(a)
+... T.copy(a, A[0, 0])
+... ''')
+  parallel a[i, j] = 0.0
+- parallel A[i, j] = a[i, j]
++ tma a to A
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilec.analysis.moves import move_of
+from tilec.analysis.uniformity import divergence
+from tilec.hardware.targets import L2_SHARE, Feature
+from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
+from tilec.ir.scheduled import TensorCopy
+from tilec.ir.stmt import Block, Parallel, Stmt, replace_statements, transform, walk
+from tilec.selection.copies import tensor_copy
+
+SMALLEST_STORE = 2048  # bytes; below this, fetching the tensor map costs more than it saves
+
+
+def store_by_tma(body: Block, context: Context) -> Block:
+    if not context.target.has(Feature.TMA) or not context.options.insert_barriers:
+        return body
+    taint = divergence(body, context.kernel.thread)
+    stores: dict[Stmt, TensorCopy] = {}
+    for loop in walk(body):
+        move = move_of(loop.body) if isinstance(loop, Parallel) else None
+        if (
+            not isinstance(loop, Parallel)
+            or not move
+            or (move.src.buffer.scope, move.dst.buffer.scope) != ("shared", "global")
+        ):
+            continue
+        store = tensor_copy(loop, context.tiles[move.src.buffer.root], context)
+        if isinstance(store, str):
+            context.remarks.declined("tma", loop.loc, f"this store cannot use TMA: {store}")
+        elif math.prod(loop.shape) * move.src.dtype.bytes >= SMALLEST_STORE and not taint.in_operands(store):
+            stores[loop] = store
+
+    chosen = {}
+    for loop, store in stores.items():
+        if obstacle := other_user(store.tensor.buffer, stores, body, context):
+            context.remarks.declined("tma", loop.loc, f"this store cannot use TMA: {obstacle}")
+        else:
+            context.remarks.applied("tma", loop.loc, "stored by TMA")
+            chosen[loop] = [store]
+    return replace_statements(body, chosen)
+
+
+def other_user(tensor: Buffer, stores: Iterable[Stmt], body: Block, context: Context) -> str | None:
+    """Names a statement besides `stores` that touches the tensor."""
+    inside = set(walk(stores))
+    for stmt in (stmt for stmt in walk(body) if stmt not in inside):
+        if any(context.memory(access.buffer) is context.memory(tensor) for access in stmt.accesses()):
+            return f"line {stmt.loc.line} also accesses `{tensor.name}`"
+    return None
+
+
+def hint_streaming_stores(body: Block, context: Context) -> Block:
+    """A result too large to stay in L2 is marked to leave first, so that it does not push out the operands.
+
+    Sizes that only the launch knows are taken to be large.
+    """
+
+    def rule(stmt: Stmt) -> Block:
+        if not isinstance(stmt, TensorCopy) or stmt.channel or stmt.eviction != "evict_normal":
+            return (stmt,)
+        tensor = stmt.tensor.buffer
+        is_large = math.prod(extent.hi for extent in tensor.shape) * tensor.dtype.bytes >= 2 * L2_SHARE
+        doubt = None if is_large else f"`{tensor.name}` may fit in L2, where its reader would find it"
+        doubt = f"later sums come back to `{tensor.name}`" if stmt.adds else doubt
+        hinted = context.decide("cache_hints", stmt.loc, f"`{tensor.name}` is stored to be evicted first", doubt=doubt)
+        return (replace(stmt, eviction="evict_first") if hinted else stmt,)
+
+    return transform(body, rule)

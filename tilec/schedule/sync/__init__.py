@@ -1,0 +1,1 @@
+"""Waits, barriers and fences, placed last from what each statement accesses."""
