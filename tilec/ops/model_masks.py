@@ -62,12 +62,12 @@ class LazyMask(Tensor):
 
 def make_mask(**request: Any) -> Tensor | None:
     """Takes the keywords of transformers' `eager_mask`."""
-    from transformers import masking_utils
+    from transformers.masking_utils import eager_mask, prepare_padding_mask, sdpa_mask
     from transformers.utils.import_utils import is_tracing
 
     # An export cannot hold a lazy mask. Early releases of transformers 5 give positions in place of `q_length`.
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or "q_length" not in request:
-        return masking_utils.eager_mask(**request)
+        return eager_mask(**request)
     padding, keys = request.get("attention_mask"), request["kv_length"]
     first_query, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
     can_read = not is_tracing(padding)  # not under torch.compile, or while a CUDA graph is captured
@@ -78,15 +78,15 @@ def make_mask(**request: Any) -> Tensor | None:
         if shift >= 0 and end <= keys:
             if padding is None:
                 return _lazy(request, shift=shift)
-            padding = masking_utils.prepare_padding_mask(padding, keys, first_key)
+            padding = prepare_padding_mask(padding, keys, first_key)
             present = padding[:, None, None, first_key : first_key + keys].to(torch.bool, copy=True)
             if present[..., :end].all():
                 return _lazy(request, shift=shift)
             return _lazy(request, present, shift, blind=present.cumsum(-1)[..., shift:end].mT == 0)
     elif can_read:
-        visible = masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
+        visible = sdpa_mask(**request | {"allow_is_causal_skip": False})
         return None if visible is None else _lazy(request, visible, blind=~visible.any(-1, keepdim=True))
-    return masking_utils.eager_mask(**request)
+    return eager_mask(**request)
 
 
 def _is_causal(request: dict[str, Any]) -> bool:
