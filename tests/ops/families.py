@@ -432,7 +432,8 @@ def compare(name, attend):
 
 def outcome_of(name):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    with warnings.catch_warnings(action="ignore"):
+    # The default config of a few families names a backbone on the Hub.
+    with warnings.catch_warnings(action="ignore"), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         return compare(name, checked_attention if DEVICE == "cuda" else plain_attention)
 
 
