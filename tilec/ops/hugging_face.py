@@ -52,12 +52,16 @@ def _attend(
     if attention_mask is None and queries > 1:
         _refuse_causality_without_mask(module, is_causal)
 
-    mask, shift, blind = attention_mask, None, None
+    mask = attention_mask
+    shift = None
+    blind = None
     if isinstance(mask, LazyMask):
         is_as_made = mask.elements is None and mask.shape[2:] == (queries, keys) and indices is None
         # In eager, gradients flow through the scores of a query that sees no key. That takes the finite mask.
         if is_as_made and (mask.blind is None or not torch.is_grad_enabled()):
-            mask, shift, blind = mask.visible, mask.shift, mask.blind
+            shift = mask.shift
+            blind = mask.blind
+            mask = mask.visible
         else:
             mask = mask.dense()
     # Such a query weighs all keys alike, unless a sink takes all the weight.
