@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -25,7 +26,8 @@ def format_plan(name: str, plan: Plan) -> str:
     for role in plan.roles:
         lines.append(f"  role {_role(role)}")
         for loop in role.loops:
-            lines += [f"    {line}" for line in _loop(loop)]
+            # One line of the program often becomes several operations in a row.
+            lines += [f"    {line}" for line, _ in itertools.groupby(_loop(loop))]
     return "\n".join(lines) + "\n"
 
 
