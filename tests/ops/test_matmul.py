@@ -117,6 +117,14 @@ def test_an_epilogue_reads_and_teaches_captured_tensors(one_block, block):
     compare(lambda a, b, bias, *captured: ops.matmul(a, b, bias, epilogue(*captured)), theirs, *tensors)
 
 
+@pytest.mark.parametrize("epilogue", [F.gelu, lambda x: x.clamp(max=1000) + x.sin()], ids=["gelu", "other"])
+def test_the_gradient_does_not_feel_the_rounding_of_what_is_kept(one_block, epilogue):
+    a, b = torch.ones(2, 8, 8, dtype=torch.float16, device=DEVICE)
+    bias = torch.tensor([-1e5, 992.1, 991.9, 3000.7, 0, -9, -8, 5], device=DEVICE, requires_grad=True)
+    ours, theirs = ops.matmul(a, b, bias, lambda x, i, j: epilogue(x)), epilogue(a.float() @ b.float() + bias)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), bias) for out in (ours, theirs)), rtol=2e-3, atol=1e-4)
+
+
 def test_a_thin_product_is_split_and_gives_the_same_bits_in_any_order():
     a, b = normal(8, 32768), normal(64, 32768).T
     work, target = {"M": 8, "N": 64, "K": 32768}, target_for(a.device)

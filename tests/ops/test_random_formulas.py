@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.ops.random_formulas import by_tilec, by_torch, data, draw, function_of
+from tests.ops.support import DEVICE
+from tilec import ops
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
 
@@ -104,3 +106,33 @@ def check_compiled(seed):
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 60))
 def test_many_under_compile(seed):
     check_compiled(seed)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 8))
+def test_many_in_attention(seed):
+    """Small integers make the scores exact, so that both sides see the same ties."""
+    generator = torch.Generator().manual_seed(seed)
+    q, k, v, d_out = torch.randint(-1, 2, (4, 1, 1, 70, 32), generator=generator).float()
+    tensors = data(seed, is_extreme=False)[2]
+    sources = [draw(f"{seed} {n}")[0] for n in range(4)]
+    *terms, test = (function_of(source, tensors) for source in sources)
+
+    def score_mod(score, n, h, i, j):
+        values = [term(score, i, j).float() for term in terms]
+        return score / 4 + sum(torch.where(value.isnan(), 0, value).clamp(-1, 1) for value in values)
+
+    def mask_mod(n, h, i, j):
+        return (test((i - j) / 4, i, j) > 0) | (j % 5 == 0)
+
+    leaves = [x.to(DEVICE, torch.float16).requires_grad_() for x in (q, k, v)]
+    out = ops.attention(*leaves, scale=0.5, score_mod=score_mod, mask_mod=mask_mod)
+    results = out, *torch.autograd.grad(out, leaves, d_out.to(out))
+    i, j = torch.meshgrid(torch.arange(70), torch.arange(70), indexing="ij")
+    scores = score_mod((q.requires_grad_() @ k.requires_grad_().mT)[0, 0] * 0.5, 0, 0, i, j)
+    wanted = scores.masked_fill(~mask_mod(0, 0, i, j), -torch.inf).softmax(-1) @ v.requires_grad_()
+    learned = [v] if any("//" in source for source in sources) else [v, k, q]
+    references = torch.autograd.grad(wanted, learned, d_out)
+    for got, reference in ((out, wanted), *zip(results[::-1], references, strict=False)):
+        if reference.isfinite().all():  # torch's NaN from a hidden key's slope is not asked for
+            assert_same(got.float().cpu(), reference, 0, 0.01 * reference.abs().max().item(), "\n".join(sources))

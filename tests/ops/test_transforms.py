@@ -130,3 +130,31 @@ def test_a_custom_op_runs_beside_tangents_and_under_vmap():
     assert torch.equal(vmap(DOUBLE)(x), 2 * x)
     with pytest.raises(RuntimeError, match="setup_context"):
         grad(loss_of(DOUBLE))(x[0])
+
+
+@tilec.jit
+def accumulate(X, Total):
+    X: T.Tensor((8,), "float32")
+    Total: T.Tensor((8,), "float32")
+    with T.Kernel(1):
+        for i in T.Parallel(8):
+            Total[i] = 2 * X[i] + 3 * Total[i]
+
+
+ACCUMULATE = ops.custom_op("transforms_test::accumulate", accumulate)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("learner", ["read", "written"])
+def test_no_gradient_passes_a_custom_ops_write_unnoticed(learner, is_compiled):
+    def step(x):
+        total = x * 1 if learner == "written" else torch.ones_like(x)
+        ACCUMULATE(x if learner == "read" else x.detach(), total)
+        return (total + x).sum()
+
+    x = torch.ones(8, device=DEVICE, requires_grad=True)
+    step = torch.compile(step, backend="aot_eager", fullgraph=True) if is_compiled else step
+    with torch.no_grad():
+        assert step(x).item() == 48
+    with pytest.raises(RuntimeError, match="no derivative"):
+        step(x).backward()

@@ -19,6 +19,7 @@ from tilec.ir.expr import Var, as_int
 from tilec.ops.custom_sources import REQUIRED, FunctionSource, KernelSource, Parameter, Values, source_of
 from tilec.ops.transforms import refuse_tangents
 from tilec.runtime.arrays import Array
+from tilec.runtime.autograd import run_without_derivative
 from tilec.runtime.formulas import evaluate
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.runnable import Runnable
@@ -70,7 +71,7 @@ class _Operator:
         schema = f"({', '.join(map(self._declaration, self.parameters))}) -> {returns}"
         self.op = torch.library.custom_op(name, self._run, mutates_args=sorted(self._mutated), schema=schema)
         self.op.register_fake(self._fake)
-        refuse_tangents(self.op)
+        refuse_tangents(self.op, self._recording_writes if self._mutated else None)
         for key in _AUTOCAST_KEYS:
             self.op._lib.impl(name.partition("::")[2], self._autocast, key)
 
@@ -115,8 +116,18 @@ class _Operator:
             raise signature.error(problem, advice)
 
     def _run(self, *args: Any) -> Any:
-        result = self._source.run(self._prepared(args))
-        return tuple(result) if isinstance(result, list) else result
+        return _as(tuple, self._source.run(self._prepared(args)))
+
+    def _recording_writes(self, call: Callable[[], Any], args: Sequence[Any]) -> Any:
+        """torch would pass gradients through a written tensor as if it still held its old values."""
+        if not torch.is_grad_enabled() or not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            return call()
+        values = self._values(args)
+        signature = self._source.signature(values)
+        inputs = tuple(values[self._source.name_of(param)] for param in signature.inputs)
+        written = {name: values[name] for name in sorted(self._mutated) if values[name] is not None}
+        result = run_without_derivative(signature, lambda _: _as(list, call()), inputs, written)
+        return _as(tuple, result)
 
     def _fake(self, *args: Any) -> Any:
         values = self._prepared(args)
@@ -160,6 +171,11 @@ class _Operator:
         gradient = _Gradient(self._name, [each.name for each in self.parameters], outputs, backward, wanted)
         self.op.register_autograd(gradient.differentiate, setup_context=gradient.remember)
         return self.op
+
+
+def _as(kind: type, result: Any) -> Any:
+    """Several results are a list from a kernel, and a tuple from an operator."""
+    return kind(result) if isinstance(result, list | tuple) else result
 
 
 def _spelt(default: Any) -> str | None:

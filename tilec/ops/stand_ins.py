@@ -92,7 +92,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
 
 
 def _is_absolute_value(tensor: torch.Tensor) -> bool:
-    return tensor.ndim == len(_EMPTY_DIMENSIONS) + 1 and tensor.dtype == torch.float32 and tensor.shape[0] == 0
+    return bool(tensor.ndim == len(_EMPTY_DIMENSIONS) + 1 and tensor.dtype == torch.float32 and tensor.shape[0] == 0)
 
 
 def call(function: Callable[..., Any], terms: Sequence[Term]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,18 +18,23 @@ _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
 
 def is_transformed() -> bool:
     """Whether a tensor may carry a tangent here, or be one of torch.func's."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
-def refuse_tangents(op: Any) -> None:
-    """Makes a `torch.library.custom_op` raise in forward mode, where torch would take its derivative for zero."""
+def refuse_tangents(op: Any, around: Callable[[Callable[[], Any], Sequence[Any]], Any] | None = None) -> None:
+    """Makes a `torch.library.custom_op` raise in forward mode, where torch would take its derivative for zero.
+
+    `around(call, args)` takes the place of each call, at autograd's level.
+    """
     usual = make_autograd_impl(op._opoverload, op)
 
     def checked(keys: Any, *args: Any, **keywords: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
             advice = "Use reverse mode. If no tangent should pass through it, detach its arguments."
             raise GradientError(f"{op._qualname} has no forward-mode derivative", None, advice)
-        return usual(keys, *args, **keywords)
+        if around is None:
+            return usual(keys, *args, **keywords)
+        return around(lambda: usual(keys, *args, **keywords), args)
 
     for key in _AUTOGRAD_KEYS:
         op._lib.impl(op._name, checked, key, with_keyset=True)
@@ -71,7 +76,7 @@ def bilinear(product: Callable[..., Tensor], differentiate: Callable[..., Any]) 
             return torch.stack([apply(*call) for call in calls]), 0
 
     def apply(*tensors: Tensor) -> Tensor:
-        out: Tensor = Bilinear.apply(*tensors) if is_transformed() else product(*tensors)  # type: ignore[no-untyped-call]
+        out: Tensor = Bilinear.apply(*tensors) if is_transformed() else product(*tensors)
         return out
 
     return apply

@@ -22,7 +22,7 @@ def epilogue_backward(product: Product, gated: bool, learned: Sequence[int]) -> 
     @T.prim_func
     def epilogue_backward_kernel(
         DC: Matrix, Kept: Input, Up: Matrix, DKept: Matrix, DUp: Matrix, rows: T.int32,
-        *Tensors: (*product.captured_types, *sum_types),
+        *Tensors: (*product.captured_types(), *sum_types),
     ) -> None:  # fmt: skip
         epilogue = Formula(product.epilogue, Tensors)
         sums = dict(zip(learned, Tensors[len(captured) :], strict=True))
@@ -31,6 +31,9 @@ def epilogue_backward(product: Product, gated: bool, learned: Sequence[int]) -> 
             top, left = row * TILE[0], col * TILE[1]
             T.copy(DC[top, left], gradient)
             T.copy(Kept[top, left], kept)
+            if product.kept_dtype == "float16":  # it may have overflowed where the activation is flat
+                for i, j in T.Parallel(*TILE):
+                    kept[i, j] = T.Select(kept[i, j] < T.float16.lowest, T.float16.lowest, kept[i, j])
             if gated:
                 T.copy(Up[top, left], up)
                 for i, j in T.Parallel(*TILE):

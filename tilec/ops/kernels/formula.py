@@ -83,7 +83,7 @@ class Formula:
 
     def _value(self, step: Step, operands: Sequence[Any], args: Sequence[Any], gain: float | None) -> Any:
         """`gain` is None for a step that must be exact."""
-        dtype = T.dtype(step.dtype)
+        dtype: Any = T.dtype(step.dtype)
         if step.name == "argument":
             return _index(args[step.detail]) if dtype.is_integer else dtype(args[step.detail])
         if step.name == "constant":

@@ -24,7 +24,7 @@ def gated_matmul(
         C: T.Tensor((1, M, N), dtype),
         KeptGate: T.Tensor((1, M, N), product.kept_dtype),
         KeptUp: T.Tensor((1, M, N), dtype),
-        *Captured: product.captured_types,
+        *Captured: product.captured_types(),
     ) -> None:
         activation = Formula(product.epilogue, Captured)
         with blocks(product.is_huge, tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):

@@ -30,7 +30,7 @@ def matmul(
         C: T.Tensor((batch, M, N), dtype),
         Kept: T.Tensor((batch, M, N), product.kept_dtype if product.keeps else dtype),
         rows: T.int32,
-        *Captured: product.captured_types,
+        *Captured: product.captured_types(),
     ) -> None:
         finish, steps = finisher(product, Bias, Kept, Captured, rows), tiles(K, block_K)
         if parts > 1:

@@ -36,7 +36,6 @@ class Product:
     def kept_dtype(self) -> str:
         return "float32" if keeps_float32(self.epilogue) else self.dtype
 
-    @property
     def captured_types(self) -> tuple[Any, ...]:
         return captured_types(self.captured, size_type=self.stride_type)
 

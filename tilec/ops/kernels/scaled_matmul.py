@@ -57,7 +57,7 @@ def scaled_matmul(
         ScaleB: T.StridedTensor(*b_scales, "float32"),
         Bias: bias_type(product, 1, M, N),
         C: T.Tensor((1, M, N), product.dtype),
-        *Captured: product.captured_types,
+        *Captured: product.captured_types(),
     ) -> None:
         with blocks(product.is_huge, tiles(N, block_N), tiles(M, block_M), threads=threads) as (col, row):
             a, b = T.alloc_shared((block_M, block_K), A.dtype), T.alloc_shared((block_N, block_K), B.dtype)
