@@ -70,6 +70,8 @@ class _Operator:
         returns = "Tensor" if self._count == 1 else f"({', '.join(['Tensor'] * self._count)})"
         schema = f"({', '.join(map(self._declaration, self.parameters))}) -> {returns}"
         self.op = torch.library.custom_op(name, self._run, mutates_args=sorted(self._mutated), schema=schema)
+        # A model that holds it may be copied or pickled. The operator belongs to the process, under its name.
+        self.op.__reduce_ex__ = lambda protocol: (_registered, (name,))
         self.op.register_fake(self._fake)
         refuse_tangents(self.op, self._recording_writes if self._mutated else None)
         for key in _AUTOCAST_KEYS:
@@ -176,6 +178,14 @@ class _Operator:
 def _as(kind: type, result: Any) -> Any:
     """Several results are a list from a kernel, and a tuple from an operator."""
     return kind(result) if isinstance(result, list | tuple) else result
+
+
+def _registered(name: str) -> Any:
+    if (op := torch._library.custom_ops.OPDEFS.get(name)) is None:
+        raise ProgramError(
+            f"the operator {name} is not registered", None, "Import the module that calls custom_op first."
+        )
+    return op
 
 
 def _spelt(default: Any) -> str | None:
