@@ -19,6 +19,10 @@ def far_apart(values, dim):
     return torch.empty_strided(values.shape, strides, dtype=values.dtype, device=DEVICE).copy_(values)
 
 
+def dense_groups(a, b):
+    return one_by_one(a.contiguous(), b.contiguous(), [1, 2])
+
+
 def test_far_strides_in_a_batch(one_block):  # noqa: F811
     a, b, bias, gains = normal(2, 8, 32), normal(2, 32, 16), normal(2, 8, 16), normal(2, 16)
     wanted = (a.double() @ b.double() + bias) * gains.repeat(4, 1)
@@ -31,10 +35,10 @@ def test_far_strides_in_a_batch(one_block):  # noqa: F811
 def test_far_rows_in_every_product(one_block, monkeypatch):  # noqa: F811
     hold_to(Block(64, 64, 128), monkeypatch)
     a, b = far_apart(normal(2, 32), 0).requires_grad_(), normal(32, 16, grad=True)
-    compare(ops.matmul, torch.matmul, a, b)
-    compare(lambda a, b: ops.gated_matmul(a, b, b), lambda a, b: F.silu(a @ b) * (a @ b), a, b)
+    compare(ops.matmul, lambda a, b: a.contiguous() @ b, a, b)  # cuBLAS takes no such stride
+    compare(lambda a, b: ops.gated_matmul(a, b, b), lambda a, b: F.silu(c := a.contiguous() @ b) * c, a, b)
     experts = far_apart(normal(2, 32, 16), 0).requires_grad_()
-    compare(lambda *x: ops.grouped_matmul(*x, offsets([1, 2])), lambda *x: one_by_one(*x, [1, 2]), a, experts)
+    compare(lambda *x: ops.grouped_matmul(*x, offsets([1, 2])), dense_groups, a, experts)
     del a, experts
     narrow, weight = far_apart(normal(2, 32, dtype=E4), 0), normal(16, 32, dtype=E4).T
     one = torch.ones((), device=DEVICE)

@@ -8,6 +8,7 @@ from tilec import ops
 from tilec.ops import matmul_blocks, matmul_op
 from tilec.ops.blocks import Family, target_for
 from tilec.ops.kernels.gated_matmul import gated_matmul
+from tilec.ops.kernels.keeping import keeps_float32
 from tilec.ops.kernels.matmul import matmul
 from tilec.ops.kernels.product import Product
 from tilec.ops.recording import record
@@ -117,12 +118,37 @@ def test_an_epilogue_reads_and_teaches_captured_tensors(one_block, block):
     compare(lambda a, b, bias, *captured: ops.matmul(a, b, bias, epilogue(*captured)), theirs, *tensors)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("epilogue", [F.gelu, lambda x: x.clamp(max=1000) + x.sin()], ids=["gelu", "other"])
 def test_the_gradient_does_not_feel_the_rounding_of_what_is_kept(one_block, epilogue):
     a, b = torch.ones(2, 8, 8, dtype=torch.float16, device=DEVICE)
     bias = torch.tensor([-1e5, 992.1, 991.9, 3000.7, 0, -9, -8, 5], device=DEVICE, requires_grad=True)
     ours, theirs = ops.matmul(a, b, bias, lambda x, i, j: epilogue(x)), epilogue(a.float() @ b.float() + bias)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), bias) for out in (ours, theirs)), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "needs_float32"),
+    [
+        (lambda x, j: x * x.sigmoid() + j, ()),
+        (lambda x, j: F.gelu(x) * j, ()),
+        (lambda x, j: 0.5 * x * (1 + torch.erf(x / 2**0.5)), ("float16",)),
+        (lambda x, j: F.leaky_relu(x), ("float16",)),
+        *[
+            (function, ("float16", "bfloat16"))
+            for function in (
+                lambda x, j: F.relu(x - j),
+                lambda x, j: torch.where(x > 3, x, 0),
+                lambda x, j: (x - 1000) * j,
+                lambda x, j: torch.tanh(j / x),
+                lambda x, j: x.abs(),
+            )
+        ],
+    ],
+)
+def test_sixteen_bits_are_kept_only_where_they_do(epilogue, needs_float32):
+    text = record(epilogue, 1, 1, [])
+    assert tuple(dtype for dtype in ("float16", "bfloat16") if keeps_float32(text, dtype)) == needs_float32
 
 
 def test_a_thin_product_is_split_and_gives_the_same_bits_in_any_order():

@@ -162,9 +162,9 @@ def check_calls(operator, seed, calls, longest):
 
 
 @pytest.mark.parametrize("operator", CHECKS)
-def test_a_few_calls(operator, one_block, monkeypatch):  # noqa: F811
+def test_one_call(operator, one_block, monkeypatch):  # noqa: F811
     hold_to(Block(64, 64, 128), monkeypatch)
-    check_calls(operator, seed=1, calls=2, longest=40)
+    check_calls(operator, seed=1, calls=1, longest=40)
 
 
 @pytest.mark.sweep

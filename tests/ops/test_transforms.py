@@ -79,7 +79,7 @@ TRANSFORMS = {
     "jacfwd": lambda f, args: [jacfwd(along_a_line(f, args))(args[2][:2])],
     "hessian": lambda f, args: [hessian(loss_of(along_a_line(f, args)))(args[2][:2])],
 }
-QUICK = {("epilogue", name) for name in TRANSFORMS} | {("gated", "grad of grad"), ("gated", "jvp"), ("grouped", "jvp")}
+QUICK = {("epilogue", "jvp of jvp"), ("epilogue", "grad of grad"), ("epilogue", "vmap of grad"), ("gated", "dual")}
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def accumulate(X, Total):
 ACCUMULATE = ops.custom_op("transforms_test::accumulate", accumulate)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("learner", ["read", "written"])
 def test_no_gradient_passes_a_custom_ops_write_unnoticed(learner, is_compiled):
     def step(x):

@@ -40,12 +40,11 @@ def _compute(name: str, recorder: Recorder, *values: Any) -> Term:
     elif dtype == torch.bool:
         dtype = torch.int64
     _require_defined(name, dtype, operands[-1])
-    wide = _wide(dtype)
+    if dtype not in NARROW_FLOATS:
+        return recorder.step(name, torch.bool if name in _TESTS else dtype, [recorder.cast(x, dtype) for x in operands])
     rounded = [x if name in _KEEP_NUMBERS and standing_of(x) == NUMBER else recorder.cast(x, dtype) for x in operands]
-    terms = [recorder.cast(operand, wide) for operand in rounded]
-    if name in _TESTS:
-        return recorder.step(name, torch.bool, terms)
-    return recorder.cast(recorder.step(name, wide, terms), dtype)
+    result = _compute(name, recorder, *[recorder.cast(operand, torch.float32) for operand in rounded])
+    return result if name in _TESTS else recorder.cast(result, dtype)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -9,8 +9,8 @@ from torch import Tensor
 from tilec.ops.blocks import Family
 from tilec.ops.kernels.epilogue_backward import epilogue_backward
 from tilec.ops.kernels.gated_matmul import gated_matmul
+from tilec.ops.kernels.keeping import keeps_float32
 from tilec.ops.kernels.matmul import matmul
-from tilec.ops.kernels.product import keeps_float32
 from tilec.ops.matmul_blocks import GATED_ROWS, MATMUL_ROWS, families, gated_configs, matmul_configs
 from tilec.ops.operands import loadable_bias, product_type, skew, stored, with_aligned_rows, with_some_depth
 from tilec.ops.recording import record
@@ -20,7 +20,7 @@ from tilec.ops.transforms import bilinear, refuse_tangents
 
 MATMUL, GATED = families(matmul, matmul_configs, MATMUL_ROWS), families(gated_matmul, gated_configs, GATED_ROWS)
 BACKWARD = Family(epilogue_backward, lambda *_: [{}])
-_IDENTITY = record(lambda value: value, 1, 0, [])
+_KEEPING_FLOAT32 = record(torch.abs, 1, 0, [])  # a cheap epilogue whose input is kept unrounded
 
 
 @torch.library.custom_op("tilec::matmul", mutates_args=())
@@ -57,7 +57,9 @@ def _outputs(
 
 
 def _empty_kept(a: Tensor, shape: tuple[int, ...], epilogue: str, keeps: bool) -> Tensor:
-    return a.new_empty(shape if keeps else (0,), dtype=torch.float32 if keeps_float32(epilogue) else a.dtype)
+    if not keeps:
+        return a.new_empty((0,))
+    return a.new_empty(shape, dtype=torch.float32 if keeps_float32(epilogue, dtype_name(a)) else a.dtype)
 
 
 @torch.library.custom_op("tilec::gated_matmul", mutates_args=())
@@ -215,7 +217,7 @@ def _differentiate_gated(ctx: Any, d_out: Tensor | None, *d_kept: Tensor | None)
 
 def _unrounded(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in float32."""
-    kept: Tensor = forward(a, b, None, [], _IDENTITY, 1, True, False)[1]
+    kept: Tensor = forward(a, b, None, [], _KEEPING_FLOAT32, 1, True, False)[1]
     return kept
 
 

@@ -16,6 +16,8 @@ from tilec.ops.replaying import replay
 from tilec.ops.tensors import aligned_sizes, autocast, require, require_halves, require_tensors
 from tilec.ops.transforms import is_transformed
 
+_SILU = record(torch.nn.functional.silu, 1, 0, [])
+
 
 def matmul(
     a: Tensor,
@@ -65,7 +67,7 @@ def gated_matmul(
     require(a.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape, "gate and up must be matrices of one shape")
     require_same_depth(a, gate)
     captured: list[Tensor] = []
-    text = record(torch.nn.functional.silu if activation is None else activation, 1, 0, captured, a.device)
+    text = _SILU if activation is None else record(activation, 1, 0, captured, a.device)
     keeps, rows = _needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
     captured = [tensor.to(a.device) for tensor in captured]
     if is_transformed():

@@ -16,7 +16,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "return": lambda x: x,
     "floor_divide": functools.partial(torch.div, rounding_mode="floor"),
     "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
-    "silu": F.silu,
+    "silu": lambda x: x * x.sigmoid(),  # the gradient of torch's own has no forward mode
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }

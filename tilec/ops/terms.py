@@ -48,12 +48,19 @@ class Recorder:
         if dtype not in _TYPE_NAMES:
             advice = f"It computes in {', '.join(_TYPE_NAMES.values())}."
             raise ArgumentError(f"a function inside a kernel cannot compute in {dtype}", None, advice)
-        self.steps.append(" ".join([name, _TYPE_NAMES[dtype], *[f"{operand}" for operand in operands]]))
+        text = f"{name} {_TYPE_NAMES[dtype]}"
+        for operand in operands:
+            text += f" {operand}"
+        self.steps.append(text)
         return Term(self, len(self.steps) - 1, dtype, standing)
 
     def step(self, name: str, dtype: torch.dtype, terms: Sequence[Term]) -> Term:
-        standing = max([NO_DIMENSIONS, *[term.standing for term in terms]])
-        return self.add(name, dtype, [term.number for term in terms], standing)
+        standing = NO_DIMENSIONS
+        operands = []
+        for term in terms:
+            standing = max(standing, term.standing)
+            operands.append(term.number)
+        return self.add(name, dtype, operands, standing)
 
     def operand(self, value: Any) -> Any:
         """A term, or a Python number that has yet to be given a type."""
@@ -150,6 +157,8 @@ def _is_symbolic(value: Any) -> bool:
 
 def promoted(operands: Sequence[Any]) -> torch.dtype:
     """`torch.result_type`, of terms and Python numbers."""
+    if len(operands) == 1 and standing_of(operands[0]) != NUMBER:
+        return operands[0].dtype
     groups: list[torch.dtype | None] = [None, None, None]
     for operand in operands:
         standing = standing_of(operand)

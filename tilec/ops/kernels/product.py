@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula, captured_types
+from tilec.ops.kernels.keeping import keeps_float32
 from tilec.ops.kernels.scores import tiles
-from tilec.ops.kernels.steps import is_activation
 
 ALIGNMENT = 8  # elements; a box of 16-bit ones starts at a multiple of this
 
@@ -34,7 +34,7 @@ class Product:
 
     @property
     def kept_dtype(self) -> str:
-        return "float32" if keeps_float32(self.epilogue) else self.dtype
+        return "float32" if keeps_float32(self.epilogue, self.dtype) else self.dtype
 
     def captured_types(self) -> tuple[Any, ...]:
         return captured_types(self.captured, size_type=self.stride_type)
@@ -52,11 +52,6 @@ class HugeProduct(Product):
     """Its strides have 64 bits, and all its tiles lie along the grid's x."""
 
     is_huge = True
-
-
-def keeps_float32(epilogue: str) -> bool:
-    """Whether the gradient needs the epilogue's very input: rounding it could cross a kink, or shift a sine."""
-    return bool(epilogue) and not is_activation(epilogue)
 
 
 def shared_tile(shape: tuple[int, int], dtype: str, is_transposed: bool) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 _LINEAR = ("return", "add", "sub", "neg", "where", "cast", "detach")
 _SMOOTH = (*_LINEAR, "mul", "exp", "exp2", "tanh", "sigmoid", "erf", "silu", "gelu", "gelu_tanh")
-_ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", "tanh", "sigmoid")
 
 
 class Step(NamedTuple):
@@ -36,13 +35,6 @@ def steps_of(text: str) -> tuple[Step, ...]:
 def constants_of(step: Step, steps: Sequence[Step]) -> list[Any]:
     """For each operand, its value if it is a constant, and otherwise None."""
     return [steps[n].detail if steps[n].name == "constant" else None for n in step.operands]
-
-
-def is_activation(text: str) -> bool:
-    """Whether the function is one activation of its value. Rounding the value then hardly moves its derivative."""
-    steps = steps_of(text)
-    last = steps[steps[-1].operands[0]]
-    return last.name in _ACTIVATIONS and last.operands == (0,)
 
 
 def smooth_steps(steps: Sequence[Step]) -> dict[int, float]:
