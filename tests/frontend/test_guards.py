@@ -428,3 +428,26 @@ def test_a_layout_is_taken_as_it_is_when_the_program_is_traced():
     x = np.random.default_rng(0).standard_normal((8, 8), "float32")
     for program in programs:
         assert (tilec.compile(program, out_idx=-1, target="sm_80")(x) == x.T).all()
+
+
+def test_an_operator_follows_its_function():
+    torch = pytest.importorskip("torch")
+    settings = types.SimpleNamespace(factor=2, clears=False)
+
+    @tilec.jit
+    def scale(X: T.Tensor((32,))):
+        Y = T.empty((32,))
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                Y[i] = X[i] * settings.factor
+                if settings.clears:
+                    X[i] = 0
+        return Y
+
+    operator = tilec.ops.custom_op("test_guards::scale", scale)
+    x = torch.randn(32, device="cuda" if torch.cuda.is_available() else "cpu")
+    for settings.factor in (2, 3):
+        assert torch.equal(operator(x), x * settings.factor)
+    settings.clears = True
+    with pytest.raises(tilec.ArgumentError, match="does not declare"):
+        operator(x)

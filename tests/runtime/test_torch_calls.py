@@ -381,3 +381,9 @@ def test_a_pickle_of_another_release_is_refused(monkeypatch):
     monkeypatch.setattr(tilec, "__version__", "99.0")
     with pytest.raises(tilec.TilecError, match="export"):
         pickle.loads(data)
+
+
+def test_a_module_that_holds_an_operator_is_copied_and_pickled():
+    module, x = Holder(tilec.ops.custom_op("test_torch_calls::held", triple)), normal()
+    for twin in (copy.deepcopy(module), saved_and_loaded(module)):
+        assert twin.kernel is module.kernel and torch.equal(twin(x), 3 * x + 1)
