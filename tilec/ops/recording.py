@@ -14,7 +14,7 @@ import torch
 from tilec.ops import stand_ins
 from tilec.ops.elementwise import FUNCTIONS
 from tilec.ops.terms import Recorder
-from tilec.runtime.dynamo import _skip_frames
+from tilec.runtime.dynamo import skip_frames
 
 
 def record(
@@ -42,4 +42,4 @@ def record(
 
 
 # torch.compile traces it whole, as a part of its caller, or not at all: a graph break must not part a recording.
-_skip_frames(record)
+skip_frames(record)

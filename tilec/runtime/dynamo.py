@@ -20,20 +20,20 @@ def untraced_call(method: Function) -> Function:
         return method(self, *args, **kwargs)
 
     if sys.modules.get("torch"):
-        _skip_frames(method)
+        skip_frames(method)
         return never_inlined(method)
     never_inlined(method)
     return cast(Function, never_inlined(until_torch_is_imported))
 
 
 def _unwrap(kind: type, method: Callable[..., Any]) -> None:
-    _skip_frames(method)
+    skip_frames(method)
     for owner in kind.__mro__:
         if getattr(vars(owner).get("__call__"), "__wrapped__", None) is method:
             owner.__call__ = method  # type: ignore[method-assign]
 
 
-def _skip_frames(function: Callable[..., Any]) -> None:
+def skip_frames(function: Callable[..., Any]) -> None:
     """After a graph break, torch would compile the function's frame, and those of all that it calls."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
