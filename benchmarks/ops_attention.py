@@ -143,13 +143,13 @@ class Backward(Stateful):
     @functools.cached_property
     def state(self):
         q, k, v, d_out = (normal(LARGE[0], LARGE[2], LARGE[1], LARGE[3]).transpose(1, 2) for _ in range(4))
-        out, lse, parts = attention_op.forward(q, k, v, None, [], None, None, None, *self.settings)
+        out, parts = attention_op.forward(q, k, v, None, [], None, None, None, *self.settings)
         saved = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, self.causal)
-        return q, k, v, d_out, (out, parts, torch.zeros_like(lse)), saved
+        return q, k, v, d_out, (out, parts, torch.zeros_like(parts)), saved
 
     def gradients(self):
-        q, k, v, d_out, (out, parts, d_lse), _ = self.state
-        return attention_op.backward(q, k, v, [], [], out, d_out, parts, d_lse, None, None, None, *self.settings)
+        q, k, v, d_out, (out, parts, d_parts), _ = self.state
+        return attention_op.backward(q, k, v, [], [], out, d_out, parts, d_parts, None, None, None, *self.settings)
 
     def ours(self):
         return self.gradients()[2]

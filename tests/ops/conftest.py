@@ -18,7 +18,9 @@ def poisoned_outputs():
 def _poisoning(allocate, torch):
     def poisoned(*args, **keywords):
         made = allocate(*args, **keywords)
-        return made.fill_(torch.nan) if type(made) is torch.Tensor and made.is_floating_point() else made
+        if type(made) is torch.Tensor and made.is_floating_point():
+            made.data.fill_(torch.nan)
+        return made
 
     return poisoned
 

@@ -44,7 +44,7 @@ def test_a_large_scale_picks_one_key_and_leaves_no_gradient_to_the_scores():
 
 
 def test_tokens_that_nothing_depends_on_may_hold_anything():
-    """A batch that is padded on the right needs no mask under causality."""
+    """Such as the unused end of a cache, and queries whose results are dropped."""
     clean = small(keys=40)
     inputs = [x.detach().clone() for x in clean]
     for x in inputs:
@@ -59,7 +59,7 @@ def test_tokens_that_nothing_depends_on_may_hold_anything():
 
 @pytest.mark.parametrize("spoiled", range(3), ids=list("qkv"))
 def test_nan_in_a_token_that_is_used_shows_in_both_passes(spoiled):
-    inputs = [x.detach().clone() for x in small()]
+    inputs = [x.detach().clone() for x in small(keys=40)]
     inputs[spoiled][:, :, 7, 3] = torch.nan
     out = attend(*(x.requires_grad_() for x in inputs), is_causal=True)
     assert out[:, :, 7, 3].isnan().all() and out[:, :, :7].isfinite().all()

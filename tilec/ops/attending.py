@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilec.ops import attention_op
+from tilec.ops.kernels.scores import LSE
 from tilec.ops.masks import and_mask, causal_diagonal, plus_mask
 from tilec.ops.recording import record
 from tilec.ops.seeds import new_seed
@@ -103,14 +104,14 @@ def attention(
     captured: list[Tensor] = []
     score_text, mask_text = record(score_mod, 1, 4, captured, q.device), record(mask_mod, 0, 4, captured, q.device)
     seed = new_seed(q.device) if dropout_p else None
-    out, lse, _ = attention_op.forward(
+    out, parts = attention_op.forward(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
         key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
         score_text, mask_text, deterministic,
     )  # fmt: skip
     rows = (*outer, *query.shape[-3:-1])
     out = out.view(*rows, v.shape[3])
-    return (out, lse.view(rows)) if return_lse else out
+    return (out, parts[..., LSE].contiguous().view(rows)) if return_lse else out
 
 
 def check_heads(heads: int, key: torch.Size, value: torch.Size, dim: int) -> None:

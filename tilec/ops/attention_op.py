@@ -11,7 +11,7 @@ from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.attention import attention
 from tilec.ops.kernels.attention_backward import attention_backward
 from tilec.ops.kernels.mending import mending
-from tilec.ops.kernels.scores import LONGEST, REST, SINK_WEIGHT, WHOLE, Variant, planes
+from tilec.ops.kernels.scores import LONGEST, LSE, PARTS, SINK_WEIGHT, WHOLE, Variant
 from tilec.ops.kernels.weights import PADDING, PLANES
 from tilec.ops.tables import require_starts
 from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, with_whole_rows
@@ -57,10 +57,12 @@ def _variant(
     require(
         max(sequences, *q.shape, *k.shape) <= LONGEST, "attention takes at most 2^29 sequences, heads and positions"
     )
+    # Where queries and keys pair up under causality alone, nothing says that a token is padding.
+    hides = packed or window > 0 or bool(score_mod or mask_mod) or (causal and q.shape[2] != k.shape[2])
     return Variant(
         q.shape[1], k.shape[1], q.shape[3], v.shape[3], dtype_name(q), causal, window > 0, align_ends, packed,
         not packed and k.shape[2] % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured),
-        is_vast((*tensors, *captured), q.shape[1], sequences),
+        is_vast((*tensors, *captured), q.shape[1], sequences), hides,
     )  # fmt: skip
 
 
@@ -77,8 +79,7 @@ def _narrowed(query_starts: Tensor | None, key_starts: Tensor | None) -> tuple[T
 
 def _may_be_spoiled(variant: Variant, results: Sequence[Tensor]) -> bool:
     """Whether NaN at a hidden position may have reached the results. Only on the CPU is it free to look."""
-    hides = variant.causal or variant.windowed or variant.packed or variant.score_mod or variant.mask_mod
-    return bool(hides) and any(result.is_cuda or not result.isfinite().all() for result in results)
+    return variant.hides and any(result.is_cuda or not result.isfinite().all() for result in results)
 
 
 @torch.library.custom_op("tilec::attention", mutates_args=())
@@ -86,9 +87,9 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, captured: Sequence[Tensor], query_starts: Tensor | None,
     key_starts: Tensor | None, seed: Tensor | None, scale: float, rate: float, window: int, most_queries: int,
     most_keys: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str, deterministic: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The output, the log-sum-exp of each row, and the parts of that which the backward pass reads."""
-    out, lse, parts = _outputs(q, k, v, sinks)
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output, and the `Parts` of each row, of which only the log-sum-exp may be differentiated."""
+    out, parts = _outputs(q, k, v)
     sequences = q.shape[0]
     most_queries, most_keys = min(most_queries, q.shape[2]), min(most_keys, k.shape[2])
     if query_starts is not None and key_starts is not None:
@@ -98,9 +99,8 @@ def forward(
             require_starts(key_starts, k.shape[2], most_keys)
         # For the tokens outside all sequences.
         out.zero_()
-        lse.fill_(-torch.inf)
-        parts.zero_()
-    if lse.numel():
+        parts.fill_(-torch.inf)
+    if parts.numel():
         tensors = *map(with_whole_rows, (q, k, v)), out
         variant = _variant(
             tensors, sequences, query_starts is not None, sinks is not None, captured, rate, window, causal, align_ends,
@@ -116,24 +116,21 @@ def forward(
         tables = _narrowed(query_starts, key_starts)
         sinks = None if sinks is None else sinks.contiguous()
         settings = seed, scale, *_dropout(rate), window, most_queries
-        FORWARD((variant,), work, *tensors, lse.unsqueeze(3), parts, *tables, sinks, *settings, *captured)
+        FORWARD((variant,), work, *tensors, parts, *tables, sinks, *settings, *captured)
         if _may_be_spoiled(variant, [out]):
             MENDING((variant, False), {}, *tensors, *tables, *settings, most_keys, parts, *captured)
-    return out, lse, parts
+    return out, parts
 
 
 @forward.register_fake
-def _outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch, heads, queries, _width = q.shape
-    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-    parts = lse.new_empty((batch, heads, queries, planes(sinks is not None)))
-    return empty_alike(q, v.shape[3]), lse, parts
+def _outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty_alike(q, v.shape[3]), q.new_empty((*q.shape[:3], PARTS), dtype=torch.float32)
 
 
 @torch.library.custom_op("tilec::attention_backward", mutates_args=())
 def backward(
     q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor], learned: Sequence[int], out: Tensor, d_out: Tensor,
-    parts: Tensor, d_lse: Tensor, query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
+    parts: Tensor, d_parts: Tensor, query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
     scale: float, rate: float, window: int, most_queries: int, most_keys: int, causal: bool, align_ends: bool,
     score_mod: str, mask_mod: str, deterministic: bool,
 ) -> list[Tensor]:  # fmt: skip
@@ -162,10 +159,12 @@ def backward(
     stats = parts.new_empty((*q.shape[:2], pads, PLANES, PADDING))
     cut, gain = _dropout(rate)
     settings = *_narrowed(query_starts, key_starts), seed, scale, cut, gain, window, most_queries, most_keys
-    tensors = q, k, v, out, d_out, *results, stats, parts[..., : REST + 1].contiguous(), d_lse.contiguous().unsqueeze(3)
+    shifted = parts.new_zeros(1, dtype=torch.int32)
+    spoiled = parts.new_empty(1, dtype=torch.int32) if variant.hides else None
+    tensors = q, k, v, out, d_out, *results, stats, parts.contiguous(), d_parts.contiguous(), shifted, spoiled
     BACKWARD((variant, deterministic, tuple(learned)), {}, *tensors, *settings, *captured, *sums)
     if _may_be_spoiled(variant, results):
-        MENDING((variant, True), {}, q, k, v, d_out, *settings, stats, *results, *captured)
+        MENDING((variant, True), {}, q, k, v, d_out, *settings, spoiled, stats, *results, *captured)
     if rate:
         for gradient in sums:
             gradient.mul_(gain)
@@ -180,23 +179,22 @@ def _gradients(
     return [*(empty_alike(tensor, tensor.shape[3]) for tensor in (q, k, v)), *sums]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, _, captured, *rest = inputs
-    out, _, parts = output
-    ctx.mark_non_differentiable(parts)
-    ctx.save_for_backward(q, k, v, out, parts, *rest[:3], *captured)
+    ctx.save_for_backward(q, k, v, *output, *rest[:3], *captured)
     ctx.settings = rest[3:]
     ctx.learned = [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
 
 
-def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, d_out: Tensor, d_parts: Tensor) -> tuple[Any, ...]:
     q, k, v, out, parts, query_starts, key_starts, seed, *captured = ctx.saved_tensors
     d_q, d_k, d_v, *sums = backward(
-        q, k, v, captured, ctx.learned, out, d_out, parts, d_lse, query_starts, key_starts, seed, *ctx.settings
+        q, k, v, captured, ctx.learned, out, d_out, parts, d_parts, query_starts, key_starts, seed, *ctx.settings
     )
     d_sinks = None
     if ctx.needs_input_grad[3]:
-        d_sinks = _product(parts[..., SINK_WEIGHT], d_lse - _product(out.float(), d_out).sum(-1)).sum((0, 2))
+        weights = parts[..., SINK_WEIGHT].clamp_min(0)  # outside all sequences it is minus infinity
+        d_sinks = _product(weights, d_parts[..., LSE] - _product(out.float(), d_out).sum(-1)).sum((0, 2))
     by_slot = dict(zip(ctx.learned, sums, strict=True))
     d_captured = [by_slot[slot].to(x.dtype) if slot in by_slot else None for slot, x in enumerate(captured)]
     return d_q, d_k, d_v, d_sinks, d_captured, *[None] * (3 + len(ctx.settings))

@@ -45,7 +45,8 @@ def plus_mask(mask: Tensor, score_mod: Callable[..., Any] | None, score: Any, *p
     """A bias that hides a key hides it whatever it holds, though NaN plus minus infinity is NaN."""
     score = score if score_mod is None else score_mod(score, *place)
     bias = _element(mask, place)
-    return torch.where((bias >= _HIDING) | (abs(score) < torch.inf), score, 0.0) + bias
+    finite = torch.where(abs(score) < torch.inf, score, 0.0)
+    return torch.where(bias < _HIDING, finite, score) + bias
 
 
 def _element(mask: Tensor, place: tuple[Any, ...]) -> Any:

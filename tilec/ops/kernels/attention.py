@@ -8,19 +8,20 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.scores import (
     LOG2E,
     LOWEST,
+    LSE,
+    PARTS,
     PEAK,
     REST,
     SINK_WEIGHT,
     Sequences,
     Variant,
-    blocks,
     column,
     formulas,
     is_kept,
-    planes,
     strided,
     tiles,
 )
@@ -57,8 +58,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
         K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
         V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
         Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),
-        Lse: column((batch, heads, queries), "float32"),
-        Parts: T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32"),
+        Parts: T.Tensor((batch, heads, queries, PARTS), "float32"),
         QueryStarts: column((starts,), "int32"),
         KeyStarts: column((starts,), "int32"),
         Sinks: T.Tensor((heads,), "float32"),
@@ -72,7 +72,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, sequences = (longest, starts - 1) if variant.packed else (queries, batch)
-        with blocks(variant, tiles(rows, block_M), heads, sequences, threads=threads) as (tile, h, n):
+        with blocks(variant.vast, tiles(rows, block_M), heads, sequences, threads=threads) as (tile, h, n):
             q = T.alloc_shared((block_M, dim), dtype)
             k, v = T.alloc_shared((block_N, dim), dtype), T.alloc_shared((block_N, value_dim), dtype)
             score = T.alloc_fragment((block_M, block_N), "float32")
@@ -96,7 +96,8 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
                 if variant.score_mod:
                     for i, j in T.Parallel(block_M, block_N):
-                        score[i, j] = score_mod(T.ieee_mul(score[i, j], scale), n, h, top + i, left + j)
+                        scaled = T.ieee_mul(score[i, j], scale)
+                        score[i, j] = score_mod(scaled, n, h, top + i, left + j)
                 for i, j in T.Parallel(block_M, block_N):
                     if not at.in_range(top + i, left + j, block_N):
                         score[i, j] = -T.infinity("float32")
@@ -105,14 +106,13 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                         score[i, j] = score[i, j] if mask_mod(n, h, top + i, left + j) else -T.infinity("float32")
                 T.reduce_max(score, seen, dim=1)
                 for i in T.Parallel(block_M):
-                    if (seen[i] - peak[i]) * slope[i] > HEADROOM:
-                        new_slope = slope_at(seen[i], unit * LOG2E)
-                        drop = T.ieee_mul(peak[i], slope[i]) - T.ieee_mul(seen[i], new_slope)
-                        decay[i] = T.Select(new_slope == slope[i], T.exp2(drop), 0.0)
-                        peak[i] = seen[i]
-                        slope[i] = new_slope
-                    else:
-                        decay[i] = 1.0
+                    has_grown = (seen[i] - peak[i]) * slope[i] > HEADROOM
+                    new_slope = slope_at(seen[i], unit * LOG2E)
+                    drop = T.ieee_mul(peak[i], slope[i]) - T.ieee_mul(seen[i], new_slope)
+                    fade = T.exp2(T.Select(new_slope == slope[i], drop, -T.infinity("float32")))
+                    decay[i] = T.Select(has_grown, fade, 1.0)
+                    peak[i] = T.Select(has_grown, seen[i], peak[i])
+                    slope[i] = T.Select(has_grown, new_slope, slope[i])
                 for i, j in T.Parallel(block_M, block_N):
                     score[i, j] = T.exp2(exponent(score[i, j], peak[i], slope[i]))
                 T.reduce_sum(score, mass, dim=1)
@@ -126,28 +126,30 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                 T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
                 T.gemm(weight, v, acc)
 
+            def lead_of_sink(i: Any, rest: Any) -> Any:
+                """The sink's weight is 2^lead times that of all the keys."""
+                gap = T.ieee_fmaf(-peak[i], unit, Sinks[h]) * LOG2E
+                return T.Select(total[i] != 0, gap - rest, T.infinity("float32"))
+
             for i in T.Parallel(block_M):
-                rest = T.log2(total[i]) - exponent(peak[i], peak[i], slope[i])
-                lse = peak[i] * unit + rest * (1 / LOG2E)
+                seen[i] = T.log2(total[i]) - exponent(peak[i], peak[i], slope[i])
                 decay[i] = (gain if variant.dropout else 1) / total[i] if total[i] != 0 else 0.0
                 if variant.sinks:
-                    # The sink's weight is 2^lead times that of all the keys.
-                    gap = T.ieee_fmaf(-peak[i], unit, Sinks[h]) * LOG2E
-                    lead = gap - rest if total[i] != 0 else T.infinity("float32")
-                    lesser = T.log2(1 + T.exp2(-T.abs(lead)))
-                    decay[i] = decay[i] / (1 + T.exp2(lead))
-                    sink_weight = 1 / (1 + T.exp2(-lead))
-                    rest = T.max(rest, gap) + lesser if total[i] != 0 else rest
-                    lse = T.max(lse, Sinks[h]) + lesser * (1 / LOG2E)
-                if top + i < at.queries:
-                    row = at.first_query + top + i
-                    Lse[at.batch, h, row, 0] = lse
-                    Parts[at.batch, h, row, PEAK] = peak[i]
-                    Parts[at.batch, h, row, REST] = rest
-                    if variant.sinks:
-                        Parts[at.batch, h, row, SINK_WEIGHT] = sink_weight
+                    decay[i] /= 1 + T.exp2(lead_of_sink(i, seen[i]))
             for i, j in T.Parallel(block_M, value_dim):
                 if not variant.packed or top + i < at.queries:  # the rows after a packed sequence are the next one's
                     Out[at.batch, h, at.first_query + top + i, j] = acc[i, j] * decay[i]
+            for i in T.Parallel(block_M):
+                rest = seen[i]
+                parts = {LSE: peak[i] * unit + rest * (1 / LOG2E), PEAK: peak[i], REST: rest, SINK_WEIGHT: 0.0}
+                if variant.sinks:
+                    lead = lead_of_sink(i, rest)
+                    lesser = T.log2(1 + T.exp2(-T.abs(lead)))
+                    parts[LSE] = T.max(parts[LSE], Sinks[h]) + lesser * (1 / LOG2E)
+                    parts[REST] = rest + T.max(lead, 0.0) + lesser if total[i] != 0 else rest
+                    parts[SINK_WEIGHT] = 1 / (1 + T.exp2(-lead))
+                if top + i < at.queries:
+                    for part, value in parts.items():
+                        Parts[at.batch, h, at.first_query + top + i, part] = value
 
     return attention_kernel

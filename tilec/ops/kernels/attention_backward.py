@@ -9,28 +9,27 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
+from tilec.ops.kernels.grids import blocks
 from tilec.ops.kernels.scores import (
     LOG2E,
+    LSE,
+    PARTS,
     PEAK,
     REST,
     Sequences,
     Variant,
-    blocks,
     column,
     formulas,
-    planes,
     strided,
     tiles,
 )
 from tilec.ops.kernels.weights import (
     DELTA,
-    GROUP,
     OFFSET,
     PADDING,
     PLANES,
     PRODUCT,
     SHIFT,
-    SHIFTED,
     Tile,
     first_pad,
     place_in_stats,
@@ -40,6 +39,7 @@ from tilec.ops.kernels.weights import (
 
 _COARSE = 2**10  # from here on, the rounding of a log-sum-exp would show in the weights
 BAND = 16
+GROUP = 32  # rows for a block of the first kernel
 
 
 def place_of(band: Any, position: Any) -> tuple[Any, Any]:
@@ -55,13 +55,24 @@ def first_band(at: Sequences, top: Any) -> Any:
     return first_pad(at) * (PADDING // BAND) + top // BAND
 
 
+@T.macro
+def report(gradient: Any, Spoiled: Any) -> None:
+    size = T.alloc_var("float32", 0.0)
+    for i, j in T.Parallel(*gradient.shape):
+        size += gradient[i, j]
+    if not T.isfinite(size):
+        Spoiled[0] = 1
+
+
 def attention_backward(
     variant: Variant, deterministic: bool = False, learned: Sequence[int] = (),
     block_keys: int = 128, block_queries: int = 64, stages: int = 2, threads: int = 256,
 ) -> Any:  # fmt: skip
     """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed.
 
-    Those gradients lack dropout's gain. `Stats` is scratch.
+    Those gradients lack dropout's gain. `Stats` is scratch. `Shifted` comes zeroed, and is set if any row has a SHIFT.
+    Where the variant hides keys, `Spoiled` tells whether a
+    gradient may not be finite.
     """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
@@ -86,8 +97,10 @@ def attention_backward(
         dK: strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
         dV: strided(variant, "d_v", (batch, kv_heads, keys, variant.value_dim)),
         Stats: T.Tensor((batch, heads, pads, PLANES, PADDING), "float32"),
-        Parts: T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32"),
-        dLse: column((batch, heads, queries), "float32"),
+        Parts: T.Tensor((batch, heads, queries, PARTS), "float32"),
+        dParts: T.Tensor((batch, heads, queries, PARTS), "float32"),
+        Shifted: T.Tensor((1,), "int32"),
+        Spoiled: T.Tensor((1,), "int32"),
         QueryStarts: column((starts,), "int32"),
         KeyStarts: column((starts,), "int32"),
         Seed: T.Tensor((1,), "int32"),
@@ -109,17 +122,20 @@ def attention_backward(
         def sequence(n: Any) -> Sequences:
             return Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
 
-        with blocks(variant, tiles(rows, PADDING) * (PADDING // GROUP), heads, sequences, threads=128) as (tile, h, n):
+        groups = tiles(rows, PADDING) * (PADDING // GROUP)
+        with blocks(variant.vast, groups, heads, sequences) as (tile, h, n):
             product, size = (T.alloc_fragment((GROUP, value_dim), "float32") for _ in range(2))
             row_sum, row_size = (T.alloc_shared((GROUP,), "float32") for _ in range(2))
             at, top = sequence(n), tile * GROUP
+            if variant.hides and tile + h + n + T.get_thread_binding() == 0:
+                Spoiled[0] = 0
             if variant.packed and top >= T.align_up(at.queries, PADDING):
                 T.thread_return()
             lane = T.get_thread_binding()  # the first warp has one for each row
             row = at.first_query + top + lane % GROUP
             peak = Parts[at.batch, h, row, PEAK]
             rest = Parts[at.batch, h, row, REST]
-            d_lse = dLse[at.batch, h, row, 0]
+            d_lse = dParts[at.batch, h, row, LSE]
             for i, j in T.Parallel(GROUP, value_dim):
                 element = at.batch, h, at.first_query + top + i, j
                 product[i, j] = T.ieee_mul(T.float32(Out[element]), T.float32(dOut[element]))
@@ -138,14 +154,16 @@ def attention_backward(
                     DELTA: (row_sum[lane] - d_lse) / kept_gain if is_used else 0.0,
                     SHIFT: peak if is_coarse else 0.0,
                     PRODUCT: row_sum[lane] / kept_gain if is_used else 0.0,
-                    SHIFTED: T.any_sync(is_coarse),
                 }
+                if is_coarse:
+                    Shifted[0] = 1
                 for plane, value in values.items():
                     Stats[place_in_stats(at, h, top, plane, lane)] = value
             if not deterministic:
                 T.clear(Sums[at.batch, h, first_band(at, top) : first_band(at, top) + GROUP // BAND, :])
 
-        with blocks(variant, tiles(columns, block_keys), kv_heads, sequences, threads=threads) as (tile, kv_head, n):
+        key_tiles = tiles(columns, block_keys)
+        with blocks(variant.vast, key_tiles, kv_heads, sequences, threads=threads) as (tile, kv_head, n):
             k, v = T.alloc_shared((block_keys, dim), dtype), T.alloc_shared((block_keys, value_dim), dtype)
             q, d_out = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
             stats = T.alloc_shared((PLANES, block_queries), "float32")
@@ -162,40 +180,54 @@ def attention_backward(
             T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
             T.clear(d_k)
             T.clear(d_v)
-            for h in T.serial(kv_head * group, (kv_head + 1) * group):
-                for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
-                    top = step * block_queries
-                    scores = Tile(variant, at, h, stats, lambda i, j: (j, top + j, left + i), scale, mods, Seed, cut)
-                    T.copy(Q[at.batch, h, at.first_query + top, 0], q)
-                    T.copy(Stats[place_in_stats(at, h, top)], stats)
-                    T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
-                    T.gemm(k, q, weight, transpose_B=True, clear_accum=True)
-                    T.gemm(v, d_out, d_weight, transpose_B=True, clear_accum=True)
-                    is_shifted = scores.is_shifted()
-                    if variant.score_mod:
-                        T.copy(weight, raw)
-                    weigh(scores, weight, width, is_shifted)
-                    for i, j in T.Parallel(block_keys, block_queries):
-                        narrow_weight[i, j] = scores.dropped(weight[i, j], i, j)
-                    slope(scores, d_weight, weight, raw, sums, is_shifted)
-                    T.copy(d_weight, d_score)
-                    T.gemm(narrow_weight, d_out, d_v)  # here it hides the wait for the other warps' scores
-                    if not deterministic:
-                        if allocate_operand is T.alloc_fragment:
-                            T.copy(d_score, staged)
-                        left_operand = staged if allocate_operand is T.alloc_fragment else d_score
-                        T.gemm(left_operand, k, d_q, transpose_A=True, clear_accum=True)
-                    T.gemm(d_score, q, d_k)
-                    if not deterministic:
-                        for band, x in T.Parallel(block_queries // BAND, BAND * dim):
-                            T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, x], d_q[place_of(band, x)])
+
+            @T.macro
+            def walk(is_shifted: Any) -> None:
+                for h in T.serial(kv_head * group, (kv_head + 1) * group):
+                    for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
+                        top = step * block_queries
+                        scores = Tile(
+                            variant, at, h, stats, lambda i, j: (j, top + j, left + i), scale, mods, Seed, cut
+                        )
+                        T.copy(Q[at.batch, h, at.first_query + top, 0], q)
+                        T.copy(Stats[place_in_stats(at, h, top)], stats)
+                        T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
+                        T.gemm(k, q, weight, transpose_B=True, clear_accum=True)
+                        T.gemm(v, d_out, d_weight, transpose_B=True, clear_accum=True)
+                        if variant.score_mod:
+                            T.copy(weight, raw)
+                        weigh(scores, weight, width, is_shifted)
+                        for i, j in T.Parallel(block_keys, block_queries):
+                            narrow_weight[i, j] = scores.dropped(weight[i, j], i, j)
+                        slope(scores, d_weight, weight, raw, sums, is_shifted)
+                        T.copy(d_weight, d_score)
+                        T.gemm(narrow_weight, d_out, d_v)  # here it hides the wait for the other warps' scores
+                        if not deterministic:
+                            if allocate_operand is T.alloc_fragment:
+                                T.copy(d_score, staged)
+                            left_operand = staged if allocate_operand is T.alloc_fragment else d_score
+                            T.gemm(left_operand, k, d_q, transpose_A=True, clear_accum=True)
+                        T.gemm(d_score, q, d_k)
+                        if not deterministic:
+                            for band, x in T.Parallel(block_queries // BAND, BAND * dim):
+                                T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, x], d_q[place_of(band, x)])
+
+            # A branch within a trip keeps the exponentials from overlapping the rest, so a light loop is written twice.
+            if variant.score_mod or variant.mask_mod or variant.dropout:
+                walk(Shifted[0] != 0)
+            elif Shifted[0] != 0:
+                walk(True)
+            else:
+                walk(False)
+            if variant.hides:
+                report(d_k, Spoiled)  # whatever spoils dV spoils this too
             for Gradient, result, factor in ((dK, d_k, kept_gain * scale), (dV, d_v, kept_gain)):
                 for i, j in T.Parallel(*result.shape):
                     if not variant.packed or left + i < at.keys:
                         Gradient[at.batch, kv_head, at.first_key + left + i, j] = result[i, j] * factor
 
         block_rows = threads // 2 if deterministic and dim <= 128 else 64
-        with blocks(variant, tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
+        with blocks(variant.vast, tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
             # The stored sums pass through shared memory, so that each thread writes 16 adjacent bytes of dQ.
             d_q = (T.alloc_fragment if deterministic else T.alloc_shared)((block_rows, dim), "float32")
             at, top = sequence(n), tile * block_rows
@@ -210,6 +242,7 @@ def attention_backward(
                 T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
                 T.copy(Stats[place_in_stats(at, h, top)], stats)
                 T.clear(d_q)
+                is_shifted = Shifted[0] != 0
                 for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
                     left = step * block_queries
                     scores = Tile(variant, at, h, stats, lambda i, j: (i, top + i, left + j), scale, mods, Seed, cut)
@@ -219,7 +252,6 @@ def attention_backward(
                     T.gemm(d_out, v, d_weight, transpose_B=True, clear_accum=True)
                     if variant.score_mod:
                         T.copy(weight, raw)
-                    is_shifted = scores.is_shifted()
                     weigh(scores, weight, width, is_shifted)
                     slope(scores, d_weight, weight, raw, {}, is_shifted)
                     T.copy(d_weight, d_score)
@@ -229,6 +261,8 @@ def attention_backward(
                     T.thread_return()
                 for band, x in T.Parallel(block_rows // BAND, BAND * dim):
                     d_q[place_of(band, x)] = Sums[at.batch, h, first_band(at, top) + band, x]
+            if variant.hides:
+                report(d_q, Spoiled)
             for i, j in T.Parallel(block_rows, dim):
                 if not variant.packed or top + i < at.queries:
                     dQ[at.batch, h, at.first_query + top + i, j] = d_q[i, j] * (kept_gain * scale)

@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.scores import LOG2E, LONGEST, LOWEST, Variant, blocks, strided
+from tilec.ops.kernels.grids import blocks
+from tilec.ops.kernels.scores import LOG2E, LONGEST, LOWEST, Variant, strided
 from tilec.ops.kernels.tables import check_pages
 
 SMALLEST_BOX = 8  # rows; smaller pages are gathered
@@ -56,7 +57,7 @@ def decode(
             length = T.int32(T.clamp(Lengths[n], 0, T.min(slots * page_size, LONGEST)))
             return T.max(length - window, 0) if variant.windowed else 0, length
 
-        with blocks(variant, kv_heads, splits, batch, threads=threads) as (kv_head, part, n):
+        with blocks(variant.vast, kv_heads, splits, batch, threads=threads) as (kv_head, part, n):
             q, weight = T.alloc_shared((rows, dim), dtype), T.alloc_shared((rows, block_N), dtype)
             k, v = T.alloc_shared((block_N, dim), dtype), T.alloc_shared((block_N, value_dim), dtype)
             score, acc = T.alloc_fragment((rows, block_N), "float32"), T.alloc_fragment((rows, value_dim), "float32")
@@ -101,8 +102,12 @@ def decode(
                     Peaks[n, part, kv_head * group + i] = peak[i]
                     Totals[n, part, kv_head * group + i] = total[i]
 
-        with blocks(variant, heads, batch, threads=value_dim) as (h, n):
+        with blocks(variant.vast, 2 * heads, batch, threads=value_dim) as (h, n):
             j = T.get_thread_binding()
+            # Until here a page outside the cache has read as zeros. Blocks of its own keep the check beside the join.
+            if h >= heads:
+                check_pages(Table, Lengths, n, seen_keys(n), K, (h - heads) * value_dim + j, heads * value_dim)
+                T.thread_return()
             sink = Sinks[h] if variant.sinks else -T.infinity("float32")
             level = T.alloc_var("float32", T.max(sink, LOWEST))
             for part in T.serial(splits):
@@ -116,7 +121,5 @@ def decode(
             Out[n, h, j] = mean / mass if mass != 0 else 0.0
             if j == 0:
                 Lse[n, h] = level + T.log(mass)
-            # Until here a page outside the cache has read as zeros. All the threads of a sequence share the check.
-            check_pages(Table, Lengths, n, seen_keys(n), K, h * value_dim + j, heads * value_dim)
 
     return decode_kernel

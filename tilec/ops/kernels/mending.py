@@ -1,8 +1,9 @@
 """Mends what attention's kernels get wrong where a hidden position holds NaN or infinity.
 
 The tensor cores hide a position by a weight of 0, and 0 * NaN is NaN. To clean each tile before its product would slow
-every call, so these kernels run afterwards. They look at a few elements of a result, and end if those are finite.
-Otherwise they compute its spoiled tiles again, slowly, leaving out every term that has no weight.
+every call, so these kernels run afterwards. They end at once unless a few elements of a result show that it is spoiled.
+The backward pass, where those elements would be many, says first whether to look.
+Then they compute its spoiled tiles again, slowly, leaving out every term that has no weight.
 
 A few elements suffice. Each result is a sum of products `coefficients @ operand`. A bad element of the operand spoils a
 column of the whole tile, and a bad coefficient a whole row.
@@ -12,7 +13,8 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
-from tilec.ops.kernels.scores import PEAK, REST, Sequences, Variant, blocks, column, formulas, planes, strided, tiles
+from tilec.ops.kernels.grids import blocks
+from tilec.ops.kernels.scores import PARTS, PEAK, REST, Sequences, Variant, column, formulas, strided, tiles
 from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, place_in_stats, slope, weigh
 
 SPAN = 1024  # rows for a block
@@ -70,7 +72,7 @@ def _is_lost(acc: Any) -> Any:
 
 
 def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> Any:
-    """Before the captured tensors comes `Parts`; or for the backward pass `Stats`, dQ, dK and dV.
+    """Before the captured tensors comes `Parts`; or for the backward pass `Spoiled`, `Stats`, dQ, dK and dV.
 
     With `starts_early` these are dependent launches, which hides most of their time.
     """
@@ -78,9 +80,10 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
-    own = [T.Tensor((batch, heads, queries, planes(variant.sinks)), "float32")]
+    own = [T.Tensor((batch, heads, queries, PARTS), "float32")]
     if is_backward:
         own = [
+            T.Tensor((1,), "int32"),
             T.Tensor((batch, heads, T.dynamic("pads"), PLANES, PADDING), "float32"),
             strided(variant, "d_q", (batch, heads, queries, variant.dim)),
             strided(variant, "d_k", (batch, kv_heads, keys, variant.dim)),
@@ -105,7 +108,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
         *Rest: (*own, *captured_types(variant.captured, size_type=variant.size_type)),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True, "tilec.tcgen05": False, "tilec.wgmma": False})
-        Rows, *Gradients = Rest[: len(own)]
+        Spoiled, Rows, *Gradients = Rest[: len(own)] if is_backward else (None, Rest[0])
         mods = formulas(variant, Rest[len(own) :])
         results = dict(zip(("d_q", "d_k", "d_v"), Gradients, strict=True)) if is_backward else {"out": Out}
         most = (most_queries, most_keys) if variant.packed else (queries, keys)
@@ -114,7 +117,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
             by_key = name in ("d_k", "d_v")
             has_slopes = name in ("d_q", "d_k")
             grid = tiles(most[by_key], SPAN), Result.shape[1], sequences
-            with blocks(variant, *grid, threads=THREADS) as (span, head, n):
+            with blocks(variant.vast, *grid, threads=THREADS) as (span, head, n):
                 q, k = (T.alloc_shared((SIDE, dim), dtype) for _ in range(2))
                 v, d_out = (T.alloc_shared((SIDE, value_dim), dtype) for _ in range(2))
                 stats = T.alloc_shared((PLANES, SIDE), "float32")
@@ -125,6 +128,8 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                 if starts_early:
                     T.pdl_trigger()
                     T.pdl_sync()
+                if is_backward and Spoiled[0] == 0:
+                    T.thread_return()
                 at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
                 first, length = (at.first_key, at.keys) if by_key else (at.first_query, at.queries)
                 begin = span * SPAN
@@ -163,7 +168,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                             weigh(scores, weight, SIDE, True)
                             if has_slopes:
                                 T.gemm(d_out, v, coefficient, transpose_B=True, clear_accum=True)
-                                slope(scores, coefficient, weight, raw, {}, scores.is_shifted())
+                                slope(scores, coefficient, weight, raw, {}, True)
                                 _add_product(scores, coefficient, weight, operand, acc, by_key)
                             else:
                                 for i, j in T.Parallel(SIDE, SIDE):

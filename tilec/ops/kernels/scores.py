@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,10 @@ LOG2E = math.log2(math.e)
 LONGEST = 2**29
 WHOLE = 128
 LOWEST = -3.4028234663852886e38  # of float32. A first peak that is finite lets a row see no key.
-# The planes of `Parts`, which is each row's log-sum-exp in a form that keeps its precision at any size: a weight is
-# 2^((score - PEAK) * unit * LOG2E - REST). Only a call with sinks has the last.
-PEAK, REST, SINK_WEIGHT = range(3)
+# What `Parts` holds for each row. PEAK and REST are its log-sum-exp in a form that keeps its precision at any size: a
+# weight is 2^((score - PEAK) * unit * LOG2E - REST).
+PARTS = 4
+LSE, PEAK, REST, SINK_WEIGHT = range(PARTS)
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Variant:
     mask_mod: str = ""
     captured: tuple[tuple[str, int], ...] = ()
     vast: bool = False  # a stride needs 64 bits, or the heads or the sequences are too many for a grid's y or z
+    hides: bool = False  # there may be padding, so the results need mending
 
     @property
     def size_type(self) -> str:
@@ -54,11 +55,6 @@ class Variant:
     def tile_dims(self) -> tuple[int, int]:
         """Rounded up to whole swizzles. What lies beyond a head reads as zero."""
         return T.align_up(self.dim, 32), T.align_up(self.value_dim, 32)
-
-
-def planes(has_sinks: bool) -> int:
-    """Of `Parts`."""
-    return 3 if has_sinks else 2
 
 
 def tiles(length: Any, block: int) -> Any:
@@ -76,17 +72,6 @@ def strided(variant: Variant, name: str, shape: Sequence[Any]) -> Any:
 def column(shape: Sequence[Any], dtype: str) -> Any:
     """With a last dimension of 1. A kernel is built again for each alignment that the length of its rows has."""
     return T.Tensor((*shape, 1), dtype)
-
-
-@contextlib.contextmanager
-def blocks(variant: Variant, *extents: Any, threads: int) -> Iterator[Any]:
-    """`T.Kernel`, with the grid folded onto x where another axis could not hold it."""
-    if variant.vast:
-        with T.Kernel(math.prod(map(T.int64, extents)), threads=threads) as number:
-            yield [T.int32(index) for index in reversed(T.index_to_coordinates(T.int32(number), extents[::-1]))]
-    else:
-        with T.Kernel(*extents, threads=threads) as indices:
-            yield indices
 
 
 class Sequences:

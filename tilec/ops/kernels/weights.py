@@ -15,9 +15,7 @@ OFFSET = 0  # a weight is 2^((score - SHIFT) * unit * LOG2E - OFFSET). Infinite 
 DELTA = 1  # dOut . Out - dLse, over dropout's gain
 SHIFT = 2  # the row's peak, if one float cannot hold its log-sum-exp precisely enough; otherwise 0
 PRODUCT = 3  # dOut . Out, over dropout's gain
-SHIFTED = 4  # not 0 if a row has a SHIFT among the GROUP that this one belongs to
-PLANES = 5
-GROUP = 32
+PLANES = 4
 PADDING = 128  # a sequence's rows in `Stats` come in multiples of this
 _ALONE = 1 - 2**-17  # a weight above this is 1, but for the error of the exponential
 
@@ -45,8 +43,8 @@ class Tile:
     Seed: Any
     cut: Any
 
-    def is_shifted(self) -> Any:
-        return sum(self.stats[SHIFTED, first] for first in range(0, self.stats.shape[1], GROUP)) != 0
+    def scaled(self, product: Any) -> Any:
+        return T.ieee_mul(product, self.scale)
 
     def dropped(self, value: Any, i: Any, j: Any) -> Any:
         """`value`, or 0 where dropout takes this element's weight."""
@@ -65,7 +63,8 @@ def weigh(tile: Tile, score: Any, width: int, is_shifted: Any) -> None:
     variant, stats, place, at = tile.variant, tile.stats, tile.place, tile.at
     if variant.score_mod:
         for i, j in T.Parallel(*score.shape):
-            score[i, j] = tile.mods[0](T.ieee_mul(score[i, j], tile.scale), at.n, tile.h, *place(i, j)[1:])
+            scaled = tile.scaled(score[i, j])
+            score[i, j] = tile.mods[0](scaled, at.n, tile.h, *place(i, j)[1:])
     if is_shifted:
         for i, j in T.Parallel(*score.shape):
             score[i, j] = T.ieee_sub(score[i, j], stats[SHIFT, place(i, j)[0]])
@@ -91,5 +90,6 @@ def slope(tile: Tile, d_weight: Any, weight: Any, raw: Any, sums: Mapping[int, A
         row, query, key = place(i, j)
         d_weight[i, j] = weight[i, j] * (tile.dropped(d_weight[i, j], i, j) - stats[DELTA, row])
         if tile.variant.score_mod and (tile.counts(weight[i, j], i, j) if sums else weight[i, j] != 0):
-            arguments = T.ieee_mul(raw[i, j], tile.scale), tile.at.n, tile.h, query, key
+            scaled = tile.scaled(raw[i, j])
+            arguments = scaled, tile.at.n, tile.h, query, key
             d_weight[i, j] = tile.mods[0].backward(d_weight[i, j], arguments, sums)
