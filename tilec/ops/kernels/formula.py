@@ -9,7 +9,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels import integers, reals
-from tilec.ops.kernels.integers import Integer, bounded
+from tilec.ops.kernels.integers import Integer, bounded, named
 from tilec.ops.kernels.steps import Step, smooth_steps, steps_of
 
 _LARGEST_INDEX = 2**29 + 4096  # the longest size, and a tile's overhang
@@ -90,6 +90,8 @@ class Formula:
             return integers.constant(int(dtype.nearest(step.detail))) if dtype.is_integer else dtype(step.detail)
         if step.name == "load":
             element = dtype(self.tensors[step.detail][self._indices(step.detail, operands)])
+            # With a name it is read once, and under no branch. A mask stays one expression, whose bounds skip tiles.
+            element = element if steps_of(self.text)[-1].dtype == "bool" else named(element)
             return integers.any_of(element, dtype) if dtype.is_integer else element
         if step.name in ("return", "detach"):
             return operands[0]

@@ -16,14 +16,14 @@ _LARGEST_FORMULA = 96  # nodes
 
 
 @T.macro
-def _stored(formula: Any) -> Any:
+def named(formula: Any) -> Any:
     value = formula
     return value
 
 
 def bounded(value: Any) -> Any:
     """A large formula gets a name, since each use would otherwise copy it."""
-    return _stored(value) if value.expr.size > _LARGEST_FORMULA else value
+    return named(value) if value.expr.size > _LARGEST_FORMULA else value
 
 
 class Integer(NamedTuple):
