@@ -53,16 +53,16 @@ def _variant(
     tensors: Sequence[Tensor], sequences: int, packed: bool, sinks: bool, captured: Sequence[Tensor], rate: float,
     window: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
 ) -> Variant:  # fmt: skip
-    q, k, v = tensors[:3]
-    require(
-        max(sequences, *q.shape, *k.shape) <= LONGEST, "attention takes at most 2^29 sequences, heads and positions"
-    )
+    q, _, v = tensors[:3]
+    _, heads, queries, dim = q.shape
+    _, kv_heads, keys, value_dim = v.shape
+    require(max(sequences, heads, queries, keys) <= LONGEST, "attention takes at most 2^29 sequences, heads or tokens")
+    vast = is_vast((*tensors, *captured), heads, sequences) or any(tensor.numel() >= 2**31 for tensor in captured)
     # Where queries and keys pair up under causality alone, nothing says that a token is padding.
-    hides = packed or window > 0 or bool(score_mod or mask_mod) or (causal and q.shape[2] != k.shape[2])
+    hides = packed or window > 0 or bool(score_mod or mask_mod) or (causal and queries != keys)
     return Variant(
-        q.shape[1], k.shape[1], q.shape[3], v.shape[3], dtype_name(q), causal, window > 0, align_ends, packed,
-        not packed and k.shape[2] % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured),
-        is_vast((*tensors, *captured), q.shape[1], sequences), hides,
+        heads, kv_heads, dim, value_dim, dtype_name(q), causal, window > 0, align_ends, packed,
+        not packed and keys % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured), vast, hides,
     )  # fmt: skip
 
 

@@ -69,8 +69,8 @@ def with_whole_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_vast(tensors: Iterable[torch.Tensor], *counts: int) -> bool:
-    """Whether a size or a stride needs 64 bits, or one of the counts is too large for a grid's y or z."""
-    return max(counts) > MAX_GRID[1] or any(max((0, *tensor.shape, *tensor.stride())) >= 2**31 for tensor in tensors)
+    """Whether a stride needs 64 bits, or one of the counts is too large for a grid's y or z."""
+    return max(counts) > MAX_GRID[1] or max([stride for tensor in tensors for stride in tensor.stride()]) >= 2**31
 
 
 def empty_alike(tensor: torch.Tensor, width: int) -> torch.Tensor:
