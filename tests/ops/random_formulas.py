@@ -42,8 +42,8 @@ EXACT = {
         matrix[-2, {k}]; {f} * half; half - {f}; {i} * half; half ** 2 / {f}""",
     "i": """{i} + {i}; {i} - {i}; {i} * {i}; {i} + {I}; {I} - {i}; {i} * {I}; {i} + {b}; {b} * {I}; -{i}; abs({i});
         {i} * 1103515245; {i}.long() * 6364136223846793005; {i}.int() * 65537 + 2147483647; {i} - 300;
-        {i} // {I}; {i} % {I}; {i} // {d}; {i} % {d}; 100 // {d}; -100 % {d}; torch.fmod({i}, {d}); {i}.fmod({I});
-        torch.div({i}, {d}, rounding_mode="trunc"); {i}.div({I}, rounding_mode="floor"); {i} ** 2; {i} ** 5;
+        {i} // {I}; {i} % {I}; {i} // {d}; {i} % {d}; 100 // {d}; -100 % {d}; torch.fmod({i}, {e}); {i}.fmod(-3);
+        torch.div({i}, {e}, rounding_mode="trunc"); {i}.div({I}, rounding_mode="floor"); {i} ** 2; {i} ** 5;
         2 ** ({i} % 70); {i} ** ({i} % 5); {i}.long() ** ({i} % 5 - 2); {i} & {i}; {i} | {i}; {i} ^ {i}; {i} & {I};
         {I} | {i}; {i} ^ {b}; ~{i}; {i} << 3; {i} << 40; {i} >> 2; {i} >> 33; {i} << {i}; {i} >> {i}; 1 << {i};
         {i} << ({i} & 7); {i}.sign(); {i}.floor(); F.relu({i}); torch.maximum({i}, {i}); torch.minimum({i}, {b});
@@ -69,6 +69,7 @@ DERIVED = {
     "finite": "{f}.float().clamp(-1e4, 1e4)",
     "small": "torch.where({b}, 1.5, x).clamp(-100, 100).masked_fill(x.isnan(), 0)",
     "d": "({i} | 1)",
+    "e": "({i} * 4 + 1)",  # never -1, by which torch's truncating division of the lowest integer ends the process
     "k": f"({{i}}.long() % {2 * LENGTH} - {LENGTH})",
 }
 

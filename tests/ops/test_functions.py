@@ -88,6 +88,7 @@ def in_place(x, i, j):
     return x.mul_(i) + narrow
 
 
+LOWEST = torch.tensor([1 - 2**31, -(2**31)], dtype=torch.int32)
 GRID = torch.arange(12.0).view(3, 4)
 # What the random formulas do not draw, each with torch's form of it.
 SPELLINGS = {
@@ -102,6 +103,7 @@ SPELLINGS = {
         lambda x, i, j: 9 // j + 9 % j,
         lambda x, i, j: torch.where(j > 0, 9 // j.clamp(1) + 9 % j.clamp(1), 0),
     ),
+    "near the limit": (lambda x, i, j: (-3 - LOWEST[j % 2].clamp(max=1)) % 1000003,) * 2,
     "numpy": (lambda x, i, j: np.float32(0.5) * x + j * np.int64(3), lambda x, i, j: 0.5 * x + j * 3),
     "tilec": (
         lambda x, i, j: T.max(x / j * j, 1) + T.truncdiv(j - 9, 2) + T.Not(j) + T.Select(T.And(j, 2), 1, 4),

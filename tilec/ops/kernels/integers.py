@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tilec.language as T
 
 _LARGEST_FORMULA = 96  # nodes
+# The compiler rearranges signed sums, and may add a divisor to one. So they keep to half their type's range.
+_REARRANGED = (operator.add, operator.sub, operator.mul, operator.lshift)
+_OVERHANGS = 2**14  # which leaves room for the sum of two indices
 
 
 @T.macro
@@ -70,9 +73,18 @@ def _computed(function: Callable[..., Any], dtype: Any, lo: int, hi: int, *opera
     ends = [end for operand in operands for end in (operand.lo, operand.hi)]
     if _fits(dtype, lo, hi) or _fits(T.int32, lo, hi):
         wide = T.int32 if _fits(T.int32, lo, hi, *ends) else T.int64
-        return wrapped(within(function(*(T.cast(x.value, wide) for x in operands)), lo, hi), dtype)
-    bits = T.uint64 if dtype.bits == 64 else T.uint32
-    return any_of(T.cast(function(*(T.cast(x.value, bits) for x in operands)), dtype), dtype)
+        is_tight = function in _REARRANGED and max(map(abs, (lo, hi, *ends))) > wide.highest // 2 + _OVERHANGS
+        value = _computed_in(_unsigned(wide) if is_tight else wide, function, operands)
+        return wrapped(within(T.cast(value, wide), lo, hi), dtype)
+    return any_of(T.cast(_computed_in(_unsigned(dtype), function, operands), dtype), dtype)
+
+
+def _unsigned(dtype: Any) -> Any:
+    return T.uint64 if dtype.bits == 64 else T.uint32
+
+
+def _computed_in(dtype: Any, function: Callable[..., Any], operands: Sequence[Integer]) -> Any:
+    return function(*(T.cast(x.value, dtype) for x in operands))
 
 
 def _monotonic(function: Callable[..., Any], dtype: Any, a: Integer, b: Integer) -> Integer:
