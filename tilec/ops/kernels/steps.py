@@ -49,6 +49,8 @@ def smooth_steps(steps: Sequence[Step]) -> dict[int, float]:
     for number, step in reversed(list(enumerate(steps))):
         if number not in gains and number not in exact:  # nothing uses it
             continue
+        if _tests_finiteness(step, steps):
+            continue
         slope = None if number in exact else _slope(step, constants_of(step, steps))
         if slope is None:
             exact.update(step.operands)
@@ -57,6 +59,11 @@ def smooth_steps(steps: Sequence[Step]) -> dict[int, float]:
         for operand in step.operands:
             gains[operand] = gains.get(operand, 0) + gains[number] * slope
     return smooth
+
+
+def _tests_finiteness(step: Step, steps: Sequence[Step]) -> bool:
+    """`abs(x) < inf`, which last bits do not decide. An x that has no other use is still exact."""
+    return step.name == "lt" and steps[step.operands[0]].name == "abs" and constants_of(step, steps)[1] == math.inf
 
 
 def _slope(step: Step, constants: Sequence[Any]) -> float | None:
