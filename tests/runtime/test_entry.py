@@ -9,6 +9,7 @@ import pytest
 
 import tilec
 import tilec.language as T
+from tilec.runtime import driver
 
 
 def program():
@@ -73,6 +74,8 @@ def test_on_the_card():
 def test_on_the_fake_driver(request):
     """In a process of its own, where all tensors claim to be on a card."""
     pytest.importorskip("torch")
+    if driver.is_available():  # no mark, which would ask in that process too, before the stand-in is there
+        pytest.skip("a real driver is loaded")
     subprocess.run([sys.executable, "-m", "tests.runtime.test_entry"], cwd=request.config.rootpath, check=True)
 
 

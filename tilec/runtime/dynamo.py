@@ -16,7 +16,7 @@ def untraced_call(method: Function) -> Function:
     @functools.wraps(method)
     def until_torch_is_imported(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if sys.modules.get("torch"):
-            untraced(_unwrap)(type(self), method)
+            _unwrap(type(self), method)
         return method(self, *args, **kwargs)
 
     if sys.modules.get("torch"):
@@ -26,6 +26,7 @@ def untraced_call(method: Function) -> Function:
     return cast(Function, never_inlined(until_torch_is_imported))
 
 
+@untraced
 def _unwrap(kind: type, method: Callable[..., Any]) -> None:
     skip_frames(method)
     for owner in kind.__mro__:

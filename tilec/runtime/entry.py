@@ -129,8 +129,9 @@ def _source(signature: Signature) -> str:
             is_given = "" if param in signature.touched else f"{name} is not None"
         given_and = is_given and f"{is_given} and "
         oddities = f"getattr(type({name}), '__torch_dispatch__', None) is not plain_dispatch or {name}.is_neg()"
-        if isinstance(param, Var):  # nothing else checks its dtype or its layout
-            oddities += f" or {name}.is_conj() or {name}.layout is not strided"
+        oddities += f" or {name}.layout is not strided"
+        if isinstance(param, Var):  # it may be complex
+            oddities += f" or {name}.is_conj()"
         unplain.append(f"({given_and}({oddities}))")
         require_grad.append(f"({given_and}{name}.requires_grad)")
         tensors.append(f"*(({name},) if {is_given} else ()), " if is_given else f"{name}, ")
