@@ -31,8 +31,8 @@ _STEEP = 2**27
 
 
 def exponent(score: Any, peak: Any, slope: Any) -> Any:
-    """Of a weight, in one instruction. The rounding of `peak * slope` is common to the row, and cancels."""
-    return T.ieee_fmaf(score, slope, T.ieee_mul(-peak, slope))
+    """Of a weight, in one fused multiply-add. The rounding of `peak * slope` is common to the row, and cancels."""
+    return score * slope - T.ieee_mul(peak, slope)
 
 
 def slope_at(peak: Any, slope: Any) -> Any:
@@ -126,30 +126,25 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                 T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
                 T.gemm(weight, v, acc)
 
-            def lead_of_sink(i: Any, rest: Any) -> Any:
-                """The sink's weight is 2^lead times that of all the keys."""
-                gap = T.ieee_fmaf(-peak[i], unit, Sinks[h]) * LOG2E
-                return T.Select(total[i] != 0, gap - rest, T.infinity("float32"))
-
             for i in T.Parallel(block_M):
-                seen[i] = T.log2(total[i]) - exponent(peak[i], peak[i], slope[i])
+                rest = T.log2(total[i]) - exponent(peak[i], peak[i], slope[i])
+                parts = {LSE: peak[i] * unit + rest * (1 / LOG2E), PEAK: peak[i], REST: rest, SINK_WEIGHT: 0.0}
                 decay[i] = (gain if variant.dropout else 1) / total[i] if total[i] != 0 else 0.0
                 if variant.sinks:
-                    decay[i] /= 1 + T.exp2(lead_of_sink(i, seen[i]))
-            for i, j in T.Parallel(block_M, value_dim):
-                if not variant.packed or top + i < at.queries:  # the rows after a packed sequence are the next one's
-                    Out[at.batch, h, at.first_query + top + i, j] = acc[i, j] * decay[i]
-            for i in T.Parallel(block_M):
-                rest = seen[i]
-                parts = {LSE: peak[i] * unit + rest * (1 / LOG2E), PEAK: peak[i], REST: rest, SINK_WEIGHT: 0.0}
-                if variant.sinks:
-                    lead = lead_of_sink(i, rest)
+                    # The sink's weight is 2^lead times that of all the keys.
+                    gap = T.ieee_fmaf(-peak[i], unit, Sinks[h]) * LOG2E
+                    lead = gap - rest if total[i] != 0 else T.infinity("float32")
                     lesser = T.log2(1 + T.exp2(-T.abs(lead)))
+                    decay[i] /= 1 + T.exp2(lead)
                     parts[LSE] = T.max(parts[LSE], Sinks[h]) + lesser * (1 / LOG2E)
-                    parts[REST] = rest + T.max(lead, 0.0) + lesser if total[i] != 0 else rest
+                    parts[REST] = T.max(rest, gap) + lesser if total[i] != 0 else rest
                     parts[SINK_WEIGHT] = 1 / (1 + T.exp2(-lead))
+                # Before the output: a branch that ends the tile makes ptxas doubt that warps stay converged.
                 if top + i < at.queries:
                     for part, value in parts.items():
                         Parts[at.batch, h, at.first_query + top + i, part] = value
+            for i, j in T.Parallel(block_M, value_dim):
+                if not variant.packed or top + i < at.queries:  # the rows after a packed sequence are the next one's
+                    Out[at.batch, h, at.first_query + top + i, j] = acc[i, j] * decay[i]
 
     return attention_kernel
