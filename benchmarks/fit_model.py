@@ -1,4 +1,4 @@
-"""Fits the cost model's constants, which stand in tilec/autotuner/model/rates.py.
+"""Fits the cost model's constants, which stand in tilec/cost/rates.py.
 
 `measure FILE` times every candidate of tuning.py's spaces on a GPU, at shapes that tuning.py does not use.
 `fit FILE` needs no GPU, but scipy. It prints the constants, and how well the model then ranks these shapes.
@@ -18,14 +18,14 @@ import numpy as np
 import tuning
 
 from tilec.autotuner.entrants import Entrant, most_promising
+from tilec.autotuner.estimates import Planned
 from tilec.autotuner.inputs import Case
 from tilec.autotuner.jobs import Jobs
-from tilec.autotuner.model.cycles import duration
-from tilec.autotuner.model.estimates import Planned
-from tilec.autotuner.model.rates import FITTED, Fit, rates_of
 from tilec.autotuner.recipes import Built
-from tilec.autotuner.rigs import Budget, GpuRig
 from tilec.autotuner.settings import Settings
+from tilec.autotuner.timers import Budget, GpuTimer
+from tilec.cost.cycles import duration
+from tilec.cost.rates import FITTED, Fit, rates_of
 from tilec.hardware.targets import TARGETS
 from tilec.options import Facts
 
@@ -59,7 +59,7 @@ def measure(path):
             options = [pickle.loads(each.kernel)._variants.get(Facts()).options for each in entrants]
             for shape in shapes:
                 sizes = tuning.tunable(kind, shape, is_dynamic=True)[2]
-                bench = Case(entrants[0].recipe, Settings(sizes=sizes, skip_check=True), None, {}).bench(GpuRig)
+                bench = Case(entrants[0].recipe, Settings(sizes=sizes, skip_check=True), None, {}).bench(GpuTimer)
                 times = bench.final([each.kernel for each in entrants], Budget(0, 15))
                 trials = [
                     {"config": each.config, "ms": ms, "spill_bytes": each.built.spill_bytes}

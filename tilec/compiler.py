@@ -216,9 +216,9 @@ def _step_back(plan: Plan, context: Context) -> Options | None:
     may_grow = most > (plan.registers.consumer or MAX_REGISTERS) and context.kernel.role_registers is None
     if plan.producer and may_grow and not context.options.lean_producer:
         return replace(context.options, lean_producer=True)
-    unforced = (name for name in REGISTER_HUNGRY if name in context.taken and getattr(context.options, name) is None)
+    unforced = (name for name in REGISTER_HUNGRY if name in plan.decisions and getattr(context.options, name) is None)
     changes: dict[str, Any] = dict.fromkeys(itertools.islice(unforced, 1), False)
-    if "persistent" in context.taken and not context.options.reread_lane and changes.keys().isdisjoint(_TRIED_FIRST):
+    if "persistent" in plan.decisions and not context.options.reread_lane and changes.keys().isdisjoint(_TRIED_FIRST):
         return replace(context.options, reread_lane=True)
     if "persistent" in changes:
         changes["reread_lane"] = False

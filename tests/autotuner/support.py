@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import tilec
 import tilec.language as T
 from tilec.autotuner import machine
-from tilec.autotuner.rigs import SimulatorRig
+from tilec.autotuner.timers import SimulatorTimer
 
 real_machine = machine.this_machine
 
 
-class ClockedRig(SimulatorRig):
+class ClockedTimer(SimulatorTimer):
     def run(self, kernel, args):
         if "crash" in kernel.prim_func.script():
             os.kill(os.getpid(), signal.SIGKILL)
@@ -28,11 +28,11 @@ class ClockedRig(SimulatorRig):
 def a_card(_=None):
     """The GPU, if there is one."""
     real = real_machine()
-    return real if real.card else dataclasses.replace(real, card="Clocked", rig=ClockedRig)
+    return real if real.card else dataclasses.replace(real, card="Clocked", timer=ClockedTimer)
 
 
 def no_card(_=None):
-    return dataclasses.replace(real_machine(), card=None, rig=SimulatorRig)
+    return dataclasses.replace(real_machine(), card=None, timer=SimulatorTimer)
 
 
 @T.macro

@@ -10,9 +10,10 @@ import tilec
 import tilec.language as T
 from tests.autotuner import stored_programs, support
 from tests.autotuner.support import DELAYS, Watcher, tuned
-from tilec.autotuner import ResultsError, machine
+from tilec.autotuner import ResultsError, digests, machine
 from tilec.autotuner.results import Results, read
 from tilec.hardware.targets import TARGETS
+from tilec.options import Options
 
 VERSION_1 = Path(__file__).parent / "data" / "results_v1.json"
 
@@ -34,7 +35,7 @@ def shipped(tmp_path, monkeypatch):
     (path := tmp_path / "tuned.json").write_text(VERSION_1.read_text())
 
     def lookup(n=256, card="Clocked", nvcc="13.0.88", factory=fill, values=(32, 64, 128), **options):
-        at_hand = machine.Machine(card, TARGETS["sm_90a"], nvcc, support.ClockedRig, True)
+        at_hand = machine.Machine(card, TARGETS["sm_90a"], nvcc, support.ClockedTimer, True)
         monkeypatch.setattr(machine, "this_machine", lambda: at_hand)
         function = tilec.autotune(threads=values, **{"results": path} | options)(tilec.jit(factory, out_idx=0))
         return function.lookup(n)
@@ -52,7 +53,7 @@ def test_a_file_of_version_1_is_read(shipped):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", stored_programs.CALLS)
 def test_what_the_first_release_stored_is_used(name, monkeypatch):
-    at_hand = machine.Machine("Clocked", TARGETS["sm_90a"], "13.9.1", support.ClockedRig, True)
+    at_hand = machine.Machine("Clocked", TARGETS["sm_90a"], "13.9.1", support.ClockedTimer, True)
     monkeypatch.setattr(machine, "this_machine", lambda: at_hand)
     function, args = stored_programs.tuned(name, VERSION_1.with_name("programs_v1.json"))
     assert function.lookup(*args).origin == "stored"
@@ -207,3 +208,13 @@ def test_writers_at_the_same_time_lose_nothing(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: Results(path, key | {"sizes": {"n": n}}).save(entry), range(40)))
     assert sorted(each["key"]["sizes"]["n"] for each in read(path)["results"]) == list(range(40))
+
+
+def test_a_program_with_flags_keeps_the_digest_that_the_first_release_gave_it():
+    @T.prim_func
+    def kernel(Flag: T.Tensor((2,), "int32")):
+        with T.Kernel(1):
+            T.call_extern("handle", "__threadfence")
+            T.atomic_store(Flag[1], T.atomic_load(Flag[0]))
+
+    assert digests.fingerprint(digests.unguarded(kernel.program), Options()) == ""

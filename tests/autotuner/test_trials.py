@@ -11,7 +11,7 @@ from examples.attention import attention
 from examples.gemm import gemm
 from tests.autotuner.support import Watcher, dawdle, tuned
 from tilec.autotuner import set_autotune_inputs
-from tilec.autotuner.rigs import Budget, SimulatorRig
+from tilec.autotuner.timers import Budget, SimulatorTimer
 from tilec.compiler import compile_program
 from tilec.errors import DeviceError
 from tilec.hardware.targets import TARGETS
@@ -165,4 +165,4 @@ def test_a_shipped_program_compiles_to_the_same_source(make):
 
 def test_the_simulator_refuses_to_time():
     with pytest.raises(DeviceError, match="cannot time"):
-        SimulatorRig().race([], None, Budget(0, 1))
+        SimulatorTimer().race([], None, Budget(0, 1))

@@ -306,7 +306,7 @@ def test_a_profile_brings_the_timers_of_one_run_back_from_the_card():
 
 
 def test_a_race_gives_each_kernel_its_own_arguments_and_its_own_times(monkeypatch):
-    class Rig:
+    class Timer:
         def rounds(self, contenders, arguments, budget):
             first, second = arguments.sets(2)
             assert first[0][0].data_ptr() != second[0][0].data_ptr()
@@ -329,7 +329,7 @@ def test_a_race_gives_each_kernel_its_own_arguments_and_its_own_times(monkeypatc
         def as_strided(self, shape, strides):
             return cuda(np.lib.stride_tricks.as_strided(self.array, shape, [n * self.array.itemsize for n in strides]))
 
-    monkeypatch.setattr("tilec.autotuner.rigs.GpuRig", Rig)
+    monkeypatch.setattr("tilec.autotuner.timers.GpuTimer", Timer)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(racing, "_upload", Span)
     a, b = (gemm(128, 128, k, dtype="float16", out_dtype="float32") for k in (64, 128))

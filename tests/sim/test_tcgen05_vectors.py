@@ -41,7 +41,7 @@ def execute(text, shared, tmem):
 
     ptx = f"""
     .extern .shared .align 1024 .b8 smem[];
-    .entry rig(.param .u64 image, .param .u64 cells) {{
+    .entry timer(.param .u64 image, .param .u64 cells) {{
       .reg .b32 r<8>, t, rank, i, lanes, cell, bar; .reg .b64 at, row; .reg .pred p, first;
       mov.u32 t, %tid.x; mov.u32 rank, %cluster_ctarank; mov.u32 bar, smem+{SHARED_BYTES}; setp.eq.u32 first, t, 0;
       setp.lt.u32 p, t, 32; @p tcgen05.alloc.{group}.sync.aligned.shared::cta.b32 [bar+8], 512;

@@ -2,8 +2,8 @@
 
 from tilec.autotuner.buckets import BucketedKernel
 from tilec.autotuner.decorator import autotune
+from tilec.autotuner.estimates import CostModel, Estimate
 from tilec.autotuner.inputs import set_autotune_inputs
-from tilec.autotuner.model import CostModel, Estimate
 from tilec.autotuner.report import Candidate, Tuning
 from tilec.autotuner.results import ResultsError
 from tilec.autotuner.tuner import AutoTuner, AutotuneResult

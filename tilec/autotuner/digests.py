@@ -7,6 +7,7 @@ import hashlib
 
 import numpy as np
 
+from tilec.frontend.persistent import TOO_MANY_TILES
 from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, as_int, is_op, op
@@ -14,8 +15,6 @@ from tilec.ir.printer import format_expr, format_program
 from tilec.ir.program import Kernel, Program
 from tilec.options import Options
 from tilec.toolchain import cache
-
-_TILE_COUNT_CHECK = "there are too many tiles to number in 32 bits"
 
 
 def fingerprint(program: Program, options: Options) -> str:
@@ -51,18 +50,22 @@ def _table_of(layout: object) -> list[int]:
 
 
 def unguarded(program: Program) -> Program:
-    """Without the frontend's guards against overflow, as the results that have no `annotations` digest it."""
+    """As the results that have no `annotations` digest it: with no guards against overflow, and no flags marked."""
 
     def statement(stmt: ir.Stmt) -> ir.Block:
-        if isinstance(stmt, ir.Assert) and stmt.message.startswith(_TILE_COUNT_CHECK):
+        if isinstance(stmt, ir.Assert) and stmt.message.startswith(TOO_MANY_TILES):
             return ()
+        if isinstance(stmt, ir.Atomic):
+            stmt = dataclasses.replace(stmt, is_flag=False)
+        elif isinstance(stmt, ir.Extern):
+            stmt = dataclasses.replace(stmt, may_fence=False)
         return (stmt.map_operands(_with_plain_ceildiv),)
 
     def kernel(each: Kernel) -> Kernel:
         x, y, z = map(_with_plain_ceildiv, each.grid)
         return dataclasses.replace(each, grid=(x, y, z), body=ir.transform(each.body, statement))
 
-    requirements = tuple(each for each in program.requirements if not each[1].startswith(_TILE_COUNT_CHECK))
+    requirements = tuple(each for each in program.requirements if not each[1].startswith(TOO_MANY_TILES))
     return dataclasses.replace(program, kernels=tuple(map(kernel, program.kernels)), requirements=requirements)
 
 

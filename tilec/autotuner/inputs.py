@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from tilec.analysis.uniformity import Taint
-from tilec.autotuner.model.estimates import variables_of
+from tilec.autotuner.estimates import variables_of
 from tilec.autotuner.names import unknown_name
 from tilec.autotuner.recipes import Recipe
-from tilec.autotuner.rigs import Rig
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.tensors import Packed, pack
+from tilec.autotuner.timers import Timer
 from tilec.autotuner.trials import Bench
 from tilec.errors import ArgumentError
 from tilec.ir import stmt as ir
@@ -212,7 +212,7 @@ class Case:
         backend = settings.backend or "event"
         return float(timing.do_bench(lambda: reference(*args), settings.warmup, settings.rep, backend=backend))
 
-    def bench(self, rig: type[Rig]) -> Bench:
+    def bench(self, timer: type[Timer]) -> Bench:
         settings, signature, program = self._settings, self._signature, self._program
         inputs = self._real_inputs if settings.check == "reference" else self._inputs
         packed: dict[int, Packed] = {}  # a tensor that is passed twice stays one
@@ -249,7 +249,7 @@ class Case:
             # An output that holds the answer already would hide a lazy kernel.
             params |= {param: replace(params[param], content=None) for param in written if param not in updated}
         return Bench(
-            rig, [param.name for param in program.params], [params[param] for param in program.params],
+            timer, [param.name for param in program.params], [params[param] for param in program.params],
             positions(written), positions(updated), positions(compared), expected, positions(doubtful),
             self._tolerance(), settings.early_stop_factor if settings.early_stop else None,
         )  # fmt: skip

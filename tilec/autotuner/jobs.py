@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tilec.autotuner import workers
 from tilec.autotuner.machine import gpus_named
-from tilec.autotuner.rigs import Rig
+from tilec.autotuner.timers import Timer
 from tilec.autotuner.workers import Failure
 from tilec.errors import DeviceError
 from tilec.runtime import shipping
@@ -36,9 +36,9 @@ class Job:
 
 @dataclass(frozen=True)
 class Lane:
-    """The workers that build, one for each core; or with a rig those that run trials, one for each GPU."""
+    """The workers that build, one for each core; or with a timer those that run trials, one for each GPU."""
 
-    rig: type[Rig] | None = None
+    timer: type[Timer] | None = None
     card: str | None = None
     gpus: tuple[int, ...] | None = None  # by default, all with the card's name where the task lands
 
@@ -77,16 +77,16 @@ def run_task(task: _Task) -> Any:
     with _pool(task.lane).borrow(task.owner) as worker:
         if task.owner in _dismissed:
             return Failure("the search was stopped")
-        if failure := worker.start(shipping.dumps(task.lane.rig.prepare) if task.lane.rig else None):
+        if failure := worker.start(shipping.dumps(task.lane.timer.prepare) if task.lane.timer else None):
             raise DeviceError(f"a process for the trials could not be started: {failure.reason}")
         with workers.gpu_to_oneself(worker.gpu):
             return worker.run(task.job, task.timeout, task.token, parcel)
 
 
 def _pool(lane: Lane) -> workers.Pool:
-    if lane.rig is None:
+    if lane.timer is None:
         return workers.pool("build", (None,) * workers.cores())
-    if not lane.rig.is_gpu:
+    if not lane.timer.is_gpu:
         return workers.pool("trials", (None,))
     if not (gpus := lane.gpus or gpus_named(lane.card)):
         raise DeviceError(f"a trial was sent to a machine without {lane.card}", None, "Use workers of one kind.")

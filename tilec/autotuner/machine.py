@@ -6,8 +6,8 @@ import importlib.util
 import os
 from dataclasses import dataclass
 
-from tilec.autotuner.model.rates import COPY_SHARE, Rates, rates_of
-from tilec.autotuner.rigs import GpuRig, Rig, SimulatorRig
+from tilec.autotuner.timers import GpuTimer, SimulatorTimer, Timer
+from tilec.cost.rates import COPY_SHARE, Rates, rates_of
 from tilec.hardware.targets import DEFAULT_TARGET, Feature, Target
 from tilec.runtime import driver
 from tilec.runtime.targets import target_of
@@ -21,7 +21,7 @@ class Machine:
     card: str | None
     target: Target
     nvcc: str | None
-    rig: type[Rig]
+    timer: type[Timer]
     has_torch: bool
     sms: int | None = None
     memory: float | None = None  # bytes a second
@@ -47,14 +47,14 @@ def this_machine(_: object = None) -> Machine:
         nvcc = None
     has_torch = importlib.util.find_spec("torch") is not None
     if not driver.is_available():
-        return Machine(None, DEFAULT_TARGET, nvcc, SimulatorRig, has_torch)
+        return Machine(None, DEFAULT_TARGET, nvcc, SimulatorTimer, has_torch)
     card, keys = driver.current_device(), driver.bindings().CUdevice_attribute
     kilohertz, bits = (
         int(driver.call("cuDeviceGetAttribute", key, card.handle))
         for key in (keys.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, keys.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)
     )
     memory = COPY_SHARE * 2 * kilohertz * 1e3 * bits / 8
-    return Machine(card.name, target_of(card), nvcc, GpuRig, has_torch, card.multiprocessors, memory)
+    return Machine(card.name, target_of(card), nvcc, GpuTimer, has_torch, card.multiprocessors, memory)
 
 
 def gpus_named(card: str | None) -> tuple[int, ...]:

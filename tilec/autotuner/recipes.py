@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilec.autotuner import digests
-from tilec.autotuner.model.estimates import Estimate, Planned, facts_of
-from tilec.autotuner.model.rates import Rates
+from tilec.autotuner.estimates import Estimate, Planned, facts_of
 from tilec.autotuner.workers import Failure, reason_of
+from tilec.cost.rates import Rates
 from tilec.errors import ProgramError, ResourceError, TilecError
 from tilec.frontend import PrimFunc
 from tilec.hardware.targets import Target

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from tilec.autotuner.model import Estimate
+from tilec.autotuner.estimates import Estimate
 from tilec.autotuner.space import Config, flattened, spelled
 
 Item = TypeVar("Item")

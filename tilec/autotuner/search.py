@@ -16,15 +16,15 @@ from typing import Any
 from tilec.autotuner import keys, recipes
 from tilec.autotuner import machine as machines
 from tilec.autotuner.entrants import Entrant, most_promising, standings
-from tilec.autotuner.heats import Heats
 from tilec.autotuner.inputs import Case, follows_addresses, parameter_types
 from tilec.autotuner.jobs import BUILDERS, Job, Jobs, Lane
 from tilec.autotuner.recipes import Recipe, Scheduled, Unfit
 from tilec.autotuner.report import Candidate, Progress, Tuning, reasons
 from tilec.autotuner.results import CHECKS, Entry, Results
-from tilec.autotuner.rigs import SimulatorRig
+from tilec.autotuner.rounds import Rounds
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.space import Config, Space, spelled
+from tilec.autotuner.timers import SimulatorTimer
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import ArgumentError, DeviceError, TilecError, TilecWarning
 from tilec.hardware.targets import Target
@@ -285,16 +285,16 @@ class Search:
 
     def _time(self, jobs: Jobs) -> Tuning:
         machine = self._machine
-        lane = Lane(machine.rig, machine.card, machines.gpus_named(machine.card) if jobs.is_local else None)
+        lane = Lane(machine.timer, machine.card, machines.gpus_named(machine.card) if jobs.is_local else None)
         jobs.warm_up(lane)
         self._schedule(jobs)
         self._resume()
-        heats = Heats(jobs, lane, self._settings, is_timed=True)
+        rounds = Rounds(jobs, lane, self._settings, is_timed=True)
         while self._waiting() and not any(each.is_finalist for each in self._entrants):
             shortlist = self._shortlist(jobs, self._max_trials)
-            for _ in self._progress.over("timing", heats.run(shortlist), len(shortlist)):
+            for _ in self._progress.over("timing", rounds.run(shortlist), len(shortlist)):
                 self._save()
-            heats.final(shortlist)
+            rounds.final(shortlist)
         winner = standings(self._entrants)[0]
         if not winner.is_finalist or winner.case is None:
             self._results.save(None)
@@ -305,7 +305,7 @@ class Search:
     def _estimate(self, jobs: Jobs, obstacle: str) -> Tuning:
         """The first of the ranking that builds, and that matches the reference in the simulator."""
         self._schedule(jobs)
-        heats = Heats(jobs, Lane(SimulatorRig), self._settings, is_timed=False)
+        rounds = Rounds(jobs, Lane(SimulatorTimer), self._settings, is_timed=False)
         while self._machine.nvcc and self._waiting():
             best = min(self._waiting(), key=lambda each: each.expected_ms)
             if not best.built:
@@ -314,7 +314,7 @@ class Search:
             if self._settings.check == "reference":
                 is_small = best.estimate and best.estimate.l2_bytes <= _MOST_SIMULATED_BYTES
                 if is_small and self._machine.has_torch and not follows_addresses(self._recipe.program):
-                    list(heats.run([best]))
+                    list(rounds.run([best]))
                 else:
                     obstacle += ", and it was not simulated for ref_prog"
             if not best.failure:

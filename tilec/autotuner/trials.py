@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilec.autotuner.rigs import Budget, Rig
 from tilec.autotuner.tensors import Packed, pack
+from tilec.autotuner.timers import Budget, Timer
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import ArgumentError, ResourceError, SimulationError
 from tilec.runtime.compare import Tolerance, bits_of, compare
@@ -30,7 +30,7 @@ class Verdict:
 class Bench:
     """All that the trials of candidates with the same parameters share. `params` include the outputs."""
 
-    rig: type[Rig]
+    timer: type[Timer]
     names: Sequence[str]
     params: Sequence[Any]
     written: Sequence[int]  # these three are positions in `params`
@@ -55,17 +55,17 @@ class Bench:
         return bool(self.updated)
 
     @functools.cached_property
-    def _rig(self) -> Rig:
-        return self.rig()
+    def _timer(self) -> Timer:
+        return self.timer()
 
     @functools.cached_property
     def _originals(self) -> dict[Packed, Any]:
         require_torch().manual_seed(0)
-        return {x: x.raw(self.rig.device) for x in dict.fromkeys(p for p in self.params if isinstance(p, Packed))}
+        return {x: x.raw(self.timer.device) for x in dict.fromkeys(p for p in self.params if isinstance(p, Packed))}
 
     @functools.cached_property
     def _expected(self) -> list[Any]:
-        return [each and each.tensor(self.rig.device) for each in self.expected or ()]
+        return [each and each.tensor(self.timer.device) for each in self.expected or ()]
 
     def sets(self, count: int) -> list[list[Any]]:
         while len(self._sets) < count:
@@ -82,7 +82,7 @@ class Bench:
         args, raws = self.sets(1)[0], self._sets[0][0]
         for packed in (self.params[position] for position in self.written):
             raws[packed].copy_(self._originals[packed])
-        self._rig.run(kernel, args)
+        self._timer.run(kernel, args)
         return [args[position] for position in self.compared]
 
     def trial(
@@ -108,12 +108,12 @@ class Bench:
         if budget is None:
             return verdict
         give_up = self._best * self.give_up_factor if self.give_up_factor else math.inf
-        (ms,) = self._rig.race([kernel], self, replace(budget, give_up=give_up))
+        (ms,) = self._timer.race([kernel], self, replace(budget, give_up=give_up))
         self._best = self._best if verdict.disagreement else min(self._best, ms)
         return replace(verdict, ms=ms)
 
     def final(self, built: Sequence[bytes], budget: Budget) -> list[float]:
-        return self._rig.race([pickle.loads(each) for each in built], self, budget)
+        return self._timer.race([pickle.loads(each) for each in built], self, budget)
 
     def _fault(self, results: Sequence[Any], tolerance: Tolerance) -> str | None:
         if self.expected is not None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from xml.etree.ElementTree import Element
 
-from tilec.comparing.difference import Difference, near_changes
+from tilec.comparing.changes import Changes, near_changes
 from tilec.comparing.lines import Line
 from tilec.comparing.matching import Row
 from tilec.explain.html import document, header, html_table, section
@@ -19,7 +19,7 @@ _ALIKE = 0.6  # of their words, for two lines to be shown as one edited line
 _MOST_COMPARED = 2500  # pairs of lines in one change
 
 
-def difference_page(difference: Difference) -> str:
+def difference_page(difference: Changes) -> str:
     a, b = difference.labels
     summary = [section(table.title, html_table(table)) for table in difference._tables()]
     head = tag("thead", tag("tr", tag("th", f"a: {a}", colspan=2), tag("th", f"b: {b}", colspan=2)))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tilec.errors import ArgumentError, Loc, Remark
+from tilec.errors import ArgumentError, Remark
 from tilec.explain import tables
-from tilec.explain.facts import NOT_IN_JSON, BufferFacts, KernelFacts
+from tilec.explain.facts import NOT_IN_JSON, BufferFacts, ProgramFacts
 from tilec.explain.gather import gather
+from tilec.explain.html import framed
+from tilec.explain.page import explanation_page
 from tilec.explain.replay import Replay
 from tilec.ir.stmt import walk
 from tilec.options import Options
@@ -21,18 +23,8 @@ JSON_VERSION = 1  # keys may be added within a version; none is removed or chang
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
+class Explanation(ProgramFacts):
     """What the compiler made of a program, and why. Print it, or leave it last in a notebook's cell."""
-
-    name: str
-    loc: Loc
-    target: str
-    options: Mapping[str, Any]  # those that are not at their defaults
-    kernels: tuple[KernelFacts, ...]
-    remarks: tuple[Remark, ...]
-    _cuda: str = field(metadata=NOT_IN_JSON)  # with its #line directives
-    _ptx: str | None = field(metadata=NOT_IN_JSON)
-    _files: frozenset[str] = field(metadata=NOT_IN_JSON)  # that the CUDA cites
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options.items())
@@ -56,13 +48,9 @@ class Explanation:
 
     def to_html(self) -> str:
         """One page that needs no other file and no network."""
-        from tilec.explain.page import explanation_page
-
         return explanation_page(self)
 
     def _repr_html_(self) -> str:
-        from tilec.explain.html import framed
-
         return framed(self.to_html(), f"{self.name} for {self.target}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilec.errors import Loc
+from tilec.errors import Loc, Remark
 
 NOT_IN_JSON = {"json": False}
 
@@ -119,3 +119,16 @@ class KernelFacts:
     shared_memory: tuple[Span, ...]
     tensor_memory: tuple[Span, ...]
     instructions: Mapping[str, int]  # in the PTX, however often each runs
+
+
+@dataclass(frozen=True, repr=False)
+class ProgramFacts:
+    name: str
+    loc: Loc
+    target: str
+    options: Mapping[str, Any]  # those that are not at their defaults
+    kernels: tuple[KernelFacts, ...]
+    remarks: tuple[Remark, ...]
+    _cuda: str = field(metadata=NOT_IN_JSON)  # with its #line directives
+    _ptx: str | None = field(metadata=NOT_IN_JSON)
+    _files: frozenset[str] = field(metadata=NOT_IN_JSON)  # that the CUDA cites

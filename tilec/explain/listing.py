@@ -6,18 +6,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from tilec.backends.cuda.types import string_literal
 from tilec.errors import Loc, lines_of
 from tilec.explain import tables
+from tilec.explain.facts import ProgramFacts
 from tilec.explain.html import badge, highlighted, line_key, prose
 from tilec.explain.opcodes import source_lines
 from tilec.markup import Content, tag
-
-if TYPE_CHECKING:
-    from tilec.explain.explanation import Explanation
 
 Place = tuple[str, int]
 Listing = Sequence[tuple[str, Place | None]]
@@ -25,7 +22,7 @@ _GAP = 12  # lines without code, beyond which the listing skips them
 _MARGIN = 3
 
 
-def linked_source(explanation: Explanation) -> list[Element]:
+def linked_source(explanation: ProgramFacts) -> list[Element]:
     notes: defaultdict[Place, list[Element]] = defaultdict(list)
     reach: defaultdict[Place, set[Place]] = defaultdict(set)  # a call of a macro stands for the macro's lines too
     troubled: set[Place] = set()
@@ -101,7 +98,7 @@ def _callers(loc: Loc | None) -> Iterator[Place]:
         loc = loc.caller
 
 
-def _notes(explanation: Explanation) -> Iterator[tuple[Loc, Element, bool]]:
+def _notes(explanation: ProgramFacts) -> Iterator[tuple[Loc, Element, bool]]:
     """What there is to say of each line, and whether it is trouble."""
 
     def note(label: Content, text: str) -> Element:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from tilec.explain import tables
-from tilec.explain.facts import BufferFacts, KernelFacts, Span
+from tilec.explain.facts import BufferFacts, KernelFacts, ProgramFacts, Span
 from tilec.explain.html import document, header, html_table, line_link, prose, section
 from tilec.explain.listing import linked_source
 from tilec.hardware.tmem import COLUMNS
 from tilec.layout.pictures import draw
 from tilec.markup import tag
 
-if TYPE_CHECKING:
-    from tilec.explain.explanation import Explanation
 
-
-def explanation_page(explanation: Explanation) -> str:
+def explanation_page(explanation: ProgramFacts) -> str:
     home, kernels = explanation.loc.file, explanation.kernels
     sections = [section("Source", linked_source(explanation))]
     if explanation.remarks:

@@ -19,6 +19,8 @@ from tilec.ir.expr import cast, le
 
 __all__ = ["Persistent", "PersistentTileScheduler"]
 
+TOO_MANY_TILES = "there are too many tiles to number in 32 bits"
+
 
 def _fixed(value: Any, what: str) -> Any:
     return wrap(current().snapshot(index(value, what)))
@@ -30,7 +32,7 @@ def _count_of(extents: Sequence[Any], step: Any) -> Any:
     if isinstance(total, Scalar) and total.dtype is int32 and (total.expr + index(step)).hi > int32.highest:
         exact = math.prod((cast(index(extent), int64) for extent in extents), start=cast(1, int64))
         fits = le(exact + index(step), int32.highest)
-        message, builder = "there are too many tiles to number in 32 bits; give the extents as int64", current()
+        message, builder = f"{TOO_MANY_TILES}; give the extents as int64", current()
         if builder.is_known_at_launch(fits) and not builder.in_control_flow:
             builder.requirements.append((fits, message, here()))
         else:

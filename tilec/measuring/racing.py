@@ -88,14 +88,14 @@ def race(
     kernels: Sequence[JITKernel], inputs: Sequence[Mapping[str, Any]], flops: float | None = None, rep: float = REP_MS
 ) -> list[Timing]:
     """Each round times every kernel once, so that all meet the same clock and temperature."""
-    from tilec.autotuner.rigs import Budget, GpuRig
+    from tilec.autotuner.timers import Budget, GpuTimer
 
     if not (0 < rep < math.inf and (flops is None or flops > 0)):
         raise ArgumentError(f"rep and flops must be positive, but are {rep} and {flops}")
     _require_gpu()
     made = [Inputs(kernel._signature, given) for kernel, given in zip(kernels, inputs, strict=True)]
     contenders: list[Any] = [functools.partial(_call_with_own, kernel, at) for at, kernel in enumerate(kernels)]
-    rounds = GpuRig().rounds(contenders, _Rotation(made), Budget(_WARMUP_MS, rep))
+    rounds = GpuTimer().rounds(contenders, _Rotation(made), Budget(_WARMUP_MS, rep))
     return [
         Timing(
             f"{each.signature.program.name} for {kernel.target}", driver.current_device().name,

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from tilec.autotuner import CostModel, autotune
+from tilec.autotuner.estimates import variables_of
 from tilec.autotuner.inputs import bind
-from tilec.autotuner.model.estimates import variables_of
 from tilec.errors import PerformanceWarning, ResourceError
 from tilec.hardware.targets import Target
 from tilec.runtime import driver

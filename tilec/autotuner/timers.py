@@ -52,7 +52,7 @@ class Arguments(Protocol):
     def restore(self) -> None: ...
 
 
-class Rig(abc.ABC):
+class Timer(abc.ABC):
     is_gpu = False
     device = "cpu"
 
@@ -70,7 +70,7 @@ class Rig(abc.ABC):
         """Each kernel's milliseconds."""
 
 
-class SimulatorRig(Rig):
+class SimulatorTimer(Timer):
     def run(self, kernel: JITKernel, args: Sequence[Any]) -> None:
         kernel.simulate(*args, progress=False)
 
@@ -78,7 +78,7 @@ class SimulatorRig(Rig):
         raise DeviceError("the simulator checks kernels, and cannot time them", None, "Tune on a machine with a GPU.")
 
 
-class GpuRig(Rig):
+class GpuTimer(Timer):
     """Replays each kernel's CUDA graph in turn. A graph's launches rotate through copies of the tensors."""
 
     is_gpu = True

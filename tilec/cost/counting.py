@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilec.autotuner.model.arithmetic import instructions
-from tilec.autotuner.model.rates import LANES, SECTOR, SHARED_BYTES_A_CYCLE, SPECIAL_LANES, Rates
-from tilec.autotuner.model.samples import Samples
+from tilec.cost.arithmetic import instructions
+from tilec.cost.rates import LANES, SECTOR, SHARED_BYTES_A_CYCLE, SPECIAL_LANES, Rates
+from tilec.cost.samples import Samples
 from tilec.dtypes import DType
 from tilec.hardware.mma import MMA_N, WGMMA_M
 from tilec.hardware.targets import VECTOR_BYTES, WARP, WARPGROUP
@@ -62,10 +62,10 @@ def _add(tally: Tally, other: Tally, weight: Any = 1) -> Tally:
     return tally
 
 
-class Census:
+class WorkCounter:
     def __init__(self, plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> None:
         self._context, self._rates, self.samples = context, rates, Samples(sizes)
-        kernel = context.kernel
+        self._plan, kernel = plan, context.kernel
         self.grid = tuple(max(self.number(extent, rates.sms), 0) for extent in kernel.grid)
         self.samples.spread(kernel.block, tuple(max(extent, 1) for extent in self.grid))
         paired = _paired_indices(plan.producer, kernel.block)
@@ -81,10 +81,10 @@ class Census:
     def _one_tile(self, role: ir.Block) -> ir.Block:
         """Takes away the loop over tiles. Deferred stores are counted as the last tile's, which follow that loop."""
         loops = [stmt for stmt in role if isinstance(stmt, ir.LOOPS)]
-        if "persistent" not in self._context.taken or not loops:
+        if not self._plan.work.is_persistent or not loops:
             return role
         loop = max(loops, key=lambda stmt: sum(1 for _ in ir.walk(stmt.body)))
-        if "defer_stores" not in self._context.taken:
+        if "defer_stores" not in self._plan.decisions:
             return loop.body
 
         def stores(block: Iterable[ir.Stmt]) -> list[ir.Stmt]:

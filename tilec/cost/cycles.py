@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilec.autotuner.model.rates import SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
-from tilec.autotuner.model.workload import Phase, Workload
+from tilec.cost.rates import SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
+from tilec.cost.workload import Phase, Workload
 
 
 class Duration(NamedTuple):

@@ -8,9 +8,9 @@ from tilec.autotuner.entrants import Entrant
 from tilec.autotuner.inputs import Case
 from tilec.autotuner.jobs import Job, Jobs, Lane, Parcel
 from tilec.autotuner.report import in_words
-from tilec.autotuner.rigs import Budget
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.tensors import Packed
+from tilec.autotuner.timers import Budget
 from tilec.autotuner.trials import Bench, Verdict
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import TilecError
@@ -22,7 +22,7 @@ _FIRST_SHARE = 0.15  # of `rep`, for a candidate's own trial
 _MOST_CAMPS = 4
 
 
-class Heats:
+class Rounds:
     def __init__(self, jobs: Jobs, lane: Lane, settings: Settings, is_timed: bool) -> None:
         self._jobs, self._lane, self._settings = jobs, lane, settings
         self._first = Budget(0, settings.rep * _FIRST_SHARE, settings.backend) if is_timed else None
@@ -30,8 +30,8 @@ class Heats:
 
     def _parcel(self, case: Case) -> Parcel:
         if self._last is None or self._last[0] is not case:
-            assert self._lane.rig is not None
-            self._last = case, self._jobs.parcel(case.bench(self._lane.rig))
+            assert self._lane.timer is not None
+            self._last = case, self._jobs.parcel(case.bench(self._lane.timer))
         return self._last[1]
 
     def run(self, entrants: Sequence[Entrant]) -> Iterator[Entrant]:

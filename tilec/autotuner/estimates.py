@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tilec.autotuner.model.rates import FITTED, Rates, rates_of
 from tilec.autotuner.names import unknown_name
+from tilec.cost.rates import FITTED, Rates, rates_of
 from tilec.errors import ArgumentError, ProgramError
 from tilec.hardware.targets import Target
 from tilec.ir.expr import Var
@@ -21,7 +21,7 @@ from tilec.runtime.configs import make_options
 from tilec.runtime.targets import parse_target
 
 if TYPE_CHECKING:
-    from tilec.autotuner.model.workload import Workload
+    from tilec.cost.workload import Workload
     from tilec.frontend import PrimFunc
 
 
@@ -100,8 +100,8 @@ class Planned:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def estimate(self, sizes: Mapping[str, int | float], rates: Rates) -> Estimate:
-        from tilec.autotuner.model.cycles import duration
-        from tilec.autotuner.model.workload import measure
+        from tilec.cost.cycles import duration
+        from tilec.cost.workload import measure
 
         known = {v: int(sizes[v.name]) for v in variables_of(self.program) if v.name in sizes and v.dtype.is_integer}
         loads = [measure(plan, context, rates, known) for plan, context in self._plans]

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilec.autotuner.model.census import Census, Ring, Traffic
-from tilec.autotuner.model.rates import Rates
+from tilec.cost.counting import Ring, Traffic, WorkCounter
+from tilec.cost.rates import Rates
 from tilec.hardware.occupancy import block_limits
 from tilec.hardware.registers import GRANULE
 from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
 from tilec.hardware.tmem import COLUMNS
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
+from tilec.ir.program import BlockOrder
 from tilec.ir.stmt import Block, For, Gemm, OnThreads, Stmt, walk
 from tilec.schedule.grid.order import DEFAULT_PANEL
 from tilec.schedule.memory.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
@@ -63,13 +64,13 @@ class Workload:
 
 
 def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:
-    census = Census(plan, context, rates, sizes)
-    means = {key: float(np.mean(amount)) for key, amount in census.tally.items()}
+    counter = WorkCounter(plan, context, rates, sizes)
+    means = {key: float(np.mean(amount)) for key, amount in counter.tally.items()}
     loop, edge = (
         Phase(**{what: x for (in_loop, what), x in means.items() if in_loop is inside and isinstance(what, str)})
         for inside in (True, False)
     )
-    length = sum(census.tally.get((True, what), 0) for what in ("tensor", "issue", "shared"))
+    length = sum(counter.tally.get((True, what), 0) for what in ("tensor", "issue", "shared"))
     rings = {what: fills for (_, what), fills in means.items() if isinstance(what, Ring) and fills}
     ring = max(rings, key=lambda ring: rings[ring] / ring.stages, default=Ring(None, 1))
     needed = _registers_needed(plan.consumer, context)
@@ -80,11 +81,13 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
         if isinstance(what, Traffic):
             traffic[what] = traffic.get(what, 0) + nbytes
     return Workload(
-        tiles=census.tiles,
+        tiles=counter.tiles,
         loop=loop,
         edge=edge,
         longest=float(np.max(length) / np.mean(length)) if np.any(length) else 1.0,
-        memory=_memory_bytes(traffic, census, context, rates, int(most)),
+        memory=_memory_bytes(
+            traffic, counter, _window(counter.grid, plan, context.kernel.block_order, int(most)), rates
+        ),
         fills=rings.get(ring, 0),
         stages=ring.stages,
         rings=len(rings) if plan.producer else 1,
@@ -95,7 +98,7 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
         excess_registers=max(needed - registers, 0),
         has_producer=bool(plan.producer),
         starts_early=plan.dependent_launch,
-        taken=frozenset(context.taken),
+        taken=plan.decisions,
     )
 
 
@@ -119,25 +122,25 @@ def _occupancy(plan: Plan, context: Context, needed: int) -> tuple[int, int]:
     return max(blocks, 1), planned.consumer or limit
 
 
-def _memory_bytes(traffic: Mapping[Traffic, float], census: Census, context: Context, rates: Rates, wave: int) -> float:
+def _memory_bytes(traffic: Mapping[Traffic, float], counter: WorkCounter, window: list[float], rates: Rates) -> float:
     """A tensor that stays in L2 comes in once. Of a larger one, the tiles that run together share what they can."""
-    window, total = _window(census.grid, context, wave), 0.0
+    total = 0.0
     for tensor in dict.fromkeys(each.tensor for each in traffic):
         parts = {
-            each.axes: nbytes * math.prod(census.grid) for each, nbytes in traffic.items() if each.tensor is tensor
+            each.axes: nbytes * math.prod(counter.grid) for each, nbytes in traffic.items() if each.tensor is tensor
         }
         shared = sum(n / math.prod(window[a] for a in range(3) if a not in axes) for axes, n in parts.items())
-        size = math.prod(census.number(extent, 1 << 30) for extent in tensor.shape) * tensor.dtype.bytes
+        size = math.prod(counter.number(extent, 1 << 30) for extent in tensor.shape) * tensor.dtype.bytes
         once = min(size, sum(parts.values()))
         missed = max(1 - _L2_KEPT * rates.l2_bytes / max(size, 1), 0)
         total += once + missed * max(shared - once, 0)
     return total
 
 
-def _window(grid: tuple[int, ...], context: Context, wave: int) -> list[float]:
+def _window(grid: tuple[int, ...], plan: Plan, asked: BlockOrder | None, wave: int) -> list[float]:
     """The extents of the part of the grid that runs at one time."""
-    asked, window, left = context.kernel.block_order, [1.0, 1.0, 1.0], float(wave)
-    if "tile_order" in context.taken and "tile_counter" not in context.taken:
+    window, left = [1.0, 1.0, 1.0], float(wave)
+    if "tile_order" in plan.decisions and plan.work.dealing != "counter":
         down = int(asked is None or asked.order == "row")
         window[down] = max(min(grid[down], asked.panel if asked else DEFAULT_PANEL), 1)
         left /= window[down]
