@@ -134,7 +134,7 @@ def test_a_spare_block_does_not_repeat_stores_that_overwrite_each_other(run):
     check_in_one_block(run, running, A_VALUES, B_VALUES, Out(product_until(128)[:, :64]), options=["multicast"])
 
 
-def test_warps_store_overlapping_boxes_in_the_order_of_the_trips(run):
+def test_warps_store_overlapping_boxes_in_the_order_of_the_iterations(run):
     @T.prim_func
     def sliding(A: OPERAND, B: OPERAND, C: T.Tensor((112, 64))):
         with T.Kernel(1):
@@ -166,11 +166,11 @@ def test_a_loop_keeps_a_register_operand_that_it_never_changes(run):
             score, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
             T.copy(Q, q)
             T.clear(acc)
-            for trip in T.Pipelined(3, num_stages=2):
-                T.copy(K[64 * trip, 0], k)
+            for iteration in T.Pipelined(3, num_stages=2):
+                T.copy(K[64 * iteration, 0], k)
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
                 T.copy(score, weight)
-                T.copy(V[64 * trip, 0], v)
+                T.copy(V[64 * iteration, 0], v)
                 T.gemm(weight, v, acc)
             T.copy(acc, Result)
 
@@ -202,8 +202,8 @@ def test_atomics_of_different_kinds_keep_their_order(run, scope):
     check(run, "sm_80", program, a, left, Out(expected, "int32"))
 
 
-@pytest.mark.parametrize("trips", [0, 2])
-def test_a_clear_that_only_an_empty_loop_needs_reaches_tensor_memory(run, trips):
+@pytest.mark.parametrize("iterations", [0, 2])
+def test_a_clear_that_only_an_empty_loop_needs_reaches_tensor_memory(run, iterations):
     @T.prim_func
     def program(A: T.Tensor((128, 128), "float16"), C: T.Tensor((128, 128), "float32"), count: T.int32):
         with T.Kernel(1):
@@ -215,7 +215,9 @@ def test_a_clear_that_only_an_empty_loop_needs_reaches_tensor_memory(run, trips)
             T.copy(acc, C)
 
     a = Draw().integers(128, 128)
-    kernel = check(run, "sm_100a", program, a, Out(product(a[:, : trips * 64], a[:, : trips * 64].T)), trips)
+    kernel = check(
+        run, "sm_100a", program, a, Out(product(a[:, : iterations * 64], a[:, : iterations * 64].T)), iterations
+    )
     source = kernel.get_kernel_source()
     branch = re.search(r"\n( +)if \(count < 1\) \{\n(.*?)\n\1\}", source, re.DOTALL)
     assert "tcgen05_st" in branch[2]

@@ -161,13 +161,13 @@ def promised_page(Table, Rows, step):
 
 
 @pytest.mark.parametrize("page_of", [aligned_page, promised_page])
-def test_a_new_and_perhaps_empty_tensor_on_every_trip(page_of, no_slow_paths):
+def test_a_new_and_perhaps_empty_tensor_on_every_iteration(page_of, no_slow_paths):
     assert "tensormap.replace" in check_pages(summed_pages(page_of)).get_ptx()
 
 
 @pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
 @pytest.mark.parametrize("unit", [4, 16])
-def test_an_address_that_is_a_formula_of_the_trip(unit):
+def test_an_address_that_is_a_formula_of_the_iteration(unit):
     @T.prim_func
     def kernel(Table: T.Tensor((8,), T.ptr), Rows: T.Tensor((8,), "int32")):
         with T.Kernel(1, threads=128):

@@ -100,7 +100,7 @@ def compile_program(
         lowered = floats.apply(lower(plan, context))
         if watch:
             lowered = watch(plan, lowered, context)
-        suffix = f"_{number}" * (number > 0)
+        suffix = f"_{number}" if number > 0 else ""
         entry = identifier(kernel.name.removesuffix(suffix)).removesuffix("_kernel") + "_kernel" + suffix
         launches.append(launch := _launch(entry, program, plan, lowered, context))
         sources.append(print_kernel(entry, lowered, plan, launch.args, launch.written, context, helpers))

@@ -36,11 +36,11 @@ def no_card(_=None):
 
 
 @T.macro
-def dawdle(trips, spare=1):
+def dawdle(iterations, spare=1):
     counter = T.alloc_shared((spare,), "int32")
     if T.get_thread_binding() == 0:
         counter[0] = 0
-    for _ in T.serial(trips):
+    for _ in T.serial(iterations):
         T.atomic_add(counter[0], 1)
 
 

@@ -33,7 +33,7 @@ def test_multicast_spares_l2_and_not_the_memory():
     assert paired.memory_bytes == plain.memory_bytes and paired.l2_bytes < 0.8 * plain.l2_bytes
 
 
-def test_trips_that_depend_on_the_block_and_on_dynamic_sizes():
+def test_iterations_that_depend_on_the_block_and_on_dynamic_sizes():
     model = CostModel(attention(T.dynamic("batch"), 8, T.dynamic("seq"), 128, True), "sm_90a")
     for batch, tiles in [(1, 8), (3, 64)]:
         flops = batch * 8 * tiles * (tiles + 1) / 2 * 4 * 128**3

@@ -217,4 +217,4 @@ def test_a_program_with_flags_keeps_the_digest_that_the_first_release_gave_it():
             T.call_extern("handle", "__threadfence")
             T.atomic_store(Flag[1], T.atomic_load(Flag[0]))
 
-    assert digests.fingerprint(digests.unguarded(kernel.program), Options()) == ""
+    assert digests.fingerprint(digests.unguarded(kernel.program), Options()) == "1089856905b35fe5"

@@ -146,15 +146,15 @@ def emitter():
 
 
 def restarting(by_atoms):
-    """Only the last trip's product is read, so ptxas could take the others for dead while they run."""
+    """Only the last iteration's product is read, so ptxas could take the others for dead while they run."""
 
     @T.prim_func
-    def kernel(A: T.Tensor((5, 64, 64), F16), trips: T.int32, C: T.Tensor((64, 64), F32)):
+    def kernel(A: T.Tensor((5, 64, 64), F16), iterations: T.int32, C: T.Tensor((64, 64), F32)):
         with T.Kernel(1, threads=128):
             a, acc = T.alloc_shared((5, 64, 64), F16), T.alloc_fragment((64, 64), F32)
             T.annotate_layout({a: make_wgmma_swizzled_layout(a)})
             T.copy(A, a)
-            for step in T.serial(trips):
+            for step in T.serial(iterations):
                 if by_atoms:
                     emitter().wgmma(a[step, :, :], a[step, :, :], acc, clear_accum=True, wg_wait=1)
                 else:
@@ -176,7 +176,7 @@ def test_a_wgmma_ends_before_another_clears_its_accumulator(run, by_atoms):
 
 def from_registers(by_atoms, changes):
     @T.prim_func
-    def kernel(A: T.Tensor((3, 64, 64), F16), trips: T.int32, C: T.Tensor((64, 64), F32)):
+    def kernel(A: T.Tensor((3, 64, 64), F16), iterations: T.int32, C: T.Tensor((64, 64), F32)):
         with T.Kernel(1, threads=128):
             a, b, acc = (
                 T.alloc_fragment((64, 64), F16),
@@ -187,7 +187,7 @@ def from_registers(by_atoms, changes):
             T.copy(A, b)
             T.copy(A[0, :, :], a)
             T.clear(acc)
-            for step in T.serial(trips):
+            for step in T.serial(iterations):
                 T.wait_wgmma(0)
                 if changes:
                     T.copy(A[step, :, :], a)
@@ -210,7 +210,7 @@ def test_a_register_operand_is_safe_from_the_toolchain(run, by_atoms, changes):
     assert not clobbers(kernel.get_sass())
 
 
-def test_a_loop_that_only_clears_on_its_first_trip_keeps_a_wgmma_in_flight():
+def test_a_loop_that_only_clears_on_its_first_iteration_keeps_a_wgmma_in_flight():
     @T.prim_func
     def kernel(A: T.Tensor((4, 64, 64), F16), C: T.Tensor((2, 64, 64), F32)):
         with T.Kernel(1, threads=128):

@@ -126,12 +126,12 @@ def test_a_wgmma_stays_in_flight_round_a_loop_that_may_not_run(run, no_slow_path
     a = Draw().integers(64, 64)
 
     @T.prim_func
-    def kernel(A: T.Tensor(a.shape, "float16"), trips: T.int32, C: T.Tensor(a.shape, "float32")):
+    def kernel(A: T.Tensor(a.shape, "float16"), iterations: T.int32, C: T.Tensor(a.shape, "float32")):
         with T.Kernel(1):
             tile, acc = T.alloc_shared(a.shape, "float16"), T.alloc_fragment(a.shape, "float32")
             T.copy(A, tile)
             T.clear(acc)
-            for _ in T.serial(trips):
+            for _ in T.serial(iterations):
                 T.gemm(tile, tile, acc, wg_wait=int(by_hand))
             if by_hand:
                 T.wait_wgmma(0)

@@ -122,7 +122,7 @@ def committed_apart(a, b, sums, step, done):
 @pytest.mark.parametrize("multiply", [plainly, with_barrier, issued, committed_apart])
 def test_a_pipelined_loop_refills_no_tile_that_an_mma_still_reads(run, no_slow_paths, multiply):
     kernel = on_blackwell(run, pipelined(multiply, 7, 3), *operands(200, 40, 224, "float16"))
-    starts_early = any("trips early" in remark.message for remark in kernel.remarks)
+    starts_early = any("iterations early" in remark.message for remark in kernel.remarks)
     assert starts_early == (multiply is not committed_apart)
 
 

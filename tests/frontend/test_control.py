@@ -17,10 +17,10 @@ def test_ranges_are_pythons(bounds, known):
     @T.prim_func
     def visit(Bounds: T.Tensor((3,), "int32"), Order: Ints):
         with T.Kernel(1, threads=1):
-            trips = T.alloc_var("int32")
+            iterations = T.alloc_var("int32")
             for i in range(*(bounds if known else (Bounds[0], Bounds[1], Bounds[2]))):
-                Order[trips] = i
-                trips += 1
+                Order[iterations] = i
+                iterations += 1
                 Bounds[0] = 100  # the bounds were read once
                 Bounds[2] = 100
 

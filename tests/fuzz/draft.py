@@ -88,7 +88,7 @@ class Block:
         return [*own, *(tile for tile in outer if tile.scope == "shared" or not self.hides_fragments)]
 
     @property
-    def trips(self):
+    def iterations(self):
         return math.prod(counter.count for counter in self.counters)
 
 

@@ -25,19 +25,19 @@ class Fault(NamedTuple):
 
 
 FAULTS = [
-    Fault("Barriers ignore a loop's next trip", "sm_80", "analysis.dataflow:ForwardFlow._fixed_point",
+    Fault("Barriers ignore a loop's next iteration", "sm_80", "analysis.dataflow:ForwardFlow._fixed_point",
           "if joined == state:", "if True:"),
     Fault("A prefetch waits for one group too few", "sm_80", "schedule.pipelining.prefetch:_pipelined",
           "_landed(rings, stages - 2, loc)", "_landed(rings, stages - 1, loc)"),
     Fault("A mask is skipped one column too soon", "sm_80", "passes.masks:_holds_throughout",
           "int(moving.hi)", "int(moving.hi) - 1"),
-    Fault("A loop without trips loses its clear", "sm_90a", "selection.clears:_cleared",
+    Fault("A loop without iterations loses its clear", "sm_90a", "selection.clears:_cleared",
           "context.least(user.extent) < 1", "False"),
     Fault("A stage is freed while wgmma reads it", "sm_90a", "schedule.sync.waits:_Waits._must_finish",
           's.kind == "release"', "False"),
     Fault("A ragged piece's last row is not tested", "sm_90a", "schedule.stores.ragged:_copied_above_cut",
           "+ ROWS - 1", "+ ROWS - 9"),
-    Fault("An early load is for the wrong trip", "sm_90a", "schedule.pipelining.early_loads:_moved",
+    Fault("An early load is for the wrong iteration", "sm_90a", "schedule.pipelining.early_loads:_moved",
           "fetch(loop.var + 1)", "fetch(loop.var)"),
     Fault("A spare block repeats work that must run once", "sm_90a", "schedule.grid.clusters:_padding_obstacle",
           "multiple % BLOCKS == 0", "multiple"),

@@ -90,7 +90,7 @@ class Oddities(Tiles):
         return ["    if v > i % 5:", "        break"] if kind == "serial" else []
 
     def uneven(self, block, tile):
-        """A loop whose trips differ from thread to thread, each over a row of its own."""
+        """A loop whose iterations differ from thread to thread, each over a row of its own."""
         (rows, columns), step = tile.shape, self.name("step")
         own = f"{tile.written()}[{TX}, {step}]"
         block.add(f"if {TX} < {rows}:", f"    for {step} in T.serial({TX} % {min(columns, 5) + 1}):")

@@ -17,7 +17,7 @@ TYPES = [  # of a GEMM's operands, and of its sums
     ("float64", "float64"),
 ]  # fmt: skip
 THEMES = ("addresses", "control", "statements", "layouts", "loads", "operands", "elements", "stores")
-MOST_TRIPS = 12  # of all the loops around a statement
+MOST_ITERATIONS = 12  # of all the loops around a statement
 
 
 def _geometry(dice, narrow):
@@ -172,7 +172,9 @@ class Writer(Oddities):
 
     def loop(self, block, write=None):
         dice, name = self.dice, self.name("k")
-        most = max(1, min(dice.pick(3, 2, 5, 4, 1, 7) if write else dice.pick(2, 3), MOST_TRIPS // block.trips))
+        most = max(
+            1, min(dice.pick(3, 2, 5, 4, 1, 7) if write else dice.pick(2, 3), MOST_ITERATIONS // block.iterations)
+        )
         kind = dice.pick("constant", "constant", "constant", "scalar", "block", "table")
         if kind == "table" and most >= 3:
             extent = dice.usually(self.looked_up, self.own_result)(block).text
@@ -301,20 +303,20 @@ class Writer(Oddities):
         acc, usual = self.accumulator(block, (self.m, self.n)), self.narrow
         types = ("float16", "bfloat16", "float32") if self.wide == "float32" and self.high > 1 else (usual,)
 
-        def trip(inner):
+        def iteration(inner):
             self.gemm(inner, acc)
             self.narrow = self.dice.pick(*types)
             self.gemm(inner, acc)
             self.narrow = usual
 
-        self.loop(block, trip)
+        self.loop(block, iteration)
 
     def recurrence(self, block):
-        """A trip loads what an earlier one has stored."""
+        """An iteration loads what an earlier one has stored."""
         shape, lag = (self.m, self.k), self.dice.pick(1, 2)
         acc = self.accumulator(block, shape)
 
-        def trip(inner):
+        def iteration(inner):
             step = self.step(inner)
             extents = self.bx.count, self.by.count, step.count + lag, *shape
             state = self.tensor("Out", extents, self.narrow, self.low, self.high)
@@ -324,19 +326,19 @@ class Writer(Oddities):
             result = self.new(inner, "next", shape, self.narrow, self.dice.pick("fragment", "shared"))
             inner.add(f"T.copy({self.derive(inner, acc, result).read()}, {state}[bx, by, {step.text} + {lag}, 0, 0])")
 
-        self.loop(block, trip)
+        self.loop(block, iteration)
 
     def gated(self, block):
         first, second = (self.accumulator(block, (self.m, self.n)) for _ in range(2))
 
-        def trip(inner):
+        def iteration(inner):
             a = self.load(
                 inner, self.new(inner, "a", (self.m, self.k), self.narrow, "shared"), (self.by, self.step(inner))
             )
             self.gemm(inner, first, a)
             self.gemm(inner, self.dice.pick(second, second, first), a if self.dice.chance(70) else None)
 
-        self.loop(block, trip)
+        self.loop(block, iteration)
         if self.dice.chance(50):
             self.each(block, first.shape, f"{first}[i, j] += {self.small(self.element(second, first.shape))}")
 
@@ -351,14 +353,14 @@ class Writer(Oddities):
     def promoted(self, block):
         total = self.accumulator(block, (self.m, self.n))
 
-        def trip(inner):
+        def iteration(inner):
             part = self.fresh_product(inner, 10).read()
             self.each(inner, part.shape, f"{total.written()}[i, j] += {part}[i, j] * {self.factor(inner, part.shape)}")
 
-        self.loop(block, trip)
+        self.loop(block, iteration)
 
     def stream(self, block):
-        """Each trip's result leaves at once."""
+        """Each iteration's result leaves at once."""
         self.loop(block, lambda inner: self.store(inner, self.fresh_product(inner, 60)))
 
     def chain(self, block):
@@ -373,7 +375,7 @@ class Writer(Oddities):
             stale = self.new(block, "stale", (m,), self.wide, "fragment", False)
             block.add(f"T.fill({stale.written()}, 0)")
 
-        def trip(inner):
+        def iteration(inner):
             score = self.fresh_product(inner, 80)
             if dice.chance(30):
                 self.change(inner, score)
@@ -403,7 +405,7 @@ class Writer(Oddities):
                 third = self.accumulator(inner, (score.shape[0], self.k), False)
                 self.store(inner, self.gemm(inner, third, weight, "True"))
 
-        self.loop(block, trip)
+        self.loop(block, iteration)
 
 
 def program(below):

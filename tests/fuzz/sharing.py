@@ -62,7 +62,7 @@ class FlagWriter(_Sharing):
                 block.add(f"T.copy({value}, {place}:{shape[0]}, :{shape[1]}])")
             self.release(block, f"{flag}[bx + 1, by, {slot}]")
 
-        def trip(block):
+        def iteration(block):
             turn = block.counters[-1].text
             if waits_in_loop:
                 self.acquire(block, f"{flag}[bx, by, {turn}]")
@@ -73,7 +73,7 @@ class FlagWriter(_Sharing):
 
         if not waits_in_loop:
             self.acquire(body, f"{flag}[bx, by, 0]")
-        self.turns(body, trip)
+        self.turns(body, iteration)
         if not signals_in_loop:
             send(body, "0")
 
@@ -202,17 +202,17 @@ class RoleWriter(_Sharing):
         if self.style == "mbarrier":
             self.declarations.append(f"full, empty = T.alloc_barrier(128), T.alloc_barrier(128){BY_HAND}")
         turn = Index(self.name("turn"), dice.pick(2, 1, 3))
-        trip = Block(body, turn)
+        iteration = Block(body, turn)
         signal_full, await_full, signal_empty, await_empty = (line + BY_HAND for line in self.hand_overs(turn.text))
 
-        writer = Block(trip, hides_fragments=True)
+        writer = Block(iteration, hides_fragments=True)
         self.anything(writer)
         writer.add(f"T.copy({self.small_tile(writer, shape)}, {box})", signal_full)
         self.close(writer)
         writer.add(await_empty)
 
         self._outputs, self.budget = [], self.budget + 1
-        reader = Block(trip, hides_fragments=True)
+        reader = Block(iteration, hides_fragments=True)
         acc = self.accumulator(reader, (self.m, self.n))
         reader.add(await_full)
         self.by_hand(reader, acc, box) if self.issues_wgmmas else self.gemm(reader, acc, box)
@@ -220,9 +220,9 @@ class RoleWriter(_Sharing):
         self.some(reader, 50)
         self.close(reader)
 
-        trip.nest(f"if {dice.pick(f'{TX} < 128', f'{TX} >= 128')}:", writer)
-        trip.nest("else:", reader)
-        body.nest(f"for {turn.text} in T.serial({turn.count}):", trip)
+        iteration.nest(f"if {dice.pick(f'{TX} < 128', f'{TX} >= 128')}:", writer)
+        iteration.nest("else:", reader)
+        body.nest(f"for {turn.text} in T.serial({turn.count}):", iteration)
         self._outputs, self.budget = [], 0
 
     def hand_overs(self, turn):

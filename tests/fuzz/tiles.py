@@ -224,7 +224,7 @@ class Tiles(Draft):
         return f"({dice.pick(*forms)})"
 
     def limit(self, block, shape):
-        """A condition on i and j that keeps all, some or none of a tile, from trip to trip."""
+        """A condition on i and j that keeps all, some or none of a tile, from iteration to iteration."""
         rows, columns = shape
         step = block.counters[-1] if block.counters else self.bx
         if self.dice.chance(20):
@@ -311,13 +311,13 @@ class Tiles(Draft):
         shape = self.ragged(down.count * (rows + gap), dtype, False), self.ragged(across.count * columns, dtype, True)
         tensor = self.tensor("Out", [*(at.count for at in layers), *shape], dtype, 2, 2)
         row = down.times(rows + gap)
-        if gap and block.counters:  # boxes of different trips overlap in part
+        if gap and block.counters:  # boxes of different iterations overlap in part
             row += f" + {block.counters[-1].text} % 2 * {gap}"
         return f"{tensor}[{''.join(f'{at.text}, ' for at in layers)}", row, across.times(columns)
 
     def _combine(self, block, tile):
         dice = self.dice
-        narrow = ["float16", "bfloat16"] * (tile.is_small and self.low < 0 and block.trips <= 8)
+        narrow = ["float16", "bfloat16"] * (tile.is_small and self.low < 0 and block.iterations <= 8)
         dtype = dice.pick("float32" if self.wide == "float16" else self.wide, "float32", "int32", *narrow)
         down, across = (dice.pick(usual, ZERO, *block.counters) for usual in (self.by, self.bx))
         tensor, row, column = self._box(block, tile, dtype, down, across, ())

@@ -32,7 +32,7 @@ DETAILS = {
     "TMA store": "stored by TMA",
     "TMA sum": "each warp adds",
     "ragged store": "the lanes copy a piece",
-    "late release": "freed a trip late",
+    "late release": "freed an iteration late",
     "sunk release": "is freed later",
     "fenced release": "behind the next fence",
     "second stage": "gets a second stage",

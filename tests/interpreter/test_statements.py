@@ -167,7 +167,7 @@ def test_gemm_reduce_and_scan():
     np.testing.assert_array_equal(tiles["sums"], expected[:, ::-1].cumsum(1)[:, ::-1])
 
 
-def test_the_first_nan_is_traced_to_its_line_block_trip_and_element():
+def test_the_first_nan_is_traced_to_its_line_block_iteration_and_element():
     tile, k = buffer("tile", [4, 8], "float32", "fragment"), Var("k")
     culprit = Loc("user.py", 21)
 
@@ -176,7 +176,7 @@ def test_the_first_nan_is_traced_to_its_line_block_trip_and_element():
 
     built = program([], ir.For(k, as_expr(3), (ir.parallel([4, 8], root, HERE),), loc=HERE), blocks=4)
     interpret(built, [])
-    with pytest.raises(SimulationError, match=r"(?s)`tile\[3, 7\]`.*user.py:21.*block \(2, 0, 0\).*trip 2 "):
+    with pytest.raises(SimulationError, match=r"(?s)`tile\[3, 7\]`.*user.py:21.*block \(2, 0, 0\).*iteration 2 "):
         interpret(built, [], trap_nan=True)
 
 

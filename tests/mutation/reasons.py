@@ -187,7 +187,7 @@ def nothing_to_separate(mutant, trace):
 
 @rule(r"bar\.sync", "removed")
 def last_turn(mutant, trace):
-    """The warpgroup takes the turn that the last trip passed on, for tidiness, and then exits."""
+    """The warpgroup takes the turn that the last iteration passed on, for tidiness, and then exits."""
     runs = _runs(mutant, trace)
     return all(not later and any(event.is_a("bar.arrive") for event in earlier) for earlier, _, later in runs)
 

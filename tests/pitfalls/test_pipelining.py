@@ -46,7 +46,7 @@ def is_asynchronous(kernel):
     return "cp.async" in kernel.get_ptx()
 
 
-def test_every_count_of_trips_at_run_time(agree, target, a, b, total):
+def test_every_count_of_iterations_at_run_time(agree, target, a, b, total):
     @T.prim_func
     def main(A: Left, B: Right, start: T.int32, stop: T.int32, C: Result):
         with T.Kernel(1):
@@ -108,7 +108,7 @@ def test_a_tile_is_read_after_the_loop(check, agree, a, b, total):
     agree(kernel, a, b, 0, total([]), Out(np.full((64, 32), 7)))
 
 
-def test_a_tile_is_refilled_only_in_part_or_on_some_trips(check, a, b):
+def test_a_tile_is_refilled_only_in_part_or_on_some_iterations(check, a, b):
     @T.prim_func
     def main(A: Left, B: Right, C: Result):
         with T.Kernel(1):
@@ -144,7 +144,7 @@ def test_addresses_are_loaded_from_memory_and_carried_in_a_variable(check, a, b)
 
 
 @pytest.mark.parametrize("write", [T.copy, lambda tile, place: T.atomic_add(place, tile)], ids=["store", "atomic"])
-def test_a_later_trip_loads_what_this_one_stores(check, draw, write):
+def test_a_later_iteration_loads_what_this_one_stores(check, draw, write):
     @T.prim_func
     def main(A: T.Tensor((6, 32, 32))):
         with T.Kernel(1):
@@ -162,7 +162,7 @@ def test_a_later_trip_loads_what_this_one_stores(check, draw, write):
 
 
 @pytest.mark.parametrize("spelling", ["if", "continue and break"])
-def test_skipped_trips(agree, target, a, b, total, spelling):
+def test_skipped_iterations(agree, target, a, b, total, spelling):
     @T.prim_func
     def main(A: Left, B: Right, Wanted: Steps, C: Result):
         with T.Kernel(1):

@@ -21,7 +21,7 @@ def test_overlapping_writes_keep_their_order(check):
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_a_trip_overwrites_what_another_threads_other_register_wrote(check, draw, is_shared):
+def test_an_iteration_overwrites_what_another_threads_other_register_wrote(check, draw, is_shared):
     @T.prim_func
     def main(A: T.Tensor((4, 256), T.int32), B: T.Tensor((4, 320), T.int32)):
         with T.Kernel(1):
@@ -40,7 +40,7 @@ def test_a_trip_overwrites_what_another_threads_other_register_wrote(check, draw
     check(main, a, Out(np.c_[a[:, :1], a + 1, np.zeros((4, 63))], "int32"))
 
 
-def test_a_read_is_done_before_the_next_trips_write(check, draw):
+def test_a_read_is_done_before_the_next_iterations_write(check, draw):
     @T.prim_func
     def main(A: T.Tensor((4, 128)), B: T.Tensor((4, 128))):
         with T.Kernel(1):

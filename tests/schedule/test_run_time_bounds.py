@@ -90,7 +90,7 @@ def scaled_steps(change=None):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_scales_are_loaded_a_trip_early(run, target):
+def test_scales_are_loaded_an_iteration_early(run, target):
     kernel = tilec.compile(scaled_steps(), target=target)
     assert "early_loads" in applied(kernel)
     a, scales = Draw().integers(64, DEPTH, dtype=BF16), Draw(1).integers(64, 3, dtype="float32")
@@ -98,7 +98,7 @@ def test_scales_are_loaded_a_trip_early(run, target):
     agree(run, kernel, a, scales, Out(product(wide(a) * factors, a.T), "float32"))
 
 
-def test_a_load_that_trips_share_starts_early_only_on_request():
+def test_a_load_that_iterations_share_starts_early_only_on_request():
     assert "early_loads" not in applied(planned(scaled_steps("slow")))
     assert "early_loads" in applied(planned(scaled_steps("slow"), early_loads=True))
 

@@ -60,7 +60,7 @@ def load(A, B, a, b, k):
 
 
 @T.macro
-def skipped_trips(A, B, a, b, acc, count):
+def skipped_iterations(A, B, a, b, acc, count):
     for k in T.Pipelined(STEPS, num_stages=2):
         if k % 2 == count % 2:
             load(A, B, a, b, k)
@@ -124,8 +124,8 @@ def steered_by_a_tile(A, B, a, b, acc, count):
 def expected_of(body, count):
     acc = np.ones((SIDE, SIDE))
     if body is in_nested_loops:
-        for trips in (count, count - 1):
-            acc = (PRODUCTS[1:trips].sum(0) if trips > 1 else acc + PRODUCTS[: max(trips, 0)].sum(0)) + 3
+        for iterations in (count, count - 1):
+            acc = (PRODUCTS[1:iterations].sum(0) if iterations > 1 else acc + PRODUCTS[: max(iterations, 0)].sum(0)) + 3
         return acc
     for k in range(STEPS):
         if body is left_early:
@@ -134,7 +134,7 @@ def expected_of(body, count):
             acc = (acc + 1 + PRODUCTS[k]) * (1 if k == 1 else -1)
         elif body is scaled_in_one_arm:
             acc = acc + PRODUCTS[k] if k < count else acc * 2
-        elif body is skipped_trips:
+        elif body is skipped_iterations:
             acc = acc + PRODUCTS[k] * (k % 2 == count % 2)
         elif k < count:
             acc = acc + PRODUCTS[k] * (A_VALUES[k, 0, 0] > 0 if body is steered_by_a_tile else 3)
@@ -142,7 +142,7 @@ def expected_of(body, count):
 
 
 BODIES = [
-    skipped_trips,
+    skipped_iterations,
     scaled_in_one_arm,
     left_early,
     in_nested_loops,

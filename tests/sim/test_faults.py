@@ -192,22 +192,22 @@ def test_an_arrival_may_overtake_a_read_that_tma_then_overwrites(fenced, recwarn
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("meeting", ["__syncwarp()", "out[TID] = __shfl_xor_sync(~0, trip, 1)", ""])
+@pytest.mark.parametrize("meeting", ["__syncwarp()", "out[TID] = __shfl_xor_sync(~0, iteration, 1)", ""])
 def test_a_lane_that_nothing_waits_for_may_miss_a_phase(meeting, order, recwarn):
     source = """
     KERNEL lapped(u32* out) {
       const u32 empty = shared(0), full = shared(8);
       if (TID == 0) bar_init(empty, 1), bar_init(full, 1);
       __syncthreads();
-      for (u32 trip = 0; trip < 2; ++trip) {
+      for (u32 iteration = 0; iteration < 2; ++iteration) {
         if (TID < 32) {
-          bar_wait(full, trip);
+          bar_wait(full, iteration);
           MEETING;
           asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}"
                        :: "r"(empty), "r"(TID));
         } else if (TID == 32) {
           bar_arrive(full);
-          bar_wait(empty, trip);
+          bar_wait(empty, iteration);
         }
       }
     }""".replace("MEETING", meeting)
@@ -222,11 +222,11 @@ def test_a_load_that_follows_a_wait_keeps_its_phase_from_ending_too_soon(order):
     KERNEL armed_early(const u32* from, u32* out) {
       const u32 full = shared(256);
       if (TID == 0) bar_init(full, 1), bar_expect(full, 128);
-      for (u32 trip = 0; trip < 2; ++trip) {
+      for (u32 iteration = 0; iteration < 2; ++iteration) {
         __syncthreads();
-        if (TID == 0) bulk_load(shared(trip * 128), from + trip * 32, 128, full);
-        bar_wait(full, trip);
-        if (TID == 0 && trip == 0) bar_expect(full, 128);
+        if (TID == 0) bulk_load(shared(iteration * 128), from + iteration * 32, 128, full);
+        bar_wait(full, iteration);
+        if (TID == 0 && iteration == 0) bar_expect(full, 128);
       }
       out[TID] = view<u32>()[TID];
     }"""

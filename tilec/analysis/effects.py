@@ -67,7 +67,7 @@ class Effects:
 
 
 def acquires_before(body: Block) -> dict[Stmt, Stmt]:
-    """For each statement that may run after an acquire, in the same trip of a loop or a later one, such an acquire."""
+    """For each statement that may run after an acquire, also in a loop's later iteration, such an acquire."""
     return _reached_from({stmt for stmt in walk(body) if stmt.acquires}, body, backwards=False)
 
 

@@ -32,7 +32,7 @@ def verify_roles(roles: Mapping[str, Block], variables: Iterable[Var], tensors: 
 
 def _check_channels(body: Block, loc: Loc) -> None:
     # A channel of tensor memory has both of its sides in one role, until the issuer is split off.
-    channels = {stmt.channel for stmt in walk(body) if isinstance(stmt, ChannelOp) and not stmt.channel.holds_sums}
+    channels = {stmt.channel for stmt in walk(body) if isinstance(stmt, ChannelOp) and not stmt.channel.is_accumulator}
     for kinds in (("acquire", "reserve", "commit", "publish"), ("wait", "advance")):
         _, at_end = _Stages(kinds).block(body, frozenset((channel, False) for channel in channels))
         for channel, is_held in at_end:
@@ -54,7 +54,7 @@ class _Stages(ForwardFlow[_Holds]):
         if isinstance(stmt, Jump):
             self.jump(state)
             return (stmt,), frozenset()
-        if not isinstance(stmt, ChannelOp) or stmt.kind not in self._kinds or stmt.channel.holds_sums:
+        if not isinstance(stmt, ChannelOp) or stmt.kind not in self._kinds or stmt.channel.is_accumulator:
             return self.enter(stmt, state, place)
         takes = stmt.kind in _TAKING
         if (stmt.channel, takes) in state:

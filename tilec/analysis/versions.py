@@ -1,6 +1,7 @@
-"""Finds the stretches in which a shared tile holds one value: from the copies that fill it to its last reader.
+"""Finds the versions of a shared tile. Each is the live range of one value: from the copies that fill it to its last
+reader.
 
-If every access lies in such a session, nothing flows from one to the next, and each may have storage of its own.
+If every access lies in such a version, nothing flows from one to the next, and each may have storage of its own.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from tilec.layout.fragment import flat_index
 
 
 @dataclass(eq=False)
-class Session:
+class Version:
     tile: Buffer
     block: Block
     parents: tuple[Stmt, ...]
@@ -39,41 +40,41 @@ class Session:
 
 
 class _Carried(Exception):
-    """The statement that may see a value from another session."""
+    """The statement that may see a value from another version."""
 
 
-def find_sessions(tile: Buffer, body: Block) -> list[Session] | str:
-    """The tile's sessions, or why it has none."""
+def find_versions(tile: Buffer, body: Block) -> list[Version] | str:
+    """The tile's versions, or why it has none."""
     if any(access.buffer.base is tile for access in accesses(body)):
         return f"`{tile.name}` is also accessed through a view"
-    sessions: list[Session] = []
+    versions: list[Version] = []
     try:
-        if stray := _scan(tile, body, (), sessions):
+        if stray := _scan(tile, body, (), versions):
             raise _Carried(stray)
-        for session in sessions:
+        for version in versions:
             # What a partial fill leaves must be undefined, and not the work of another statement.
-            if not session.filled.all() and (len(sessions) > 1 or tile in written(session.users)):
-                raise _Carried(session.fills[0])
+            if not version.filled.all() and (len(versions) > 1 or tile in written(version.users)):
+                raise _Carried(version.fills[0])
     except _Carried as carried:
         users = (stmt for stmt in walk(carried.args[:1]) if any(a.buffer is tile for a in stmt.accesses()))
-        return f"line {next(users).loc.line} may see what an earlier trip left in `{tile.name}`"
-    return sessions
+        return f"line {next(users).loc.line} may see what an earlier iteration left in `{tile.name}`"
+    return versions
 
 
-def _scan(tile: Buffer, block: Block, parents: tuple[Stmt, ...], sessions: list[Session]) -> Stmt | None:
-    """Returns a statement that accesses the tile outside this block's sessions, if there is one."""
+def _scan(tile: Buffer, block: Block, parents: tuple[Stmt, ...], versions: list[Version]) -> Stmt | None:
+    """Returns a statement that accesses the tile outside this block's versions, if there is one."""
     current, stray = None, None
     for stmt in (stmt for stmt in block if tile in touched([stmt])):
         if isinstance(stmt, Parallel) and (part := filled_part(stmt, tile)) is not None:
             if current is None or current.users or (current.filled & part).any():
-                sessions.append(current := Session(tile, block, parents, np.zeros(tile.size, bool)))
+                versions.append(current := Version(tile, block, parents, np.zeros(tile.size, bool)))
             current.filled |= part
             current.fills.append(stmt)
             continue
-        count = len(sessions)
+        count = len(versions)
         strays = [stmt] if any(access.buffer is tile for access in stmt.accesses()) else []
-        strays += filter(None, [_scan(tile, inner, (*parents, stmt), sessions) for inner in stmt.blocks])
-        if len(sessions) > count:
+        strays += filter(None, [_scan(tile, inner, (*parents, stmt), versions) for inner in stmt.blocks])
+        if len(versions) > count:
             if strays:
                 raise _Carried(strays[0])
             current = None

@@ -75,14 +75,16 @@ class Tuning:
             "estimate": f"ESTIMATE for {self.target}, nothing was timed",
         }[self.origin]
         counts = Counter(each.status for each in self.candidates)
-        lines = [f"{' '.join([self.name, in_words(self.sizes)]).strip()}: {how}" + f": {self.note}" * bool(self.note)]
+        lines = [
+            f"{' '.join([self.name, in_words(self.sizes)]).strip()}: {how}" + (f": {self.note}" if self.note else "")
+        ]
         lines.append(", ".join(f"{counts[status]} {words}" for status, words in _COUNTED.items() if counts[status]))
         shown = [each for each in self.candidates if each.status == ("estimated" if self.is_estimate else "timed")]
         lines += _columns(shown[:rows], self.is_estimate)
         lines += reasons(each for each in self.candidates if each.status == "failed")
         if self.ref_latency is not None:
             lines.append(f"The reference takes {self.ref_latency * 1e3:.1f} us.")
-        return "\n".join([*lines, *[f"Results: {self.path}"] * bool(self.path)])
+        return "\n".join([*lines, *([f"Results: {self.path}"] if self.path else [])])
 
     def as_json(self) -> dict[str, Any]:
         candidates = [
@@ -104,10 +106,10 @@ def reasons(candidates: Iterable[Candidate]) -> list[str]:
     for each in candidates:
         groups.setdefault(each.reason, []).append(each)
     lines = [
-        in_words(first.config) + f" and {len(rest)} more" * bool(rest) + f": {reason}"
+        in_words(first.config) + (f" and {len(rest)} more" if rest else "") + f": {reason}"
         for reason, (first, *rest) in groups.items()
     ]
-    return lines[:_REASONS] + [f"... and {len(lines) - _REASONS} more reasons"] * (len(lines) > _REASONS)
+    return lines[:_REASONS] + ([f"... and {len(lines) - _REASONS} more reasons"] if len(lines) > _REASONS else [])
 
 
 def _columns(candidates: Sequence[Candidate], is_estimate: bool) -> list[str]:

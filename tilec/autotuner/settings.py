@@ -43,15 +43,24 @@ class Settings:
     progress: bool | Literal["bar"] | None = None  # "bar" is for a caller that prints the table itself
 
     def __post_init__(self) -> None:
-        for name in ("warmup", "rep", "rtol", "max_mismatched_ratio", *_POSITIVE, *["atol"] * (self.atol is not None)):
+        for name in (
+            "warmup",
+            "rep",
+            "rtol",
+            "max_mismatched_ratio",
+            *_POSITIVE,
+            *(["atol"] if self.atol is not None else []),
+        ):
             value, kind = getattr(self, name), numbers.Integral if name == "max_trials" else numbers.Real
             if not isinstance(value, kind) or not float(value) >= 0 or (name in _POSITIVE and not value):
                 least = "above 0" if name in _POSITIVE else "from 0 up"
-                raise ProgramError(f"{name} must be a {'whole ' * (name == 'max_trials')}number {least}, not {value!r}")
+                raise ProgramError(
+                    f"{name} must be a {'whole ' if name == 'max_trials' else ''}number {least}, not {value!r}"
+                )
         if self.backend not in _BACKENDS:
             raise ProgramError(f"backend must be one of {', '.join(map(str, _BACKENDS))}, not {self.backend!r}")
         if self.executor is not None and not isinstance(self.executor, Executor):
-            advice = ["For Dask, pass client.get_executor()."] * hasattr(self.executor, "get_executor")
+            advice = ["For Dask, pass client.get_executor()."] if hasattr(self.executor, "get_executor") else []
             raise ProgramError(f"executor must be a concurrent.futures.Executor, not {self.executor!r}", None, *advice)
         if not isinstance(self.sizes, Mapping) or not all(isinstance(x, numbers.Real) for x in self.sizes.values()):
             raise ProgramError(f"sizes must map names to numbers, not {self.sizes!r}", None, 'Write sizes={"m": 4096}.')

@@ -160,7 +160,9 @@ class Bench:
         if (found := compare(ours, theirs, tolerance)).at is None:
             return None
         if math.isnan(found.ours) != math.isnan(found.theirs):
-            return f"{name} has NaN, or elements that were never written" + " elsewhere" * math.isnan(found.theirs)
+            return f"{name} has NaN, or elements that were never written" + (
+                " elsewhere" if math.isnan(found.theirs) else ""
+            )
         example = f"{found.ours:.6g} for {found.theirs:.6g} at {found.at}"
         return f"{name} is off in {found.count:,} of {ours.numel():,} elements, such as {example}"
 

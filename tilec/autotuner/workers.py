@@ -38,7 +38,7 @@ class Failure:
 def reason_of(error: BaseException) -> str:
     if isinstance(error, TilecError):
         causes = [note for note in error.notes if "error" in note][:1]  # what nvcc said
-        return ": ".join([type(error).__name__, error.message, *causes]) + f" ({error.loc})" * bool(error.loc)
+        return ": ".join([type(error).__name__, error.message, *causes]) + (f" ({error.loc})" if error.loc else "")
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
 

@@ -109,18 +109,18 @@ def _instruction(opcode: str, place: Load, spelling: str, operands: int, returns
     register, c_type = _REGISTER_CONSTRAINTS[bits], C_TYPES[t.unsigned(max(bits, 16))]
     names = ["a", "b"][:operands]
     address = '"r"(shared_address(place))' if space == "shared" else '"l"(place)'
-    slots = ["%0"] * returns + [f"[%{returns:d}]"] + [f"%{returns + 1 + n}" for n in range(operands)]
+    slots = (["%0"] if returns else []) + [f"[%{returns:d}]"] + [f"%{returns + 1 + n}" for n in range(operands)]
     name = f"{opcode.split('.')[0]}_{space}_{spelling.replace('.', '_')}"
     parameters = ", ".join(["void* place", *(f"{c_type} {n}" for n in names)])
     return helper(
         f"DEVICE {c_type if returns else 'void'} {name}({parameters}) {{\n"
-        + f"  {c_type} old;\n" * returns
+        + (f"  {c_type} old;\n" if returns else "")
         + f'  asm volatile("{opcode}.{space}.{spelling} {", ".join(slots)};" : '
-        + f'"={register}"(old)' * returns
+        + (f'"={register}"(old)' if returns else "")
         + " : "
         + ", ".join([address, *(f'"{register}"({n})' for n in names)])
         + ' : "memory");\n'
-        + "  return old;\n" * returns
+        + ("  return old;\n" if returns else "")
         + "}",
         *([library.SHARED_ADDRESS] if space == "shared" else []),
     )
@@ -140,7 +140,7 @@ def vector_add(stmt: Atomic, count: int, target: Target) -> tuple[Helper, int]:
 @functools.cache
 def _vector_instruction(dtype: t.DType, count: int) -> Helper:
     words, is_float = count * dtype.bytes // 4, dtype is t.float32
-    vector = f".v{words}" * (words > 1)
+    vector = f".v{words}" if words > 1 else ""
     spelling = f"add{vector}.f32" if is_float else f"add.noftz{vector}.{PTX_TYPES[dtype]}x2"
     word = "float" if is_float else "unsigned"
     return helper(f"""

@@ -31,7 +31,7 @@ _DESCRIPTOR_AT = helper("""
 
 @functools.cache
 def _initialize(reader: Reader) -> Helper:
-    version = f" | {DESCRIPTOR_VERSION >> 32:#x}" * (reader == "tcgen05")
+    version = f" | {DESCRIPTOR_VERSION >> 32:#x}" if reader == "tcgen05" else ""
     return helper(
         f"""
         // Names a matrix in shared memory. The offsets are in bytes.

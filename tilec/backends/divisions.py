@@ -1,4 +1,4 @@
-"""Divides by a run-time size through its reciprocal, where a loop does so on every trip.
+"""Divides by a run-time size through its reciprocal, where a loop does so on every iteration.
 
 The GPU has no integer division, and the routine for one takes about a hundred cycles, which a persistent block pays
 several times between two tiles. Legal for 32-bit operands that are not negative; the others divide as before.
@@ -56,6 +56,6 @@ def _loop_with_reciprocals(loop: For | Forever, context: Context) -> Block:
         body.append(replace(stmt, value=stmt.value.rewrite(rule)) if isinstance(stmt, Let) else stmt)
     if not reciprocals:
         return (loop,)
-    context.remarks.applied("reciprocals", loop.loc, "each trip's divisions by run-time sizes are multiplications")
+    context.remarks.applied("reciprocals", loop.loc, "each iteration's divisions by run-time sizes are multiplications")
     inverses = (Let(var, _RECIPROCAL(d, dtype=uint32), loc=loop.loc) for d, var in reciprocals.items())
     return *inverses, replace(loop, body=tuple(body))

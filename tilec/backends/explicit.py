@@ -118,11 +118,12 @@ def _wait(may_sleep: bool, cluster_scope: bool) -> Helper:
 
 @functools.cache
 def _remote_arrive(cluster_scope: bool) -> Helper:
+    order = ".release.cluster" if cluster_scope else ""
     return helper(
         f"""
         DEVICE void mbarrier_{"release" if cluster_scope else "arrive"}_in_block(void* barrier, int rank) {{
           asm volatile("{{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
-                       "mbarrier.arrive{".release.cluster" * cluster_scope}.shared::cluster.b64 _, [remote]; }}"
+                       "mbarrier.arrive{order}.shared::cluster.b64 _, [remote]; }}"
                        :: "r"(shared_address(barrier)), "r"(rank) : "memory");
         }}""",
         library.SHARED_ADDRESS,
@@ -213,10 +214,10 @@ def _remote_copy(stmt: ir.RemoteCopy, site: Site, _: Any) -> Block:
     vectors, loc = math.prod(outer) * length // width, stmt.loc
     vector_type = library.VECTOR_TYPES.get(width * stmt.src.buffer.dtype.bytes, "unsigned char")
 
-    def trip(number: Expr) -> Block:
+    def iteration(number: Expr) -> Block:
         vector = number * site.threads.size + site.thread
         *rows, column = unflatten(vector, (*outer, length // width))
         src, dst = (pointer(squeezed(side, [*rows, column * width])) for side in (stmt.src, stmt.dst))
         return guarded(lt(vector, vectors), [run(_STORE_REMOTE(stmt.rank, dst, src, template=vector_type), loc)], loc)
 
-    return Comment(loc=loc), *unrolled("trip", -(-vectors // site.threads.size), trip, loc, "serial")
+    return Comment(loc=loc), *unrolled("trip", -(-vectors // site.threads.size), iteration, loc, "serial")

@@ -29,7 +29,7 @@ from tilec.ir.stmt import (
     written,
 )
 
-MOST_UNROLLED = 32  # trips of a loop that names no registers
+MOST_UNROLLED = 32  # iterations of a loop that names no registers
 
 
 def lower_parallel(loop: Parallel, site: Site) -> Block:
@@ -40,19 +40,19 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
         return matrices
     first = layout.register_digits[0] if layout.register_digits else None
     width = math.gcd(first.extent, WIDEST) if first and first.step == 1 else 1
-    trips = layout.registers // width
+    iterations = layout.registers // width
 
-    def vector(trip: Expr) -> Block:
+    def vector(iteration: Expr) -> Block:
         lane = Var.counter("v", width)
-        block = vectorise(body_at(site.thread, trip * width + lane), lane, width, site, loc, loop.asynchronous)
+        block = vectorise(body_at(site.thread, iteration * width + lane), lane, width, site, loc, loop.asynchronous)
         return transform(
             block, lambda s: lower_instruction(s, site, lambda inner, _: inner) if isinstance(s, CpAsync) else [s]
         )
 
-    if trips <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop])):
-        lowered = unrolled("r", trips, vector, loc)
+    if iterations <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop])):
+        lowered = unrolled("r", iterations, vector, loc)
         return guarded(_common_bounds(loop, body_at, site), lowered, loc)
-    (rolled,) = unrolled("r", trips, vector, loc, "serial")
+    (rolled,) = unrolled("r", iterations, vector, loc, "serial")
     assert isinstance(rolled, For)
     return (replace(rolled, unroll_factor=8),)
 

@@ -30,10 +30,10 @@ from tilec.ir.scheduled import (
     Hold,
     Instruction,
     KeepAlive,
+    PingPongBarrier,
     ProxyFence,
     SelfOrdered,
     TensorCopy,
-    Turn,
     Wait,
 )
 from tilec.ir.stmt import (
@@ -60,7 +60,7 @@ from tilec.passes.gathers import name_nested_gathers
 from tilec.schedule.plan import Plan
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
-MOST_UNROLLED_TRIPS = 256  # of a loop whose variable picks a register
+MOST_UNROLLED_ITERATIONS = 256  # of a loop whose variable picks a register
 _S = TypeVar("_S", bound=Stmt)
 
 
@@ -138,7 +138,7 @@ class _Lowering:
                 return sync.lower_hold(stmt, site)
             case KeepAlive():
                 return (sync.lower_keep_alive(stmt, site),)
-            case Turn():
+            case PingPongBarrier():
                 return sync.lower_turn(stmt, site)
             case DrawTile():
                 return (Let(stmt.result, clusters.DRAW_TILE(COUNTER_SLOT, stmt.count), loc=loc),)
@@ -205,7 +205,7 @@ def _lower_thread_op(stmt: Stmt, context: Context) -> Block:
         return lower_atomic(stmt, context.target)
     if isinstance(stmt, Collective):
         return (sync.lower_collective(stmt),)
-    if isinstance(stmt, For) and stmt.kind != "unrolled" and 0 < (as_int(stmt.extent) or 0) <= MOST_UNROLLED_TRIPS:
+    if isinstance(stmt, For) and stmt.kind != "unrolled" and 0 < (as_int(stmt.extent) or 0) <= MOST_UNROLLED_ITERATIONS:
         # An array stays in registers only if its indices are constants.
         loads = (element for inner in walk(stmt.body) for element in inner.elements())
         picks = any(e.buffer.scope == "local" and any(stmt.var in index.variables for index in e.args) for e in loads)

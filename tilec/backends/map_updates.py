@@ -124,9 +124,9 @@ def _replacer(field: str, space: str) -> Helper:
     operands = ['"r"(shared_address(map))' if in_shared else '"l"(map)', f'"{constraint}"(value)']
     return helper(
         f"""
-        {"template <int DIM> " * has_dim}DEVICE void {name}(void* map, {c_type} value) {{
-          asm volatile("tensormap.replace.tile.{field}.{space}.b1024.b{bits} [%0], {"%2, " * has_dim}%1;"
-                       :: {", ".join(operands + ['"n"(DIM)'] * has_dim)} : "memory");
+        {"template <int DIM> " if has_dim else ""}DEVICE void {name}(void* map, {c_type} value) {{
+          asm volatile("tensormap.replace.tile.{field}.{space}.b1024.b{bits} [%0], {"%2, " if has_dim else ""}%1;"
+                       :: {", ".join(operands + (['"n"(DIM)'] if has_dim else []))} : "memory");
         }}""",
-        *[library.SHARED_ADDRESS] * in_shared,
+        *([library.SHARED_ADDRESS] if in_shared else []),
     )

@@ -97,8 +97,8 @@ def _shared_side(stmt: Store, is_store: bool) -> Load | None:
 
 @functools.cache
 def _instruction(is_store: bool, count: int, transposed: bool) -> Helper:
-    name = f"{'st' if is_store else 'ld'}matrix_x{count}{'_transposed' * transposed}"
-    opcode = f"{name[:8]}.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+    name = f"{'st' if is_store else 'ld'}matrix_x{count}{'_transposed' if transposed else ''}"
+    opcode = f"{name[:8]}.sync.aligned.m8n8.x{count}{'.trans' if transposed else ''}.shared.b16"
     if is_store:
         source = f"""
         DEVICE void {name}(void* row, const void* from) {{

@@ -1,7 +1,7 @@
 """Finds the releases that lane 0 can reach while another lane still waits for the same stage.
 
 That lane would miss its phase if the stage were filled again. Lanes meet at a wgmma, its wait or a barrier, but a loop
-without trips or a branch not taken may leave none of them between the wait and the release.
+without iterations or a branch not taken may leave none of them between the wait and the release.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
             return *positions, *_waiting_in(loop, block)
         return (
             *positions,
-            *[run(library.DEPENDENT_LAUNCH(), loc)] * (schedule.dependent_launch and bool(producer)),
+            *([run(library.DEPENDENT_LAUNCH(), loc)] if schedule.dependent_launch and bool(producer) else []),
             *block,
         )
 

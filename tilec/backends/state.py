@@ -59,7 +59,7 @@ def unrolled(
     loc: Loc,
     kind: Literal["serial", "unrolled"] = "unrolled",
 ) -> Block:
-    """A loop, or its body alone if it has one trip."""
+    """A loop, or its body alone if it has one iteration."""
     if extent == 1:
         return tuple(body(ZERO))
     var = Var.counter(name, extent)

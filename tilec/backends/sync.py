@@ -11,7 +11,7 @@ from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.ir.context import Threads
 from tilec.ir.expr import Expr, cast, const, eq, op, reinterpret, select
-from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, Turn, Wait
+from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 
 _COLLECTIVES = {
@@ -77,7 +77,9 @@ def lower_channel_op(
         expect = [run(library.MBARRIER_EXPECT(full, stmt.nbytes), loc)] if stmt.kind == "acquire" else []
         return run(library.MBARRIER_WAIT(empty, phase), loc), *expect
     if stmt.kind == "wait":
-        return run(library.MBARRIER_WAIT(full, phase), loc), *[run(FENCE_AFTER(), loc)] * channel.holds_sums
+        return run(library.MBARRIER_WAIT(full, phase), loc), *(
+            [run(FENCE_AFTER(), loc)] if channel.is_accumulator else []
+        )
     if stmt.kind == "claim":
         return (run(library.MBARRIER_WAIT(empty, phase ^ 1), loc),)
     if stmt.kind in ("finish", "retire"):
@@ -89,16 +91,16 @@ def lower_channel_op(
             arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(freed, site.lane, template=channel.blocks), loc)
         else:
             arrive = run(library.MBARRIER_ARRIVE(freed, eq(site.lane, 0)), loc)
-        if channel.holds_sums:
+        if channel.is_accumulator:
             return run(FENCE_BEFORE(), loc), run(library.SYNC_WARP(), loc), arrive
         if stmt.is_fenced:
             return (arrive,)
         # An arrival can overtake the warp's own loads, and TMA then overwrites what they have yet to read.
         meet = run(library.SYNC_WARP(), loc)
         if has_lane_readers:
-            return *[run(library.PROXY_FENCE(), loc)] * by_tma, meet, arrive
+            return *([run(library.PROXY_FENCE(), loc)] if by_tma else []), meet, arrive
         # A lane could still be waiting for the phase that lane 0 then ends. They do not meet at a tcgen05.mma.
-        return *[meet] * (is_unmet or bool(site.context.columns)), arrive
+        return *([meet] if is_unmet or bool(site.context.columns) else []), arrive
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
     if stmt.kind == "drain":
@@ -122,7 +124,7 @@ def lower_keep_alive(stmt: KeepAlive, site: Site) -> Stmt:
     )
 
 
-def lower_turn(turn: Turn, site: Site) -> Block:
+def lower_turn(turn: PingPongBarrier, site: Site) -> Block:
     """Warpgroup g waits for its turn on barrier g + 1, where the one before it arrives."""
     groups, group, loc = site.threads.size // WARPGROUP, site.warp // (WARPGROUP // WARP), turn.loc
     take = run(library.NAMED_BARRIER(group + 1, 2 * WARPGROUP), loc)
@@ -149,7 +151,7 @@ class BarrierNumbers:
     def __init__(self, body: Block, launched: int) -> None:
         numbers = [stmt.number for stmt in walk(body) if isinstance(stmt, Barrier) and stmt.number is not None]
         taken = {n for n in range(NAMED_BARRIERS) for number in numbers if number.lo <= n <= number.hi < NAMED_BARRIERS}
-        if any(isinstance(stmt, Turn) for stmt in walk(body)):
+        if any(isinstance(stmt, PingPongBarrier) for stmt in walk(body)):
             taken.update(range(1, launched // WARPGROUP + 1))
         self._free = [number for number in range(1, NAMED_BARRIERS) if number not in taken]
         self._numbers: dict[Threads, int] = {}

@@ -114,24 +114,29 @@ def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space:
     is_load, adds = kind == "load", kind == "add"
     operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:
-        operands["void* barrier"] = f'"r"(shared_address(barrier){f" & ~{tma.ODD_BLOCK:#x}u" * for_pair})'
+        operands["void* barrier"] = f'"r"(shared_address(barrier){f" & ~{tma.ODD_BLOCK:#x}u" if for_pair else ""})'
     if is_multicast:
         operands["unsigned short blocks"] = '"h"(blocks)'
     box = f"[%1, {library.operand_list(len(operands), rank)}]"
     operands |= {f"int {name}": f'"r"({name})' for name in "xyzwv"[:rank]}
     policy = tma.EVICTION_POLICIES.get(eviction)
-    modifiers = ".multicast::cluster" * is_multicast + ".cta_group::2" * for_pair + ".L2::cache_hint" * bool(policy)
-    extras = ", %3" * is_multicast + (f", {policy:#x}" if policy else "")
+    modifiers = (
+        (".multicast::cluster" if is_multicast else "")
+        + (".cta_group::2" if for_pair else "")
+        + (".L2::cache_hint" if policy else "")
+    )
+    extras = (", %3" if is_multicast else "") + (f", {policy:#x}" if policy else "")
     if is_load:
         instruction = f"shared::{space}.global.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
     else:
-        instruction = f"global.shared::cta{'.add' * adds}.bulk_group{modifiers} {box}, [%0]{extras};"
-    name = f"tma_{kind}{'_multicast' * is_multicast}_{rank}d" + f"_{eviction}" * bool(policy)
-    name += "_for_pair" * for_pair
+        instruction = f"global.shared::cta{'.add' if adds else ''}.bulk_group{modifiers} {box}, [%0]{extras};"
+    name = f"tma_{kind}{'_multicast' if is_multicast else ''}_{rank}d" + (f"_{eviction}" if policy else "")
+    if for_pair:
+        name += "_for_pair"
     return helper(
         f"""
         DEVICE void {name}({", ".join(operands)}) {{
-          asm volatile("cp{".reduce" * adds}.async.bulk.tensor.{rank}d.{instruction}"
+          asm volatile("cp{".reduce" if adds else ""}.async.bulk.tensor.{rank}d.{instruction}"
                        :: {", ".join(operands.values())} : "memory");
         }}""",
         library.SHARED_ADDRESS,

@@ -66,13 +66,17 @@ def lower_vectorised(loop: For, site: Site) -> Block:
         or any(isinstance(stmt, For) and stmt.kind == "vectorized" for stmt in walk(loop.body))
     ):
         return (replace(loop, kind="serial"),)
-    if escapes(loop.body):  # a jump decides which of the later trips run
+    if escapes(loop.body):  # a jump decides which of the later iterations run
         return (replace(loop, kind="unrolled"),)
     lane = Var.counter(loop.var.name, width)
 
-    def vector(trip: Expr) -> Block:
+    def vector(iteration: Expr) -> Block:
         return vectorise(
-            substitute(loop.body, {loop.var: cast(trip * width + lane, loop.var.dtype)}), lane, width, site, loop.loc
+            substitute(loop.body, {loop.var: cast(iteration * width + lane, loop.var.dtype)}),
+            lane,
+            width,
+            site,
+            loop.loc,
         )
 
     return unrolled(f"{loop.var.name}_vector", extent // width, vector, loop.loc)

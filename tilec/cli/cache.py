@@ -31,13 +31,13 @@ def run(args: argparse.Namespace) -> int:
         if tunings:
             print(
                 f"{'removed' if args.tuning else 'kept'} {_amount(tunings, 'tuning result')}"
-                + "; --tuning removes them" * (not args.tuning)
+                + ("; --tuning removes them" if not args.tuning else "")
             )
         return 0
     print(f"{cache.directory()}: {summary()}")
     shown = list(builds)[: None if args.all else _LISTED]
     rows = [(_when(builds[path]), _size(builds[path].st_size), *_contents(path)) for path in shown]
-    note = f"{len(builds) - len(shown):,} older ones are listed by --all." * (len(shown) < len(builds))
+    note = f"{len(builds) - len(shown):,} older ones are listed by --all." if len(shown) < len(builds) else ""
     tuned = [(_when(status), _size(status.st_size), path.name) for path, status in tunings.items()]
     for table in (
         Table("Builds", ("used", "size", "target", "kernels"), rows, note, (1,)),
@@ -65,8 +65,8 @@ def _by_age(paths: list[Path]) -> dict[Path, os.stat_result]:
 
 
 def _amount(files: dict[Path, os.stat_result], noun: str) -> str:
-    size = f" ({_size(sum(status.st_size for status in files.values()))})" * bool(files)
-    return f"{len(files):,} {noun}{'s' * (len(files) != 1)}{size}"
+    size = f" ({_size(sum(status.st_size for status in files.values()))})" if files else ""
+    return f"{len(files):,} {noun}{'s' if len(files) != 1 else ''}{size}"
 
 
 def _size(nbytes: int) -> str:

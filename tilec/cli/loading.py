@@ -48,7 +48,9 @@ def existing(file: str) -> Path:
     if not path.exists():
         beside = [other.name for other in path.parent.glob("*")]
         close = [str(path.with_name(name)) for name in difflib.get_close_matches(path.name, beside)]
-        raise ArgumentError(f"there is no file {file}", None, *[f"Did you mean {' or '.join(close)}?"] * bool(close))
+        raise ArgumentError(
+            f"there is no file {file}", None, *([f"Did you mean {' or '.join(close)}?"] if close else [])
+        )
     return path.absolute()
 
 

@@ -134,9 +134,10 @@ class Named:
 
     def _unknown(self, key: str, names: Sequence[str]) -> ArgumentError:
         close = near_matches(key, [*names, *OPTIONS, "target"])
-        advice = [f"Did you mean {' or '.join(close)}?"] * bool(close)
+        advice = [f"Did you mean {' or '.join(close)}?"] if close else []
         advice += [f"Its parameters are {', '.join(names)}." if names else "It has no parameters."]
-        advice += [f"The options are {', '.join(OPTIONS)}."] * (not close)
+        if not close:
+            advice.append(f"The options are {', '.join(OPTIONS)}.")
         return ArgumentError(f"{self.spec} has no parameter or option named `{key}`", None, *advice)
 
 

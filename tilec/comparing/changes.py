@@ -44,11 +44,11 @@ class Changes:
         return "\n\n".join([*parts, "\n".join(lines)])
 
     def _verdict(self) -> str:
-        moved = f"{self.moved:,} line{'s' * (self.moved != 1)} moved"
+        moved = f"{self.moved:,} line{'s' if self.moved != 1 else ''} moved"
         if not self:
-            return f"The same at the stage {self.stage}" + f", but for {moved}" * bool(self.moved) + "."
-        counts = f"{self.removed:,} line{'s' * (self.removed != 1)} removed, {self.added:,} added"
-        return f"At the stage {self.stage}: {counts}" + f"; {moved} (from < to >)" * bool(self.moved) + "."
+            return f"The same at the stage {self.stage}" + (f", but for {moved}" if self.moved else "") + "."
+        counts = f"{self.removed:,} line{'s' if self.removed != 1 else ''} removed, {self.added:,} added"
+        return f"At the stage {self.stage}: {counts}" + (f"; {moved} (from < to >)" if self.moved else "") + "."
 
     def _tables(self) -> list[Table]:
         facts = Table("What differs", ("", "a", "b"), [(name, *values) for name, values in self.facts.items()])
@@ -63,7 +63,7 @@ class Changes:
         title = f"Instructions in the {'SASS' if self.stage == 'sass' else 'PTX'}"
         tables = [
             facts,
-            Table(title, ("", "a", "b", "change"), rows, f"{rest} more differ by less." * bool(rest), (1, 2, 3)),
+            Table(title, ("", "a", "b", "change"), rows, f"{rest} more differ by less." if rest else "", (1, 2, 3)),
         ]
         if self.timings:
             a, b = self.timings

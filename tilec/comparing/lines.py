@@ -121,7 +121,10 @@ def _sass(text: str) -> Iterator[Line]:
             bindings.declare([f"new_{result[1]}"])
         if code != "NOP":
             yield _line(
-                number, f"/*{match[1]}*/ {match[2].strip()}", f"${address}: " * (address in targets) + code, temporary
+                number,
+                f"/*{match[1]}*/ {match[2].strip()}",
+                (f"${address}: " if address in targets else "") + code,
+                temporary,
             )
         if result:
             bindings.rename(f"new_{result[1]}", result[1])

@@ -87,7 +87,7 @@ class Saved:
                 return nvcc.assemble(self._text, self.target)
             return nvcc.build(self._text, self.target, flags)
         except ToolchainError as error:
-            advice = ["Give nvcc's flags, such as -I, by --flags."] * (self._stage == "cuda")
+            advice = ["Give nvcc's flags, such as -I, by --flags."] if self._stage == "cuda" else []
             causes = [note for note in error.notes if "error" in note or "fatal" in note] or error.notes
             raise ToolchainError(
                 f"{self.label} could not be built: {error.message}", None, *causes[:1], *advice
@@ -102,7 +102,7 @@ def instructions_of(side: Side) -> Counter[str]:
 
 
 def _prefix(number: int, count: int) -> str:
-    return f"kernel {number}: " * (count > 1)
+    return f"kernel {number}: " if count > 1 else ""
 
 
 def _usage_facts(usage: Usage) -> dict[str, str]:
@@ -126,11 +126,14 @@ def _facts(explanation: Explanation) -> Iterator[tuple[str, str]]:
 def _kernel_facts(kernel: KernelFacts) -> Iterator[tuple[str, str]]:
     yield from tables.summary(kernel).items()
     for role in kernel.roles:
-        yield f"role {role.name}", f"{role.threads} threads" + f", {role.registers} registers" * bool(role.registers)
+        yield (
+            f"role {role.name}",
+            f"{role.threads} threads" + (f", {role.registers} registers" if role.registers else ""),
+        )
     gemms = list(dict.fromkeys(op.loc for op in kernel.operations if op.kind == "gemm"))
     for op in kernel.operations:
         if op.kind == "gemm":  # by number, since its buffers' names change with the instruction
-            yield "gemm" + f" {gemms.index(op.loc) + 1}" * (len(gemms) > 1), op.method
+            yield "gemm" + (f" {gemms.index(op.loc) + 1}" if len(gemms) > 1 else ""), op.method
         elif op.method != "in registers":
             yield f"{op.kind} {op.what}", op.method
     for buffer in kernel.buffers:

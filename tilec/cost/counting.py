@@ -23,7 +23,7 @@ from tilec.ir.expr import Expr, Load, Var
 from tilec.layout.shared import LINE
 from tilec.schedule.plan import Plan
 
-UNKNOWN_TRIPS = 16  # of a loop whose length depends on a tensor's values
+UNKNOWN_ITERATIONS = 16  # of a loop whose length depends on a tensor's values
 _SCALAR_LOADS_IN_FLIGHT = 4
 _WARP_ROWS = 16
 
@@ -123,13 +123,15 @@ class WorkCounter:
 
     def _loop(self, loop: ir.For | ir.Forever, at: _Place) -> Tally:
         if isinstance(loop, ir.Forever):
-            return _add({}, self._block(loop.body, replace(at, in_loop=True)), UNKNOWN_TRIPS)
-        trips = self.samples.value(loop.extent)
-        trips = np.int64(min(UNKNOWN_TRIPS, loop.extent.hi)) if trips is None else np.maximum(trips, 0)
+            return _add({}, self._block(loop.body, replace(at, in_loop=True)), UNKNOWN_ITERATIONS)
+        iterations = self.samples.value(loop.extent)
+        iterations = (
+            np.int64(min(UNKNOWN_ITERATIONS, loop.extent.hi)) if iterations is None else np.maximum(iterations, 0)
+        )
         inside = replace(at, in_loop=at.in_loop or (loop.kind == "serial" and not at.lanes))
-        weights = self.samples.enter(loop.var, trips)
+        weights = self.samples.enter(loop.var, iterations)
         return self.samples.leave(
-            self._block(loop.body, replace(inside, stages=loop.stages or at.stages)), trips, weights
+            self._block(loop.body, replace(inside, stages=loop.stages or at.stages)), iterations, weights
         )
 
     def _parallel(self, loop: ir.Parallel, at: _Place) -> Tally:

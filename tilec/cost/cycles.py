@@ -46,7 +46,7 @@ def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
     loop, edge = (_busy(load, phase, blocks / together, rates, fit) for phase in (load.loop, load.edge))
     persists = "persistent" in load.taken
 
-    # A warpgroup does one thing after another, unless its loop is rotated, and its fellows are only partly out of step.
+    # A warpgroup does one thing after another, unless its GEMMs are pipelined; its fellows are only partly out of step.
     tensor, arithmetic = loop["tensor cores"], _norm((loop["arithmetic"], loop["special functions"]), fit.sharing)
     overlaps = not load.taken.isdisjoint(("rotate", "issuer_warp"))
     apart = 1 + fit.stagger * (load.warpgroups - 1) if load.warpgroups > 1 else 1

@@ -66,7 +66,7 @@ class Fit:
     stagger: float = 1.57  # how much each further warpgroup fills of the others' gaps
     sync: float = 11.7  # a wait or a barrier
     drain: float = 46.3  # waiting until the tensor cores are idle
-    overlap: float = 0.153  # the share of the arithmetic that a rotated loop hides under its own GEMMs
+    overlap: float = 0.153  # the share of the arithmetic that a pipelined loop hides under its own GEMMs
     epilogue: float = 0.679  # scales the work outside the loops
     store: float = 0.283  # the share of a store's transfer for which its block waits
     deferred_store: float = 0.222

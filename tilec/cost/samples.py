@@ -1,4 +1,4 @@
-"""Values of index expressions over a sample of a kernel's blocks and of its loops' trips."""
+"""Values of index expressions over a sample of a kernel's blocks and of its loops' iterations."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from tilec.ir.evaluate import evaluate, is_enumerable
 from tilec.ir.expr import Expr, Var
 
 _BLOCKS_AN_AXIS = 16
-_FIRST, _MIDDLE, _LAST = 2, 4, 4  # trips: masks and special cases sit at a loop's ends
-_DEEPEST = 3  # loops further in are looked at in their middle trip only
+_FIRST, _MIDDLE, _LAST = 2, 4, 4  # iterations: masks and special cases sit at a loop's ends
+_DEEPEST = 3  # loops further in are looked at in their middle iteration only
 
 
 class Samples:
@@ -48,22 +48,22 @@ class Samples:
         """The variables that `expr` comes from, behind all bindings."""
         return {x for v in expr.variables for x in (self.origins(self._formulas[v]) if v in self._formulas else (v,))}
 
-    def enter(self, var: Var, trips: Any) -> Any:
-        """Starts a loop, and returns for how many trips each sample of `var` stands."""
+    def enter(self, var: Var, iterations: Any) -> Any:
+        """Starts a loop, and returns for how many iterations each sample of `var` stands."""
         self._depth += 1
         if self._depth > _DEEPEST:
-            self._values[var] = trips // 2
+            self._values[var] = iterations // 2
             return None
         shape = (-1,) + (1,) * (2 + self._depth)
-        first, last = np.arange(_FIRST).reshape(shape), trips - 1 - np.arange(_LAST).reshape(shape)
-        between = np.maximum(trips - _FIRST - _LAST, 0)
+        first, last = np.arange(_FIRST).reshape(shape), iterations - 1 - np.arange(_LAST).reshape(shape)
+        between = np.maximum(iterations - _FIRST - _LAST, 0)
         edges = _FIRST + between * np.arange(_MIDDLE + 1).reshape(shape) // _MIDDLE
-        picks = (first + 0 * trips, (edges[:-1] + edges[1:]) // 2, last)
+        picks = (first + 0 * iterations, (edges[:-1] + edges[1:]) // 2, last)
         self._values[var] = np.concatenate(picks)
-        return np.concatenate((first < trips, np.diff(edges, axis=0), last >= _FIRST))
+        return np.concatenate((first < iterations, np.diff(edges, axis=0), last >= _FIRST))
 
-    def leave(self, amounts: Mapping[Any, Any], trips: Any, weights: Any) -> dict[Any, Any]:
-        """Adds up over the loop what one trip amounts to."""
+    def leave(self, amounts: Mapping[Any, Any], iterations: Any, weights: Any) -> dict[Any, Any]:
+        """Adds up over the loop what one iteration amounts to."""
         rank = 3 + self._depth
         self._depth -= 1
-        return {k: (x * weights).sum(axis=0) if np.ndim(x) == rank else x * trips for k, x in amounts.items()}
+        return {k: (x * weights).sum(axis=0) if np.ndim(x) == rank else x * iterations for k, x in amounts.items()}

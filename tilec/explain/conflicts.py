@@ -1,4 +1,4 @@
-"""Counts bank conflicts by working out, for many warps and loop trips, the addresses that the emitted code computes."""
+"""Counts bank conflicts from the addresses that the emitted code computes, for many warps and loop iterations."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from tilec.layout.banks import wavefronts
 from tilec.layout.shared import CHUNK
 from tilec.schedule.plan import Plan
 
-SAMPLES = 256  # each is a warp, with a trip of every loop
-_MOST_TRIPS = 64  # sampled of a loop
+SAMPLES = 256  # each is a warp, with an iteration of every loop
+_MOST_ITERATIONS = 64  # sampled of a loop
 _VECTOR_BYTES = {name: nbytes for nbytes, name in library.VECTOR_TYPES.items()}
 _LANES = np.arange(WARP)
 
@@ -79,8 +79,12 @@ class _Walker:
                 self.block(stmt.otherwise, self.narrowed(mask, negate(stmt.condition)))
             case For():
                 extent = self.value(stmt.extent)
-                trips = _MOST_TRIPS if extent is None else np.clip(np.max(np.atleast_2d(extent), 1), 1, _MOST_TRIPS)
-                self.values[stmt.var] = self.random.integers(trips, size=SAMPLES)[:, None]
+                iterations = (
+                    _MOST_ITERATIONS
+                    if extent is None
+                    else np.clip(np.max(np.atleast_2d(extent), 1), 1, _MOST_ITERATIONS)
+                )
+                self.values[stmt.var] = self.random.integers(iterations, size=SAMPLES)[:, None]
                 self.block(stmt.body, mask)
             case _:
                 self.values.update(dict.fromkeys(stmt.binds))
@@ -88,7 +92,7 @@ class _Walker:
                     self.block(inner, mask)
 
     def narrowed(self, mask: Mask, condition: Expr) -> Mask:
-        """A test that no sample passes is ignored: some block or trip that was not sampled may pass it."""
+        """A test that no sample passes is ignored: some block or iteration that was not sampled may pass it."""
         for test in conjuncts(condition):
             if (value := self.value(test)) is not None and (narrower := mask & value).any():
                 mask = narrower
@@ -164,7 +168,7 @@ class _Walker:
 
 def _some_value(var: Var) -> int:
     """For a size or a scalar that a launch passes."""
-    return int(min(max(var.lo, _MOST_TRIPS * WARP), var.hi)) if not var.dtype.is_float else 0
+    return int(min(max(var.lo, _MOST_ITERATIONS * WARP), var.hi)) if not var.dtype.is_float else 0
 
 
 def _accesses_of(call: Call) -> Iterator[tuple[Load, str, str, int, int]]:
@@ -174,7 +178,7 @@ def _accesses_of(call: Call) -> Iterator[tuple[Load, str, str, int, int]]:
         if not (is_op(arg, "address") and isinstance(element := arg.args[0], Load)):
             continue
         if match := re.fullmatch(r"(ld|st)matrix_x(\d)(_transposed)?", name):
-            instruction = f"{match[1]}matrix.x{match[2]}{'.trans' * bool(match[3])}"
+            instruction = f"{match[1]}matrix.x{match[2]}{'.trans' if match[3] else ''}"
             yield element, "read" if match[1] == "ld" else "write", instruction, CHUNK, 8 * int(match[2])
         elif call.helper is library.CP_ASYNC:
             yield element, "write", f"{template}-byte cp.async", int(template), WARP

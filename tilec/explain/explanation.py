@@ -30,9 +30,10 @@ class Explanation(ProgramFacts):
         options = "".join(f", {name}={value}" for name, value in self.options.items())
         parts = [f"{self.name} ({self.loc}) for {self.target}{options}"]
         for kernel in self.kernels:
-            parts += [f"=== {kernel.entry} ({kernel.loc}) ==="] * (len(self.kernels) > 1)
+            if len(self.kernels) > 1:
+                parts.append(f"=== {kernel.entry} ({kernel.loc}) ===")
             parts += [table.text(self.loc.file) for table in tables.of_kernel(kernel)]
-        return "\n\n".join([*parts, *[tables.decisions(self.remarks).text(self.loc.file)] * bool(self.remarks)])
+        return "\n\n".join([*parts, *([tables.decisions(self.remarks).text(self.loc.file)] if self.remarks else [])])
 
     def buffer(self, name: str) -> BufferFacts:
         """The first buffer of that name. In a notebook it draws its layout."""

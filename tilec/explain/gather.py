@@ -138,7 +138,7 @@ def _stages(tile: Buffer, watched: Watched) -> int | None:
     if isinstance(layout := watched.context.tiles.get(tile), SharedLayout):
         return layout.stages
     channels = channels_of(watched.plan.consumer + watched.plan.issuer)
-    return next((channel.stages for channel in channels if channel.holds_sums and channel.name == tile.name), None)
+    return next((channel.stages for channel in channels if channel.is_accumulator and channel.name == tile.name), None)
 
 
 def _rings(watched: Watched, roles: Roles, names: Mapping[Buffer, str]) -> Iterator[Ring]:

@@ -62,7 +62,8 @@ def highlighted(text: str, language: str | None) -> list[list[Content]]:
     for kind, token in tokens:
         style = next((name for family, name in _TOKEN_CLASSES if kind in family), None)
         for number, piece in enumerate(token.split("\n")):
-            lines += [[]] * bool(number)
+            if number:
+                lines.append([])
             lines[-1].append(tag("span", piece, class_=style) if style and piece else piece)
     return lines
 
@@ -95,5 +96,5 @@ def html_table(table: Table, home: str | None = None) -> list[Element]:
 
     head = tag("thead", tag("tr", (cell("th", *each) for each in enumerate(table.header)))) if table.header else None
     body = tag("tbody", (tag("tr", (cell("td", *each) for each in enumerate(row))) for row in table.rows))
-    parts = [tag("div", tag("table", head, body), class_="card scroll")] * bool(table.rows)
-    return parts + [tag("p", table.note, class_="note")] * bool(table.note)
+    parts = [tag("div", tag("table", head, body), class_="card scroll")] if table.rows else []
+    return parts + ([tag("p", table.note, class_="note")] if table.note else [])

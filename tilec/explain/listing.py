@@ -42,7 +42,11 @@ def linked_source(explanation: ProgramFacts) -> list[Element]:
         if place not in coded and place not in notes:
             return _row(place[1], content)
         keys = " ".join(sorted(line_key(*other) for other in reach[place] | {place}))
-        style = "row linked" + " coded" * bool(coded & (reach[place] | {place})) + " trouble" * (place in troubled)
+        style = (
+            "row linked"
+            + (" coded" if coded & (reach[place] | {place}) else "")
+            + (" trouble" if place in troubled else "")
+        )
         return _row(place[1], content, style, data_key=line_key(*place), data_shows=keys, tabindex=0)
 
     python: list[Element] = []
@@ -50,7 +54,8 @@ def linked_source(explanation: ProgramFacts) -> list[Element]:
         source = highlighted("".join(lines_of(file)), "python")
         python.append(tag("div", os.path.basename(file), class_="file"))
         for part in _ranges(sorted(line for other, line in shown if other == file), len(source) - 1):
-            python += [tag("div", "...", class_="gap")] * (python[-1].get("class") != "file")
+            if python[-1].get("class") != "file":
+                python.append(tag("div", "...", class_="gap"))
             python += [python_line((file, line), source[line - 1] if line <= len(source) else "") for line in part]
 
     hint = tag(
@@ -106,7 +111,7 @@ def _notes(explanation: ProgramFacts) -> Iterator[tuple[Loc, Element, bool]]:
 
     for kernel in explanation.kernels:
         for op in kernel.operations:
-            role = f" ({op.role})" * (len(kernel.roles) > 1)
+            role = f" ({op.role})" if len(kernel.roles) > 1 else ""
             yield op.loc, note(op.kind, f"{op.what}: {op.method}{role}"), False
         for access in kernel.accesses:
             text = f"{access.instruction} on `{access.buffer}`; conflict: {tables.conflict(access)}"
@@ -137,7 +142,8 @@ def _cuda_lines(source: str, files: Iterable[str]) -> Listing:
     for at, (text, place) in enumerate(lines):  # a closing brace belongs with its opening one
         if text.lstrip().startswith("}") and opened:
             lines[at] = text, (place := opened.pop())
-        opened += [place] * text.endswith("{")
+        if text.endswith("{"):
+            opened.append(place)
     return lines
 
 

@@ -33,15 +33,22 @@ def operation_of(stmt: Stmt, lowered: Block, role: str, names: Mapping[Buffer, s
     match stmt:
         case Gemm(plan=plan) if plan is not None:
             what = f"{name(stmt.c.buffer)} from {name(stmt.a.buffer)} and {name(stmt.b.buffer)}"
-            parts = _products(lowered) + [f"{plan.warps_m} x {plan.warps_n} warps"] * (stmt.c.buffer.scope != "tmem")
+            parts = _products(lowered) + (
+                [f"{plan.warps_m} x {plan.warps_n} warps"] if stmt.c.buffer.scope != "tmem" else []
+            )
             parts += [f"A in {home}" for scope, home in _HOMES.items() if stmt.a.buffer.scope == scope]
-            parts += ["transposed, with A and B swapped"] * stmt.transpose_c + [f"operands by {moves}"] * bool(moves)
+            parts += (["transposed, with A and B swapped"] if stmt.transpose_c else []) + (
+                [f"operands by {moves}"] if moves else []
+            )
             return made("gemm", what, f"{' x '.join(map(str, stmt.mnk))} by {'; '.join(parts)}")
         case TensorCopy():
             sides = [name(stmt.tensor.buffer), name(stmt.tile.buffer)]
             parts = [f"TMA {'load' if stmt.channel else 'store'}", f"boxes of {' x '.join(map(str, stmt.box))}"]
-            parts += ["multicast"] * (stmt.multicast is not None) + ["by each warp"] * stmt.by_each_warp
-            parts += [stmt.eviction] * (stmt.eviction != "evict_normal")
+            parts += (["multicast"] if stmt.multicast is not None else []) + (
+                ["by each warp"] if stmt.by_each_warp else []
+            )
+            if stmt.eviction != "evict_normal":
+                parts.append(stmt.eviction)
             return made("copy", " to ".join(sides if stmt.channel else sides[::-1]), ", ".join(parts))
         case TmemMove():
             sides = [name(stmt.tile.buffer), name(stmt.fragment.buffer)]
@@ -49,13 +56,13 @@ def operation_of(stmt: Stmt, lowered: Block, role: str, names: Mapping[Buffer, s
         case Reduce():
             shuffles = any(isinstance(inner, Collective) for inner in walk(lowered))
             what = f"{stmt.kind} of {name(stmt.src.buffer)} into {name(stmt.dst.buffer)}"
-            return made("reduce", what, "in registers" + ", then by shuffles" * shuffles)
+            return made("reduce", what, "in registers" + (", then by shuffles" if shuffles else ""))
         case Parallel():
             in_memory = any(access.buffer.scope in ("global", "shared") for access in accesses(stmt.body))
             method = moves or ("one element at a time" if in_memory else "in registers")
             store, source = only_store(stmt.body), _source(stmt)
             if store and source:
-                converted = f", as {store.place.dtype}" * (store.place.dtype != source.dtype)
+                converted = f", as {store.place.dtype}" if store.place.dtype != source.dtype else ""
                 return made("copy", f"{name(source.buffer)} to {name(store.place.buffer)}{converted}", method)
             targets = dict.fromkeys(name(access.buffer) for access in accesses(stmt.body) if access.mode != "read")
             return made("fill" if store and isinstance(store.value, Const) else "loop", ", ".join(targets), method)

@@ -21,7 +21,7 @@ def explanation_page(explanation: ProgramFacts) -> str:
     if explanation.remarks:
         sections.append(section("Decisions", html_table(tables.decisions(explanation.remarks), home)))
     for number, kernel in enumerate(kernels, 1):
-        sections += _sections(kernel, home, f" ({number})" * (len(kernels) > 1))
+        sections += _sections(kernel, home, f" ({number})" if len(kernels) > 1 else "")
     options = "".join(f", {name}={value}" for name, value in explanation.options.items())
     figures = [
         [tag("h3", f"({number}) {kernel.entry}") if len(kernels) > 1 else None, _figures(kernel)]
@@ -39,7 +39,7 @@ def _figures(kernel: KernelFacts) -> Element:
         (
             "threads",
             facts["threads"],
-            f"grid {facts['grid']}" + f", clusters of {facts.get('cluster')}" * ("cluster" in facts),
+            f"grid {facts['grid']}" + (f", clusters of {facts.get('cluster')}" if "cluster" in facts else ""),
             False,
         ),
         (
@@ -56,13 +56,18 @@ def _figures(kernel: KernelFacts) -> Element:
         blocks = facts["occupancy"].partition(": ")[2]
         figures += [
             ("registers", facts["registers"], f"at launch; then {shares}" if shares else "for each thread", False),
-            ("spills", facts["spills"], "for each thread" * bool(used.spill_bytes), bool(used.spill_bytes)),
+            ("spills", facts["spills"], "for each thread" if used.spill_bytes else "", bool(used.spill_bytes)),
             ("occupancy", f"{used.occupancy:.0%}", f"{blocks}, by {facts['limited by']}", False),
         ]
-    known = f"in {len(kernel.accesses) - unknown} accesses" + f"; data decides {unknown} more" * bool(unknown)
+    known = f"in {len(kernel.accesses) - unknown} accesses" + (f"; data decides {unknown} more" if unknown else "")
     figures.append(("bank conflicts", f"up to {worst}-way" if worst > 1 else "none", known, worst > 1))
     cards = (
-        tag("div", tag("dt", name), tag("dd", tag("b", value), tag("span", detail)), class_="card" + " alarm" * is_bad)
+        tag(
+            "div",
+            tag("dt", name),
+            tag("dd", tag("b", value), tag("span", detail)),
+            class_="card" + (" alarm" if is_bad else ""),
+        )
         for name, value, detail, is_bad in figures
     )
     return tag("dl", cards, class_="figures")
@@ -71,7 +76,7 @@ def _figures(kernel: KernelFacts) -> Element:
 def _sections(kernel: KernelFacts, home: str, suffix: str) -> Iterator[Element]:
     def table(made: tables.Table, titled: bool = False) -> list[Element]:
         parts = html_table(made, home)
-        return [tag("h3", made.title)] * (titled and bool(parts)) + parts
+        return ([tag("h3", made.title)] if titled and bool(parts) else []) + parts
 
     maps: list[Element] = []
     for title, unit, spans, limit in (

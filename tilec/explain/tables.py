@@ -28,12 +28,14 @@ class Table:
 
     def text(self, home: str | None = None) -> str:
         """Lines of the file `home` are given by number alone. The widest columns wrap to fit the terminal."""
-        rows = [[_cell(cell, home) for cell in row] for row in ([self.header] * bool(self.header) + list(self.rows))]
+        rows = [
+            [_cell(cell, home) for cell in row] for row in (([self.header] if self.header else []) + list(self.rows))
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         room = shutil.get_terminal_size((120, 24)).columns - 2 * len(widths)
         while sum(widths) > room and max(widths) > _NARROWEST:
             widths[widths.index(max(widths))] -= 1
-        lines = [self.title] * bool(self.title)
+        lines = [self.title] if self.title else []
         for row in rows if self.rows else ():
             parts = [
                 textwrap.wrap(cell, width, break_on_hyphens=False) if width else []
@@ -69,7 +71,7 @@ def spills(nbytes: int) -> str:
 
 def summary(kernel: KernelFacts) -> dict[str, str]:
     facts = {
-        "grid": times(kernel.grid) + ", on persistent blocks" * kernel.persistent,
+        "grid": times(kernel.grid) + (", on persistent blocks" if kernel.persistent else ""),
         "cluster": times(kernel.cluster) if max(kernel.cluster) > 1 else "",
         "threads": str(kernel.threads),
         "shared memory": f"{kernel.shared_bytes:,} bytes",
@@ -80,7 +82,9 @@ def summary(kernel: KernelFacts) -> dict[str, str]:
     if used := kernel.resources:
         facts["registers"] = str(used.registers)
         facts["spills"] = spills(used.spill_bytes)
-        facts["occupancy"] = f"{used.occupancy:.0%}: {used.blocks_per_sm} block{'s' * (used.blocks_per_sm != 1)} an SM"
+        facts["occupancy"] = (
+            f"{used.occupancy:.0%}: {used.blocks_per_sm} block{'s' if used.blocks_per_sm != 1 else ''} an SM"
+        )
         facts["limited by"] = ", ".join(used.limited_by)
     return {name: value for name, value in facts.items() if value}
 
@@ -151,9 +155,12 @@ def memory(title: str, unit: str, spans: Sequence[Span]) -> Table:
             size, names = part[-1].start + part[-1].size - part[0].start, ", ".join(span.name for span in part)
             part = [Span(names, part[0].start, size, part[0].loc)]
         for span in part:
-            remarks = [f"{span.stages} stages"] * (span.stages > 1)
-            remarks += [f"shares room with {', '.join(span.overlays)}"] * bool(span.overlays)
-            rows.append((f"{span.start:,}", f"{span.size:,}", span.name + f" ({'; '.join(remarks)})" * bool(remarks)))
+            remarks = [f"{span.stages} stages"] if span.stages > 1 else []
+            if span.overlays:
+                remarks.append(f"shares room with {', '.join(span.overlays)}")
+            rows.append(
+                (f"{span.start:,}", f"{span.size:,}", span.name + (f" ({'; '.join(remarks)})" if remarks else ""))
+            )
     return Table(title, ("start", unit, "holds"), rows, numeric=(0, 1))
 
 

@@ -336,4 +336,8 @@ def as_buffer(value: Any, what: str) -> Buffer:
 
 
 def _snapshot_note(value: Any) -> list[str]:
-    return ["A name given to `A[i]` holds the value, not the place; write `A[i]` here."] * isinstance(value, Scalar)
+    return (
+        ["A name given to `A[i]` holds the value, not the place; write `A[i]` here."]
+        if isinstance(value, Scalar)
+        else []
+    )

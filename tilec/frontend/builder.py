@@ -148,7 +148,7 @@ class Builder:
         self.scope = Scope(kind, here(), self.scope, variables=list(variables))
         limits.NESTING.check(sum(scope.kind not in ("host", "kernel") for scope in self.scope.lineage()))
         self.visible.update(self.scope.variables)
-        self.clock += kind in ("loop", "parallel")  # a later trip sees what this one stores
+        self.clock += kind in ("loop", "parallel")  # a later iteration sees what this one stores
         return self.scope
 
     def close(self) -> Block:

@@ -32,7 +32,7 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
     draft = builder.kernel("T.print")
     if isinstance(obj, str):
         obj, msg = None, f"{obj} {msg}".rstrip()
-    heading: list[str | Expr] = [f"{msg} " * bool(msg) + "block (", *_listed(draft.block), ")"]
+    heading: list[str | Expr] = [(f"{msg} " if msg else "") + "block (", *_listed(draft.block), ")"]
     if obj is None or is_scalar(obj):
         value: list[str | Expr] = [] if obj is None else [": ", to_expr(obj)]
         builder.emit(Print((*heading, " thread ", draft.thread, *value), loc=loc))

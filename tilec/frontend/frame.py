@@ -197,9 +197,9 @@ class Frame:
         if not isinstance(source, loops.Loop) or builder.draft is None:
             self._loops.append(_OpenLoop(builder.scope, False, lambda: None))
             return source.trace(builder) if isinstance(source, loops.Loop) else iter(source)
-        trips = source.trace(builder)
-        first = [trip for _, trip in zip(range(1), trips, strict=False)]
-        self._loops.append(_OpenLoop(builder.scope, True, lambda: next(trips, None)))
+        iterations = source.trace(builder)
+        first = [iteration for _, iteration in zip(range(1), iterations, strict=False)]
+        self._loops.append(_OpenLoop(builder.scope, True, lambda: next(iterations, None)))
         return iter(first)
 
     def while_loop(self) -> loops.While:

@@ -48,7 +48,7 @@ def _matrix(value: Any, role: str, scopes: tuple[str, ...], what: str = "T.gemm"
     if box.source.scope not in scopes:
         way_out = "Copy it into a T.alloc_shared tile first."
         if role == "C":
-            way_out = f"Allocate it with T.alloc_{scopes[0]}" + ", or use T.gemm" * (what != "T.gemm") + "."
+            way_out = f"Allocate it with T.alloc_{scopes[0]}" + (", or use T.gemm" if what != "T.gemm" else "") + "."
         elif (role, box.source.scope) == ("A", "tmem"):
             way_out = "An A in tensor memory needs an accumulator from T.alloc_tmem."
         raise error(f"operand {role} of {what} cannot be the {box.source.scope} buffer `{box.source}`", way_out)

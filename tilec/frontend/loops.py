@@ -65,7 +65,7 @@ class Range(Loop):
 
     def trace(self, builder: Builder) -> Iterator[Any]:
         start, stop, step = (index(bound, "a loop's bound") for bound in self._bounds)
-        if builder.draft is None:  # around kernels, so each trip is traced
+        if builder.draft is None:  # around kernels, so each iteration is traced
             yield from range(*(static_int(bound, "outside a kernel, a loop's bound") for bound in (start, stop, step)))
             return
         span = builder.snapshot(stop - start, "span")
@@ -76,8 +76,8 @@ class Range(Loop):
         var = _counter(builder, "i", extent)
         builder.open("loop", [var])
         outer = builder.copies
-        trips = 1 if self._kind == "serial" else as_int(extent) or 1
-        builder.copies *= min(self._factor or trips, trips)
+        iterations = 1 if self._kind == "serial" else as_int(extent) or 1
+        builder.copies *= min(self._factor or iterations, iterations)
         limits.UNROLLED.check(builder.copies)
         yield Scalar(start + var * step)
         builder.copies = outer
@@ -203,11 +203,11 @@ class While:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._loc = builder, here()
         self.scope = None if builder.draft is None else builder.open("loop")
-        self._trips = 0
+        self._iterations = 0
 
-    def begin_trip(self) -> bool:
-        self._trips += 1
-        return self.scope is None or self._trips == 1
+    def begin_iteration(self) -> bool:
+        self._iterations += 1
+        return self.scope is None or self._iterations == 1
 
     def test(self, value: Any) -> bool:
         if is_static(value) and (self.scope is None or value):
@@ -227,7 +227,7 @@ def optional_count(value: Any, what: str) -> int | None:
 
 @operation
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Mapping[str, Any] | None = None) -> Loop:
-    """As Python's range. Every thread runs every trip."""
+    """As Python's range. Every thread runs every iteration."""
     given = hints("serial", annotations, "num_stages", "pragma_unroll_factor")
     stages = static_int(given.get("num_stages", 0), "num_stages", least=0)
     factor = optional_count(given.get("pragma_unroll_factor"), "the unroll factor")
@@ -252,7 +252,7 @@ def unroll(
 
 @operation
 def vectorized(start: Any, stop: Any = None, *, annotations: Mapping[str, Any] | None = None) -> Loop:
-    """A thread's loop of independent trips, to be turned into wide accesses."""
+    """A thread's loop of independent iterations, to be turned into wide accesses."""
     hints("vectorized", annotations)
     return Range(start, stop, None, "vectorized")
 
@@ -268,7 +268,7 @@ def Pipelined(
     group: Sequence[Sequence[int]] | None = None,
     annotations: Mapping[str, Any] | None = None,
 ) -> Loop:
-    """A serial loop whose copies may start up to `num_stages - 1` trips early."""
+    """A serial loop whose copies may start up to `num_stages - 1` iterations early."""
     hints("Pipelined", annotations)
     stages = static_int(num_stages, "num_stages", least=0)
     if not stages and stage:

@@ -199,7 +199,7 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
         raise error(f"an address is a T.ptr or a 64-bit integer, but `{given!r}` is {given.dtype}")
 
     def bound(value: Expr, name: str) -> Expr:
-        """Passes that move a statement to another trip do not look into a buffer, so it may hold no loop variable."""
+        """Passes that move a statement to another iteration do not look into a buffer, so it holds no counter."""
         return value if builder.is_known_at_launch(value) else builder.let(value, name)
 
     extents = tuple(bound(extent, "extent") for extent in as_shape(shape))

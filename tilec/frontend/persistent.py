@@ -128,9 +128,9 @@ class PersistentTileScheduler:
         pair = rest // here, first + rest % here
         return pair if self.column_major else pair[::-1]
 
-    def _move_to(self, number: Any, trip: Any) -> None:
+    def _move_to(self, number: Any, iteration: Any) -> None:
         write(self.linear_idx.place, number)
-        write(self.current_iter.place, trip)
+        write(self.current_iter.place, iteration)
         m, n = self.coord(self.linear_idx)
         write(self.m_idx.place, m)
         write(self.n_idx.place, n)

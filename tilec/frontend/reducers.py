@@ -236,7 +236,7 @@ class _Expansion:
                 key = (reducer, loop.shape, dropped)
                 return self.partials.setdefault(key, _InRegisters(reducer, kind, buffer, dropped))
         wide = dtype.storage if dtype.bits >= 32 else float32 if dtype.is_float else int32
-        bits = [1 if dtype is bool_ else dtype.bits] * (kind == "bitxor")
+        bits = [1 if dtype is bool_ else dtype.bits] if kind == "bitxor" else []
         buffer = Buffer.new(name, [*reducer.extents, *bits], wide, "shared", reducer.loc)
         return self.partials.setdefault(reducer, _InShared(reducer, kind, buffer))
 

@@ -43,7 +43,7 @@ class Refused:
     """Stands for a name until it is used, so that a file which only mentions the name can still be imported."""
 
     def __init__(self, name: str, reason: str, way_out: str) -> None:
-        self._message, self._notes = f"T.{name} {reason}", [way_out] * bool(way_out)
+        self._message, self._notes = f"T.{name} {reason}", [way_out] if way_out else []
         self._name = name
 
     def __repr__(self) -> str:

@@ -260,7 +260,7 @@ class _Rewriter(ast.NodeTransformer):
         if node.orelse:
             raise self._refuse("`else` after a loop", node)
         loop = next(self._temporaries)
-        test = ast.BoolOp(ast.And(), [_call(loop, "begin_trip"), _call(loop, "test", self.visit(node.test))])
+        test = ast.BoolOp(ast.And(), [_call(loop, "begin_iteration"), _call(loop, "test", self.visit(node.test))])
         return [
             _store(loop, _call(_FRAME, "while_loop")),
             ast.While(test, self.block(node.body), []),

@@ -161,7 +161,7 @@ def operand(value: Any) -> Expr | Number:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
-    way_out = ["Index one element; whole tiles are computed in a T.Parallel loop."] * hasattr(value, "shape")
+    way_out = ["Index one element; whole tiles are computed in a T.Parallel loop."] if hasattr(value, "shape") else []
     raise error(f"a scalar is needed here, not `{value!r}`", *way_out)
 
 

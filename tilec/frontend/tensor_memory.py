@@ -156,7 +156,10 @@ def _scaling(gemm: TmemGemm, granularities: Sequence[int], dtype: str) -> Scalin
     for scaling in offered:
         if scaling.dtype == dtype and all(map(scaling.takes, granularities)):
             return scaling
-    ways = (f"{one.dtype} for each {one.block}" + " or a multiple of it" * one.takes(2 * one.block) for one in offered)
+    ways = (
+        f"{one.dtype} for each {one.block}" + (" or a multiple of it" if one.takes(2 * one.block) else "")
+        for one in offered
+    )
     raise error(
         f"operands of {a.dtype} cannot have scales of {dtype} for each {granularities[0]} and {granularities[1]}",
         f"sf_dtype and the granularities may be: {'; '.join(ways)}.",

@@ -46,7 +46,7 @@ class MatrixDescriptor:
             raise ArgumentError(f"swizzle: it is None, or 32, 64 or 128 bytes, not {self.swizzle!r}")
         for field, (_, width, unit) in _PLACES.items():
             if (value := getattr(self, field)) not in range(0, unit << width, unit):
-                steps = f", in steps of {unit}" * (unit > 1)
+                steps = f", in steps of {unit}" if unit > 1 else ""
                 raise ArgumentError(f"{field}: it runs from 0 to {(unit << width) - unit}{steps}, and is {value!r}")
 
     @classmethod

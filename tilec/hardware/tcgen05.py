@@ -142,8 +142,12 @@ class Form:
 
     def __str__(self) -> str:
         depth = self.scaling.depth if self.scaling else self.k
-        name = f"tcgen05.mma{'.ws' * self.weight_stationary} m{self.m}n{self.n}k{depth}"
-        return name + f" of kind {self.kind.name}" * bool(self.scaling) + " on a pair of blocks" * (self.blocks > 1)
+        name = f"tcgen05.mma{'.ws' if self.weight_stationary else ''} m{self.m}n{self.n}k{depth}"
+        return (
+            name
+            + (f" of kind {self.kind.name}" if self.scaling else "")
+            + (" on a pair of blocks" if self.blocks > 1 else "")
+        )
 
 
 def forms_dividing(wanted: Form) -> Iterator[Form]:

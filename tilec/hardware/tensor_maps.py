@@ -96,7 +96,7 @@ def _codes_and_lengths(given: MapArguments) -> Iterator[Finding]:
             yield Finding(field, f"the code {code} is not one of 0 to {count - 1}")
     if not 1 <= given.rank <= tma.MAX_RANK:
         are_swapped = given.dtype == len(given.dims)
-        hint = "; the type comes before the rank, and the two look swapped" * are_swapped
+        hint = "; the type comes before the rank, and the two look swapped" if are_swapped else ""
         yield Finding("rank", f"a map has 1 to {tma.MAX_RANK} axes, not {given.rank}{hint}")
         return
     for field in ("dims", "strides", "box", "element_strides"):
@@ -104,7 +104,7 @@ def _codes_and_lengths(given: MapArguments) -> Iterator[Finding]:
         if have < read:
             yield Finding(field, f"the driver reads {read} entries at rank {given.rank}, and there are only {have}")
         elif have > read:
-            hint = "; the innermost axis is contiguous, and has no stride" * (field == "strides")
+            hint = "; the innermost axis is contiguous, and has no stride" if field == "strides" else ""
             yield Finding(field, f"the driver reads only the first {read} of these {have} entries{hint}", False)
 
 
@@ -115,7 +115,7 @@ def _refusals(given: MapArguments) -> Iterator[Finding]:
     if not 0 <= given.address < 2**57:
         yield Finding("address", f"{given.address:#x} does not lie below 2^57")
     for extent in (extent for extent in given.dims if not 1 <= extent <= 2**32):
-        hint = "; the entries have 64 bits, and two of 32 would read like this" * (extent > 2**32)
+        hint = "; the entries have 64 bits, and two of 32 would read like this" if extent > 2**32 else ""
         yield Finding("dims", f"an extent is 1 to 2^32, not {extent}{hint}")
     for stride in given.strides:
         if stride % unit:
@@ -165,7 +165,10 @@ def _doubts(given: MapArguments) -> Iterator[tuple[str, str]]:
         yield "dims", f"{dims} looks like axes outermost first; innermost first, {turned} would suit the strides"
     elif overlaps(dims):
         in_elements = all(stride * size == full for stride, full in zip(given.strides, dense(dims), strict=True))
-        yield "strides", f"with {given.strides} the rows overlap" + "; strides count bytes, not elements" * in_elements
+        yield (
+            "strides",
+            f"with {given.strides} the rows overlap" + ("; strides count bytes, not elements" if in_elements else ""),
+        )
     if any(stride == 0 and extent > 1 for stride, extent in zip(given.strides, dims[1:], strict=True)):
         yield "strides", "a stride of 0 repeats the same memory"
     if any(side > extent for side, extent in zip(given.box, dims, strict=True)):

@@ -78,7 +78,7 @@ def convert_clashes(body: Block, context: Context) -> Block:
                     stmt.loc,
                     f"this line uses elements of `{fragment.name}` that other threads hold, so its "
                     f"{fragment.size * fragment.dtype.bytes:,} bytes pass through shared memory"
-                    + (" on every trip of the loop" if in_loop else ""),
+                    + (" on every iteration of the loop" if in_loop else ""),
                 )
             edits.rename(stmt, fragment, mirrors[fragment, place], inside=isinstance(stmt, Parallel))
     return edits.apply(body)

@@ -42,7 +42,7 @@ def join_sums_late(body: Block, context: Context) -> Block:
         parts = _linear_users(reduce, loop, context)
         obstacle = None if parts and claimed.isdisjoint(parts) else "the loop needs the whole sum"
         if not context.options.fast_math:
-            obstacle = "it would reorder a sum across trips, which needs fast math"
+            obstacle = "it would reorder a sum across iterations, which needs fast math"
         if context.decide("late_sums", reduce.loc, "lanes join their parts of this sum once, after the loop", obstacle):
             claimed.update(parts)
             inside = set(walk([loop]))

@@ -26,7 +26,7 @@ from tilec.selection.panels import shared_operands
 from tilec.selection.tma_copies import plan_tma_copy
 
 SAMPLES = 4  # of a loop's registers
-LOOP_WEIGHT = 8  # trips assumed of each enclosing loop
+LOOP_WEIGHT = 8  # iterations assumed of each enclosing loop
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def _report(tile: Buffer, patterns: list[_Pattern], context: Context) -> None:
 def _patterns(stmt: Stmt, weight: int, context: Context) -> Iterator[tuple[Buffer, _Pattern]]:
     if isinstance(stmt, Gemm | MoveAtoms):
         if isinstance(stmt, MoveAtoms):
-            regions = [stmt.matrix] * (stmt.matrix.buffer.scope == "shared" and stmt.matrix.buffer.base is None)
+            regions = [stmt.matrix] if stmt.matrix.buffer.scope == "shared" and stmt.matrix.buffer.base is None else []
         else:
             regions = [region for region, _ in shared_operands(stmt) if not stmt.is_asynchronous]
         for region in regions:

@@ -65,23 +65,23 @@ def fragment_uses(loop: Parallel, parents: Sequence[Stmt]) -> list[Use]:
 
 
 def elements_used(use: Use, loop: Parallel, layout: FragmentLayout) -> tuple[Table, Table]:
-    """For [thread, trip], the indices, and their row-major number or -1 where there is no access.
+    """For [thread, iteration], the indices, and their row-major number or -1 where there is no access.
 
-    A trip is a register of the loop's layout, and then the values of the serial counters.
+    An iteration is a register of the loop's layout, and then the values of the serial counters.
     """
     assert use.counters is not None
-    trips = np.arange(layout.registers * math.prod(use.counters.values()))
-    registers, rest = trips % layout.registers, trips // layout.registers
+    iterations = np.arange(layout.registers * math.prod(use.counters.values()))
+    registers, rest = iterations % layout.registers, iterations // layout.registers
     values = {var: layout.elements[:, registers, dim] for dim, var in enumerate(loop.vars)}
     for var, extent in use.counters.items():
         values[var], rest = rest % extent, rest // extent
-    indices = evaluate_indices(use.indices, values, (layout.threads, len(trips)))
+    indices = evaluate_indices(use.indices, values, (layout.threads, len(iterations)))
     active = (layout.flat[:, registers] >= 0) & evaluate(use.condition, values)
     return indices, np.where(active, flat_index(indices, use.buffer.extents), -1)
 
 
 def registers_used(use: Use, loop: Parallel, layout: FragmentLayout, held: FragmentLayout) -> Table | None:
-    """The fragment's register for each trip (-1: unused), if every thread finds its elements at the same ones."""
+    """The fragment's register for each iteration (-1: unused), if every thread finds its elements at the same ones."""
     if use.counters is None or layout.threads * layout.registers * math.prod(use.counters.values()) > LARGEST_TABLE:
         return None
     if use.indices == loop.vars and layout == held:

@@ -22,7 +22,7 @@ from tilec.ir.map_updates import MapUpdate
 from tilec.ir.program import Kernel
 from tilec.ir.scheduled import ProxyFence
 
-SPIN_CHECK = 256  # trips of a while loop between checks that it still changes something
+SPIN_CHECK = 256  # iterations of a while loop between checks that it still changes something
 # Work ends at once here, so these have nothing to do.
 _ONLY_TIMING = (
     explicit.CommitGroup, explicit.WaitGroups, explicit.WgmmaFence, explicit.PinRegisters, explicit.RegisterBudget,
@@ -45,15 +45,15 @@ _NAMES: dict[type[ir.Stmt], str] = {
 
 @dataclass(slots=True)
 class _Loop:
-    """A running loop, and the lanes that have left it or its current trip."""
+    """A running loop, and the lanes that have left it or its current iteration."""
 
     stmt: ir.For | ir.Forever
     finished: Lanes
     continuing: Lanes
-    trip: int = 0
+    iteration: int = 0
 
     def __str__(self) -> str:
-        return f"trip {self.trip} of the loop at {self.stmt.loc}"
+        return f"iteration {self.iteration} of the loop at {self.stmt.loc}"
 
 
 class BlockRun:
@@ -166,12 +166,12 @@ class BlockRun:
     def _loop(self, stmt: ir.For | ir.Forever, lanes: Lanes) -> Lanes:
         nobody = lanes.where(np.False_)
         self._loops.append(loop := _Loop(stmt, nobody, nobody))
-        for loop.trip in itertools.count():
+        for loop.iteration in itertools.count():
             if isinstance(stmt, ir.For):
-                running = loop.trip < evaluate(stmt.extent, lanes)
+                running = loop.iteration < evaluate(stmt.extent, lanes)
                 loop.finished, lanes = loop.finished.joined(lanes.where(~running)), lanes.where(running)
-                _bind_number(lanes, stmt.var, loop.trip)
-            watched = isinstance(stmt, ir.Forever) and loop.trip % SPIN_CHECK == SPIN_CHECK - 1
+                _bind_number(lanes, stmt.var, loop.iteration)
+            watched = isinstance(stmt, ir.Forever) and loop.iteration % SPIN_CHECK == SPIN_CHECK - 1
             self.memory.unchanged |= watched
             entered, loop.continuing = len(lanes), nobody
             if not (lanes := self._block(stmt.body, lanes).joined(loop.continuing)):

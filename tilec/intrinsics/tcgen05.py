@@ -61,7 +61,7 @@ class TCGEN05TensorCoreIntrinEmitter(DescriptorEmitter):
         pairs, stationary = (not static_bool(flag, "a flag") for flag in (disable_2cta, disable_ws))
         a, b, c = (dtype.storage for dtype in (self.a_dtype, self.b_dtype, self.accum_dtype))
         wanted = Form(a, b, c, m, n, self.a_transposed, not self.b_transposed)
-        forms = [*tcgen05.forms_dividing(replace(wanted, m=PAIR * m, blocks=PAIR))] * pairs
+        forms = [*tcgen05.forms_dividing(replace(wanted, m=PAIR * m, blocks=PAIR))] if pairs else []
         alone = (form for form in tcgen05.forms_dividing(wanted) if stationary or not form.weight_stationary)
         forms += sorted(alone, key=lambda form: (-form.rows, not form.weight_stationary))
         form = next((form for form in forms if self._rows % form.rows == 0 and self._columns % form.n == 0), None)

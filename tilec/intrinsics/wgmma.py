@@ -39,7 +39,7 @@ class WGMMATensorCoreIntrinEmitter(DescriptorEmitter):
         if self.block_row_warps % _WARPS or (self.is_m_first and self.block_col_warps > 1):
             raise error(
                 f"the {_WARPS} warps of a wgmma lie along M, but block_row_warps is {self.block_row_warps}"
-                + " and is_m_first numbers the warps along N" * self.is_m_first
+                + (" and is_m_first numbers the warps along N" if self.is_m_first else "")
             )
         if inst_n is not None and inst_n not in widths:
             raise error(f"inst_n is {inst_n}; the widths that divide warp_col_tiles for {self.a_dtype} are {widths}")
@@ -50,7 +50,7 @@ class WGMMATensorCoreIntrinEmitter(DescriptorEmitter):
 
     def _accumulators(self) -> tuple[DType, ...]:
         is_fp8 = self.a_dtype.is_float and self.a_dtype.bits == 8
-        return (*self._atom.accumulators, *[float16] * is_fp8)
+        return (*self._atom.accumulators, *([float16] if is_fp8 else []))
 
     def _row_digits(self) -> tuple[Digits, int]:
         groups = self.block_row_warps // _WARPS

@@ -157,7 +157,7 @@ class Context:
         return math.gcd(run, max(1, self.base_alignment(buffer) // buffer.dtype.bytes), *map(self.multiple, pitches))
 
     def run_length(self, element: Load, var: Var, extent: int) -> int:
-        """How many trips of `var`, which counts to `extent`, can be one aligned access that is in or out as a whole."""
+        """How many values of `var`, which counts to `extent`, can be one aligned access, in or out as a whole."""
         if not element.args or any(var in expr.variables for expr in element.buffer.geometry):
             return 1
         run, length = math.gcd(self.row_run(element.buffer), extent), element.buffer.shape[-1]

@@ -178,7 +178,7 @@ class Sum(Expr):
 
     def __repr__(self) -> str:
         parts = [repr(arg) if k == 1 else f"{arg!r} * {k}" for arg, k in zip(self.args, self.factors, strict=True)]
-        return "(" + " + ".join(parts + [str(self.offset)] * bool(self.offset)) + ")"
+        return "(" + " + ".join(parts + ([str(self.offset)] if self.offset else [])) + ")"
 
 
 class Op(Expr):

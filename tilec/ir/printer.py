@@ -124,7 +124,7 @@ class _Printer:
         else:
             lines = [f"with {call} as {bound}:" if bound else f"with {call}:"]
         for position, name in enumerate(stmt.block_fields):
-            lines += [f"{name}:"] * bool(position) + _indented(self.block(getattr(stmt, name)))
+            lines += ([f"{name}:"] if position else []) + _indented(self.block(getattr(stmt, name)))
         return lines
 
     def _operands(self, stmt: ir.Stmt) -> Iterator[str]:
@@ -173,7 +173,9 @@ class _Printer:
                 (k, self.expr(term, _MULTIPLY) + (f" * {abs(k)}" if abs(k) != 1 else ""))
                 for term, k in zip(expr.args, expr.factors, strict=True)
             ]
-            terms = sorted(terms + [(expr.offset, str(abs(expr.offset)))] * bool(expr.offset), key=lambda t: t[0] < 0)
+            terms = sorted(
+                terms + ([(expr.offset, str(abs(expr.offset)))] if expr.offset else []), key=lambda t: t[0] < 0
+            )
             text = "".join(f" {'-' if k < 0 else '+'} {term}" for k, term in terms)
             if terms[0][0] < 0:  # a leading minus would bind tighter than // and %
                 return "0" + text, _ADD
@@ -189,6 +191,6 @@ class _Printer:
                 return sign + self.expr(args[0], precedence), precedence
             left = self.expr(args[0], precedence + (precedence == _COMPARE))
             return f"{left} {sign} {self.expr(args[1], precedence + 1)}", precedence
-        extras = [str(expr.dtype)] * (expr.name == "reinterpret") + [repr(expr.mode)] * bool(expr.mode)
+        extras = ([str(expr.dtype)] if expr.name == "reinterpret" else []) + ([repr(expr.mode)] if expr.mode else [])
         function = expr.dtype if expr.name == "cast" else expr.name
         return f"{function}({', '.join([*map(self.expr, args), *extras])})", _ATOM

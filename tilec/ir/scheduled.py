@@ -29,7 +29,9 @@ class Channel:
     phase: Buffer
     previous: Buffer
     blocks: int = 1  # of the cluster, which fill each other's rings and so free a stage together
-    holds_sums: bool = False  # it hands tensor memory from the issuer of tcgen05.mma to the threads, and has no tiles
+    is_accumulator: bool = (
+        False  # it hands tensor memory from the issuer of tcgen05.mma to the threads, and has no tiles
+    )
 
     def __repr__(self) -> str:
         return self.name
@@ -88,7 +90,7 @@ class TensorCopy(Stmt):
     def accesses(self) -> Iterator[Access]:
         yield from super().accesses()
         mode: Mode = "read" if self.channel else "atomic" if self.adds else "write"
-        yield Access(self.tensor.buffer, mode, None, True, "add" * self.adds)
+        yield Access(self.tensor.buffer, mode, None, True, "add" if self.adds else "")
         yield Access(self.tile.buffer, "write" if self.channel else "read", async_proxy=True)
 
 
@@ -125,7 +127,7 @@ class SelfOrdered(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Prefetch(SelfOrdered):
-    """The cp.async copies for a later trip of a loop."""
+    """The cp.async copies for a later iteration of a loop."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +145,7 @@ class DrawTile(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Turn(Stmt):
+class PingPongBarrier(Stmt):
     """The block's warpgroups hand one token round, in order. The last starts it, and the first takes it in the end."""
 
     kind: Literal["start", "take", "pass", "end"]

@@ -207,7 +207,7 @@ class If(Stmt):
 class For(Stmt):
     """`var` counts from 0 to below `extent`, which reads no memory and may be negative.
 
-    `stages` above 0 asks for the loop's copies to start early. A "vectorized" loop's trips are independent.
+    `stages` above 0 asks for the loop's copies to start early. A "vectorized" loop's iterations are independent.
     """
 
     var: Var

@@ -249,7 +249,7 @@ def coalesced(
 
 
 def _split_threads(counts: Sequence[int], threads: int) -> tuple[int, ...]:
-    """Threads along each dimension: few trips, then one warp along the first, so that its rows reduce by shuffles."""
+    """Threads along each dimension: few iterations, then one warp along the first, whose rows reduce by shuffles."""
 
     def splits(counts: Sequence[int], threads: int) -> Iterable[tuple[int, ...]]:
         if not counts:
@@ -261,8 +261,8 @@ def _split_threads(counts: Sequence[int], threads: int) -> tuple[int, ...]:
                 break
 
     def cost(split: tuple[int, ...]) -> tuple[float, ...]:
-        trips = math.prod(-(-count // share) for count, share in zip(counts, split, strict=True))
+        iterations = math.prod(-(-count // share) for count, share in zip(counts, split, strict=True))
         scattered = split[0] < min(counts[0] / 2, 8)  # neighbouring lanes would not fill a memory sector
-        return trips * (2 if scattered else 1), -min(split[0], 32), split[0], *(-share for share in split)
+        return iterations * (2 if scattered else 1), -min(split[0], 32), split[0], *(-share for share in split)
 
     return min(splits(counts, threads), key=cost)

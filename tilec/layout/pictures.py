@@ -98,7 +98,7 @@ def draw_owners(threads: Table, registers: Table, replicas: int) -> Picture:
         return _colour(thread % _LANES / _LANES), f"T{thread}:{_range(first, first + run - 1)}", tip
 
     cells, width, height = _grid(threads.shape, run, 8, 64, cell)
-    copies = f"; the first of {replicas} replicas" * (replicas > 1)
+    copies = f"; the first of {replicas} replicas" if replicas > 1 else ""
     detail = [_caption("Thread : registers", _corner(threads.shape, run * 8) + copies), cells]
     return _with_overview(detail, width, height, threads // _LANES, "A fragment, coloured by thread")
 
@@ -123,7 +123,9 @@ def _warps(warps: Table) -> tuple[list[Element], int, int]:
         x, y, dx, dy = column * across, _TOP + row * down, width * across, height * down
         paths[warp] += f"M{x:.1f} {y:.1f}h{dx:.1f}v{dy:.1f}h{-dx:.1f}z"
         if dx >= 16 and dy >= 11:
-            labels.append(_text(f"{'warp ' * (dx >= 52)}{warp}", x + dx / 2, y + dy / 2 + 3.5, text_anchor="middle"))
+            labels.append(
+                _text(f"{'warp ' if dx >= 52 else ''}{warp}", x + dx / 2, y + dy / 2 + 3.5, text_anchor="middle")
+            )
     areas = [tag("path", tag("title", f"warp {w}"), d=d, fill=_warp_colour(w)) for w, d in paths.items()]
     extent = f"all {rows} x {columns}" if warps.shape == whole else f"the first {rows} x {columns}"
     return [_caption("Warps", extent, 0), *areas, *labels], _OVERVIEW + 12, int(_TOP + rows * down) + 12

@@ -98,4 +98,4 @@ class TmemLayout:
         if self.formula is not None:
             return "the user's function"
         lanes = f"each {self.folded} columns folded over the lanes" if self.folded else "a lane for each row"
-        return f"{lanes}, in atoms of {self.rows} rows" + ", one value to a cell" * (self.spacing > 1)
+        return f"{lanes}, in atoms of {self.rows} rows" + (", one value to a cell" if self.spacing > 1 else "")

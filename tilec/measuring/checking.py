@@ -49,7 +49,7 @@ class Mismatch:
         if not self.wrong:
             largest = f"the largest error is {self.largest_error:.3g}"
             return f"{self.name}: all {self.elements:,} elements agree ({bounds}); {largest}"
-        nans = f", {self.nans:,} of them NaN" * bool(self.nans)
+        nans = f", {self.nans:,} of them NaN" if self.nans else ""
         return f"{self.name}: {self.wrong:,} of {self.elements:,} elements are wrong{nans} ({bounds}); {self.first}"
 
 

@@ -81,8 +81,9 @@ class Inputs:
         needed = [*program.sizes, *(param for param in self.signature.inputs if isinstance(param, Var))]
         if missing := [variable for variable in needed if variable.name not in given]:
             plain = " ".join(f"{variable.name}=..." for variable in missing if variable not in program.pointers)
-            advice = [f"Add {plain} to the command line, or to `inputs` in Python."] * bool(plain)
-            advice += ["A pointer needs a tensor: give it by --inputs."] * bool(program.pointers.intersection(missing))
+            advice = [f"Add {plain} to the command line, or to `inputs` in Python."] if plain else []
+            if program.pointers.intersection(missing):
+                advice.append("A pointer needs a tensor: give it by --inputs.")
             problem = f"{program.name} cannot run without {', '.join(f'`{variable.name}`' for variable in missing)}"
             raise ArgumentError(problem, program.loc, *advice)
         for size in program.sizes:

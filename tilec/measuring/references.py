@@ -34,7 +34,7 @@ def by_reference(ref: Callable[..., Any], made: Inputs) -> dict[str, Any]:
     returned = ref(*(args[param] for param in taken))
     if returned is None and all(param in taken for param in results):
         returned = [args[param] for param in results]
-    values = list(returned) if isinstance(returned, list | tuple) else [returned] * (returned is not None)
+    values = list(returned) if isinstance(returned, list | tuple) else ([returned] if returned is not None else [])
     if len(values) != len(results) or all(value is None for value in values):
         names = ", ".join(param.name for param in results)
         given = sum(value is not None for value in values)

@@ -107,7 +107,7 @@ class Timers:
         timers, meanings = pointer(self.buffer[0, 0, 0]), {}
         for channel in {stmt.channel for stmt, _ in roles.statements() if isinstance(stmt, ChannelOp)}:
             names = ", ".join(f"`{tile.name}`" for tile in channel.tiles or [channel])
-            meanings[channel.full] = f"the MMAs into {names}" if channel.holds_sums else f"{names} to be filled"
+            meanings[channel.full] = f"the MMAs into {names}" if channel.is_accumulator else f"{names} to be filled"
             meanings[channel.empty] = f"a free stage of {names}"
 
         def mark(ends: bool) -> Stmt:

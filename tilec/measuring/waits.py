@@ -63,7 +63,9 @@ class Profile:
         unit, several = "cycles" if self.device else "ticks", len({role.kernel for role in self.roles}) > 1
         parts = [Table(f"{self.name} on {self.device or 'the simulator'}", (), [], " ".join(self.notes)).text()]
         for role in self.roles:
-            title = f"{role.kernel}, " * several + f"{role.role}: {role.warps:,} warps of {role.cycles:,.0f} {unit}, "
+            title = (
+                f"{role.kernel}, " if several else ""
+            ) + f"{role.role}: {role.warps:,} warps of {role.cycles:,.0f} {unit}, "
             title += f"waiting for {sum(wait.share for wait in role.waits):.1%} of them"
             rows = [
                 (

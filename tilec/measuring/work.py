@@ -16,7 +16,7 @@ from tilec.ir.stmt import Block, For, Forever, Gemm, If, Jump, Let, Stmt, walk
 from tilec.measuring.inputs import Inputs
 from tilec.runtime.formulas import evaluate_all
 
-_MOST_TRIPS = 1 << 14  # of a loop whose trips differ
+_MOST_ITERATIONS = 1 << 14  # of a loop whose iterations differ
 
 
 class _Unknown(Exception):
@@ -87,18 +87,18 @@ class _Counter:
         return runs
 
     def loop(self, loop: For, values: dict[Var, Any], runs: Any) -> None:
-        trips, before, skipped = np.maximum(_value(loop.extent, values), 0), self.flops, self.skipped
+        iterations, before, skipped = np.maximum(_value(loop.extent, values), 0), self.flops, self.skipped
         try:
             if any(isinstance(stmt, Jump) for stmt in walk(loop.body)):
                 raise _Unknown
-            self.block(loop.body, dict(values), runs * trips)  # all at once, if no trip differs from another
+            self.block(loop.body, dict(values), runs * iterations)  # all at once, if no iteration differs from another
         except _Unknown:
-            if np.max(trips, initial=0) > _MOST_TRIPS:
+            if np.max(iterations, initial=0) > _MOST_ITERATIONS:
                 raise
             self.flops = before
-            for trip in range(np.max(trips, initial=0)):
+            for iteration in range(np.max(iterations, initial=0)):
                 self.skipped = 0
-                runs = self.block(loop.body, {**values, loop.var: np.int64(trip)}, runs * (trip < trips))
+                runs = self.block(loop.body, {**values, loop.var: np.int64(iteration)}, runs * (iteration < iterations))
                 runs = runs + self.skipped
         self.skipped = skipped
 

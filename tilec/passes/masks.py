@@ -1,4 +1,4 @@
-"""Skips a masking loop on the trips where its mask keeps every element.
+"""Skips a masking loop on the iterations where its mask keeps every element.
 
 >>> from tests.passes import show
 >>> show("guard_masks", '''

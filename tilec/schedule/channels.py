@@ -1,6 +1,6 @@
 """Hands tile loads to a producer, which runs ahead of the other threads by TMA, through rings of buffers.
 
-A load may be handed over if its tile carries nothing between sessions, its source is memory that the kernel never
+A load may be handed over if its tile carries nothing between versions, its source is memory that the kernel never
 writes, no acquire comes before it, and its address and the control flow around it need nothing that only the consumers
 know.
 
@@ -31,7 +31,7 @@ from tilec.analysis.by_hand import synchronises_by_hand
 from tilec.analysis.effects import acquires_before, releases_after
 from tilec.analysis.moves import tile_load
 from tilec.analysis.uniformity import Taint
-from tilec.analysis.versions import Session, find_sessions
+from tilec.analysis.versions import Version, find_versions
 from tilec.dtypes import int32, uint64
 from tilec.errors import Loc
 from tilec.hardware.targets import MAX_THREADS, WARPGROUP, Feature
@@ -67,25 +67,25 @@ def form_channels(body: Block, context: Context) -> Block:
     changed = {context.memory(buffer) for buffer in written(body)}
     taint, acquired = producers_view(body, context), acquires_before(body)
     copies: dict[Stmt, TensorCopy] = {}
-    fed: dict[Buffer, list[Session]] = {}
+    fed: dict[Buffer, list[Version]] = {}
     for tile in dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))):
-        sessions = find_sessions(tile, body)
-        for session in sessions if not isinstance(sessions, str) else ():
-            loads = _ordering_obstacle(session, acquired) or _loads(session, taint, changed, context)
+        versions = find_versions(tile, body)
+        for version in versions if not isinstance(versions, str) else ():
+            loads = _ordering_obstacle(version, acquired) or _loads(version, taint, changed, context)
             if not isinstance(loads, str):
-                copies.update(zip(session.fills, loads, strict=True))
-                fed.setdefault(tile, []).append(session)
-            elif session.loop and tile_load(session.fills[0]):
-                is_wanted = context.options.tma and all(fill.allow_tma for fill in session.fills)
+                copies.update(zip(version.fills, loads, strict=True))
+                fed.setdefault(tile, []).append(version)
+            elif version.loop and tile_load(version.fills[0]):
+                is_wanted = context.options.tma and all(fill.allow_tma for fill in version.fills)
                 report = context.remarks.slow if is_wanted else context.remarks.declined
-                report("tma", session.fills[0].loc, f"this copy cannot use TMA: {loads}")
-    if not any(session.loop for sessions in fed.values() for session in sessions):
+                report("tma", version.fills[0].loc, f"this copy cannot use TMA: {loads}")
+    if not any(version.loop for versions in fed.values() for version in versions):
         return body
 
     # Tiles that are always needed and freed together share their barriers.
     groups: dict[object, list[Buffer]] = {}
-    for tile, sessions in fed.items():
-        groups.setdefault(tuple((session.users[0], session.users[-1]) for session in sessions), []).append(tile)
+    for tile, versions in fed.items():
+        groups.setdefault(tuple((version.users[0], version.users[-1]) for version in versions), []).append(tile)
     edits = Edits()
     for tiles in groups.values():
         _open_channel({tile: fed[tile] for tile in tiles}, copies, edits, context)
@@ -110,13 +110,13 @@ def producers_view(body: Block, context: Context) -> Taint:
     )
 
 
-def _ordering_obstacle(session: Session, acquired: Mapping[Stmt, Stmt]) -> str | None:
+def _ordering_obstacle(version: Version, acquired: Mapping[Stmt, Stmt]) -> str | None:
     """The producer runs no acquire or release, and its loads end only where their tile is first used."""
-    if acquire := acquired.get(session.fills[-1]):
+    if acquire := acquired.get(version.fills[-1]):
         return f"it must follow the acquire of line {acquire.loc.line}"
-    if not session.users:
+    if not version.users:
         return None
-    in_flight = session.block[session.block.index(session.fills[0]) : session.block.index(session.users[0])]
+    in_flight = version.block[version.block.index(version.fills[0]) : version.block.index(version.users[0])]
     if release := next((stmt for stmt in walk(in_flight) if stmt.releases), None):
         return f"it must be over before the release of line {release.loc.line}"
     return None
@@ -130,10 +130,10 @@ def _kernel_obstacle(body: Block, context: Context) -> str | None:
     return synchronises_by_hand(body, context)
 
 
-def _loads(session: Session, taint: Taint, changed: set[Buffer | None], context: Context) -> list[TensorCopy] | str:
+def _loads(version: Version, taint: Taint, changed: set[Buffer | None], context: Context) -> list[TensorCopy] | str:
     loads = []
-    for fill in session.fills:
-        load = tensor_copy(fill, context.tiles[session.tile], context)
+    for fill in version.fills:
+        load = tensor_copy(fill, context.tiles[version.tile], context)
         if isinstance(load, str):
             return load
         if context.memory(load.tensor.buffer) in changed:
@@ -141,24 +141,24 @@ def _loads(session: Session, taint: Taint, changed: set[Buffer | None], context:
         if taint.in_operands(load) or taint.controls(fill):
             return "its address, or whether it runs, depends on the block's own results"
         loads.append(load)
-    if any(isinstance(parent, OnThreads) for parent in session.parents):
+    if any(isinstance(parent, OnThreads) for parent in version.parents):
         return "it belongs to a part of the block's threads"
-    if session.can_be_left:
+    if version.can_be_left:
         return "a break or continue may skip the readers of its tile"
-    return loads if session.users else "nothing reads its tile"
+    return loads if version.users else "nothing reads its tile"
 
 
 def _open_channel(
-    fed: dict[Buffer, list[Session]], copies: dict[Stmt, TensorCopy], edits: Edits, context: Context
+    fed: dict[Buffer, list[Version]], copies: dict[Stmt, TensorCopy], edits: Edits, context: Context
 ) -> None:
     first = next(iter(fed.values()))
-    stages = max(session.loop.stages if session.loop else 1 for session in first)
+    stages = max(version.loop.stages if version.loop else 1 for version in first)
     channel = new_channel(list(fed), stages, context)
     rings = dict(zip(fed, channel.tiles, strict=True))
 
     for together in zip(*fed.values(), strict=True):
         block, users = together[0].block, together[0].users
-        fills = sorted((fill for session in together for fill in session.fills), key=block.index)
+        fills = sorted((fill for version in together for fill in version.fills), key=block.index)
         nbytes = sum(copies[fill].nbytes for fill in fills)
         edits.before[fills[0]].append(ChannelOp("acquire", channel, nbytes, loc=fills[0].loc))
         edits.after[fills[-1]].append(ChannelOp("commit", channel, loc=fills[-1].loc))
@@ -167,9 +167,9 @@ def _open_channel(
         for fill in fills:
             edits.replaced[fill] = [replace(copies[fill], channel=channel)]
             context.remarks.applied("tma", fill.loc, f"a producer warp loads this tile by TMA, into a ring of {stages}")
-        for session in together:
-            for stmt in (*session.fills, *session.users):
-                edits.rename(stmt, session.tile, rings[session.tile], (channel.stage[()],))
+        for version in together:
+            for stmt in (*version.fills, *version.users):
+                edits.rename(stmt, version.tile, rings[version.tile], (channel.stage[()],))
 
 
 def new_channel(tiles: list[Buffer], stages: int, context: Context) -> Channel:

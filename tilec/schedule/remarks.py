@@ -24,7 +24,7 @@ def remark_on(plan: Plan, context: Context) -> None:
         if said.isdisjoint({("rotate", loop.loc), ("defer_release", loop.loc)}):
             topic = "rotate" if len({gemm.c.buffer for gemm in gemms}) > 1 else "defer_release"
             cause = _why_drained(loop, gemms, plan)
-            context.remarks.declined(topic, loop.loc, f"each trip waits for all of its wgmmas, since {cause}")
+            context.remarks.declined(topic, loop.loc, f"each iteration waits for all of its wgmmas, since {cause}")
     if plan.producer:
         _remark_on_plain_stores(plan, context)
 
@@ -35,7 +35,7 @@ def _is_pipelined(loop: Loop) -> bool:
 
 
 def _overlaps(loop: Loop, gemms: list[Gemm]) -> bool:
-    """Whether a wgmma runs beside work of another trip."""
+    """Whether a wgmma runs beside work of another iteration."""
     stages = {op.stage for op in loop.operations if op.stmt in gemms}
     return len(stages) > 1 or all(pending > 0 for pending in loop.pending("gemm"))
 
@@ -50,7 +50,7 @@ def _why_drained(loop: Loop, gemms: list[Gemm], plan: Plan) -> str:
     if escapes(body):
         return "the loop has a break or a continue; compute its length beforehand"
     if branch := next((p for gemm in gemms for p in paths[gemm] if isinstance(p, If) and p.loc != gemm.loc), None):
-        return f"they stand under the branch of line {branch.loc.line}; loop over a list of the trips that run"
+        return f"they stand under the branch of line {branch.loc.line}; loop over a list of the iterations that run"
     if not any(isinstance(stmt, ChannelOp) for stmt in body):
         return "their tiles are loaded outside this loop; write it out with a Python loop, or move the loads into it"
     if len(gemms) == 1 and (operand := gemms[0].a.buffer).scope == "fragment" and operand in written(body):

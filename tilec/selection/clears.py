@@ -26,7 +26,7 @@ from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, Store, guarded, read
 
 
 def fold_clears(body: Block, context: Context) -> Block:
-    """Legal where the GEMM is the next statement to touch the accumulator. A loop without trips keeps the clear."""
+    """Legal where the GEMM is the next statement to touch the accumulator. An empty loop keeps the clear."""
     block = [
         stmt if isinstance(stmt, Parallel) else stmt.map_blocks(lambda b: fold_clears(b, context)) for stmt in body
     ]
@@ -76,8 +76,8 @@ def _cleared(seed: Parallel, user: Stmt, acc: Buffer, context: Context) -> list[
     if not isinstance(first, Gemm) or not _adds_to(first, acc):
         return []
     body = tuple(replace(first, clear=eq(user.var, 0)) if stmt is first else stmt for stmt in user.body)
-    if_no_trips = guarded(lt(user.extent, 1), [seed], seed.loc) if context.least(user.extent) < 1 else ()
-    return [*if_no_trips, replace(user, body=body)]
+    if_no_iterations = guarded(lt(user.extent, 1), [seed], seed.loc) if context.least(user.extent) < 1 else ()
+    return [*if_no_iterations, replace(user, body=body)]
 
 
 def _masked_after(seed: Parallel, stmt: Store, up_to_gemm: Block, context: Context) -> list[Stmt]:

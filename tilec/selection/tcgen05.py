@@ -101,7 +101,7 @@ class Tcgen05Selector:
         self._columns.update(wanted)
         self._kinds[gemm.c.buffer] = form.kind.name, form.n
         context.panels.update(usable_panels(gemm, form.m, form.n, context))
-        where = f"`{gemm.c.buffer.name}`" + f" and `{gemm.a.buffer.name}`" * form.a_in_tmem
+        where = f"`{gemm.c.buffer.name}`" + (f" and `{gemm.a.buffer.name}`" if form.a_in_tmem else "")
         context.remarks.applied("gemm", gemm.loc, f"{form}, with {where} in tensor memory")
         return replace(gemm, plan=GemmPlan("tcgen05"))
 

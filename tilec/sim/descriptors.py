@@ -27,7 +27,7 @@ class Swizzle(NamedTuple):
     atom: int = CHUNK
 
     def __str__(self) -> str:
-        atoms = f" of {self.atom}-byte atoms" * (self.atom != CHUNK)
+        atoms = f" of {self.atom}-byte atoms" if self.atom != CHUNK else ""
         return "no swizzle" if self.span == CHUNK else f"{self.span}-byte swizzle{atoms}"
 
 

@@ -25,7 +25,9 @@ class BasicBlock:
     condition: int | None = None
     selector: int | None = None
     rank: int = 0
-    rank_on_repeat: int = 0  # of a loop's head when reached again: after the whole loop, so that trips stay in step
+    rank_on_repeat: int = (
+        0  # of a loop's head when reached again: after the whole loop, so that iterations stay in step
+    )
 
 
 def rank_blocks(start: BasicBlock) -> None:

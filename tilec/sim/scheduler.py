@@ -17,7 +17,7 @@ from tilec.sim.races import mention
 from tilec.sim.syntax import Instruction
 
 _TIME_SLICE = 20_000  # instructions, so that a warp in a long loop does not starve the others
-# A stall is a moment at which only polling loops could run. They get another trip each time, since they may end.
+# A stall is a moment at which only polling loops could run. They get another iteration each time, since they may end.
 _STALLS_BEFORE_COMPANY = 4  # then a further cluster starts, which may be what they wait for
 _STALLS_BEFORE_DEADLOCK = 2_000
 _MOST_RESIDENT = 2_048  # blocks

@@ -80,7 +80,7 @@ class ExpressionPrinter:
 
     def _sum(self, expr: Sum) -> Text:
         parts = [
-            (k < 0, self.text(term, MULTIPLY) + f" * {literal(const(abs(k), expr.dtype))}" * (abs(k) != 1))
+            (k < 0, self.text(term, MULTIPLY) + (f" * {literal(const(abs(k), expr.dtype))}" if abs(k) != 1 else ""))
             for term, k in zip(expr.args, expr.factors, strict=True)
         ]
         if expr.offset:

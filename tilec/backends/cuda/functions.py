@@ -82,7 +82,7 @@ def _rounded_once(name: str, mode: str, arity: int, is_double: bool) -> Helper:
 
 def _integer_call(node: Op) -> Expr:
     name, args, dtype = node.name, node.args, node.dtype
-    wide = "ll" * (dtype.bits == 64)
+    wide = "ll" if dtype.bits == 64 else ""
     if name in _FLOOR_DIVISION:
         return _FLOOR_DIVISION[name](*args, dtype=dtype)
     if name == "abs":

@@ -40,11 +40,12 @@ class Names:
 
     def declare(self, thing: Hashable, wanted: str) -> str:
         stem = identifier(wanted)
-        stem += "_" * bool(_MACRO_LIKE.fullmatch(stem))
+        if _MACRO_LIKE.fullmatch(stem):
+            stem += "_"
         name, number = stem, 1
         while name in self._taken:
             number += 1
-            name = f"{stem.rstrip('_')}_{number}" + "_" * stem.endswith("_")
+            name = f"{stem.rstrip('_')}_{number}" + ("_" if stem.endswith("_") else "")
         self._taken.add(name)
         self.used.add(name)
         self._scopes[-1][thing] = name

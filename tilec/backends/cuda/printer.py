@@ -112,7 +112,7 @@ class _KernelPrinter:
         # nvcc moves accesses through a restricted pointer across barriers, and across the wait for the previous kernel.
         is_own = self.context.memory(parameter) is not None
         is_constant = parameter not in written and is_own and self.context.is_constant(parameter)
-        return f"{c_type}*{' __restrict__' * (is_constant and not self.schedule.dependent_launch)} {name}"
+        return f"{c_type}*{' __restrict__' if is_constant and not self.schedule.dependent_launch else ''} {name}"
 
     def statements(self, block: Block) -> None:
         for stmt in block:
@@ -146,7 +146,7 @@ class _KernelPrinter:
         text, loc = self.exprs.text, stmt.loc
         match stmt:
             case Comment(note=note):
-                source = f"{loc}  {loc.text}" + f": {note}" * bool(note)
+                source = f"{loc}  {loc.text}" + (f": {note}" if note else "")
                 self.line(f"// {_one_line(note if loc == self.context.kernel.loc else source)}")
             case Let(var=var, value=value) if var in self.used:
                 self.bind(var, text(value), loc)
@@ -212,7 +212,7 @@ def variables_of(stmt: Stmt) -> set[Var]:
 def _declarations(body: Block) -> dict[Stmt, list[Buffer]]:
     """Each per-thread array is declared before the innermost statement list that holds all its uses.
 
-    One that the program names stays outside loops, since it may carry a value from one trip to the next.
+    One that the program names stays outside loops, since it may carry a value from one iteration to the next.
     """
     paths: dict[Buffer, list[tuple[Stmt, ...]]] = {}
     for stmt, parents in walk_paths(body):

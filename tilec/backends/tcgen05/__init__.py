@@ -35,4 +35,4 @@ def by_one_lane(block: Block, loc: Loc) -> Block:
 
 
 def commit(barrier: Expr, blocks: int, loc: Loc) -> Stmt:
-    return run(instructions.commit(1, blocks > 1)(barrier, *[(1 << blocks) - 1] * (blocks > 1)), loc)
+    return run(instructions.commit(1, blocks > 1)(barrier, *([(1 << blocks) - 1] if blocks > 1 else [])), loc)

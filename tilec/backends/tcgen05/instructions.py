@@ -19,8 +19,8 @@ def _multiply(kind: str, a_in_tmem: bool, blocks: int, weight_stationary: bool, 
     sides, a_type, a_operand, a_letter = (
         ("ts", "int", "[%1]", "r") if a_in_tmem else ("ss", "unsigned long long", "%1", "l")
     )
-    name = f"tcgen05mma_{sides}_{kind}" + "_ws" * weight_stationary + "_pair" * (blocks > 1)
-    opcode = f"tcgen05.mma{'.ws' * weight_stationary}.cta_group::{blocks}.kind::{kind}"
+    name = f"tcgen05mma_{sides}_{kind}" + ("_ws" if weight_stationary else "") + ("_pair" if blocks > 1 else "")
+    opcode = f"tcgen05.mma{'.ws' if weight_stationary else ''}.cta_group::{blocks}.kind::{kind}"
     parameters = operands = inputs = ""
     if scaling:
         opcode += f".block_scale.block{scaling.block}"
@@ -36,7 +36,7 @@ def _multiply(kind: str, a_in_tmem: bool, blocks: int, weight_stationary: bool, 
 @functools.cache
 def commit(blocks: int, is_multicast: bool) -> Helper:
     """Takes the barrier, and then if it is multicast a mask of the cluster's blocks."""
-    name = "tcgen05_commit" + "_pair" * (blocks > 1) + "_to_blocks" * is_multicast
+    name = "tcgen05_commit" + ("_pair" if blocks > 1 else "") + ("_to_blocks" if is_multicast else "")
     opcode = f"tcgen05.commit.cta_group::{blocks}.mbarrier::arrive::one.shared::cluster"
     parameter, rest, inputs = (
         (", unsigned short blocks", ".multicast::cluster.b64 [%0], %1", ', "h"(blocks)')
@@ -57,6 +57,6 @@ def commit(blocks: int, is_multicast: bool) -> Helper:
 @functools.cache
 def copy_scales(blocks: int) -> Helper:
     return helper(f"""
-        DEVICE void tcgen05_copy_scales{"_pair" * (blocks > 1)}(int to, unsigned long long from) {{
+        DEVICE void tcgen05_copy_scales{"_pair" if blocks > 1 else ""}(int to, unsigned long long from) {{
           asm volatile("tcgen05.cp.cta_group::{blocks}.32x128b.warpx4 [%0], %1;" :: "r"(to), "l"(from) : "memory");
         }}""")

@@ -55,7 +55,7 @@ def _allocate(blocks: int) -> Helper:
     return helper(
         f"""
         // Run by one warp. It waits until the columns are free, and writes their address to shared memory.
-        template <int COLUMNS> DEVICE void tmem_allocate{"_pair" * (blocks > 1)}(void* address) {{
+        template <int COLUMNS> DEVICE void tmem_allocate{"_pair" if blocks > 1 else ""}(void* address) {{
           asm volatile("tcgen05.alloc.cta_group::{blocks}.sync.aligned.shared::cta.b32 [%0], %1;"
                        :: "r"(shared_address(address)), "n"(COLUMNS) : "memory");
           asm volatile("tcgen05.relinquish_alloc_permit.cta_group::{blocks}.sync.aligned;" ::: "memory");
@@ -67,7 +67,7 @@ def _allocate(blocks: int) -> Helper:
 @functools.cache
 def _deallocate(blocks: int) -> Helper:
     return helper(f"""
-        template <int COLUMNS> DEVICE void tmem_free{"_pair" * (blocks > 1)}(int address) {{
+        template <int COLUMNS> DEVICE void tmem_free{"_pair" if blocks > 1 else ""}(int address) {{
           asm volatile("tcgen05.dealloc.cta_group::{blocks}.sync.aligned.b32 %0, %1;"
                        :: "r"(address), "n"(COLUMNS) : "memory");
         }}""")
@@ -78,7 +78,7 @@ def prologue(storage: Storage, site: Site) -> Block:
     if storage.tmem_address is None:
         return ()
     kernel, slot, blocks = site.context.kernel, storage.tmem_address[0,], cta_group(site.context.kernel.body)
-    loc, in_cluster = kernel.loc, [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] * (blocks > 1)
+    loc, in_cluster = kernel.loc, [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] if blocks > 1 else []
     allocate: list[Stmt] = [run(_allocate(blocks)(pointer(slot), template=storage.tmem_allocation), loc)]
     if has_return(kernel.body):
         allocate.append(store(storage.tmem_address[1,], 0, loc))
@@ -109,7 +109,7 @@ def _free(stmt: FreeTmem, site: Site, _: Any) -> Block:
     if stmt.counter is None:
         return guarded(eq(site.warp, 0), [run(free, loc)], loc)
     is_last = _IS_LAST_WARP_OUT(pointer(stmt.counter), dtype=t.bool_, template=kernel.threads // WARP)
-    with_peer = [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] * (blocks > 1)
+    with_peer = [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] if blocks > 1 else []
     return run(FENCE_BEFORE(), loc), *guarded(is_last, (run(c, loc) for c in (*with_peer, FENCE_AFTER(), free)), loc)
 
 
@@ -140,7 +140,7 @@ def _move(stmt: TmemMove, site: Site, _: Any) -> Block:
 @functools.cache
 def _instruction(is_store: bool, shape: str, repeats: int, packs: bool, word: str) -> Helper:
     count, letter = repeats * SHAPES[shape].words, "f" if word == "float" else "r"
-    name = f"tcgen05_{'st' if is_store else 'ld'}_{shape}_x{repeats}{'_halves' * packs}_{word}"
+    name = f"tcgen05_{'st' if is_store else 'ld'}_{shape}_x{repeats}{'_halves' if packs else ''}_{word}"
     packing = (".unpack::16b" if is_store else ".pack::16b") * packs
     opcode = f"tcgen05.{'st' if is_store else 'ld'}.sync.aligned.{shape}.x{repeats}{packing}.b32"
     operands = (

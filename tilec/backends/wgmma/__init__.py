@@ -80,7 +80,7 @@ def instruction(form: WgmmaForm) -> Helper:
     count = form.columns // 2 * acc.bytes // 4
     word, letter = ("float", "+f") if acc.storage is t.float32 else ("unsigned", "+r")
     majors = [b_mn_major] if a_mn_major is None else [a_mn_major, b_mn_major]
-    tail = f", {form.scale_a}, {form.scale_b}" * a.is_float + "".join(
+    tail = (f", {form.scale_a}, {form.scale_b}" if a.is_float else "") + "".join(
         f", {major:d}" for major in majors if a.bits == 16
     )
     if a_mn_major is None:
@@ -88,8 +88,12 @@ def instruction(form: WgmmaForm) -> Helper:
         a_operand, a_inputs = library.operand_list(count, 4), library.constraints("r", "((const unsigned*)a)", 4)
     else:
         sides, parameter, a_count, a_operand, a_inputs = "ss", "unsigned long long a", 1, f"%{count}", '"l"(a)'
-    name = f"wgmma_{sides}_{shape}_{'_'.join(types)}" + "_a_mn_major" * bool(a_mn_major) + "_b_mn_major" * b_mn_major
-    name += "_minus_a" * (form.scale_a < 0) + "_minus_b" * (form.scale_b < 0)
+    name = (
+        f"wgmma_{sides}_{shape}_{'_'.join(types)}"
+        + ("_a_mn_major" if a_mn_major else "")
+        + ("_b_mn_major" if b_mn_major else "")
+    )
+    name += ("_minus_a" if form.scale_a < 0 else "") + ("_minus_b" if form.scale_b < 0 else "")
     sums = "\n".join(f'    "{line} "' for line in textwrap.wrap(library.operand_list(0, count) + ",", 110))
     outputs = "\n      ".join(textwrap.wrap(library.constraints(letter, "d", count), 110))
     return helper(

@@ -48,7 +48,7 @@ def check_budgets(body: Block, context: Context) -> Block:
         if taint.controls(stmt) or not (threads.are_whole(WARPGROUP) and context.block.are_whole(WARPGROUP)):
             raise ProgramError(
                 f"registers change hands between whole warpgroups, but this line runs on {threads}"
-                f"{' or some of them' * taint.controls(stmt)}, of {context.kernel.threads}",
+                f"{' or some of them' if taint.controls(stmt) else ''}, of {context.kernel.threads}",
                 stmt.loc,
                 f"Give the kernel a multiple of {WARPGROUP} threads, and put the line directly under `with T.ws(...)`.",
             )

@@ -65,7 +65,7 @@ class OwnWork(ForwardFlow[InFlight]):
         self._context = context
         self.oldest = max((stmt.pending for stmt in walk(body) if isinstance(stmt, WaitGroups)), default=0)
         self.before: defaultdict[Stmt, InFlight] = defaultdict(frozenset)
-        self.after_trip: defaultdict[Stmt, InFlight] = defaultdict(frozenset)  # at the end of a loop's body
+        self.after_iteration: defaultdict[Stmt, InFlight] = defaultdict(frozenset)  # at the end of a loop's body
         self.ended: set[tuple[Stmt, Stmt]] = set()  # (wait, work)
         self.left: set[tuple[Stmt, Stmt]] = set()
         self.block(body, frozenset())
@@ -92,7 +92,7 @@ class OwnWork(ForwardFlow[InFlight]):
 
     def iteration(self, loop: For | Forever, state: InFlight, inside: tuple[Stmt, ...]) -> tuple[Block, InFlight]:
         body, state = super().iteration(loop, state, inside)
-        self.after_trip[loop] |= state
+        self.after_iteration[loop] |= state
         return body, state
 
     def _waited(self, wait: WaitGroups, state: InFlight, threads: Threads) -> InFlight:

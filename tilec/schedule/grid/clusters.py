@@ -57,9 +57,9 @@ from tilec.schedule.channels import with_channel
 BLOCKS = 2
 BUSY_FLOPS_A_BYTE = 80  # a loop that computes more than this for each byte loaded does not wait for L2
 LEAST_SAVING = 0.15  # of the bytes loaded
-# A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few trips.
+# A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few iterations.
 STARVED_FLOPS_A_BYTE = 48
-FEW_TRIPS = 32
+FEW_ITERATIONS = 32
 _NOTHING_SHARED = "no load ignores one of the block's indices; give blocks that share a tile an axis of their own"
 
 
@@ -171,7 +171,7 @@ def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, c
         return "it would save few of the bytes loaded"
     if grid[axis].multiple % BLOCKS and grid[axis].lo < 16:
         return f"the grid may be odd and short along {'xyz'[axis]}, so too many blocks would be spare"
-    is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_TRIPS for loop in loops)
+    is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_ITERATIONS for loop in loops)
     if math.prod(extent.hi for extent in grid) <= context.target.sms and is_brief:
         return "a single wave of this loop would not repay a cluster's slower launch"
     return None

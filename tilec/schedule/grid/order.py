@@ -117,25 +117,27 @@ def _longest_first(producer: Block, context: Context) -> LongestFirst | None:
         if len(axes) != 1 or not is_enumerable(loop.extent, loop.extent.variables):
             continue
         ends = np.array([0, min(kernel.grid[axes[0]].hi, 64) - 1], np.int64)
-        trips = evaluate(
+        iterations = evaluate(
             loop.extent, {**dict.fromkeys(loop.extent.variables, np.int64(LIKELY_SIZE)), kernel.block[axes[0]]: ends}
         )
-        if trips[0] == trips[1]:
+        if iterations[0] == iterations[1]:
             continue
-        is_backwards = bool(trips[1] > trips[0])
-        return LongestFirst(axes[0], is_backwards, _section(loop, axes[0], is_backwards, max(trips), producer, kernel))
+        is_backwards = bool(iterations[1] > iterations[0])
+        return LongestFirst(
+            axes[0], is_backwards, _section(loop, axes[0], is_backwards, max(iterations), producer, kernel)
+        )
     return None
 
 
-def _section(loop: For, axis: int, is_backwards: bool, likely_trips: int, producer: Block, kernel: Kernel) -> Expr:
+def _section(loop: For, axis: int, is_backwards: bool, likely_iterations: int, producer: Block, kernel: Kernel) -> Expr:
     """How many of the longest tile's operands fit in L2 together."""
     room = L2_SHARE // max(sum(stmt.nbytes for stmt in walk(loop.body) if isinstance(stmt, TensorCopy)), 1)
     index = kernel.block[axis]
     longest = loop.extent.substitute({index: cast((kernel.grid[axis] - 1) * is_backwards, index.dtype)})
     if longest.variables and longest.variables.isdisjoint(var for stmt in walk(producer) for var in stmt.binds):
         return cast(op("max", op("min", as_expr(room) // op("max", longest, 1), LARGEST_SECTION), 1), int32)
-    trips = loop.extent.hi if len(loop.extent.variables) == 1 else likely_trips
-    fit = min(max(room // max(int(min(trips, likely_trips * 4)), 1), 1), LARGEST_SECTION)
+    iterations = loop.extent.hi if len(loop.extent.variables) == 1 else likely_iterations
+    fit = min(max(room // max(int(min(iterations, likely_iterations * 4)), 1), 1), LARGEST_SECTION)
     others = math.prod(extent.multiple for each, extent in enumerate(kernel.grid) if each != axis)
     even = max(n for n in range(1, fit + 1) if others % n == 0)  # which takes fewer divisions
     is_all = (

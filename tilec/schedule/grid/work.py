@@ -122,9 +122,9 @@ def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
         grid.dealing = "strided"
         grid.extents = (ceildiv(tiles.count, op("max", ceildiv(tiles.count, resident), 1)) * size, ONE, ONE)
         first, stride = grid.indices[0] // size, grid.blocks // size
-        turn = Var.counter("round", trips := ceildiv(tiles.count - first, stride))
+        turn = Var.counter("round", iterations := ceildiv(tiles.count - first, stride))
         grid.producer, grid.consumer = (
-            (For(turn, trips, tiles.bound(first + turn * stride, role), unroll_factor=1, loc=kernel.loc),)
+            (For(turn, iterations, tiles.bound(first + turn * stride, role), unroll_factor=1, loc=kernel.loc),)
             if role
             else ()
             for role in (grid.producer, grid.consumer)

@@ -28,7 +28,7 @@ class _Load:
     stmt: Parallel
     tensor: Buffer
     ready: Mappable
-    loop: For | None  # the pipelined loop around it, if the tensor is the same on every trip
+    loop: For | None  # the pipelined loop around it, if the tensor is the same on every iteration
 
 
 def map_pointer_loads(body: Block, context: Context) -> Block:
@@ -78,7 +78,7 @@ def _candidates(body: Block, context: Context) -> list[_Load]:
         elif ready.condition == FALSE:
             obstacle = "its address or a pitch is off 16 bytes"
         elif ready.condition != TRUE and loop is None:
-            obstacle = "it changes from trip to trip, and its address and pitches may be off 16 bytes"
+            obstacle = "it changes from iteration to iteration, and its address and pitches may be off 16 bytes"
         else:
             loads.append(_Load(stmt, tensor, ready, loop))
             continue

@@ -48,7 +48,9 @@ def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, conte
         plan = replace(plan, producer_threads=max(plan.producer_threads, 2 * WARP))
     if plan.consumer:
         split = f"the producer keeps {plan.producer} registers and the other threads get {plan.consumer}"
-        context.remarks.applied("registers", kernel.loc, split + f", with {blocks} blocks on each SM" * (blocks > 1))
+        context.remarks.applied(
+            "registers", kernel.loc, split + (f", with {blocks} blocks on each SM" if blocks > 1 else "")
+        )
     return plan
 
 

@@ -141,9 +141,9 @@ class _Placer:
     def _starts_afresh(self, loop: Stmt) -> bool:
         if not isinstance(loop, For) or escapes(loop.body):
             return False
-        return self._clears_on_first_trip(loop) and self._is_gemm(self._first_user(loop.body))
+        return self._clears_on_first_iteration(loop) and self._is_gemm(self._first_user(loop.body))
 
-    def _clears_on_first_trip(self, loop: For) -> bool:
+    def _clears_on_first_iteration(self, loop: For) -> bool:
         first = self._first_user(loop.body)
         if not isinstance(first, Gemm) or self.fragment in (first.a.buffer, first.b.buffer):
             return False
@@ -179,7 +179,7 @@ class _Placer:
             if isinstance(stmt, Gemm | Reduce):
                 return self.fragment not in read([stmt]) and (stmt.c if isinstance(stmt, Gemm) else stmt.dst).is_whole
             if isinstance(stmt, For) and self.context.least(stmt.extent) >= 1 and not escapes(stmt.body):
-                return self._clears_on_first_trip(stmt) or self._is_set_unread(stmt.body)
+                return self._clears_on_first_iteration(stmt) or self._is_set_unread(stmt.body)
             if isinstance(stmt, If):
                 is_tested = any(access.buffer is self.fragment for access in stmt.accesses())
                 return not is_tested and all(map(self._is_set_unread, stmt.blocks))

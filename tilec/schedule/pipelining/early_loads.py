@@ -1,7 +1,7 @@
-"""Starts a pipelined loop's small loads into registers, such as a GEMM's scales, one trip before they are used.
+"""Starts a pipelined loop's small loads into registers, such as a GEMM's scales, one iteration before they are used.
 
-Legal since the kernel does not write the tensor, the address follows from the loop's variable, and a load for a trip
-that never comes is harmless: all are held to the tensor's shape.
+Legal since the kernel does not write the tensor, the address follows from the loop's variable, and a load for an
+iteration that never comes is harmless: all are held to the tensor's shape.
 
 >>> from tests.passes import show
 >>> show("load_early", '''
@@ -53,7 +53,7 @@ def load_early(body: Block, context: Context) -> Block:
 
 
 def _loads(loop: For, user: Parallel, changed: set[Buffer | None], context: Context) -> dict[Load, Expr]:
-    """Each load that moves with the loop, and the same in terms of nothing else that a trip computes."""
+    """Each load that moves with the loop, and the same in terms of nothing else that an iteration computes."""
     if not all(isinstance(stmt, Let | Store) for stmt in user.body):
         return {}
     if any(buffer.scope != "fragment" for buffer in written([user])):
@@ -76,7 +76,7 @@ def _loads(loop: For, user: Parallel, changed: set[Buffer | None], context: Cont
 
 
 def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Context) -> tuple[Block, For]:
-    """The loads for the first trip, and the loop in which each trip starts those of the next."""
+    """The loads for the first iteration, and the loop in which each iteration starts those of the next."""
     assert user.layout is not None
     spread = [load for load, plain in loads.items() if not plain.variables.isdisjoint(user.vars)]
     needed = len(loads) + (user.layout.registers - 1) * len(spread)
@@ -89,8 +89,8 @@ def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Conte
     if all(
         x.substitute({loop.var: loop.var * 0}) == x.substitute({loop.var: loop.var * 0 + 1}) for x in loads.values()
     ):
-        doubt = f"trips in a row read the same elements of {names}, which are then in the cache"
-    if not context.decide("early_loads", user.loc, f"the loads of {names} start a trip early", obstacle, doubt):
+        doubt = f"iterations in a row read the same elements of {names}, which are then in the cache"
+    if not context.decide("early_loads", user.loc, f"the loads of {names} start an iteration early", obstacle, doubt):
         return (), loop
     held: dict[Expr, Load] = {}
     for load in loads:
@@ -101,8 +101,8 @@ def _moved(loop: For, user: Parallel, loads: Mapping[Load, Expr], context: Conte
         else:
             held[load] = Buffer.new(name, (), load.dtype, "local", user.loc)[()]
 
-    def fetch(trip: Expr) -> Block:
-        stores = {x: store(held[x], plain.substitute({loop.var: trip}), user.loc) for x, plain in loads.items()}
+    def fetch(iteration: Expr) -> Block:
+        stores = {x: store(held[x], plain.substitute({loop.var: iteration}), user.loc) for x, plain in loads.items()}
         together = tuple(stores.pop(load) for load in spread)
         return *([replace(user, body=together)] if together else []), *stores.values()
 

@@ -29,7 +29,7 @@ def broken_dependence(graph: Graph, stages: Stages) -> str | None:
     for edge in graph.edges:
         source, sink = edge.source.loc.line, edge.sink.loc.line
         if stages[edge.source] > stages[edge.sink] + edge.distance:
-            return f"line {sink} must follow line {source} within a trip"
+            return f"line {sink} must follow line {source} within an iteration"
         if isinstance(edge.value, Var) and stages[edge.source] != stages[edge.sink]:
             return f"line {sink} needs a value that line {source} binds"
     return None

@@ -1,8 +1,8 @@
-"""Lets a loop's tensor-core work run on into the next trip.
+"""Software-pipelines a loop's GEMMs, so that tensor-core work runs on into the next iteration.
 
-Rotation moves the last GEMM, with all that touches its accumulator, beside the rest of the next trip. It is legal if
-those statements can be moved to the end of their own trip: the rotated loop then has the serial order, which is
-list-scheduled under its dependences. Where the loop holds only GEMMs, it is enough to free each stage a trip late.
+The last GEMM, with all that touches its accumulator, gets stage 1, and so runs beside the rest of the next iteration.
+The option `rotate` decides this. It is legal if the dependence graph allows those stages. The steady state is then
+list-scheduled. Where the loop holds only GEMMs, it is enough to free each tile an iteration late (`defer_release`).
 
 >>> from tests.passes import show
 >>> show("rotate_loops", '''
@@ -94,7 +94,7 @@ def _release_late(loop: For, context: Context) -> Block:
     releases = [s for s in loop.body if isinstance(s, ChannelOp) and s.kind == "release"]
     channels = [s.channel for s in walk(loop.body) if isinstance(s, ChannelOp) and s.kind == "release"]
     late = {s.channel: s for s in releases if s.channel.stages > 1 and channels.count(s.channel) == 1}
-    benefit = "one K step stays in flight: each stage is freed a trip late"
+    benefit = "one K step stays in flight: each stage is freed an iteration late"
     if not context.decide("defer_release", loop.loc, benefit, None if late else "that needs two stages or more"):
         return (loop,)
     body: list[Stmt] = []
@@ -110,7 +110,7 @@ def _rotate(loop: For, gemms: list[Gemm], context: Context) -> Block:
     needed = fragment_registers(loop.body, context) + ROTATION_MARGIN
     budget = consumer_registers(context.kernel.threads)
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
-    benefit = f"the GEMM of line {gemms[-1].loc.line} runs under the next trip"
+    benefit = f"the GEMM of line {gemms[-1].loc.line} runs under the next iteration"
     if not context.decide("rotate", loop.loc, benefit, _obstacle(loop, stages, context), doubt):
         return (loop,)
     return expand(loop, stages, lambda steady: _list_scheduled(dependence_graph(steady, context)))
@@ -136,11 +136,13 @@ def _obstacle(loop: For, stages: Stages, context: Context) -> str | None:
     if not any(isinstance(stmt, Gemm) and stages[stmt] == 0 for stmt in loop.body):
         return "no other GEMM is left to run beside the last one"
     if copy := first_prefetched(loop.body):
-        return f"the cp.async of line {copy.loc.line} needs a barrier in each trip; a box that TMA can load would not"
+        return (
+            f"the cp.async of line {copy.loc.line} needs a barrier in each iteration; a box that TMA can load would not"
+        )
     if store := next((stmt for stmt in walk(loop.body) if isinstance(stmt, WarpStore)), None):
-        return f"the warp stores of line {store.loc.line} wait within each trip; warp_stores=False would not"
+        return f"the warp stores of line {store.loc.line} wait within each iteration; warp_stores=False would not"
     if wait := next((stmt for stmt in walk(loop.body) if isinstance(stmt, Wait | Barrier)), None):
-        return f"line {wait.loc.line} needs a barrier or a wait in each trip"
+        return f"line {wait.loc.line} needs a barrier or a wait in each iteration"
     return broken_dependence(dependence_graph(loop.body, context), stages)
 
 

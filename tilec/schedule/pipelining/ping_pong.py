@@ -6,14 +6,14 @@
 ...     T.gemm(a, b, s, clear_accum=True)
 ...     T.copy(s, p)
 ... ''', threads=256, rows=128, take_turns=True, hold_operands=False)
-+ Turn('start')
++ PingPongBarrier('start')
   for k in range(8):
-+   Turn('take')
++   PingPongBarrier('take')
     wgmma s = a @ b
-+   Turn('pass')
++   PingPongBarrier('pass')
     wait for gemm, leaving 0
     parallel p[i, j] = float16(s[i, j])
-+ Turn('end')
++ PingPongBarrier('end')
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tilec.analysis.slicing import escapes
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE
-from tilec.ir.scheduled import Turn, Wait
+from tilec.ir.scheduled import PingPongBarrier, Wait
 from tilec.ir.stmt import Barrier, Block, For, Gemm, Stmt, replace_statements, walk
 
 FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
@@ -54,12 +54,20 @@ def take_turns(body: Block, context: Context) -> Block:
         if context.decide("take_turns", loop.loc, "the warpgroups take turns to issue their GEMMs", obstacle, doubt):
             steps = list(loop.body)
             for first, end in reversed(turns):
-                steps[first:end] = Turn("take", loc=loop.loc), *steps[first:end], Turn("pass", loc=loop.loc)
+                steps[first:end] = (
+                    PingPongBarrier("take", loc=loop.loc),
+                    *steps[first:end],
+                    PingPongBarrier("pass", loc=loop.loc),
+                )
             changed[loop] = [replace(loop, body=tuple(steps))]
     loc = context.kernel.loc
-    return (Turn("start", loc=loc), *replace_statements(body, changed), Turn("end", loc=loc)) if changed else body
+    return (
+        (PingPongBarrier("start", loc=loc), *replace_statements(body, changed), PingPongBarrier("end", loc=loc))
+        if changed
+        else body
+    )
 
 
 def _is_promoted(loop: For, issues: list[int]) -> bool:
-    """Whether each GEMM starts afresh, so that the threads must take over its result within the trip."""
+    """Whether each GEMM starts afresh, so that the threads must take over its result within the iteration."""
     return all(isinstance(gemm := loop.body[at], Gemm) and gemm.clear == TRUE for at in issues)

@@ -1,7 +1,7 @@
-"""Starts a loop's tile loads some trips early, by cp.async, in the threads that will read them.
+"""Starts a loop's tile loads some iterations early, by cp.async, in the threads that will read them.
 
-A load may start early if its tile carries nothing between trips, and nothing that it reads, or that decides its address
-or whether it runs, changes in the loop: by a store, or at an acquire.
+A load may start early if its tile carries nothing between iterations, and nothing that it reads, or that decides its
+address or whether it runs, changes in the loop: by a store, or at an acquire.
 
 >>> from tests.passes import show
 >>> show("prefetch_loads", '''
@@ -38,7 +38,7 @@ from tilec.analysis.effects import Effects
 from tilec.analysis.moves import tile_load
 from tilec.analysis.slicing import backward_slice, escapes
 from tilec.analysis.uniformity import Taint
-from tilec.analysis.versions import Session, find_sessions
+from tilec.analysis.versions import Version, find_versions
 from tilec.errors import Loc
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.context import Context
@@ -67,9 +67,9 @@ def prefetch_loads(body: Block, context: Context) -> Block:
     done: set[Var] = set()
     while loop := next((s for s in walk(body) if isinstance(s, For) and s.stages > 1 and s.var not in done), None):
         done.add(loop.var)
-        if sessions := _early_sessions(loop, body, context):
+        if versions := _early_versions(loop, body, context):
             edits = Edits()
-            edits.replaced[loop] = _pipelined(loop, sessions, context)
+            edits.replaced[loop] = _pipelined(loop, versions, context)
             body = edits.apply(body)
     return body
 
@@ -94,36 +94,36 @@ def first_prefetched(body: Block) -> Parallel | None:
     return next((stmt for stmt in inside if isinstance(stmt, Parallel)), None)
 
 
-def _early_sessions(loop: For, body: Block, context: Context) -> list[Session]:
+def _early_versions(loop: For, body: Block, context: Context) -> list[Version]:
     own = [stmt for stmt, parents in walk_paths(loop.body) if not any(isinstance(p, For) and p.stages for p in parents)]
     loads = {stmt: move for stmt in own if (move := tile_load(stmt))}
     taint = Taint(loop.body, [], Effects(loop.body, context).may_change)
-    early: list[Session] = []
+    early: list[Version] = []
     for tile in dict.fromkeys(move.dst.buffer.root for move in loads.values()):
-        sessions = find_sessions(tile, body)
-        if isinstance(sessions, str):
+        versions = find_versions(tile, body)
+        if isinstance(versions, str):
             where = next(stmt.loc for stmt, move in loads.items() if move.dst.buffer.root is tile)
-            context.remarks.declined("prefetch", where, sessions)
+            context.remarks.declined("prefetch", where, versions)
             continue
-        for session in (session for session in sessions if session.loop is loop and session.fills[0] in loads):
-            if obstacle := _obstacle(session, loop, taint, context):
-                context.remarks.declined("prefetch", session.fills[0].loc, obstacle)
+        for version in (version for version in versions if version.loop is loop and version.fills[0] in loads):
+            if obstacle := _obstacle(version, loop, taint, context):
+                context.remarks.declined("prefetch", version.fills[0].loc, obstacle)
             else:
-                early.append(session)
+                early.append(version)
                 context.remarks.applied(
-                    "prefetch", session.fills[0].loc, f"starts {loop.stages - 1} trips early, by cp.async"
+                    "prefetch", version.fills[0].loc, f"starts {loop.stages - 1} iterations early, by cp.async"
                 )
     return early
 
 
-def _obstacle(session: Session, loop: For, taint: Taint, context: Context) -> str | None:
+def _obstacle(version: Version, loop: For, taint: Taint, context: Context) -> str | None:
     if not context.options.insert_barriers:
         return "the compiler may not insert the barriers that this needs"
     if escapes(loop.body):
         return "the loop has a break, continue or return"
-    if not all(isinstance(parent, If) for parent in session.parents[session.parents.index(loop) + 1 :]):
+    if not all(isinstance(parent, If) for parent in version.parents[version.parents.index(loop) + 1 :]):
         return "it lies in an inner loop, or belongs to a part of the threads"
-    for fill in session.fills:
+    for fill in version.fills:
         if obstacle := cp_async_obstacle(fill, context):
             return obstacle
         if taint.controls(fill) or any(taint.in_operands(stmt) for stmt in walk([fill])):
@@ -133,28 +133,28 @@ def _obstacle(session: Session, loop: For, taint: Taint, context: Context) -> st
     return None
 
 
-def _pipelined(loop: For, sessions: list[Session], context: Context) -> list[Stmt]:
+def _pipelined(loop: For, versions: list[Version], context: Context) -> list[Stmt]:
     stages, loc = loop.stages, loop.loc
     loads, rest = Edits(), Edits()
     rings = []
-    for session in sessions:
-        tile = session.tile
+    for version in versions:
+        tile = version.tile
         rings.append(ring := Buffer.new(tile.name, (stages, *tile.extents), tile.dtype, "shared", tile.loc))
         context.tiles[ring] = context.tiles[tile].staged(stages)
-        for fill in session.fills:
+        for fill in version.fills:
             loads.replaced[fill], rest.replaced[fill] = [replace(fill, asynchronous=True)], []
             loads.rename(fill, tile, ring, (loop.var % stages,))
-        for user in session.users:
+        for user in version.users:
             rest.rename(user, tile, ring, (loop.var % stages,))
     marked = loads.apply(loop.body)
     early = backward_slice(
         marked, lambda s: isinstance(s, Parallel) and s.asynchronous and not set(rings).isdisjoint(written([s]))
     )
 
-    def start(trip: Expr, lag: int = 0) -> list[Stmt]:
+    def start(iteration: Expr, lag: int = 0) -> list[Stmt]:
         ahead = Var.like(f"{loop.var.name}_ahead", loop.var)
-        copies = (Let(ahead, cast(trip, ahead.dtype), loc=loc), *substitute(early, {loop.var: ahead}))
-        return [Prefetch(guarded(lt(trip, loop.extent), copies, loc), loc=loc, lag=lag), Commit(loc=loc)]
+        copies = (Let(ahead, cast(iteration, ahead.dtype), loc=loc), *substitute(early, {loop.var: ahead}))
+        return [Prefetch(guarded(lt(iteration, loop.extent), copies, loc), loc=loc, lag=lag), Commit(loc=loc)]
 
     warm_up = Var.counter("warm_up", stages - 1)
     return [
@@ -172,5 +172,5 @@ def _pipelined(loop: For, sessions: list[Session], context: Context) -> list[Stm
 
 
 def _landed(rings: list[Buffer], pending: int, loc: Loc) -> list[Stmt]:
-    """After this barrier one stage is full, and the stage that the last trip read is free."""
+    """After this barrier one stage is full, and the stage that the last iteration read is free."""
     return [Wait("cp_async", pending, tuple(Access(ring, "write") for ring in rings), loc=loc), Barrier(loc=loc)]

@@ -24,7 +24,7 @@ def drops_result_of(stmt: Stmt, running: Stmt) -> bool:
 
 
 def pins_before(loop: Stmt, running_before: Iterable[Stmt], running_after: Iterable[Stmt]) -> list[Stmt]:
-    """Pins the accumulators that a loop leaves in flight, if it may have no trips.
+    """Pins the accumulators that a loop leaves in flight, if it may have no iterations.
 
     nvcc would set such an accumulator anew on the path around the loop, and ptxas would then serialise the wgmmas.
     """

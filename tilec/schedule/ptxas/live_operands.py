@@ -1,7 +1,7 @@
 """Works around a fault of ptxas 13.0 (13.5 is free of it) with a wgmma's left operand in registers.
 
-If a loop never changes such an operand, ptxas may take it for dead after the trip's wait, and give its registers to
-other values. A use after the loop keeps it.
+If a loop never changes such an operand, ptxas may take it for dead after the iteration's wait, and give its registers
+to other values. A use after the loop keeps it.
 
 >>> from tests.passes import show
 >>> show("keep_operands_alive", '''

@@ -2,8 +2,8 @@
 
 - A wgmma ends before another clears its accumulator. Otherwise ptxas takes the result for dead, and gives its registers
   to other values while it runs.
-- A wgmma ends in its own trip if the next gives its left operand's registers new values, which nvcc may set above a
-  wait in that trip.
+- A wgmma ends in its own iteration if the next gives its left operand's registers new values, which nvcc may set above
+  a wait in that iteration.
 
 Both were seen with CUDA 13.0, and the first with 13.5 too. An extra wait is always legal: it only makes the
 program's own waits end sooner.
@@ -34,7 +34,7 @@ def guard_own_wgmmas(body: Block, context: Context) -> Block:
         return body
     while True:  # one wait may make the next needless
         flow = OwnWork(body, context)
-        edits = _wait_before_a_clear(body, flow, context) or _wait_at_the_end_of_a_trip(body, flow, context)
+        edits = _wait_before_a_clear(body, flow, context) or _wait_at_the_end_of_an_iteration(body, flow, context)
         if edits is None:
             return body
         body = edits.apply(body)
@@ -53,7 +53,7 @@ def _wait_before_a_clear(body: Block, flow: OwnWork, context: Context) -> Edits 
             continue  # the compilers cannot tell that it clears
         start = next((loop for loop in loops if _starts_afresh(loop, wgmma)), wgmma)
         running = [work for work in flow.before[start] if _share_registers(work.stmt, wgmma)]
-        if start is wgmma:  # its own earlier trips within one group wrote other registers
+        if start is wgmma:  # its own earlier iterations within one group wrote other registers
             running = [work for work in running if work.stmt is not wgmma or work.age != UNCOMMITTED]
         if running:
             reason = f"a wait ends the last wgmma into `{wgmma.c.buffer.name}`, or ptxas might reuse its registers"
@@ -64,18 +64,20 @@ def _wait_before_a_clear(body: Block, flow: OwnWork, context: Context) -> Edits 
     return None
 
 
-def _wait_at_the_end_of_a_trip(body: Block, flow: OwnWork, context: Context) -> Edits | None:
+def _wait_at_the_end_of_an_iteration(body: Block, flow: OwnWork, context: Context) -> Edits | None:
     for loop in walk(body):
         if not isinstance(loop, LOOPS):
             continue
         own, changed = set(walk([loop])), written([loop])
         running = [
             work
-            for work in flow.after_trip[loop]
+            for work in flow.after_iteration[loop]
             if work.stmt in own and work.age != UNCOMMITTED and _register_operand(work.stmt) in changed
         ]
         if running:
-            reason = "a wgmma ends within its trip, or nvcc might set its operand's registers for the next too early"
+            reason = (
+                "a wgmma ends within its iteration, or nvcc might set its operand's registers for the next too early"
+            )
             context.remarks.applied("wgmma wait", loop.loc, reason)
             edits = Edits()
             edits.after[loop.body[-1]] += _ending(running, loop)
@@ -88,7 +90,7 @@ def _clears(wgmma: Wgmma) -> Expr:
 
 
 def _starts_afresh(loop: For, wgmma: Wgmma) -> bool:
-    """Whether the wait belongs before this loop: it decides on which trips to clear, or only issues one group."""
+    """Whether the wait belongs before this loop: it decides on which iterations to clear, or only issues one group."""
     ends_groups = any(isinstance(s, CommitGroup | WaitGroups | Gemm) for s in walk(loop.body))
     return loop.var in _clears(wgmma).variables or not ends_groups
 
@@ -114,7 +116,7 @@ def _share_registers(stmt: Stmt, wgmma: Wgmma) -> bool:
 
 
 def _accumulator_registers(wgmma: Wgmma) -> set[int] | None:
-    """Those that it may write on any trip. None stands for all."""
+    """Those that it may write on any iteration. None stands for all."""
     if isinstance(wgmma, Gemm):
         return None
     counters = list(wgmma.c_first.variables)

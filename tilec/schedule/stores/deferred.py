@@ -1,4 +1,4 @@
-"""In a persistent block, writes a tile's result during the next tile's loop, one piece on each trip.
+"""In a persistent block, writes a tile's result during the next tile's loop, one piece on each iteration.
 
 Legal since nothing else touches the tensor, no release follows, and the pieces read only their packed fragment and
 their bounds.

@@ -34,7 +34,7 @@ from typing import NamedTuple
 
 from tilec.analysis.effects import Effects, releases_after
 from tilec.analysis.moves import move_of, only_store
-from tilec.analysis.versions import find_sessions
+from tilec.analysis.versions import find_versions
 from tilec.dtypes import int32, uint32
 from tilec.hardware import tma
 from tilec.hardware.mma import ATOMS, MMA_N
@@ -155,12 +155,12 @@ def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
     move = move_of(sink.body)
     if move is None or move.src.buffer.scope != "shared" or move.src.args != sink.vars:
         return None
-    sessions = find_sessions(move.src.buffer.root, body)
-    session = None if isinstance(sessions, str) else next((s for s in sessions if s.users == [sink]), None)
-    if session is None or len(session.fills) != 1 or not session.filled.all():
+    versions = find_versions(move.src.buffer.root, body)
+    version = None if isinstance(versions, str) else next((s for s in versions if s.users == [sink]), None)
+    if version is None or len(version.fills) != 1 or not version.filled.all():
         return None
-    (fill,) = session.fills
-    between = session.block[session.block.index(fill) + 1 : session.block.index(sink)]
+    (fill,) = version.fills
+    between = version.block[version.block.index(fill) + 1 : version.block.index(sink)]
     stmt = only_store(fill.body)
     is_plain = stmt is not None and stmt.place.args == fill.vars and fill.shape == sink.shape
     return fill if is_plain and all(isinstance(other, Let) for other in between) else None
@@ -241,15 +241,20 @@ def _stored_by_warps(
 
     def batch(corners: list[tuple[int, int]]) -> Stmt:
         loops, copies = zip(*(piece(*corner, turn ^ 1 if n else turn) for n, corner in enumerate(corners)), strict=True)
-        # In the program's own loop a later trip may store to the same place, and must land later.
-        follows_a_trip = result.in_loop and corners[0] == (0, 0) and not adds
+        # In the program's own loop a later iteration may store to the same place, and must land later.
+        follows_an_iteration = result.in_loop and corners[0] == (0, 0) and not adds
         # Only boxes on a grid of their own size are sure to give each place to the same warp again.
         is_on_grid = all(
             box.tensor.start[dim].multiple % n == 0 for (dim, _), n in zip(box.pairs, source.shape, strict=True)
         )
         steps = (
-            Wait("tma_store", 0 if follows_a_trip else buffers - len(corners), reads_only=not follows_a_trip, loc=loc),
-            Barrier(loc=loc) if follows_a_trip and not is_on_grid else replace(sync_warp),
+            Wait(
+                "tma_store",
+                0 if follows_an_iteration else buffers - len(corners),
+                reads_only=not follows_an_iteration,
+                loc=loc,
+            ),
+            Barrier(loc=loc) if follows_an_iteration and not is_on_grid else replace(sync_warp),
             *loops,
             ProxyFence(loc=loc),
             replace(sync_warp),
@@ -260,7 +265,7 @@ def _stored_by_warps(
 
     lefts = [min(left, share - width) for left in range(0, share, width)]  # the last may overlap its neighbour
     places = [(top, left) for top in tops for left in lefts]
-    # In a loop, pieces that all fit the buffers share one fence: the last trip's have long been read.
+    # In a loop, pieces that all fit the buffers share one fence: the last iteration's have long been read.
     batches = [places] if adds and result.in_loop and len(places) <= buffers else [[place] for place in places]
     edits = Edits()
     edits.replaced[source] = []

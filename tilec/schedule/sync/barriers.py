@@ -59,10 +59,10 @@ from tilec.ir.stmt import (
 from tilec.ir.tmem import ByIssuer
 from tilec.schedule.memory.shared import Storage
 from tilec.schedule.sync.convergence import converged
-from tilec.schedule.sync.hazards import Hazards, Touch, touches_of
+from tilec.schedule.sync.hazards import Hazards, SharedAccess, shared_accesses
 
 # For each access that some thread may not have seen yet, the ranges of threads that have met since.
-Pending = dict[Touch, frozenset[Threads]]
+Pending = dict[SharedAccess, frozenset[Threads]]
 FENCED = Threads(0, 0)  # stands among those ranges once the access has passed a proxy fence
 MOST_PENDING = 256  # beyond this a barrier starts afresh, since each access is compared with all that are pending
 
@@ -95,12 +95,12 @@ class _Placer(ForwardFlow[Pending]):
         self.fenced_waits = _fenced_waits(body, self.engine_tiles)
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.
         self.rewrites: dict[Stmt, Block] = {}
-        self._touches: dict[tuple[Stmt, bool], list[Touch]] = {}
+        self._touches: dict[tuple[Stmt, bool], list[SharedAccess]] = {}
 
-    def touches(self, stmt: Stmt, parents: tuple[Stmt, ...], whole: bool = True) -> list[Touch]:
+    def touches(self, stmt: Stmt, parents: tuple[Stmt, ...], whole: bool = True) -> list[SharedAccess]:
         if (stmt, whole) not in self._touches:
             threads = self.context.threads_of(parents)
-            self._touches[stmt, whole] = touches_of(stmt, parents, threads, self.context, whole)
+            self._touches[stmt, whole] = shared_accesses(stmt, parents, threads, self.context, whole)
         return self._touches[stmt, whole]
 
     def join(self, a: Pending, b: Pending) -> Pending:
@@ -165,12 +165,12 @@ class _Placer(ForwardFlow[Pending]):
         return self._conflict(acquires, self.touches(stmt, parents)) is not None
 
     def _after_reads(
-        self, reads: list[Touch], state: Pending, threads: Threads, loc: Loc, result: list[Stmt]
+        self, reads: list[SharedAccess], state: Pending, threads: Threads, loc: Loc, result: list[Stmt]
     ) -> Pending:
         """Even a statement that synchronises reads its operands first."""
         return self._ordered(state, reads, [], threads, loc, result) | dict.fromkeys(reads, frozenset())
 
-    def _lookups(self, stmt: SelfOrdered, parents: tuple[Stmt, ...]) -> list[Touch]:
+    def _lookups(self, stmt: SelfOrdered, parents: tuple[Stmt, ...]) -> list[SharedAccess]:
         """A prefetch or a warp's store orders only the tiles that it fills, and not those that hold its addresses."""
         tables = {buffer for buffer in read([stmt]) - written([stmt]) if buffer.scope == "shared"}
         if isinstance(stmt, ByIssuer) or not tables:
@@ -187,7 +187,13 @@ class _Placer(ForwardFlow[Pending]):
         return self._barrier(Barrier(loc=rest[0].loc), state, threads, result)
 
     def _ordered(
-        self, state: Pending, ahead: list[Touch], inside: list[Threads], threads: Threads, loc: Loc, result: list[Stmt]
+        self,
+        state: Pending,
+        ahead: list[SharedAccess],
+        inside: list[Threads],
+        threads: Threads,
+        loc: Loc,
+        result: list[Stmt],
     ) -> Pending:
         """Among the program's own roles, a barrier takes in no more threads than it must."""
         while pair := self._conflict(state, ahead, inside):
@@ -201,8 +207,8 @@ class _Placer(ForwardFlow[Pending]):
         return state
 
     def _conflict(
-        self, state: Pending, touches: list[Touch], inside: Sequence[Threads] = ()
-    ) -> tuple[Touch, Touch] | None:
+        self, state: Pending, touches: list[SharedAccess], inside: Sequence[Threads] = ()
+    ) -> tuple[SharedAccess, SharedAccess] | None:
         """A conflict that lies within one of the ranges `inside` is settled there, without the other threads."""
         for old, met in state.items():
             buffer = old.access.buffer.root
@@ -226,18 +232,23 @@ class _Placer(ForwardFlow[Pending]):
             return state
         return {} if threads == self.context.block else {touch: met | {threads} for touch, met in state.items()}
 
-    def _is_unseen_store(self, touch: Touch) -> bool:
+    def _is_unseen_store(self, touch: SharedAccess) -> bool:
         access = touch.access
         is_threads_store = access.mode != "read" and not access.async_proxy and not touch.by_hand
         return is_threads_store and access.buffer.scope == "shared" and access.buffer.root in self.engine_tiles
 
-    def _may_be_overtaken(self, touch: Touch) -> bool:
+    def _may_be_overtaken(self, touch: SharedAccess) -> bool:
         """An arrival may pass its warp's loads too, and TMA then overwrite what they have yet to read."""
         is_threads_load = not touch.access.async_proxy and touch.access.buffer.root in self.loaded_by_hand
         return self._is_unseen_store(touch) or (is_threads_load and touch.access.buffer.scope == "shared")
 
     def _fence(
-        self, state: Pending, threads: Threads | None, loc: Loc, result: list[Stmt], needs_it: Callable[[Touch], bool]
+        self,
+        state: Pending,
+        threads: Threads | None,
+        loc: Loc,
+        result: list[Stmt],
+        needs_it: Callable[[SharedAccess], bool],
     ) -> Pending:
         """With no `threads`, it is not known which of them run the fence."""
         stores = [touch for touch, met in state.items() if FENCED not in met and needs_it(touch)]
@@ -248,7 +259,7 @@ class _Placer(ForwardFlow[Pending]):
             touch: state[touch] | {FENCED} for touch in stores if threads and threads.contains(touch.threads)
         }
 
-    def _with_own_fences(self, leaf: Stmt, touches: list[Touch]) -> Block:
+    def _with_own_fences(self, leaf: Stmt, touches: list[SharedAccess]) -> Block:
         """The fences inside a statement that the dataflow does not enter, and those that a reader must run."""
         stores = bool(self.between_roles) and any(map(self._may_be_overtaken, touches))
         if not stores and self.fenced_waits.isdisjoint(walk([leaf])):
@@ -260,7 +271,7 @@ class _Placer(ForwardFlow[Pending]):
 
         return transform([leaf], rule)
 
-    def _check_inside(self, stmt: Stmt, touches: list[Touch], parents: tuple[Stmt, ...]) -> None:
+    def _check_inside(self, stmt: Stmt, touches: list[SharedAccess], parents: tuple[Stmt, ...]) -> None:
         """Finds the hazards within one store, or within a branch or loop on which the threads disagree."""
         if isinstance(stmt, Store):
             reads = {touch: frozenset[Threads]() for touch in touches if touch.access.mode == "read"}
@@ -282,14 +293,14 @@ class _Placer(ForwardFlow[Pending]):
                 raise ProgramError(cause, stmt.loc, "Give all threads the same trip count, and test inside the loop.")
             self.context.remarks.suspect("barrier", stmt.loc, f"{cause}, which may touch the same memory")
 
-    def _inner_conflict(self, stmt: Stmt, parents: tuple[Stmt, ...]) -> tuple[Touch, Touch] | None:
-        """Accesses by different statements, or by one on different trips; the user's barriers there are trusted."""
+    def _inner_conflict(self, stmt: Stmt, parents: tuple[Stmt, ...]) -> tuple[SharedAccess, SharedAccess] | None:
+        """Accesses by different statements, or by one in two iterations. The user's barriers there are trusted."""
         if any(isinstance(inner, Barrier) for inner in walk([stmt])):
             return None
         touches = self.touches(stmt, parents)
         repeats = any(isinstance(inner, LOOPS) for inner in walk([stmt]))
         for position, new in enumerate(touches):
-            # Two trips of one scatter have no order between threads to keep.
+            # Two iterations of one scatter have no order between threads to keep.
             earlier = [old for old in (touches if repeats else touches[:position]) if old is not new]
             if pair := self._conflict(dict.fromkeys(earlier, frozenset()), [new]):
                 return pair

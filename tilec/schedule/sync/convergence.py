@@ -10,7 +10,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import TRUE, Expr, Var, all_of, as_expr, lt, negate
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, Stmt, guarded, store, walk
 
-MOST_TRIPS = 4096  # of a loop that every thread runs in full
+MOST_ITERATIONS = 4096  # of a loop that every thread runs in full
 
 
 def converged(stmt: Stmt, taint: Taint) -> Block | None:
@@ -21,7 +21,7 @@ def converged(stmt: Stmt, taint: Taint) -> Block | None:
             return None
         if (
             isinstance(inner, For)
-            and inner.extent.hi > MOST_TRIPS
+            and inner.extent.hi > MOST_ITERATIONS
             and (taint.steers(inner) or inner.extent.variables & bound)
         ):
             return None
@@ -39,7 +39,7 @@ def _predicated(block: Block, active: Expr) -> Block:
                 taken = var
             result += _predicated(stmt.then, taken) + _predicated(stmt.otherwise, all_of([active, negate(taken)]))
         elif isinstance(stmt, For):
-            extent = stmt.extent if stmt.extent.hi > MOST_TRIPS else as_expr(int(stmt.extent.hi))
+            extent = stmt.extent if stmt.extent.hi > MOST_ITERATIONS else as_expr(int(stmt.extent.hi))
             body = _predicated(stmt.body, all_of([active, lt(stmt.var, stmt.extent)]))
             result.append(replace(stmt, extent=extent, body=body, kind="serial"))
         else:

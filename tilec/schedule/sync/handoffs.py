@@ -81,16 +81,16 @@ def _with_stages_freed_by_commits(body: Block, gemms: list[Gemm], storage: Stora
         if not isinstance(stmt, ChannelOp) or operands.keys().isdisjoint(stmt.channel.tiles):
             return (stmt,)
         is_shared = not is_added or any(storage.overlap(a, b) for a in stmt.channel.tiles for b in by_threads)
-        issuers = [replace(stmt, kind="retire")] if stmt.kind == "release" else [replace(stmt)] * is_added
-        return (stmt,) * is_shared + (ByIssuer(tuple(issuers), loc=stmt.loc),) * bool(issuers)
+        issuers = [replace(stmt, kind="retire")] if stmt.kind == "release" else ([replace(stmt)] if is_added else [])
+        return ((stmt,) if is_shared else ()) + ((ByIssuer(tuple(issuers), loc=stmt.loc),) if issuers else ())
 
     return transform(body, rule)
 
 
 def _with_turns(body: Block, accumulator: Buffer, storage: Storage, context: Context) -> Block:
-    def placed(stages: int) -> tuple[Block, _Turns]:
-        channel = replace(empty_channel(accumulator.name, stages, accumulator.loc), holds_sums=True)
-        turns = _Turns(channel, gemms, effects, storage, context)
+    def placed(stages: int) -> tuple[Block, _Handoffs]:
+        channel = replace(empty_channel(accumulator.name, stages, accumulator.loc), is_accumulator=True)
+        turns = _Handoffs(channel, gemms, effects, storage, context)
         block, holder = turns.block(body, ISSUER, ISSUER)
         return (*block, *turns.passed(holder, ISSUER, context.kernel.loc)), turns
 
@@ -118,7 +118,7 @@ def _with_turns(body: Block, accumulator: Buffer, storage: Storage, context: Con
 
 
 @dataclass
-class _Turns:
+class _Handoffs:
     """`holder` is the side whose turn is next: the other has signalled, and this one has yet to wait."""
 
     channel: Channel
@@ -143,11 +143,11 @@ class _Turns:
             return tuple(ChannelOp(kind, self.channel, loc=loc) for kind in kinds)
 
         if side == ISSUER:
-            moves_on: list[Step] = ["advance"] * ("issuer_warp" in self.context.taken)
+            moves_on: list[Step] = ["advance"] if "issuer_warp" in self.context.taken else []
             claim, finish = steps(first, "claim"), steps(last, "finish", *moves_on)
             return ByIssuer(claim, loc=first), *statements, ByIssuer(finish, loc=last)
         stores = (a for s in walk(statements) if self.clashes(s) for a in s.accesses() if a.mode != "read")
-        fence = [ProxyFence(loc=last)] * any(access.buffer.scope == "shared" for access in stores)
+        fence = [ProxyFence(loc=last)] if any(access.buffer.scope == "shared" for access in stores) else []
         return *steps(first, "wait"), *statements, *fence, *steps(last, "advance", "release")
 
     def passed(self, holder: bool, wanted: bool, loc: Loc) -> Block:

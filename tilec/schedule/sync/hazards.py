@@ -37,7 +37,7 @@ def may_clash(a: Access, b: Access, storage: Storage, context: Context) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Touch:
+class SharedAccess:
     """An access to memory that threads share, in terms of the thread's number and of the counters it runs through."""
 
     access: Access
@@ -51,11 +51,13 @@ class Touch:
     releases: bool = False
 
 
-def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: Context, whole: bool) -> list[Touch]:
+def shared_accesses(
+    stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: Context, whole: bool
+) -> list[SharedAccess]:
     """The touches of a statement; unless `whole`, without those of the statements inside it."""
     touches = []
     # Tensor memory that the compiler has added changes hands through channels.
-    scopes = ("shared", "global", *["tmem"] * (bool(context.tmem) and uses_tensor_memory(context.kernel.body)))
+    scopes = ("shared", "global", *(["tmem"] if bool(context.tmem) and uses_tensor_memory(context.kernel.body) else []))
     for access, owner, inner, conditions in guarded_accesses((stmt if whole else stmt.map_blocks(lambda _: ()),)):
         if access.buffer.scope not in scopes or access.buffer in context.kernel.mbarriers:
             continue
@@ -76,7 +78,7 @@ def touches_of(stmt: Stmt, parents: Sequence[Stmt], threads: Threads, context: C
             access = replace(access, indices=tuple(index.substitute(values) for index in access.indices))
             counters = {register: loop.layout.registers, **counters}
         by_hand = is_left_running(owner) or any(parent.by_hand for parent in inner)
-        touch = Touch(access, running, counters, tuple(conditions), owner.loc, by_hand)
+        touch = SharedAccess(access, running, counters, tuple(conditions), owner.loc, by_hand)
         if loop is not None or _is_tile_op(owner):
             touch = replace(touch, by_tile_op=True)
         if isinstance(owner, Atomic | Extern) and (access.mode == "atomic" or access.indices is None):
@@ -106,9 +108,9 @@ class Hazards:
             for stmt, parents in walk_paths(body)
             if isinstance(stmt, Atomic) and stmt.result and any(map(may_wait, parents))
         }
-        self._known: dict[tuple[Touch, Touch], bool] = {}
+        self._known: dict[tuple[SharedAccess, SharedAccess], bool] = {}
 
-    def between(self, a: Touch, b: Touch) -> bool:
+    def between(self, a: SharedAccess, b: SharedAccess) -> bool:
         """Whether two different threads, or a thread and an engine, may meet at one place."""
         if not may_clash(a.access, b.access, self._storage, self._context):
             return False
@@ -125,7 +127,7 @@ class Hazards:
             self._known[a, b] = self._threads_meet(a, b)
         return self._known[a, b]
 
-    def ordered_by_flag(self, old: Touch, new: Touch) -> Touch | None:
+    def ordered_by_flag(self, old: SharedAccess, new: SharedAccess) -> SharedAccess | None:
         """The access of a tile operation that must precede a release, or follow an acquire, by one of its threads.
 
         The other threads need a barrier for that. Threads outside the operation's range are the program's to order.
@@ -145,13 +147,13 @@ class Hazards:
                 runs = runs & evaluate(condition, {thread: numbers})
         return data if runs.any() else None
 
-    def is_exact(self, touch: Touch) -> bool:
+    def is_exact(self, touch: SharedAccess) -> bool:
         """Whether enumeration sees all that decides where, and if, the access happens."""
         variables = [self._context.kernel.thread, *self._enumerated(touch)]
         indices = touch.access.indices
         return indices is not None and all(is_enumerable(expr, variables) for expr in (*indices, *touch.conditions))
 
-    def _enumerated(self, touch: Touch) -> dict[Var, int]:
+    def _enumerated(self, touch: SharedAccess) -> dict[Var, int]:
         used: set[Var] = set().union(*(index.variables for index in touch.access.indices or ()))
         chosen: dict[Var, int] = {}
         for var, extent in touch.counters.items():
@@ -159,12 +161,12 @@ class Hazards:
                 chosen[var] = extent
         return chosen
 
-    def _is_fixed(self, term: Expr, touch: Touch) -> bool:
+    def _is_fixed(self, term: Expr, touch: SharedAccess) -> bool:
         """A touch's own counter of registers is bound by no statement, and changes all the same."""
         changes = any(var in self._changing or var in touch.counters for var in term.variables)
         return not (changes or term.reads_memory or self._taint.in_value(term))
 
-    def _threads_meet(self, a: Touch, b: Touch) -> bool:
+    def _threads_meet(self, a: SharedAccess, b: SharedAccess) -> bool:
         """Each index is a part that is enumerated, and a rest of which only a divisor is known."""
         assert a.access.indices is not None and b.access.indices is not None
         thread = self._context.kernel.thread

@@ -146,9 +146,10 @@ class _Waits(ForwardFlow[InFlight]):
         return replace(branch, then=then, otherwise=otherwise), self.join(one, other)
 
     def iteration(self, loop: For | Forever, state: InFlight, inside: tuple[Stmt, ...]) -> tuple[Block, InFlight]:
-        """A wgmma ends in its own trip if the next gives its left operand's registers new values.
+        """A wgmma ends in its own iteration if the next gives its left operand's registers new values.
 
-        No wait holds back what does not depend on it, so nvcc may set those registers above a wait in the next trip.
+        No wait holds back what does not depend on it, so nvcc may set those registers above a wait in the next
+        iteration.
         """
         body, out = self.block(loop.body, state, inside)
         own, changed = set(walk([loop])), written([loop])

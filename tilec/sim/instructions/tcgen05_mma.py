@@ -141,7 +141,9 @@ class _Plan:
 
     def _forms(self, lane: int) -> Iterator[tuple[str, object]]:
         variant, mma = self.variant, self.mma
-        height = f"{mma.m}{' on a pair' * (variant.blocks == 2)}{' with .ws' * variant.weight_stationary}"
+        height = (
+            f"{mma.m}{' on a pair' if variant.blocks == 2 else ''}{' with .ws' if variant.weight_stationary else ''}"
+        )
         yield from (("kind", variant.kind), ("cta_group", variant.blocks), ("M", height))
         yield from (("N bit", 1 << bit) for bit in range(mma.n.bit_length()) if mma.n >> bit & 1)
         yield from ((f"{name.upper()} type", f"{variant.kind}: {getattr(mma, name)}") for name in "abd")
@@ -303,7 +305,7 @@ def _commit(op: Op) -> Step:
     op.ignore("mbarrier::arrive::one", "shared::cluster")  # a generic address has the shared one in its low half
     blocks, address = block_count(op), _operand(op, op.operands[0])
     mask = _operand(op, op.operands[1]) if op.take("multicast::cluster") else None
-    form = Form("commit", f"cta_group::{blocks}{', multicast' * bool(mask)}")
+    form = Form("commit", f"cta_group::{blocks}{', multicast' if mask else ''}")
 
     def issue(thread: _Issue) -> None:
         warp, place, clock = thread.warp, thread.value(address) & 0xFFFFFFFF, thread.actor.clock
