@@ -8,9 +8,13 @@ import sys
 import textwrap
 import types
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
+from tests.fuzz.jumps import jump_program
+from tests.fuzz.programs import program
 from tests.fuzz.seeds import source_of
+from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.trial import judge, load, translate
 
 MOST_PROGRAMS = 500
@@ -22,6 +26,7 @@ class Fault(NamedTuple):
     function: str  # as "module:name", within tilec
     old: str
     new: str
+    family: Callable = program
 
 
 FAULTS = [
@@ -46,6 +51,16 @@ FAULTS = [
     Fault("tcgen05 frees a stage that threads still read", "sm_100a",
           "schedule.sync.handoffs:_with_stages_freed_by_commits",
           "is_shared = not is_added or", "is_shared = not is_added or False and"),
+    Fault("A prefetch passes an acquire", "sm_80", "analysis.effects:Effects.may_change",
+          "self.acquire is not None", "False", flag_program),
+    Fault("A release passes other threads' stores", "sm_90a", "schedule.sync.hazards:Hazards.ordered_by_flag",
+          "new.releases and old.by_tile_op", "False", flag_program),
+    Fault("A mask is read after an overlapping store", "sm_90a", "analysis.effects:Effects.commute_with",
+          "if self.conflicts_with(other):", "if False:", alias_program),
+    Fault("Each role has a barrier of its own", "sm_90a", "passes.role_barriers:join_role_barriers",
+          "whole_block=True", "whole_block=False", role_program),
+    Fault("A vectorised loop ignores a jump", "sm_80", "backends.vectors:lower_vectorised",
+          "if escapes(loop.body):", "if False:", jump_program),
 ]  # fmt: skip
 
 
@@ -72,14 +87,14 @@ def _cuda(source, target):
 
 
 @functools.cache
-def _intact(seed, target):
-    return source_of(seed), _cuda(source_of(seed), target)
+def _intact(seed, target, family):
+    return source_of(seed, family), _cuda(source_of(seed, family), target)
 
 
 def finder(fault, seeds):
     """The first seed whose program fails with the fault and passes without, and how it fails."""
     for seed in seeds:
-        source, cuda = _intact(seed, fault.target)
+        source, cuda = _intact(seed, fault.target, fault.family)
         with planted(fault):
             if _cuda(source, fault.target) == cuda:
                 continue

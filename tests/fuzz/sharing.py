@@ -46,7 +46,6 @@ class FlagWriter(_Sharing):
         box = self.tensor("Out", (*slots, *shape), self.narrow, self.low, self.high)
         flag = self.tensor("Flag", slots, "int32", 0, 0)
         waits_in_loop, signals_in_loop = dice.chance(60), dice.chance(50)
-        signals_in_loop = signals_in_loop or waits_in_loop
 
         def receive(block, slot):
             a = self.new(block, "a", shape, self.narrow, dice.pick("shared", "shared", "fragment"))
@@ -74,8 +73,9 @@ class FlagWriter(_Sharing):
         if not waits_in_loop:
             self.acquire(body, f"{flag}[bx, by, 0]")
         self.turns(body, iteration)
-        if not signals_in_loop:
-            send(body, "0")
+        if not signals_in_loop:  # so that nothing but the acquire says that the loop's source changes
+            for slot in range(4 if waits_in_loop else 1):
+                send(body, slot)
 
     def acquire(self, block, flag):
         dice = self.dice
@@ -145,11 +145,11 @@ class AliasWriter(_Sharing):
         return f"T.int32({tensor}[{row}, j])"
 
     def fresh_product(self, block, outside):
-        if not self.dice.chance(40):
+        if not self.dice.chance(60):
             return super().fresh_product(block, outside)
         acc, (tensor, row) = self.accumulator(block, (self.m, self.n), False), self.corner(block)
         self.each(block, acc.shape, f"{acc}[i, j] = T.if_then_else(T.int32({tensor}[{row}, j]) > 0, 0, 5)")
-        self.aliased_store(block, self.small_tile(block, acc.shape))
+        block.add(f"T.fill({self.dice.pick(*self.sides)}[{row}, :{self.n}], {self.dice.pick(0, 1)})")
         return self.gemm(block, acc, outside=outside)
 
     def gemm(self, block, *args, **keywords):
