@@ -57,6 +57,26 @@ def test_ceildiv_and_align_up_round_up_for_any_signs(run, dtype):
     check(run, "sm_80", kernel, a, b, Out(np.array([quotients, multiples]), "int64"))
 
 
+def test_a_division_of_data_overflows_only_where_its_source_does(run):
+    a = np.array([2**31 - 1, 2**31 - 2, 2**31 - 3, -(2**31) + 1, -(2**31) + 2, -1, 0, 1], "int32")
+    formulas = [
+        lambda x: (x - 1) % 3,
+        lambda x: (x - 1) // 3,
+        lambda x: (x - 1) // 8,
+        lambda x: (-1 - x) % 7,
+        lambda x: ((x & 0x7FFFFFFF) - 9) // 5,
+    ]
+
+    @T.prim_func
+    def kernel(A: T.Tensor(a.shape, I32), Y: T.Tensor((len(formulas), len(a)), I32)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(len(a)):
+                for row, formula in enumerate(formulas):
+                    Y[row, i] = formula(A[i])
+
+    check(run, "sm_80", kernel, a, Out(np.array([[formula(int(x)) for x in a] for formula in formulas]), I32))
+
+
 def counting(swizzled):
     @T.prim_func
     def kernel(nx: T.int32, ny: T.int32, nz: T.int32, Count: T.Tensor((1,), I32)):

@@ -489,11 +489,23 @@ def _simplify_integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
+def _remainder(terms: list[tuple[Expr, int]], offset: int, divisor: int, dtype: DType) -> tuple[int, Expr]:
+    """The sum of the terms and the offset, with multiples of the divisor taken out of the offset; and how many.
+
+    Data may fill their type, so that `x - 1` fits where `x + 2` does not. Beside them the offset keeps its sign.
+    """
+    taken, left = divmod(offset, divisor)
+    rest = linear(terms, left, dtype)
+    if offset < 0 < left and (rest.lo == -INF or dtype.highest < rest.hi < INF):
+        return taken + 1, linear(terms, left - divisor, dtype)
+    return taken, rest
+
+
 def _split(x: Expr, divisor: int) -> tuple[Expr, Expr]:
     """(q, r) with x == q * divisor + r, moving into q the terms whose factor allows it."""
     terms, offset = terms_of(x)
-    quotient = linear(((t, k // divisor) for t, k in terms.items() if k % divisor == 0), offset // divisor, x.dtype)
-    return quotient, linear(((t, k) for t, k in terms.items() if k % divisor), offset % divisor, x.dtype)
+    taken, rest = _remainder([(t, k) for t, k in terms.items() if k % divisor], offset, divisor, x.dtype)
+    return linear(((t, k // divisor) for t, k in terms.items() if k % divisor == 0), taken, x.dtype), rest
 
 
 def _split_off_low_digits(x: Expr, divisor: int) -> tuple[Expr, int, Expr] | None:
@@ -532,7 +544,7 @@ def _floormod(x: Expr, divisor: int) -> Expr:
     if (only := _only_quotient(x, divisor)) is not None:
         return x - only * divisor
     terms, offset = terms_of(x)
-    rest = linear(((t, k) for t, k in terms.items() if k * t.multiple % divisor), offset % divisor, x.dtype)
+    _, rest = _remainder([(t, k) for t, k in terms.items() if k * t.multiple % divisor], offset, divisor, x.dtype)
     if rest != x:
         return rest % divisor
     if parts := _split_off_low_digits(x, divisor):
