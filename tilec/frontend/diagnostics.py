@@ -101,8 +101,8 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         for arg in args:
-            if hasattr(type(arg), "_record_call"):  # a value in a function that a ready kernel is given
-                return arg._record_call(call.__name__, args, kwargs)  # type: ignore[attr-defined, no-any-return]
+            if hasattr(arg, "_record_call"):  # a value in a function that a ready kernel is given
+                return arg._record_call(call.__name__, args, kwargs)  # type: ignore[no-any-return]
         try:
             return function(*args, **kwargs)
         except TypeError as slip:
