@@ -263,8 +263,8 @@ def check_attention(rng, kind, longest):
     def of_keys(pairs):
         return pairs.any(2).unflatten(1, (-1, group)).any(2)
 
-    is_declared = kind.packed or kind.windowed or kind.mask or (kind.causal and queries != keys)
-    share = rng.choice([0, 0, 0.01]) if is_declared else 0
+    hides = kind.packed or kind.windowed or kind.mask or kind.causal
+    share = rng.choice([0, 0, 0.01]) if hides else 0
     bad_queries, bad_keys = torch.rand(shape[:3]) < share, torch.rand(key_shape) < share
     lost_rows = bad_queries | (seen & bad_keys.repeat_interleave(group, 1)[:, :, None]).any(3)
     lost_keys = of_keys(seen & lost_rows[..., None])

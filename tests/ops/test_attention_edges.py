@@ -43,9 +43,10 @@ def test_a_large_scale_picks_one_key_and_leaves_no_gradient_to_the_scores():
     assert not d_q.any() and not d_k.any()
 
 
-def test_tokens_that_nothing_depends_on_may_hold_anything():
-    """Such as the unused end of a cache, and queries whose results are dropped."""
-    clean = small(keys=40)
+@pytest.mark.parametrize("keys", [24, 40])
+def test_tokens_that_nothing_depends_on_may_hold_anything(keys):
+    """Such as padding on the right, the unused end of a cache, and queries whose results are dropped."""
+    clean = small(keys=keys)
     inputs = [x.detach().clone() for x in clean]
     for x in inputs:
         x[:, :, 20:] = torch.nan

@@ -58,8 +58,7 @@ def _variant(
     _, kv_heads, keys, value_dim = v.shape
     require(max(sequences, heads, queries, keys) <= LONGEST, "attention takes at most 2^29 sequences, heads or tokens")
     vast = is_vast((*tensors, *captured), heads, sequences) or any(tensor.numel() >= 2**31 for tensor in captured)
-    # Where queries and keys pair up under causality alone, nothing says that a token is padding.
-    hides = packed or window > 0 or bool(score_mod or mask_mod) or (causal and queries != keys)
+    hides = packed or causal or window > 0 or bool(score_mod or mask_mod)
     return Variant(
         heads, kv_heads, dim, value_dim, dtype_name(q), causal, window > 0, align_ends, packed,
         not packed and keys % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured), vast, hides,
