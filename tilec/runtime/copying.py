@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import copyreg
 import functools
@@ -39,6 +40,10 @@ class Kernel(Shared):
     _signature: Signature
     _variants: Builds
 
+    @abc.abstractmethod
+    def _set_up(self, signature: Signature, variants: Builds) -> None:
+        """Starts the state that belongs to this process."""
+
     def __copy__(self) -> Self:
         return cast(Self, _kernel((type(self), self._signature, self._variants, self._labels())))
 
@@ -66,11 +71,9 @@ def _unpickled(version: str, payload: bytes) -> object:
 
 
 def _kernel(parts: tuple[Any, ...]) -> object:
-    from tilec.runtime.runnable import Runnable
-
     kind, signature, variants, labels = parts
     kernel = object.__new__(kind)
-    Runnable.__init__(kernel, signature, variants)
+    kernel._set_up(signature, variants)
     vars(kernel).update(labels)
     return kernel
 

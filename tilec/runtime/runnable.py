@@ -61,6 +61,9 @@ class KernelParam:
 
 class Runnable(copying.Kernel):
     def __init__(self, signature: Signature, variants: Builds) -> None:
+        self._set_up(signature, variants)
+
+    def _set_up(self, signature: Signature, variants: Builds) -> None:
         self.last_report: Report | None = None
         """What the latest simulation counted."""
         self._signature, self._variants = signature, variants
