@@ -25,9 +25,8 @@ def test_each_tile_comes_once_and_the_launch_ends_on_a_whole_section(heads, batc
 
 
 def test_sections_whose_size_the_launch_decides(run, monkeypatch):
-    monkeypatch.setattr(
-        "tilec.schedule.block_order.L2_SHARE", 6 * 64 * 64 * 2
-    )  # two sections' worth of three iterations
+    # Two sections' worth of three iterations.
+    monkeypatch.setattr("tilec.schedule.grid.order.L2_SHARE", 6 * 64 * 64 * 2)
     batch, rows = T.dynamic("batch, rows")
 
     @T.prim_func

@@ -224,7 +224,7 @@ class _Gradient:
         self, name: str, arguments: list[str], outputs: list[str], backward: Callable[..., Any], wanted: Values
     ) -> None:
         self._name, self._arguments, self._outputs, self._backward = name, arguments, outputs, backward
-        known = dict.fromkeys([*arguments, *outputs, *["output"] * (len(outputs) == 1)])
+        known = dict.fromkeys([*arguments, *outputs, *(["output"] if len(outputs) == 1 else [])])
         advice = f"After one gradient for each output, it may take any of {', '.join(known)}."
         if len(wanted) < len(outputs):
             raise ProgramError(f"the backward of {name} must take {len(outputs)} gradients first", None, advice)

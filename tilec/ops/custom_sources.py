@@ -108,7 +108,7 @@ class FunctionSource:
             return fixed[name]
         kind = kinds.get(name, "Tensor?")
         is_optional = kind == "Tensor" and name in self._eager.typed_in_body
-        return Parameter(name, kind + "?" * is_optional, declared.default)
+        return Parameter(name, kind + ("?" if is_optional else ""), declared.default)
 
     def name_of(self, param: Buffer | Var) -> str:
         return param.name
@@ -229,7 +229,7 @@ def _compile_time(declared: inspect.Parameter, example: Values) -> Parameter | N
     kind = kind or next((word for each, word in _TYPES.items() if isinstance(sample, each)), None)
     if isinstance(sample, tuple | list) and all(type(item) is int for item in sample):
         kind = "int[]"
-    return Parameter(name, kind + "?" * (default is None), default) if kind else None
+    return Parameter(name, kind + ("?" if default is None else ""), default) if kind else None
 
 
 def source_of(kernel: object, example: Values | None) -> KernelSource | FunctionSource:

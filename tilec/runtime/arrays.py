@@ -183,5 +183,6 @@ def _from_capsule(capsule: object, device: int) -> Array:
     shape = tuple(tensor.shape[dim] for dim in range(tensor.ndim))
     strides = tuple(tensor.strides[dim] for dim in range(tensor.ndim)) if tensor.strides else row_major(shape)
     dtype = _DLPACK_NAMES.get(tensor.code, f"DLPack type {tensor.code}").format(tensor.bits)
-    dtype += f"x{tensor.lanes}" * (tensor.lanes != 1)
+    if tensor.lanes != 1:
+        dtype += f"x{tensor.lanes}"
     return Array(tensor.data + tensor.byte_offset, shape, strides, dtype, device, capsule)

@@ -82,7 +82,7 @@ class Device:
     @property
     def arch(self) -> str:
         major, minor = self.capability
-        return f"sm_{major}{minor}" + "a" * (major >= 9)
+        return f"sm_{major}{minor}" + ("a" if major >= 9 else "")
 
     @functools.cached_property
     def _context(self) -> Any:

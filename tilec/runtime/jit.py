@@ -87,7 +87,7 @@ class _Family:
     def __post_init__(self) -> None:
         reads = (
             (f"stride(args[{at}], {source.dim})" if source.is_stride else f"args[{at}].shape[{source.dim}]")
-            + f" * {source.factor}" * (source.factor > 1)
+            + (f" * {source.factor}" if source.factor > 1 else "")
             + ", "
             for at, source in self.sources
         )

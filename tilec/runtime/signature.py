@@ -199,8 +199,8 @@ class Signature:
             lo, hi = max(variable.lo, variable.dtype.lowest), min(variable.hi, variable.dtype.highest)
             if not lo <= value <= hi or value % variable.multiple:
                 origin = f" (from `{sources[variable]}`)" if variable in sources else ""
-                step = f", in steps of {variable.multiple}" * (variable.multiple > 1)
-                advice = ['Declare it as "int64".'] * (value > hi == 2**31 - 1)
+                step = f", in steps of {variable.multiple}" if variable.multiple > 1 else ""
+                advice = ['Declare it as "int64".'] if value > hi == 2**31 - 1 else []
                 raise self.error(f"`{variable.name}` is {value}{origin}, outside {lo} to {hi}{step}", *advice)
         self.require(self.program.requirements, values)
 
@@ -225,7 +225,7 @@ def _measures(buffer: Buffer, array: Array) -> Iterator[_Measure]:
 
 
 def _show(formulas: Sequence[Expr]) -> str:
-    return f"({', '.join(map(show, formulas))}{',' * (len(formulas) == 1)})"
+    return f"({', '.join(map(show, formulas))}{',' if len(formulas) == 1 else ''})"
 
 
 def _derivation(formulas: Sequence[Expr], values: Mapping[Var, Number], sources: Mapping[Var, str]) -> list[str]:

@@ -193,7 +193,8 @@ class TensorMap:
         """The fields, outermost axis first, and then what `check` finds in them."""
         values = {field: str(getattr(self, field)) for field in _FIELDS} | {"address": f"{self.address:#x}"}
         for field in ("strides", "interleave", "swizzle", "l2_promotion"):
-            values[field] += " bytes" * bool(getattr(self, field))
+            if getattr(self, field):
+                values[field] += " bytes"
         lines = [f"{field:<17}{value}" for field, value in values.items()]
         return _Text("\n".join([*lines, *map(str, tensor_maps.findings(self._arguments))]))
 

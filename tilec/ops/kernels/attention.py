@@ -1,7 +1,7 @@
 """Attention's forward pass. A block owns a tile of queries and walks over the keys that they see.
 
-A row keeps a stale maximum until it is off by a factor of 2^8, so most trips scale the output by exactly 1, which the
-compiler skips. Weights that dropout keeps are scaled only in the end, since float16 could not hold them.
+A row keeps a stale maximum until it is off by a factor of 2^8, so most iterations scale the output by exactly 1, which
+the compiler skips. Weights that dropout keeps are scaled only in the end, since float16 could not hold them.
 """
 
 from typing import Any

@@ -212,7 +212,8 @@ def attention_backward(
                             for band, x in T.Parallel(block_queries // BAND, BAND * dim):
                                 T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, x], d_q[place_of(band, x)])
 
-            # A branch within a trip keeps the exponentials from overlapping the rest, so a light loop is written twice.
+            # A branch within an iteration keeps the exponentials from overlapping the rest, so a light loop is written
+            # twice.
             if variant.score_mod or variant.mask_mod or variant.dropout:
                 walk(Shifted[0] != 0)
             elif Shifted[0] != 0:

@@ -132,8 +132,8 @@ class _Search:
         earlier, later = sorted((a, b), key=lambda site: site.number)
         if not any(loop.is_independent for loop in loops) and earlier.place.by_hand and self._meet(a, b, block, None):
             return "an asynchronous copy and a later statement"
-        trips = [var for loop in loops if not loop.is_independent for var in loop.counters]
-        if later.place.by_hand and self._meet(a, b, block, trips):
+        iterations = [var for loop in loops if not loop.is_independent for var in loop.counters]
+        if later.place.by_hand and self._meet(a, b, block, iterations):
             return "an asynchronous copy and a later statement"
         are_roles = a.place.role != b.place.role and (self._has_roles or not self._has_barriers)
         are_threads = a.place.is_per_thread and b.place.is_per_thread

@@ -37,7 +37,7 @@ Values = dict[Var | Buffer, Expr]  # of the names, and of a thread's integer var
 class Loop:
     stmt: Stmt
     counters: tuple[Var, ...]
-    fixed: frozenset[Var]  # what all its trips agree on, each time that it runs
+    fixed: frozenset[Var]  # what all its iterations agree on, each time that it runs
     is_uneven: bool  # threads may run it different numbers of times
 
     @property
@@ -206,28 +206,28 @@ class _Finder:
         self._bound.update(counters)
         self.block(stmt.body, inner, values | stepped)
 
-    def _stepped(self, loop: For | Forever, trip: Var, place: Place, before: Values, kept: Values) -> Values:
-        """The variables that grow by a fixed step in each trip, and those that follow from these alone."""
+    def _stepped(self, loop: For | Forever, iteration: Var, place: Place, before: Values, kept: Values) -> Values:
+        """The variables that grow by a fixed step in each iteration, and those that follow from these alone."""
         starts = {x: Var(x.name, x.dtype) for x in before if x not in kept}
         if not starts or any(isinstance(x, Jump) and x.kind == "continue" for x in walk(loop.body)):
             return {}
         ends: Values = {**kept, **starts}
         count, outer = len(self.sites), set(self._bound)
         self.block(loop.body, place, ends)
-        changing = {trip, *starts.values(), *(self._bound - outer)}
+        changing = {iteration, *starts.values(), *(self._bound - outer)}
         del self.sites[count:]
         self._bound = outer
         steps = {x: ends[x] - start for x, start in starts.items() if x in ends}
 
-        def after(trips: Expr) -> Mapping[Var, Expr]:
+        def after(iterations: Expr) -> Mapping[Var, Expr]:
             fixed = (x for x, step in steps.items() if step.variables.isdisjoint(changing))
-            return {starts[x]: before[x] + steps[x] * cast(trips, x.dtype) for x in fixed}
+            return {starts[x]: before[x] + steps[x] * cast(iterations, x.dtype) for x in fixed}
 
         found: Values = {}
         for x in steps:
-            value = ends[x].substitute(after(trip - 1))
-            is_closed = trip not in ends[x].variables and value.variables & changing <= {trip}
-            if is_closed and as_int(value.substitute({trip: cast(ZERO, trip.dtype)}) - before[x]) == 0:
+            value = ends[x].substitute(after(iteration - 1))
+            is_closed = iteration not in ends[x].variables and value.variables & changing <= {iteration}
+            if is_closed and as_int(value.substitute({iteration: cast(ZERO, iteration.dtype)}) - before[x]) == 0:
                 found[x] = value
         return found
 

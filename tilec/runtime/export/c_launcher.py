@@ -152,7 +152,7 @@ def _remark(argument: Entry) -> str:
         return ""
     words = f"{argument['dtype']} [{', '.join(map(_spelt, argument['shape']))}]"
     words += f", strides [{', '.join(map(_spelt, argument['strides']))}]" if "strides" in argument else ""
-    return f" /* {words}{', unused' * (argument['access'] == 'none')} */"
+    return f" /* {words}{', unused' if argument['access'] == 'none' else ''} */"
 
 
 def _spelt(formula: Formula) -> str:
@@ -179,7 +179,7 @@ class _Code(NamedTuple):
 
 
 def _whole(number: int | float) -> str:
-    return f"Whole({int(number)}{'u' * (number >= 2**63)})" if number > -(2**63) else "Whole(INT64_MIN)"
+    return f"Whole({int(number)}{'u' if number >= 2**63 else ''})" if number > -(2**63) else "Whole(INT64_MIN)"
 
 
 def _float_type(dtype: DType) -> str:
@@ -208,7 +208,7 @@ def _code(formula: Formula, named: Mapping[str, _Code]) -> _Code:
         return _converted(operands[0], BY_NAME[symbol])
     if symbol in ("and", "or", "not"):
         tests = (" && " if symbol == "and" else " || ").join(f"{operand.text} != 0" for operand in operands)
-        return _Code(f"Whole({'!' * (symbol == 'not')}({tests}))")
+        return _Code(f"Whole({'!' if symbol == 'not' else ''}({tests}))")
     test = operands.pop(0) if symbol == "if" else None
     is_real = any(operand.is_real for operand in operands)
     texts = [operand.real if is_real else operand.text for operand in operands]
@@ -254,7 +254,7 @@ class _Body:
         needs: dict[str, str] = {}
         for number, variant in enumerate(self._kernel["variants"]):
             needs = self._needs(variant)
-            yield f"{'} else ' * (number > 0)}if ({' && '.join(needs) or 'true'}) {{  // {variant['name']}"
+            yield f"{'} else ' if number > 0 else ''}if ({' && '.join(needs) or 'true'}) {{  // {variant['name']}"
             for launch in variant["launches"]:
                 yield from ("  {", *(f"    {line}" for line in self._launch(launch, variant["name"])), "  }")
         yield "}"

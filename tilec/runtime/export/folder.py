@@ -85,7 +85,9 @@ def read_folder(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         files[name] = _read(path, name)
         if _digest(files[name]) != digest:
             hint = "If git converts line endings here, add `*.cubin binary` to .gitattributes."
-            raise damaged(path, f"{name} does not match its checksum", *[hint] * isinstance(files[name], bytes))
+            raise damaged(
+                path, f"{name} does not match its checksum", *([hint] if isinstance(files[name], bytes) else [])
+            )
     return manifest, files
 
 

@@ -44,7 +44,8 @@ def encode(expr: Expr, names: Mapping[Any, str]) -> Formula:
     operands = [encode(arg, names) for arg in expr.args]
     if isinstance(expr, Sum):
         terms = [x if k == 1 else ["*", k, x] for x, k in zip(operands, expr.factors, strict=True)]
-        terms += [expr.offset] * bool(expr.offset)
+        if expr.offset:
+            terms.append(expr.offset)
         return ["+", *terms] if len(terms) > 1 else terms[0]
     name, dtype = expr.name if isinstance(expr, Op) and not expr.mode else None, expr.dtype
     if name == "select":

@@ -161,7 +161,7 @@ class _StoredVariants:
                     warnings.warn(slow_paths.pop(0), PerformanceWarning, stacklevel=2)
                 return variant
         thing, n = unmet[0]
-        need = f"aligned to {n} bytes" + " and not empty" * (n == VECTOR_BYTES)
+        need = f"aligned to {n} bytes" + (" and not empty" if n == VECTOR_BYTES else "")
         need = need if isinstance(thing, Buffer) else f"a multiple of {n}"
         raise ArgumentError(f"{self._signature.program.name}: this export needs `{thing.name}` to be {need}")
 
