@@ -148,7 +148,7 @@ class AliasWriter(_Sharing):
         if not self.dice.chance(60):
             return super().fresh_product(block, outside)
         acc, (tensor, row) = self.accumulator(block, (self.m, self.n), False), self.corner(block)
-        self.each(block, acc.shape, f"{acc}[i, j] = T.if_then_else(T.int32({tensor}[{row}, j]) > 0, 0, 5)")
+        self.each(block, acc.shape, f"{acc}[i, j] = T.if_then_else(T.int32({tensor}[{row}, j]) > 0, 0.0, 5.0)")
         block.add(f"T.fill({self.dice.pick(*self.sides)}[{row}, :{self.n}], {self.dice.pick(0, 1)})")
         return self.gemm(block, acc, outside=outside)
 
