@@ -19,8 +19,24 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX would 
 collect_ignore = ["sim/witnesses.py", "sim/witness_kernels.py"]
 
 
+# The tier that needs no nvcc, as the starts of its tests' paths. Those in tilec/ are the examples of the passes.
+_QUICK = (
+    "tilec/",
+    "tests/ir/",
+    "tests/layout/",
+    "tests/interpreter/",
+    *(f"tests/frontend/test_{name}.py" for name in ("control", "names", "reductions", "scalars", "tiles")),
+    "tests/schedule/test_obstacles.py",
+    "tests/sim/test_arithmetic.py",
+    "tests/test_dtypes.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.nodeid.startswith(_QUICK) and not any(map(item.get_closest_marker, ("gpu", "sweep"))):
+            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not driver.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
@@ -35,6 +51,12 @@ def _forget_temporary_modules(tmp_path_factory):
     for name in sys.modules.keys() - before:
         if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(temporary):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def _no_nvcc_in_the_quick_tier(request, monkeypatch):
+    if request.node.get_closest_marker("quick"):
+        monkeypatch.setattr("tilec.toolchain.nvcc._cached_build", lambda *_: pytest.fail("a quick test needs nvcc"))
 
 
 @pytest.fixture(params=["sm_80", "sm_90a", "sm_100a", pytest.param("sm_120a", marks=pytest.mark.sweep)])
