@@ -239,3 +239,21 @@ def test_a_sum_in_no_fixed_order_is_refused_when_that_is_asked(one_block):
 def test_a_wrong_call_is_told_why(call, words):
     with pytest.raises(tilec.ArgumentError, match=words):
         call(normal(8, 16), normal(16, 24))
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_the_gradient_of_a_matrix_that_serves_a_batch_is_rounded_once(by_columns, one_block):
+    """Each matrix of the batch adds a term that overflows float16, and the terms cancel."""
+    a, b = (torch.randint(-2, 3, shape, device=DEVICE).half() for shape in ((8, 16), (3, 16, 24)))
+    b[1], b[2] = 6e4, -6e4
+    a, b = ((x.mT.contiguous().mT if by_columns else x).requires_grad_() for x in (a, b))
+
+    def derivatives(product, a, b):
+        out = product(a, b)
+        d_a, d_b = torch.autograd.grad(out, (a, b), torch.ones_like(out), create_graph=True)
+        return out[0], d_a, d_b, *torch.autograd.grad(d_a.sum() + d_b.sum(), (a, b))
+
+    for got, wanted in zip(
+        derivatives(ops.matmul, a, b), derivatives(torch.matmul, a.double(), b.double()), strict=True
+    ):
+        assert torch.equal(got.double(), wanted)

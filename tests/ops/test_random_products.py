@@ -88,18 +88,16 @@ def check_matmul(draw):
     left, right = draw.kind.choice([((), ()), ((3,), ()), ((2,), (2,)), ((), (2,))])
     bias_shape = draw.kind.choice([(n,), (m, n), (m, 1)])
     tensors = [draw.tensor(*left, m, k, exponent=of_a), draw.tensor(*right, k, n, exponent=of_b)]
-    # A broadcast tensor's gradient is rounded before it is summed, as in torch.
-    slack = 2 * torch.finfo(draw.dtype).eps if len(left) < len(right) else 0
     tensors.append(draw.tensor(*bias_shape, exponent=of_a + of_b, dtype=torch.float32))
     if draw.kind.random() < 0.3:
-        return draw.compare(ops.matmul, lambda a, b, bias: a @ b + bias, tensors, slack)
+        return draw.compare(ops.matmul, lambda a, b, bias: a @ b + bias, tensors)
     tensors.append(draw.tensor(n, dtype=torch.float32, is_spoilable=False))
     unit = 2.0 ** (of_a + of_b)
 
     def theirs(a, b, bias, gains):
         return kinked(unit, gains)(total := a @ b + bias, *places(total))
 
-    draw.compare(lambda a, b, bias, gains: ops.matmul(a, b, bias, kinked(unit, gains)), theirs, tensors, slack)
+    draw.compare(lambda a, b, bias, gains: ops.matmul(a, b, bias, kinked(unit, gains)), theirs, tensors)
 
 
 def check_gated(draw):

@@ -28,11 +28,17 @@ def forward(
     a: Tensor, b: Tensor, bias: Tensor | None, captured: Sequence[Tensor], epilogue: str, rows: int, keeps: bool,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The result, and if `keeps`, what the epilogue was given. The epilogue counts within each `rows` rows."""
+    """The result, and if `keeps`, what the epilogue was given. The epilogue counts within each `rows` rows.
+
+    An operand with a batch of one serves the other's whole batch.
+    """
     out, kept = _outputs(a, b, bias, captured, epilogue, rows, keeps)
     if out.numel():
+        batch, m, n = out.shape
+        if a.shape[0] != b.shape[0]:
+            a, b = a.expand(batch, -1, -1), b.expand(batch, -1, -1)
         a, b = with_some_depth(a, b)
-        (batch, m, n), k = out.shape, a.shape[2]
+        k = a.shape[2]
         (a, a_is_km), (b, b_is_nk), (bias, kind) = stored(a), stored(b), loadable_bias(bias)
         Kind = product_type(max(m, n), batch, a, b, bias, *captured)
         product = Kind(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps)
@@ -52,7 +58,7 @@ def _outputs(
     keeps: bool,
     *_: Any,
 ) -> tuple[Tensor, Tensor]:
-    shape = *a.shape[:2], b.shape[2]
+    shape = (b if a.shape[0] == 1 else a).shape[0], a.shape[1], b.shape[2]
     return a.new_empty(shape), _empty_kept(a, shape, epilogue, keeps)
 
 
@@ -155,6 +161,8 @@ def _through_epilogue(
 
 def _product_like(like: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     """a @ b + addend, stored by columns if `like` is, which spares autograd a copy."""
+    if like.shape[0] == 1 and a.shape[0] != 1:  # the batch joins K, so that the sum over it is rounded once
+        a, b = a.transpose(0, 1).flatten(1)[None], b.flatten(0, 1)[None]
     if like.stride(1) == 1 and like.stride(2) != 1:
         return forward(b.mT, a.mT, None if addend is None else addend.mT, [], "", 1, False, False)[0].mT
     return forward(a, b, addend, [], "", 1, False, False)[0]

@@ -41,9 +41,11 @@ def matmul(
     batch, shape = math.prod(outer), (*outer, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
     if math.prod(right.shape[:-2]) == 1:  # one matrix serves the batch, whose rows are stacked
         left, right = left.reshape(1, batch * m, k), right.reshape(1, k, n)
+    elif math.prod(left.shape[:-2]) == 1 and not is_transformed():
+        left, right = left.reshape(1, m, k), right.reshape(batch, k, n)
     else:
         left, right = left.expand(*outer, m, k).reshape(batch, m, k), right.expand(*outer, k, n).reshape(batch, k, n)
-    bias = checked_bias(bias, shape, (left.shape[0], left.shape[1], n))
+    bias = checked_bias(bias, shape, (right.shape[0], left.shape[1], n))
     captured: list[Tensor] = []
     text = record(epilogue, 1, 2, captured, a.device)
     keeps = epilogue is not None and _needs_gradient(a, b, bias, *captured)
