@@ -238,7 +238,8 @@ class RoleWriter(_Sharing):
         """A loop of wgmmas, with as few waits as the program may have."""
         dice, step = self.dice, self.name("step")
         self.settings["TARGET"] = "sm_90a"
-        b = self.load(block, self.new(block, "b", (self.n, self.k), self.narrow, "shared"), (self.bx, ZERO)).read()
+        b = self.tile(block, "b", (self.n, self.k), self.narrow, "shared", True)  # wgmma refuses most given layouts
+        b = self.load(block, b, (self.bx, ZERO)).read()
         operand, inner = dice.pick("shared", "constant", "changing"), Block(block, Index(step, 3))
         a = box
         if operand != "shared":
