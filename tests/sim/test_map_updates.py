@@ -129,5 +129,5 @@ def test_a_cooperative_grid_meets_in_the_drivers_workspace():
     meet = functools.partial(run, source, "meet", np.zeros(9, np.int32), sums, grid=9, block=1)
     meet(cooperative=True)
     assert (sums == 36).all()
-    with pytest.raises(sim.AccessError, match="in no array"):
+    with pytest.raises(sim.AccessError, match=r"out of bounds(.|\n)*atom\.add"):
         meet()

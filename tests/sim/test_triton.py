@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16
 from tests.sim.support import aligned, attention, small_integers
 from tilec import sim
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.9")  # the code of 3.6 lacks fences that PTX asks for
 tl = pytest.importorskip("triton.language")
 GPUTarget = pytest.importorskip("triton.backends.compiler").GPUTarget
 
