@@ -255,3 +255,18 @@ def test_decoding_more_sequences_than_a_grid_has_rows():
     q, k, v = normal(count, 2, 32), normal(count, 8, 1, 32, seed=1), normal(count, 8, 1, 32, seed=2)
     out = ops.decode_attention(q, k, v, torch.arange(count)[:, None], torch.full((count,), 8))
     assert_near(out, exact(q[:, :, None], k.transpose(1, 2), v.transpose(1, 2))[0][:, :, 0])
+
+
+@pytest.mark.parametrize("filler", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("spoiled", range(2), ids=list("qk"))
+def test_nan_in_one_document_stays_out_of_the_gradients_of_another_under_a_float_mask(spoiled, filler):
+    clean = tensors(heads=1, queries=24, dim=32)
+    is_first = torch.arange(24, device=DEVICE) < 10
+    mask = torch.where(is_first[:, None] == is_first, 0.0, filler)
+    inputs = [x.detach().clone() for x in clean]
+    inputs[spoiled][:, :, 15, 3] = torch.nan
+    out = ops.attention(*(x.requires_grad_() for x in inputs), mask)
+    wanted = torch.autograd.grad(exact(*clean, mask)[0].sum(), clean)
+    for gradient, exact_gradient in zip(torch.autograd.grad(out.sum(), inputs), wanted, strict=True):
+        assert_near(gradient[:, :, :10], exact_gradient[:, :, :10].double(), roundings=5)
+        assert gradient[:, :, 15].isnan().all()

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilec.ops.kernels.scores import HIDING
 from tilec.ops.tensors import require
-
-_HIDING = -104  # below this, an exponential is 0 in float32
 
 
 def causal_diagonal(mask: Tensor, queries: int, keys: int) -> int | None:
@@ -46,7 +45,7 @@ def plus_mask(mask: Tensor, score_mod: Callable[..., Any] | None, score: Any, *p
     score = score if score_mod is None else score_mod(score, *place)
     bias = _element(mask, place)
     finite = torch.where(abs(score) < torch.inf, score, 0.0)
-    return torch.where(bias < _HIDING, finite, score) + bias
+    return torch.where(bias < HIDING, finite, score) + bias
 
 
 def _element(mask: Tensor, place: tuple[Any, ...]) -> Any:

@@ -71,8 +71,7 @@ def attention_backward(
     """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed.
 
     Those gradients lack dropout's gain. `Stats` is scratch. `Shifted` comes zeroed, and is set if any row has a SHIFT.
-    Where the variant hides keys, `Spoiled` tells whether a
-    gradient may not be finite.
+    Where the variant hides keys, `Spoiled` tells whether a gradient may not be finite.
     """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")

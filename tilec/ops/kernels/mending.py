@@ -14,7 +14,7 @@ from typing import Any
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
 from tilec.ops.kernels.grids import blocks
-from tilec.ops.kernels.scores import PARTS, PEAK, REST, Sequences, Variant, column, formulas, strided, tiles
+from tilec.ops.kernels.scores import HIDING, PARTS, PEAK, REST, Sequences, Variant, column, formulas, strided, tiles
 from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, place_in_stats, slope, weigh
 
 SPAN = 1024  # rows for a block
@@ -60,6 +60,13 @@ def _add_product(scores: Tile, coefficient: Any, weight: Any, operand: Any, acc:
         value = coefficient[i, j] if is_bad_row[i if by_key else j] == 0 else float("nan")
         narrow[i, j] = value if scores.counts(weight[i, j], i, j) else 0.0
     T.gemm(narrow, operand, acc, transpose_A=by_key)
+
+
+@T.macro
+def _hide_from_spoiled_rows(weight: Any, score: Any) -> None:
+    """A row whose log-sum-exp is NaN has NaN for every weight, even of a key that a float mask hides from it."""
+    for i, j in T.Parallel(*weight.shape):
+        weight[i, j] = T.Select(T.And(_is_bad(weight[i, j]), score[i, j] < HIDING), 0.0, weight[i, j])
 
 
 @T.macro
@@ -165,7 +172,9 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                             T.gemm(q, k, weight, transpose_B=True, clear_accum=True)
                             if has_slopes and variant.score_mod:
                                 T.copy(weight, raw)
-                            weigh(scores, weight, SIDE, True)
+                            weigh(scores, weight, SIDE, True, coefficient if by_key else None)
+                            if by_key and variant.score_mod:
+                                _hide_from_spoiled_rows(weight, coefficient)
                             if has_slopes:
                                 T.gemm(d_out, v, coefficient, transpose_B=True, clear_accum=True)
                                 slope(scores, coefficient, weight, raw, {}, True)

@@ -14,6 +14,7 @@ from tilec.ops.kernels.formula import Formula
 LOG2E = math.log2(math.e)
 LONGEST = 2**29
 WHOLE = 128
+HIDING = -104  # below this, an exponential is 0 in float32
 LOWEST = -3.4028234663852886e38  # of float32. A first peak that is finite lets a row see no key.
 # What `Parts` holds for each row. PEAK and REST are its log-sum-exp in a form that keeps its precision at any size: a
 # weight is 2^((score - PEAK) * unit * LOG2E - REST).

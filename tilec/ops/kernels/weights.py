@@ -58,13 +58,18 @@ class Tile:
 
 
 @T.macro
-def weigh(tile: Tile, score: Any, width: int, is_shifted: Any) -> None:
-    """Turns products of queries and keys into weights. The keys come in tiles of `width`."""
+def weigh(tile: Tile, score: Any, width: int, is_shifted: Any, modified: Any = None) -> None:
+    """Turns products of queries and keys into weights. The keys come in tiles of `width`.
+
+    `modified` receives the results of the score_mod.
+    """
     variant, stats, place, at = tile.variant, tile.stats, tile.place, tile.at
     if variant.score_mod:
         for i, j in T.Parallel(*score.shape):
             scaled = tile.scaled(score[i, j])
             score[i, j] = tile.mods[0](scaled, at.n, tile.h, *place(i, j)[1:])
+        if modified is not None:
+            T.copy(score, modified)
     if is_shifted:
         for i, j in T.Parallel(*score.shape):
             score[i, j] = T.ieee_sub(score[i, j], stats[SHIFT, place(i, j)[0]])
