@@ -8,7 +8,7 @@ from tilec.dtypes import int32, uint32
 from tilec.hardware.targets import WARP
 from tilec.inference.uses import table_lookup
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Expr, Load, Var, as_expr, const, eq, select
+from tilec.ir.expr import Load, Var, as_expr, const, eq, select
 from tilec.ir.stmt import Collective, Parallel, Stmt, Store
 from tilec.layout.fragment import Table, fit_digits
 
@@ -30,7 +30,7 @@ def shuffled_copy(loop: Parallel, threads: Threads, context: Context) -> list[St
         return None
     if dst.registers > MOST_REGISTERS or element.buffer is stmt.place.buffer:
         return None
-    if not _with(stmt.value, element, Var("element", element.dtype)).variables.isdisjoint(loop.vars):
+    if not stmt.value.replaced(element, Var("element", element.dtype)).variables.isdisjoint(loop.vars):
         return None
 
     # For each of a warp's (lane, register), the lane and register that it comes from; the same in every warp.
@@ -62,13 +62,9 @@ def shuffled_copy(loop: Parallel, threads: Threads, context: Context) -> list[St
             )
             result.append(Collective("shfl_idx", operands, got, loc=loop.loc))
             value = select(eq(wanted, option), got, value) if position else got
-        result.append(Store(target[register,], _with(stmt.value, element, value), loc=loop.loc))
+        result.append(Store(target[register,], stmt.value.replaced(element, value), loc=loop.loc))
     count = sum(map(len, choices))
     context.remarks.applied(
         "conversion", loop.loc, f"`{element.buffer.name}` changes layout by {count} shuffles a thread"
     )
     return result
-
-
-def _with(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return expr.rewrite(lambda node: new if node == old else node)

@@ -81,6 +81,10 @@ class Expr:
         args = [arg.rewrite(rule) for arg in self.args]
         return rule(self if all(map(operator.is_, args, self.args)) else self.with_args(args))
 
+    def replaced(self, old: Expr, new: Expr) -> Expr:
+        """With `new` for each subexpression that equals `old`."""
+        return self.rewrite(lambda node: new if node == old else node)
+
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
         if self.variables.isdisjoint(values):
             return self

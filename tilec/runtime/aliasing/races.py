@@ -248,9 +248,5 @@ def _cases(site: Site, splits: int) -> Iterator[Site]:
     one, other = choice.args[-2:]
     test = choice.args[0] if choice.name == "select" else le(one, other) if choice.name == "min" else le(other, one)
     for value, condition in ((one, test), (other, negate(test))):
-        case = _changed(site, functools.partial(_replaced, old=choice, new=value))
+        case = _changed(site, functools.partial(Expr.replaced, old=choice, new=value))
         yield from _cases(replace(case, place=case.place.where(condition)), splits - 1)
-
-
-def _replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return expr.rewrite(lambda node: new if node == old else node)

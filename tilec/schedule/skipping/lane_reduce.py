@@ -101,7 +101,7 @@ def _tests_in(stmt: Stmt) -> list[Expr]:
 
 def _given(body: Block, at: int, test: Expr, outcome: Expr) -> Block:
     """What is left of the body once a test in its statement `at` is known."""
-    known = body[at].map_operands(lambda expr: expr.rewrite(lambda node: outcome if node == test else node))
+    known = body[at].map_operands(lambda expr: expr.replaced(test, outcome))
     named = {known.var: known.value} if isinstance(known, Let) and isinstance(known.value, Const) else {}
     folded = substitute((*body[:at], known, *body[at + 1 :]), named)
     return backward_slice(folded, lambda stmt: isinstance(stmt, Store))
