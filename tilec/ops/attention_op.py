@@ -14,7 +14,7 @@ from tilec.ops.kernels.mending import mending
 from tilec.ops.kernels.scores import LONGEST, LSE, PARTS, SINK_WEIGHT, WHOLE, Variant
 from tilec.ops.kernels.weights import PADDING, PLANES
 from tilec.ops.tables import require_starts
-from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, with_whole_rows
+from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, require_order, with_whole_rows
 from tilec.ops.transforms import refuse_tangents
 
 
@@ -134,9 +134,7 @@ def backward(
     score_mod: str, mask_mod: str, deterministic: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of q, k and v, and in float32 those of the captured tensors that `learned` numbers."""
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    problem = "the gradient of a captured tensor or of attn_mask is summed in no fixed order"
-    require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
+    deterministic = require_order(deterministic, learned, "a captured tensor or of attn_mask")
     gradients: list[Tensor] = _gradients(q, k, v, captured, learned)
     is_empty = not (parts.numel() and k.numel())
     for gradient in gradients[0 if query_starts is not None or is_empty else 3 :]:

@@ -15,7 +15,7 @@ from tilec.ops.matmul_blocks import GATED_ROWS, MATMUL_ROWS, families, gated_con
 from tilec.ops.operands import loadable_bias, product_type, skew, stored, with_aligned_rows, with_some_depth
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
-from tilec.ops.tensors import described, dtype_name, require
+from tilec.ops.tensors import described, dtype_name, require, require_order
 from tilec.ops.transforms import bilinear, refuse_tangents
 
 MATMUL, GATED = families(matmul, matmul_configs, MATMUL_ROWS), families(gated_matmul, gated_configs, GATED_ROWS)
@@ -94,19 +94,13 @@ def _gated_outputs(
     return a.new_empty(shape), _empty_kept(a, shape, activation, keeps), a.new_empty(shape if keeps else (0,))
 
 
-def _require_order(deterministic: bool, learned: Sequence[int]) -> None:
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    problem = "the gradient of a captured tensor is summed in no fixed order"
-    require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
-
-
 @torch.library.custom_op("tilec::epilogue_backward", mutates_args=())
 def backward(
     d_out: Tensor, kept: Tensor, up: Tensor | None, captured: Sequence[Tensor], learned: Sequence[int], epilogue: str,
     rows: int, deterministic: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of `kept` and `up`, and in float32 those of the captured tensors that `learned` numbers."""
-    _require_order(deterministic, learned)
+    require_order(deterministic, learned)
     gradients: list[Tensor] = _gradients(d_out, kept, up, captured, learned)
     d_kept, d_up, *sums = gradients
     for each in sums:
@@ -133,7 +127,7 @@ def _differentiable_backward(
     rows: int, deterministic: bool,
 ) -> list[Tensor]:  # fmt: skip
     """`backward` in torch's operators, for a second derivative."""
-    _require_order(deterministic, learned)
+    require_order(deterministic, learned)
     is_gated = up is not None
     # With a node of its own, each gets only the gradient that reaches it through the epilogue.
     kept, up, *captured = (x.view_as(x) for x in (kept, kept if up is None else up, *captured))

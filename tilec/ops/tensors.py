@@ -17,6 +17,14 @@ def require(condition: bool, problem: str, *advice: str) -> None:
         raise ArgumentError(problem, None, *advice)
 
 
+def require_order(deterministic: bool, learned: Sequence[int], what: str = "a captured tensor") -> bool:
+    """Whether gradients must be deterministic. Then no captured tensor may learn, since atomics sum its gradient."""
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    problem = f"the gradient of {what} is summed in no fixed order"
+    require(not (deterministic and learned), problem, "Detach that tensor, or leave out `deterministic`.")
+    return deterministic
+
+
 def require_tensors(**given: object) -> None:
     """None passes, since the optional ones default to it."""
     for name, value in given.items():
