@@ -57,6 +57,45 @@ def test_ceildiv_and_align_up_round_up_for_any_signs(run, dtype):
     check(run, "sm_80", kernel, a, b, Out(np.array([quotients, multiples]), "int64"))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_rounding_up_a_named_value_or_an_argument_does_not_overflow(run, dtype):
+    top, bottom = np.iinfo(dtype).max, np.iinfo(dtype).min
+    values = [top, top - 1, top - 62, top - 63, top - 64, 65, 64, 1, 0, -1, -64, bottom + 5]
+    step = 2**29 + 1
+
+    @T.prim_func
+    def kernel(A: T.Tensor((len(values),), dtype), last: T.dtype(dtype), Y: T.Tensor((len(values), 9), dtype)):
+        with T.Kernel(len(values), threads=32) as b:
+            n = A[b]
+            trips = T.alloc_local((2,), dtype)
+            trips[0], trips[1] = 0, 0
+            stride = T.cast(step, dtype) << (T.dtype(dtype).bits - 32)
+            for _ in T.serial(0, n, stride):
+                trips[0] += 1
+            for _ in T.serial(0, n, stride + A[8]):
+                trips[1] += 1
+            if T.get_thread_binding() == 0:
+                Y[b, 0] = T.ceildiv(n, 64)
+                Y[b, 1] = T.ceildiv(n - 5, 100)
+                Y[b, 2] = T.ceildiv(T.max(n, 0), 64)
+                Y[b, 3] = T.ceildiv(n, b + 2)
+                Y[b, 4] = T.ceildiv(T.max(n, 0), b + 2)
+                Y[b, 5] = T.ceildiv(last, 48)
+                Y[b, 6] = T.align_up(n, 7) if n < top - 6 else 0
+                Y[b, 7], Y[b, 8] = trips[0], trips[1]
+
+    def up(n, d):
+        return -(-n // d)
+
+    def row(b, n):
+        trips = len(range(0, n, step << (np.iinfo(dtype).bits - 32)))
+        quotients = [up(n, 64), up(n - 5, 100), up(max(n, 0), 64), up(n, b + 2), up(max(n, 0), b + 2), up(top, 48)]
+        return [*quotients, up(n, 7) * 7 if n < top - 6 else 0, trips, trips]
+
+    expected = np.array([row(b, n) for b, n in enumerate(values)], dtype)
+    check(run, "sm_80", kernel, np.array(values, dtype), top, Out(expected, dtype))
+
+
 def test_a_division_of_data_overflows_only_where_its_source_does(run):
     a = np.array([2**31 - 1, 2**31 - 2, 2**31 - 3, -(2**31) + 1, -(2**31) + 2, -1, 0, 1], "int32")
     formulas = [

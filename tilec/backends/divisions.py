@@ -1,8 +1,4 @@
-"""Divides by a run-time size through its reciprocal, where a loop does so on every iteration.
-
-The GPU has no integer division, and the routine for one takes about a hundred cycles, which a persistent block pays
-several times between two tiles. Legal for 32-bit operands that are not negative; the others divide as before.
-"""
+"""Integer divisions: those that round up do not overflow, and those of a loop go through a reciprocal."""
 
 from __future__ import annotations
 
@@ -11,8 +7,11 @@ from dataclasses import replace
 from tilec.backends.calls import helper
 from tilec.dtypes import int32, uint32
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Op, Var
-from tilec.ir.stmt import LOOPS, Block, For, Forever, Let, Stmt, walk
+from tilec.ir.expr import Expr, Op, Var, is_op, terms_of
+from tilec.ir.quotients import without_overflow
+from tilec.ir.stmt import LOOPS, Block, For, Forever, Let, Stmt, transform, walk
+from tilec.passes.launch_limits import sizes_of
+from tilec.schedule.plan import Work
 
 _RECIPROCAL = helper("DEVICE unsigned reciprocal(int d) { return 0xffffffffu / max(d, 1); }")
 _QUOTIENT = helper("""
@@ -27,8 +26,24 @@ _REMAINDER = helper(
 )
 
 
+def round_up_safely(body: Block, work: Work, context: Context) -> Block:
+    """Rewrites the quotients whose sums may overflow. Each launch checks the sums of sizes, and its number of tiles."""
+    sizes = sizes_of(context.kernel) - {var for stmt in walk(context.kernel.body) for var in stmt.binds}
+    sizes -= {*context.kernel.block, context.kernel.thread}
+
+    def rule(expr: Expr) -> Expr:
+        is_checked = is_op(expr, "floordiv") and sizes.issuperset(terms_of(expr.args[0])[0])
+        return expr if is_checked or work.blocks in expr.variables else without_overflow(expr)
+
+    return transform(body, lambda stmt: [stmt.map_operands(lambda expr: expr.rewrite(rule))])
+
+
 def divide_by_reciprocals(role: Block, context: Context) -> Block:
-    """For the bindings at the top of a role's outermost loops."""
+    """Divides by a run-time size through its reciprocal, in the bindings at the top of a role's outermost loops.
+
+    The GPU has no integer division, and the routine for one takes about a hundred cycles, which a persistent block pays
+    several times between two tiles. Legal for 32-bit operands that are not negative; the others divide as before.
+    """
     result: list[Stmt] = []
     for stmt in role:
         result += _loop_with_reciprocals(stmt, context) if isinstance(stmt, LOOPS) else [stmt]

@@ -9,7 +9,7 @@ from tilec.backends import clusters, explicit, library, map_updates, mma, roles,
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.calls import Comment, run
-from tilec.backends.divisions import divide_by_reciprocals
+from tilec.backends.divisions import divide_by_reciprocals, round_up_safely
 from tilec.backends.lane_reads import reread_lane
 from tilec.backends.loops import lower_parallel
 from tilec.backends.meetings import unmet_releases
@@ -77,6 +77,7 @@ def lower(schedule: Plan, context: Context) -> Lowered:
     lowering = _Lowering(schedule)
     producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
     issuer = lowering.block(schedule.issuer, site)
+    producer, body, issuer = (round_up_safely(role, schedule.work, context) for role in (producer, body, issuer))
     producer, body, issuer = (divide_by_reciprocals(role, context) for role in (producer, body, issuer))
     body = reread_lane(body, lane, schedule.work, context)
 

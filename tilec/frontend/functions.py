@@ -129,7 +129,7 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
         return -floordiv(-lhs, rhs)
     dividend, divisor = to_expr(lhs), to_expr(rhs)
     is_index = not dividend.reads_memory and "uint" not in (dividend.dtype.kind, divisor.dtype.kind)
-    if is_index and divisor.lo >= 0:  # this form keeps what is known of an index's range
+    if is_index and divisor.lo >= 0:  # this form keeps what is known of the range; see ir/quotients.py
         return floordiv(lhs + (rhs - 1), rhs)
     quotient = to_expr(floordiv(lhs, rhs))
     return Scalar(quotient + ir.cast(to_expr(floormod(lhs, rhs) != 0), quotient.dtype))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilec.interpreter.arithmetic import Value, apply, convert
 from tilec.ir.expr import FALSE, TRUE, Const, Expr, Load, Op, Sum, Var
+from tilec.ir.quotients import without_overflow
 from tilec.layout.fragment import Table
 
 
@@ -98,6 +99,8 @@ def evaluate(expr: Expr, lanes: Lanes) -> Value:
         return _select(first, if_true, if_false, lanes)
     if expr.name == "address" and isinstance(first, Load):
         return _memory(lanes).address(first, lanes)
+    if (safe := without_overflow(expr)) is not expr:
+        return evaluate(safe, lanes)
     args = [evaluate(arg, lanes) for arg in expr.args]
     if expr.name == "cast":
         return convert(args[0], expr.dtype, expr.mode)

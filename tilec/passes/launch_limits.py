@@ -21,7 +21,7 @@ def launch_limits(program: Program, kernel: Kernel, lowered: Block) -> tuple[Req
     known = {x for x in (*program.params, *program.sizes) if isinstance(x, Var)}
     extremes = Extremes(kernel, known)
     widest = {x: Var(x.name, x.dtype, max(x.lo, x.dtype.lowest), min(x.hi, x.dtype.highest)) for x in known}
-    sums = {**_of_sizes(lowered, _sizes(kernel) & known), **_Indices(extremes).of(kernel.body)}
+    sums = {**_of_sizes(lowered, sizes_of(kernel) & known), **_Indices(extremes).of(kernel.body)}
     found = [
         *(each for value, loc in sums.items() for each in _fits(value, loc, extremes)),
         *_pointers_in_use(kernel, program.pointers, extremes),
@@ -42,7 +42,7 @@ def _may_overflow(expr: Expr) -> bool:
     return expr.dtype is int32 and (isinstance(expr, Sum) or is_op(expr, "mul"))
 
 
-def _sizes(kernel: Kernel) -> set[Var]:
+def sizes_of(kernel: Kernel) -> set[Var]:
     """As against scalars, such as a seed, that the program may mean to wrap."""
     tensors = dict.fromkeys(access.buffer for access in accesses(kernel.body) if access.buffer.scope == "global")
     extents = [*kernel.grid, *(x for tensor in tensors for x in tensor.geometry)]
