@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import json
 import logging
@@ -11,12 +12,12 @@ import re
 import shlex
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilec.errors import ToolchainError
-from tilec.toolchain import cache, file_names, tools
+from tilec.toolchain import cache, file_names, headers, tools
 from tilec.toolchain.report import Usage, parse_report
 
 _log = logging.getLogger("tilec")
@@ -59,7 +60,8 @@ def _cached_build(source: str, arch: str, flags: Sequence[str]) -> Binary:
     options = [*_options(arch), *flags]
     if _reads_other_files(source, flags):
         return _run_nvcc(nvcc, source, options)
-    key = cache.key_of(source, options, tools.fingerprint(nvcc), [os.environ.get(name) for name in _NVCC_VARIABLES])
+    environment = [os.environ.get(name) for name in _NVCC_VARIABLES]
+    key = cache.key_of(source, headers.few(), options, tools.fingerprint(nvcc), environment)
     if payload := cache.load(key):
         ptx, cubin, log = json.loads(payload)
         return Binary(ptx, base64.b64decode(cubin), log)
@@ -85,29 +87,49 @@ def _reads_other_files(source: str, flags: Sequence[str]) -> bool:
 
 def _run_nvcc(nvcc: Path, source: str, options: Sequence[str]) -> Binary:
     """In two stages, between which the PTX loses the folders that nvcc wrote into it."""
-    named = f'#line 1 "{file_names.OWN_NAME}"\n{source}'
-    made, log = _run_stage(nvcc, named, ["-ptx", *options], ".cu", source)
+    made, log = _compile(nvcc, source, options)
     ptx = file_names.ptx_without_folders(made.decode(errors="replace"))
     cubin, report = _run_stage(nvcc, file_names.padded(ptx), ["-cubin", *options], ".ptx", ptx)
     return Binary(ptx, cubin, log + report)
 
 
+def _compile(nvcc: Path, source: str, options: Sequence[str]) -> tuple[bytes, str]:
+    """The PTX, and what nvcc prints. Whatever goes wrong with few headers is tried again with all of them."""
+    named = f'#line 1 "{file_names.OWN_NAME}"\n{source}'
+    if headers.few_may_do(source) and not _reads_other_files(source, options):
+        made, _, log = _try_stage(nvcc, headers.few() + named, ["-ptx", *options, headers.NO_OTHERS], ".cu")
+        if made is not None:
+            return made, log
+    return _run_stage(nvcc, named, ["-ptx", *options], ".cu", source)
+
+
 def _run_stage(nvcc: Path, text: str, options: Sequence[str], suffix: str, kept: str) -> tuple[bytes, str]:
     """What nvcc makes of `text`, and what it prints. After a failure, `kept` is left in a file for the user."""
+    made, status, log = _try_stage(nvcc, text, options, suffix)
+    if status:
+        with _working_files():
+            raise _failure(nvcc, kept, options, status, log, suffix)
+    if made is None:
+        raise ToolchainError(f"nvcc made nothing with the flags {shlex.join(options)}", None, *log.splitlines())
+    return made, log
+
+
+def _try_stage(nvcc: Path, text: str, options: Sequence[str], suffix: str) -> tuple[bytes | None, int, str]:
+    """What nvcc makes of `text` if it succeeds, its exit status, and what it prints."""
+    with _working_files(), tempfile.TemporaryDirectory(prefix="tilec-") as name:
+        folder = Path(name).resolve()
+        given, made = folder / f"kernel{suffix}", folder / "kernel.out"
+        given.write_text(text, encoding="utf-8")
+        command = [str(nvcc), *options, "-o", str(made), str(given)]
+        _log.debug("%s", shlex.join(command))
+        status, log = tools.run(command)
+        return made.read_bytes() if made.exists() and not status else None, status, log.replace(f"{folder}/", "")
+
+
+@contextlib.contextmanager
+def _working_files() -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix="tilec-") as name:
-            folder = Path(name).resolve()
-            given, made = folder / f"kernel{suffix}", folder / "kernel.out"
-            given.write_text(text, encoding="utf-8")
-            command = [str(nvcc), *options, "-o", str(made), str(given)]
-            _log.debug("%s", shlex.join(command))
-            status, log = tools.run(command)
-            log = log.replace(f"{folder}/", "")
-            if status:
-                raise _failure(nvcc, kept, options, status, log, suffix)
-            if not made.exists():
-                raise ToolchainError(f"nvcc made nothing with the flags {shlex.join(options)}", None, *log.splitlines())
-            return made.read_bytes(), log
+        yield
     except OSError as error:
         advice = "Set TMPDIR to a writable folder with some free space."
         raise ToolchainError(f"nvcc's working files could not be handled: {error}", None, advice) from None
