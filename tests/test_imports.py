@@ -13,7 +13,7 @@ PACKAGE = Path(tilec.__file__).parent
 # A room may import only from the rooms before it.
 ROOMS = [
     "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "analysis", "interpreter", "frontend",
-    "language", "passes", "selection", "inference", "schedule", "cost", "backends", "intrinsics",
+    "language", "plan", "cost", "passes", "selection", "inference", "schedule", "backends", "intrinsics",
     "compiler", "toolchain", "sim", "explain", "runtime",
     "profiler", "autotuner", "measuring", "comparing", "ops", "compat", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip

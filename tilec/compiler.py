@@ -41,7 +41,7 @@ from tilec.passes.scans import expand_scans
 from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.views import resolve_views
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 from tilec.schedule.scheduler import schedule
 from tilec.selection.clears import fold_clears
 from tilec.selection.gemms import select_gemms

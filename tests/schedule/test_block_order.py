@@ -9,7 +9,7 @@ import tilec.language as T
 from tests.checking import Draw, Out, check, wide
 from tilec.ir.evaluate import evaluate
 from tilec.ir.expr import Var, as_expr
-from tilec.schedule.grid.order import LongestFirst
+from tilec.plan.order import LongestFirst
 
 
 @pytest.mark.parametrize(("heads", "batch", "section"), [(4, 2, 4), (5, 3, 4), (3, 1, 7), (7, 2, 1)])

@@ -11,7 +11,7 @@ from tilec.ir.expr import Expr, Op, Var, is_op, terms_of
 from tilec.ir.quotients import without_overflow
 from tilec.ir.stmt import LOOPS, Block, For, Forever, Let, Stmt, transform, walk
 from tilec.passes.launch_limits import sizes_of
-from tilec.schedule.plan import Work
+from tilec.plan import Work
 
 _RECIPROCAL = helper("DEVICE unsigned reciprocal(int d) { return 0xffffffffu / max(d, 1); }")
 _QUOTIENT = helper("""

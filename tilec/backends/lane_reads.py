@@ -12,7 +12,7 @@ from tilec.hardware.targets import WARP
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.stmt import Block, For, Forever, Let, Stmt, substitute
-from tilec.schedule.plan import Work
+from tilec.plan import Work
 
 
 def reread_lane(consumer: Block, lane: Var, work: Work, context: Context) -> Block:

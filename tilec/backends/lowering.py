@@ -57,7 +57,7 @@ from tilec.ir.stmt import (
 )
 from tilec.ir.tmem import ByIssuer
 from tilec.passes.gathers import name_nested_gathers
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
 MOST_UNROLLED_ITERATIONS = 256  # of a loop whose variable picks a register

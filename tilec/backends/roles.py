@@ -11,10 +11,9 @@ from tilec.dtypes import bool_
 from tilec.hardware.targets import WARP
 from tilec.ir.expr import Op, all_of, as_expr, eq
 from tilec.ir.launch import RESIDENT_BLOCKS
-from tilec.ir.scheduled import DrawTile, TensorCopy
+from tilec.ir.scheduled import DrawTile, TensorCopy, channels_of
 from tilec.ir.stmt import Block, For, If, Stmt, guarded, transform, walk_paths
-from tilec.schedule.memory.shared import channels_of
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 
 def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:

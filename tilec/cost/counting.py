@@ -21,7 +21,6 @@ from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var
 from tilec.layout.shared import LINE
-from tilec.schedule.plan import Plan
 
 UNKNOWN_ITERATIONS = 16  # of a loop whose length depends on a tensor's values
 _SCALAR_LOADS_IN_FLIGHT = 4
@@ -63,35 +62,19 @@ def _add(tally: Tally, other: Tally, weight: Any = 1) -> Tally:
 
 
 class WorkCounter:
-    def __init__(self, plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> None:
-        self._context, self._rates, self.samples = context, rates, Samples(sizes)
-        self._plan, kernel = plan, context.kernel
-        self.grid = tuple(max(self.number(extent, rates.sms), 0) for extent in kernel.grid)
-        self.samples.spread(kernel.block, tuple(max(extent, 1) for extent in self.grid))
-        paired = _paired_indices(plan.producer, kernel.block)
-        self.tiles = math.prod(n + n % 2 * (var in paired) for var, n in zip(kernel.block, self.grid, strict=True))
-        self.tally: Tally = {}
-        for role in (plan.producer, plan.issuer, plan.consumer):
-            _add(self.tally, self._block(self._one_tile(role), _Place(kernel.threads)))
+    def __init__(self, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> None:
+        self._context = context
+        self._rates = rates
+        self.samples = Samples(sizes)
+        self.grid = tuple(max(self.number(extent, rates.sms), 0) for extent in context.kernel.grid)
+        self.samples.spread(context.kernel.block, tuple(max(extent, 1) for extent in self.grid))
+
+    def tally(self, block: ir.Block) -> Tally:
+        return self._block(block, _Place(self._context.kernel.threads))
 
     def number(self, expr: Expr, otherwise: int) -> int:
         value = self.samples.value(expr)
         return otherwise if value is None else int(np.mean(value))
-
-    def _one_tile(self, role: ir.Block) -> ir.Block:
-        """Takes away the loop over tiles. Deferred stores are counted as the last tile's, which follow that loop."""
-        loops = [stmt for stmt in role if isinstance(stmt, ir.LOOPS)]
-        if not self._plan.work.is_persistent or not loops:
-            return role
-        loop = max(loops, key=lambda stmt: sum(1 for _ in ir.walk(stmt.body)))
-        if "defer_stores" not in self._plan.decisions:
-            return loop.body
-
-        def stores(block: Iterable[ir.Stmt]) -> list[ir.Stmt]:
-            return [stmt for stmt in ir.walk(block) if isinstance(stmt, scheduled.WarpStore)]
-
-        guards = [s for s in ir.walk(loop.body) if isinstance(s, ir.If) and s.condition.reads_memory and stores([s])]
-        return (*ir.replace_statements(loop.body, dict.fromkeys(guards, ())), *stores(role[role.index(loop) + 1 :]))
 
     def _block(self, block: ir.Block, at: _Place) -> Tally:
         tally: Tally = {}
@@ -258,15 +241,6 @@ class WorkCounter:
         size = element.buffer.dtype.bytes
         run = spanned(element.args[-1:]) * size
         return spanned(element.args) * size * (max(SECTOR / max(run, 1), 1) if element.buffer.scope == "global" else 1)
-
-
-def _paired_indices(producer: ir.Block, indices: Iterable[Var]) -> set[Var]:
-    """Those along which blocks share loads. Where the grid is odd that way, a spare block runs too."""
-    copies = (stmt for stmt in ir.walk(producer) if isinstance(stmt, scheduled.TensorCopy) and stmt.multicast)
-    ranks = {var for copy in copies for start in copy.tile.start for var in start.variables}
-    return {
-        s.var for s in ir.walk(producer) if isinstance(s, ir.Let) and s.var in indices and ranks & s.value.variables
-    }
 
 
 def _round_up(number: int, unit: int) -> int:

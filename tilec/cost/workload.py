@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from tilec.analysis.liveness import SCALAR_REGISTERS, Liveness
 from tilec.cost.counting import Ring, Traffic, WorkCounter
 from tilec.cost.rates import Rates
 from tilec.hardware.occupancy import block_limits
@@ -16,11 +17,10 @@ from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
 from tilec.hardware.tmem import COLUMNS
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
-from tilec.ir.program import BlockOrder
-from tilec.ir.stmt import Block, For, Gemm, OnThreads, Stmt, walk
-from tilec.schedule.grid.order import DEFAULT_PANEL
-from tilec.schedule.memory.registers import MMA_MARGIN, ROTATION_MARGIN, fragment_registers
-from tilec.schedule.plan import Plan
+from tilec.ir.scheduled import WarpStore
+from tilec.ir.stmt import LOOPS, Block, If, Stmt, replace_statements, walk
+from tilec.plan import Plan
+from tilec.plan.order import Order, Panels
 
 _L2_KEPT = 0.4  # the share of L2 that keeps a tensor from one wave to the next
 
@@ -64,16 +64,17 @@ class Workload:
 
 
 def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:
-    counter = WorkCounter(plan, context, rates, sizes)
-    means = {key: float(np.mean(amount)) for key, amount in counter.tally.items()}
+    counter = WorkCounter(context, rates, sizes)
+    tally = counter.tally(tuple(stmt for role in reversed(plan.roles) for stmt in _one_tile(role.body, plan)))
+    means = {key: float(np.mean(amount)) for key, amount in tally.items()}
     loop, edge = (
         Phase(**{what: x for (in_loop, what), x in means.items() if in_loop is inside and isinstance(what, str)})
         for inside in (True, False)
     )
-    length = sum(counter.tally.get((True, what), 0) for what in ("tensor", "issue", "shared"))
+    length = sum(tally.get((True, what), 0) for what in ("tensor", "issue", "shared"))
     rings = {what: fills for (_, what), fills in means.items() if isinstance(what, Ring) and fills}
     ring = max(rings, key=lambda ring: rings[ring] / ring.stages, default=Ring(None, 1))
-    needed = _registers_needed(plan.consumer, context)
+    needed = Liveness(plan.consumer, context).registers(plan.consumer)
     blocks, registers = _occupancy(plan, context, needed)
     most = min(rates.sms * blocks, context.options.max_sms or math.inf)
     traffic: dict[Traffic, float] = {}
@@ -81,13 +82,11 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
         if isinstance(what, Traffic):
             traffic[what] = traffic.get(what, 0) + nbytes
     return Workload(
-        tiles=counter.tiles,
+        tiles=_launched_tiles(plan, context.kernel.block, counter.grid),
         loop=loop,
         edge=edge,
         longest=float(np.max(length) / np.mean(length)) if np.any(length) else 1.0,
-        memory=_memory_bytes(
-            traffic, counter, _window(counter.grid, plan, context.kernel.block_order, int(most)), rates
-        ),
+        memory=_memory_bytes(traffic, counter, _window(counter.grid, plan.work.order, int(most)), rates),
         fills=rings.get(ring, 0),
         stages=ring.stages,
         rings=len(rings) if plan.producer else 1,
@@ -102,21 +101,33 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
     )
 
 
-def _registers_needed(consumer: Block, context: Context) -> int:
-    """The fragments that one loop around a GEMM, or else one statement, touches are live together."""
-    gemms = [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
-    loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and any(inner in gemms for inner in stmt.body)]
-    innermost: list[Stmt] = [loop for loop in loops if not any(stmt in loops for stmt in walk(loop.body))]
-    parts = innermost or [stmt for stmt in walk(consumer) if not isinstance(stmt, For | OnThreads)]
-    margin = MMA_MARGIN // 2 if any(not gemm.is_asynchronous for gemm in gemms) else ROTATION_MARGIN
-    return max((fragment_registers((part,), context) for part in parts), default=0) + margin
+def _one_tile(role: Block, plan: Plan) -> Block:
+    """Takes away the loop over tiles. Deferred stores are counted as the last tile's, which follow that loop."""
+    loops = [stmt for stmt in role if isinstance(stmt, LOOPS)]
+    if not plan.work.is_persistent or not loops:
+        return role
+    loop = max(loops, key=lambda stmt: sum(1 for _ in walk(stmt.body)))
+    if "defer_stores" not in plan.decisions:
+        return loop.body
+
+    def stores(block: Iterable[Stmt]) -> list[Stmt]:
+        return [stmt for stmt in walk(block) if isinstance(stmt, WarpStore)]
+
+    guards = [s for s in walk(loop.body) if isinstance(s, If) and s.condition.reads_memory and stores([s])]
+    return (*replace_statements(loop.body, dict.fromkeys(guards, ())), *stores(role[role.index(loop) + 1 :]))
+
+
+def _launched_tiles(plan: Plan, indices: tuple[Var, ...], grid: tuple[int, ...]) -> int:
+    """Where the grid is odd along the axis of its clusters, a spare block runs too."""
+    paired = plan.work.paired_index
+    return math.prod(n + n % 2 if var is paired else n for var, n in zip(indices, grid, strict=True))
 
 
 def _occupancy(plan: Plan, context: Context, needed: int) -> tuple[int, int]:
     """The blocks that an SM holds, and the registers that each thread may have."""
     planned = plan.registers
     limit = min(MAX_REGISTERS, REGISTERS_PER_SM // (plan.threads * (planned.blocks_per_sm or 1)) // GRANULE * GRANULE)
-    used = planned.at_launch or min(limit, needed + ROTATION_MARGIN)
+    used = planned.at_launch or min(limit, needed + SCALAR_REGISTERS)
     blocks = min(block_limits(context.target, plan.threads, used, plan.storage.allocation).values())
     blocks = min(blocks, COLUMNS // (plan.storage.tmem_allocation or 1))
     return max(blocks, 1), planned.consumer or limit
@@ -137,12 +148,12 @@ def _memory_bytes(traffic: Mapping[Traffic, float], counter: WorkCounter, window
     return total
 
 
-def _window(grid: tuple[int, ...], plan: Plan, asked: BlockOrder | None, wave: int) -> list[float]:
+def _window(grid: tuple[int, ...], order: Order, wave: int) -> list[float]:
     """The extents of the part of the grid that runs at one time."""
     window, left = [1.0, 1.0, 1.0], float(wave)
-    if "tile_order" in plan.decisions and plan.work.dealing != "counter":
-        down = int(asked is None or asked.order == "row")
-        window[down] = max(min(grid[down], asked.panel if asked else DEFAULT_PANEL), 1)
+    if isinstance(order, Panels):
+        down = 1 - order.across
+        window[down] = max(min(grid[down], order.height), 1)
         left /= window[down]
     for axis in range(3):
         grown = max(min(grid[axis] / window[axis], left), 1)

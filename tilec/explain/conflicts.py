@@ -24,7 +24,7 @@ from tilec.ir.expr import Expr, Load, Var, conjuncts, is_op, negate
 from tilec.ir.stmt import Block, For, If, Let, Stmt, Store
 from tilec.layout.banks import wavefronts
 from tilec.layout.shared import CHUNK
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 SAMPLES = 256  # each is a warp, with an iteration of every loop
 _MOST_ITERATIONS = 64  # sampled of a loop

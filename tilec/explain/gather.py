@@ -19,10 +19,10 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, as_int
 from tilec.ir.launch import RESIDENT_BLOCKS, Launch
 from tilec.ir.printer import format_expr
+from tilec.ir.scheduled import channels_of
 from tilec.ir.stmt import touched
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
-from tilec.schedule.memory.shared import channels_of
 from tilec.toolchain.nvcc import Binary
 from tilec.toolchain.report import Usage
 

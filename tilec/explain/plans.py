@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from tilec.hardware.targets import WARP
 from tilec.ir.scheduled import Channel
-from tilec.schedule.grid.order import LongestFirst, Panels
-from tilec.schedule.plan import Drain, Loop, Plan, Role, Work
+from tilec.plan import Drain, Loop, Plan, Role, Work
+from tilec.plan.order import LongestFirst, Panels
 
 _DEALING = {
     "one each": "a block for each tile",

@@ -19,7 +19,7 @@ from tilec.ir.printer import format_program
 from tilec.ir.program import Kernel, Program
 from tilec.ir.stmt import Block, Stmt
 from tilec.options import Options
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 STAGES = ("ir", "plan", "scheduled", "cuda", "ptx", "sass")
 _SPLIT_GRID = "plan_grid"  # from this pass on, the grid is the schedule's

@@ -9,7 +9,7 @@ from tilec.hardware.targets import WARP
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import RegisterBudget
 from tilec.ir.stmt import Block, OnThreads, Stmt, walk, walk_paths
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 _OWN = "consumer"  # the schedule's name for the program's own threads
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tilec.ir.buffer import Access, Buffer, Mode, Region
 from tilec.ir.expr import Expr, Op, Var
-from tilec.ir.stmt import Block, Queue, Stmt
+from tilec.ir.stmt import Block, Queue, Stmt, walk
 
 Step = Literal[
     "acquire", "commit", "reserve", "publish", "drain", "wait", "advance", "release", "claim", "finish", "retire"
@@ -59,6 +59,10 @@ class ChannelOp(Stmt):
         if self.kind == "release":
             return {channel.previous}, set()
         return set(), {channel.stage, channel.previous} if self.kind in ("acquire", "advance") else {channel.stage}
+
+
+def channels_of(block: Block) -> list[Channel]:
+    return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp)))
 
 
 @dataclass(frozen=True, eq=False)

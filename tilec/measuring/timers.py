@@ -21,7 +21,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Load, Var, is_op
 from tilec.ir.scheduled import ChannelOp
 from tilec.ir.stmt import Block, Jump, Let, Stmt, transform
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 ROWS, WARPS, SITES = 128, MAX_THREADS // WARP, 256  # the SMs take the rows in turn
 CYCLE_BITS = 42  # of a slot; the bits above count the waits

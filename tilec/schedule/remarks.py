@@ -9,8 +9,8 @@ from tilec.analysis.slicing import escapes
 from tilec.ir.context import Context
 from tilec.ir.scheduled import ChannelOp, SelfOrdered
 from tilec.ir.stmt import For, Gemm, If, Parallel, Store, walk, walk_paths, written
+from tilec.plan import Drain, Loop, Plan
 from tilec.schedule.pipelining.prefetch import first_prefetched
-from tilec.schedule.plan import Drain, Loop, Plan
 from tilec.schedule.stores.warp import suits_warp_stores
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 from tilec.hardware.targets import WARP
 from tilec.ir.context import Context, Threads
 from tilec.ir.journal import WHOLE
-from tilec.ir.scheduled import ChannelOp, Wait, WarpStore
+from tilec.ir.scheduled import ChannelOp, Wait, WarpStore, channels_of
 from tilec.ir.stmt import Block, store, touched, walk
 from tilec.ir.tmem import is_tcgen05
+from tilec.plan import Plan, Role, Work
+from tilec.plan.storage import Storage
 from tilec.schedule.channels import form_channels
 from tilec.schedule.explicit.checks import demands_of, resolve_explicit
 from tilec.schedule.grid.clusters import form_clusters
 from tilec.schedule.grid.work import plan_grid
 from tilec.schedule.memory.pointer_loads import map_pointer_loads
 from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
-from tilec.schedule.memory.shared import Storage, channels_of, completed, plan_storage
+from tilec.schedule.memory.shared import completed, plan_storage
 from tilec.schedule.memory.tensor_maps import update_tensor_maps
 from tilec.schedule.memory.tmem import move_to_tensor_memory
 from tilec.schedule.memory.tmem_lifetime import free_tensor_memory
@@ -23,7 +25,6 @@ from tilec.schedule.pipelining.gemms import rotate_loops
 from tilec.schedule.pipelining.ping_pong import take_turns
 from tilec.schedule.pipelining.prefetch import make_loads_asynchronous, prefetch_loads
 from tilec.schedule.pipelining.releases import share_fences, sink_releases
-from tilec.schedule.plan import Plan, Role, Work
 from tilec.schedule.ptxas.hold_waits import hold_waits
 from tilec.schedule.ptxas.live_operands import keep_operands_alive
 from tilec.schedule.remarks import remark_on

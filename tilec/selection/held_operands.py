@@ -20,14 +20,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.analysis.effects import Effects
+from tilec.analysis.liveness import Liveness, fragment_registers
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.scheduled import Instruction
-from tilec.ir.stmt import Block, For, Gemm, Stmt, copy, touched, walk
+from tilec.ir.stmt import Block, For, Gemm, Stmt, copy, walk
 
-MARGIN = 24  # registers for addresses, counters and temporaries
+SPARE_REGISTERS = 8  # for what layouts and the schedule have yet to add
 
 
 def hold_operands(body: Block, context: Context) -> Block:
@@ -38,9 +39,9 @@ def hold_operands(body: Block, context: Context) -> Block:
         if any(map(_is_by_hand, walk(loop.body))):  # the wait for the tile may be in the loop
             continue
         effects, bound = Effects([loop], context), {var for stmt in walk([loop]) for var in stmt.binds}
-        fragments = (buffer for buffer in touched([loop]) if buffer.scope == "fragment")
-        needed = MARGIN + sum(_registers(fragment.size * fragment.dtype.bytes, threads.size) for fragment in fragments)
-        for gemm in (stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue and stmt.plan):
+        gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm) and stmt.queue and stmt.plan]
+        needed = Liveness(body, context).registers([loop]) + SPARE_REGISTERS if gemms else 0
+        for gemm in gemms:
             tile, corner = gemm.a.buffer, gemm.a.start
             if tile.scope != "shared":
                 continue
@@ -48,7 +49,7 @@ def hold_operands(body: Block, context: Context) -> Block:
             obstacle = f"the loop changes which values of `{tile.name}` the GEMM reads" if moves else None
             assert gemm.plan is not None
             held = Buffer.new(f"{tile.name}_held", gemm.a.extents[-2:], tile.dtype, "fragment", gemm.loc)
-            with_it = needed + _registers(held.size * held.dtype.bytes * gemm.plan.warps_n, threads.size)
+            with_it = needed + fragment_registers(held, threads.size // gemm.plan.warps_n, context)
             budget = consumer_registers(threads.size)
             doubt = f"it would need about {with_it} registers, and a thread has {budget}" if with_it > budget else None
             benefit = f"`{tile.name}` stays in registers through the loop"
@@ -60,7 +61,3 @@ def hold_operands(body: Block, context: Context) -> Block:
 
 def _is_by_hand(stmt: Stmt) -> bool:
     return stmt.by_hand or isinstance(stmt, Instruction)
-
-
-def _registers(nbytes: int, threads: int) -> int:
-    return -(-nbytes // (4 * threads))

@@ -20,7 +20,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, cast, negate
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.stmt import Assert, Block, Extern, For, Forever, If, Jump, Let, Print, Stmt, Store, walk, walk_paths
-from tilec.schedule.plan import Plan
+from tilec.plan import Plan
 
 Parameter = Buffer | Var | TensorMapSpec
 _FORMATS = {"float": ("%f", t.float64), "int": ("%lld", t.int64), "uint": ("%llu", t.uint64), "bool": ("%d", t.int32)}

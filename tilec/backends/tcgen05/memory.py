@@ -20,7 +20,7 @@ from tilec.ir.expr import Expr, Load, Var, as_expr, cast, eq
 from tilec.ir.stmt import Block, Let, Stmt, guarded, store
 from tilec.ir.tmem import TMEM_BASE, FreeTmem, TmemFence, TmemMove, cta_group
 from tilec.layout.tmem import CELL, QUARTER
-from tilec.schedule.memory.shared import Storage
+from tilec.plan.storage import Storage
 from tilec.schedule.memory.tmem_lifetime import has_return
 
 

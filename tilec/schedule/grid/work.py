@@ -27,15 +27,16 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, le, lt, op, select
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
-from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, warp_uniform
+from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, channels_of, warp_uniform
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
 from tilec.layout.shared import SharedLayout
+from tilec.plan import Dealing, Work
+from tilec.plan.order import Order, Panels, RowMajor
 from tilec.schedule.channels import deepened, new_channel, with_channel
 from tilec.schedule.grid.clusters import BLOCKS, Cluster
-from tilec.schedule.grid.order import Order, Panels, RowMajor, choose_order
+from tilec.schedule.grid.order import choose_order
 from tilec.schedule.memory.registers import two_blocks_fit
-from tilec.schedule.memory.shared import channels_of, plan_storage, spare_shared_bytes
-from tilec.schedule.plan import Dealing, Work
+from tilec.schedule.memory.shared import plan_storage, spare_shared_bytes
 from tilec.schedule.stores.deferred import defer_stores
 
 ONE = as_expr(1)
@@ -55,10 +56,11 @@ class Grid:
     blocks: Var = field(default_factory=lambda: Var("blocks", lo=1))
     order: Order = field(default_factory=RowMajor)
     dealing: Dealing = "one each"
+    paired_index: Var | None = None
 
     @property
     def work(self) -> Work:
-        return Work(self.extents, self.cluster, self.indices, self.blocks, self.order, self.dealing)
+        return Work(self.extents, self.cluster, self.indices, self.blocks, self.order, self.dealing, self.paired_index)
 
 
 def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
@@ -77,6 +79,7 @@ def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context
     # From here on the grid is counted in clusters, and the launch is a line.
     extents = [op("max", cast(extent, int32), 0) for extent in kernel.grid]
     if cluster:
+        grid.paired_index = kernel.block[cluster.axis]
         extents[cluster.axis] = ceildiv(extents[cluster.axis], size)
     tiles = _Tiles(extents, order, cluster, grid.indices[0], context)
     if is_persistent:

@@ -1,24 +1,19 @@
-"""Estimates the registers that a thread needs, and so how many blocks can share an SM."""
+"""Divides an SM's registers between its blocks, and a block's between its roles."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.liveness import SCALAR_REGISTERS, Liveness
 from tilec.hardware.registers import RegisterPlan, consumer_registers, with_producer
 from tilec.hardware.targets import RESERVED_SHARED, WARP, WARPGROUP
 from tilec.hardware.tmem import COLUMNS, aligned
 from tilec.ir.context import Context
-from tilec.ir.stmt import Block, For, Gemm, Stmt, touched, walk
+from tilec.ir.stmt import Block, For, Gemm, walk
 
-# What a thread needs besides its fragments, for addresses, counters and temporaries.
-ROTATION_MARGIN = 16
-WGMMA_MARGIN = 32
-MMA_MARGIN = 72
-
-
-def fragment_registers(block: Block, context: Context) -> int:
-    fragments = (buffer for buffer in touched(block) if buffer.scope == "fragment")
-    return sum(-(-context.fragments[fragment].registers * fragment.dtype.bytes // 4) for fragment in fragments)
+# A kernel that shares its SM has few registers, and gains little if it then spills. So it must have these to spare.
+SPARE_WITH_WGMMA = 16
+SPARE_WITH_MMA = 36
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
@@ -28,11 +23,13 @@ def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
 
 def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
     threads, gemms = context.kernel.threads, [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
-    margin = WGMMA_MARGIN if all(gemm.is_asynchronous for gemm in gemms) else MMA_MARGIN
-    needed = max(fragment_registers((loop,), context) for loop in _innermost_work(consumer)) + margin
+    spare = SPARE_WITH_WGMMA if all(gemm.is_asynchronous for gemm in gemms) else SPARE_WITH_MMA
+    loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and any(s in gemms for s in stmt.body)]
+    needed = Liveness(consumer, context).registers(loops or consumer) + spare
     # ptxas fits a single wgmma into the registers of the launch, whatever its warps are given later.
     widths = [min(gemm.mnk[1] // gemm.plan.warps_n, 256) for gemm in gemms if gemm.plan and gemm.queue]
-    wgmma_fits = all(width // 2 + WGMMA_MARGIN <= (with_producer(threads, 2).at_launch or 0) for width in widths)
+    at_launch = with_producer(threads, 2).at_launch or 0
+    wgmma_fits = all(width // 2 + SCALAR_REGISTERS + SPARE_WITH_WGMMA <= at_launch for width in widths)
     fits = two_blocks_fit(shared_bytes, context) and threads <= 3 * WARPGROUP
     return fits and wgmma_fits and needed <= consumer_registers(threads, 2)
 
@@ -52,9 +49,3 @@ def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, conte
             "registers", kernel.loc, split + (f", with {blocks} blocks on each SM" if blocks > 1 else "")
         )
     return plan
-
-
-def _innermost_work(block: Block) -> list[Stmt]:
-    """The loops that hold GEMMs themselves, or else the statements of the block."""
-    loops = [stmt for stmt in walk(block) if isinstance(stmt, For) and any(isinstance(s, Gemm) for s in stmt.body)]
-    return [*loops] or list(block)

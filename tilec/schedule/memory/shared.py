@@ -3,51 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
 
 from tilec.analysis.by_hand import may_overlay_tiles
 from tilec.dtypes import int32
 from tilec.errors import ResourceError
 from tilec.hardware import tmem
-from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.explicit import EpilogueStart
-from tilec.ir.scheduled import Channel, ChannelOp, WarpStore
+from tilec.ir.scheduled import ChannelOp, WarpStore, channels_of
 from tilec.ir.stmt import LOOPS, Block, For, OnThreads, Parallel, touched, walk, walk_paths
 from tilec.ir.tmem import ReleaseTile
 from tilec.layout.shared import SharedLayout
+from tilec.plan.storage import Storage
 
 MBARRIER_BYTES = 8
 ROOM_FOR_BARRIERS = 512
-
-
-@dataclass(frozen=True)
-class Storage:
-    spans: dict[Buffer, range]  # in bytes
-    columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory
-    tmem_address: Buffer | None = None  # two words: the allocation's address, and a count of the warps that are done
-
-    @property
-    def tmem_allocation(self) -> int:
-        return tmem.allocation(max(span.stop for span in self.columns.values())) if self.columns else 0
-
-    @property
-    def nbytes(self) -> int:
-        return max((span.stop for span in self.spans.values()), default=0)
-
-    @property
-    def allocation(self) -> int:
-        """nvcc may widen a load to a whole vector, so the last one must exist."""
-        return -(-self.nbytes // VECTOR_BYTES) * VECTOR_BYTES
-
-    def overlap(self, a: Buffer, b: Buffer) -> bool:
-        one, other = self.spans[a.root], self.spans[b.root]
-        return one.start < other.stop and other.start < one.stop
-
-
-def channels_of(block: Block) -> list[Channel]:
-    return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp)))
 
 
 def spare_shared_bytes(body: Block, context: Context) -> int:

@@ -15,7 +15,7 @@ from tilec.ir.explicit import ClusterBarrier
 from tilec.ir.expr import Expr, Load
 from tilec.ir.stmt import Barrier, Block, For, If, OnThreads, Stmt, transform, walk
 from tilec.ir.tmem import FreeTmem, ReleaseTile, TmemFence, cta_group, uses_tensor_memory
-from tilec.schedule.memory.shared import Storage
+from tilec.plan.storage import Storage
 
 
 def free_tensor_memory(body: Block, storage: Storage, context: Context) -> Block:

@@ -53,6 +53,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.analysis.dependence import Graph, dependence_graph
+from tilec.analysis.liveness import Liveness
 from tilec.analysis.slicing import escapes
 from tilec.hardware.registers import consumer_registers
 from tilec.ir.buffer import Buffer
@@ -70,7 +71,6 @@ from tilec.ir.stmt import (
     transform,
     walk,
 )
-from tilec.schedule.memory.registers import ROTATION_MARGIN, fragment_registers
 from tilec.schedule.pipelining.expand import Stages, broken_dependence, expand
 from tilec.schedule.pipelining.prefetch import first_prefetched
 
@@ -107,7 +107,7 @@ def _release_late(loop: For, context: Context) -> Block:
 
 def _rotate(loop: For, gemms: list[Gemm], context: Context) -> Block:
     stages = _last_gemm_a_stage_later(loop.body, gemms[-1].c.buffer)
-    needed = fragment_registers(loop.body, context) + ROTATION_MARGIN
+    needed = Liveness((loop,), context).registers([loop])
     budget = consumer_registers(context.kernel.threads)
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
     benefit = f"the GEMM of line {gemms[-1].loc.line} runs under the next iteration"

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilec.analysis.effects import releases_after
+from tilec.analysis.liveness import Liveness
 from tilec.analysis.slicing import escapes
 from tilec.dtypes import int32
 from tilec.hardware.registers import consumer_registers
@@ -18,7 +19,8 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, eq, is_op, le, lt
 from tilec.ir.scheduled import TensorCopy, WarpStore
 from tilec.ir.stmt import Block, For, Gemm, If, Parallel, Stmt, Store, store, substitute, walk
-from tilec.schedule.memory.registers import WGMMA_MARGIN, fragment_registers
+
+STORE_REGISTERS = 16  # for the pieces' addresses and the last tile's place
 
 
 def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
@@ -41,7 +43,8 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
         obstacle = "its corner is read from memory"
     elif release := releases_after(tile).get(pieces[0]):
         obstacle = f"it must be over before the release of line {release.loc.line}"
-    needed = fragment_registers((*loops[:1], *pieces), context) + WGMMA_MARGIN
+    overlapped = (*loops[:1], *pieces)
+    needed = Liveness(overlapped, context).registers(overlapped) + STORE_REGISTERS
     budget = consumer_registers(context.kernel.threads)
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
     if not context.decide("defer_stores", loc, "the result is stored under the next tile's loop", obstacle, doubt):

@@ -43,7 +43,7 @@ from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.expr import Expr, Load, Var, const
-from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore
+from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore, channels_of
 from tilec.ir.stmt import (
     LOOPS,
     Atomic,
@@ -60,7 +60,7 @@ from tilec.ir.stmt import (
 )
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
-from tilec.schedule.memory.shared import channels_of, spare_shared_bytes
+from tilec.schedule.memory.shared import spare_shared_bytes
 from tilec.schedule.stores.tma import other_user
 from tilec.selection.copies import tensor_copy
 

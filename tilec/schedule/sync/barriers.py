@@ -57,7 +57,7 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.ir.tmem import ByIssuer
-from tilec.schedule.memory.shared import Storage
+from tilec.plan.storage import Storage
 from tilec.schedule.sync.convergence import converged
 from tilec.schedule.sync.hazards import Hazards, SharedAccess, shared_accesses
 

@@ -33,11 +33,11 @@ from tilec.inference.operands import PRESCRIBED
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import as_expr
-from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step
+from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channels_of
 from tilec.ir.stmt import LOOPS, Block, Gemm, If, Jump, Stmt, accesses, redirect, touched, transform, walk
 from tilec.ir.tmem import ByIssuer, TmemMove, is_tcgen05
+from tilec.plan.storage import Storage
 from tilec.schedule.channels import empty_channel, producers_view
-from tilec.schedule.memory.shared import Storage, channels_of
 from tilec.schedule.sync.hazards import may_clash
 
 ISSUER, THREADS = True, False

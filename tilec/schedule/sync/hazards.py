@@ -22,7 +22,7 @@ from tilec.ir.expr import Expr, Var, eq, le, linear, lt, terms_of
 from tilec.ir.scheduled import TensorCopy, Wait
 from tilec.ir.stmt import LOOPS, TILE_OPS, Atomic, Block, Extern, Parallel, Stmt, walk_paths
 from tilec.ir.tmem import TmemMove, is_left_running, uses_tensor_memory
-from tilec.schedule.memory.shared import Storage
+from tilec.plan.storage import Storage
 
 LARGEST_FOOTPRINT = 1 << 17
 

@@ -10,7 +10,7 @@ from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import ClusterBarrier, MbarrierOp, is_meeting, is_signal
 from tilec.ir.stmt import Atomic, Barrier, Block, Extern, OnThreads, Stmt, walk
 from tilec.ir.tmem import Issued, TmemCommit, TmemFence, TmemGemm, TmemMove, uses_tensor_memory
-from tilec.schedule.memory.shared import Storage
+from tilec.plan.storage import Storage
 
 
 def order_tensor_memory(body: Block, storage: Storage, context: Context) -> Block:

@@ -40,7 +40,7 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.schedule.memory.shared import Storage
+from tilec.plan.storage import Storage
 from tilec.schedule.ptxas.accumulators import drops_result_of, pins_before
 from tilec.schedule.sync.hazards import may_clash
 

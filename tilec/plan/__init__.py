@@ -16,11 +16,11 @@ from tilec.hardware.registers import RegisterPlan
 from tilec.ir.context import Threads
 from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WaitGroups, WgmmaAtom
 from tilec.ir.expr import Expr, Var
-from tilec.ir.scheduled import Channel, TensorCopy, Wait
+from tilec.ir.scheduled import Channel, TensorCopy, Wait, channels_of
 from tilec.ir.stmt import LOOPS, TILE_OPS, Block, For, Forever, Parallel, Queue, Stmt, walk_paths
 from tilec.ir.tmem import Tcgen05Atom, TmemMove
-from tilec.schedule.grid.order import Order
-from tilec.schedule.memory.shared import Storage, channels_of
+from tilec.plan.order import Order
+from tilec.plan.storage import Storage
 
 RoleName = Literal["consumer", "producer", "issuer"]
 # A block takes one tile; or it is persistent, and takes every n-th or draws each from a counter.
@@ -38,6 +38,7 @@ class Work:
     blocks: Var  # their number along x
     order: Order
     dealing: Dealing
+    paired_index: Var | None  # the program's block index along which the compiler has formed clusters
 
     @property
     def is_persistent(self) -> bool:
