@@ -86,13 +86,40 @@ def test_tilelang_module_paths_lead_to_the_same_objects():
     assert nvcc.parse_compute_version(nvcc.get_target_compute_version()) >= (8, 0)
 
 
+def test_what_libraries_ask_as_they_load():
+    from tilec.backend.target import determine_target
+    from tilec.contrib import nvcc
+    from tilec.cuda.intrinsics.sparse_layout import get_e_factor
+    from tilec.jit.adapter.base import BaseKernelAdapter
+    from tilec.language.dtypes import bfloat16
+    from tilec.language.tir.op import exp2
+    from tilec.utils.target import target_is_hopper
+
+    import tilec.language as T
+
+    target = determine_target("cuda -arch=sm_90", return_object=True)
+    assert (target.kind.name, target.arch, nvcc.get_target_compute_version(target)) == ("cuda", "sm_90a", "9.0")
+    assert target_is_hopper(target) and not target_is_hopper(determine_target("sm_80"))
+    assert (bfloat16, exp2, get_e_factor(bfloat16, T.int16)) == (T.bfloat16, T.exp2, 16)
+    assert BaseKernelAdapter.get_current_device_functor()().type in ("cpu", "cuda")
+
+
+def test_no_stand_in_hides_a_real_module():
+    stand_ins = [name for name, module in list(sys.modules.items()) if type(module).__module__ == "tilec.compat"]
+    paths = [PACKAGE.parent / name.replace(".", "/") for name in stand_ins]
+    assert paths and [path for path in paths if path.is_dir() or path.with_suffix(".py").exists()] == []
+
+
 def test_what_is_out_of_scope_imports_and_is_refused_on_use():
     from tilec.quantize import interleave_weight
 
     from tilec import tvm
 
     uses = {
-        "tvm.tir": lambda: tvm.tir,
+        "tvm.relax": lambda: tvm.relax,
+        "tilec.tvm.tir.transform.Simplify": lambda: tvm.tir.transform.Simplify(),
+        "tilec.tvm.arith.Analyzer": lambda: tvm.arith.Analyzer(),
+        "tilec.tvm.tirx.IndexMap.from_func": lambda: tvm.tirx.IndexMap.from_func(None),
         "tilec.lower": lambda: tilec.lower(None),
         "tilec.transform.Simplify": lambda: tilec.transform.Simplify(),
         "tilec.quantize.interleave_weight": lambda: interleave_weight(None),

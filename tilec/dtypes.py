@@ -44,6 +44,10 @@ class DType(str):
         return self.bits // 8
 
     @property
+    def itemsize(self) -> int:
+        return self.bytes
+
+    @property
     def is_float(self) -> bool:
         return self.kind == "float"
 

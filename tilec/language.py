@@ -24,11 +24,13 @@ from tilec.frontend.loops import *
 from tilec.frontend.memory import *
 from tilec.frontend.parameters import *
 from tilec.frontend.persistent import *
+from tilec.frontend.random import *
 from tilec.frontend.reducers import *
 from tilec.frontend.reductions import *
 from tilec.frontend.scalar import Scalar as _Scalar
 from tilec.frontend.tensor_maps import *
 from tilec.frontend.tensor_memory import *
+from tilec.frontend.tvm_spellings import *
 
 PrimExpr = _Scalar
 

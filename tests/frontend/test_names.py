@@ -124,6 +124,34 @@ def test_a_name_is_not_carried_around_a_loop():
                     count[0] += 1  # here
 
 
+def test_a_name_that_cannot_be_carried_starts_afresh():
+    @T.prim_func
+    def program(scale: Ints, bias: T.int32, Out: T.Tensor((3, 8), "int32")):
+        with T.Kernel(3, threads=1) as i:
+            for k in range(2):
+                first = scale[k] + bias + i
+                scale = first * 2  # a number, where the next trip reads a tensor
+                for j in T.Parallel(4):
+                    bias = scale + j  # private to the iteration
+                    Out[i, k * 4 + j] = bias
+                for i in range(2):  # an inner loop's counter
+                    first = i
+
+    scale, out = integers(8, "int32"), poisoned((3, 8), "int32")
+    run(program, scale, 5, out)
+    expected = (scale[:2, None] + 5 + np.arange(3)[:, None, None]) * 2 + np.arange(4)
+    assert out.tolist() == expected.reshape(3, 8).tolist()
+
+    with refused("`total`", "not carried"):
+
+        @T.prim_func
+        def sums_in_parallel(A: Ints):
+            with T.Kernel(1):
+                total = 0
+                for j in T.Parallel(8):
+                    total = total + A[j]  # here
+
+
 def test_a_name_does_not_leave_its_block():
     with refused("`sign` is read after the run-time branch", "T.alloc_var"):
 

@@ -32,6 +32,12 @@ class Refused:
             raise AttributeError(name)
         return Refused(f"{self._name}.{name}", self._advice)
 
+    def __or__(self, other: object) -> Refused:
+        """For annotations, such as `tvm.ir.Range | None`."""
+        return self
+
+    __ror__ = __or__
+
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise refusal(self._name, self._advice)
 

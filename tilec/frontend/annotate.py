@@ -113,7 +113,9 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
                 continue
             buffer = buffer.held_in
         if buffer.scope == "local":
-            raise error(f"`{buffer}` is private to each thread, and has no layout")
+            if not isinstance(layout, Layout):
+                raise error(f"the layout of `{buffer}` must be a T.Layout or a T.Fragment, not {layout!r}")
+            continue  # each thread has all of it, and sees only its own indices
         if buffer.scope != "fragment":
             if callable(layout) and not isinstance(layout, Layout):
                 layout = Layout(Tile(buffer).shape, layout)

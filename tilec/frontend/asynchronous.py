@@ -11,7 +11,6 @@ from tilec.dtypes import Coded, int32, uint64
 from tilec.frontend.barriers import alloc_barrier, as_int32, as_mbarrier, as_rank, issue
 from tilec.frontend.buffers import ONE, Address, Slice, Tile, as_place, as_slice
 from tilec.frontend.builder import current
-from tilec.frontend.control import Guard
 from tilec.frontend.copies import EVICTION, over, paired
 from tilec.frontend.diagnostics import choice, error, here, hints, operation
 from tilec.frontend.gemm import checked_gemm
@@ -26,7 +25,7 @@ from tilec.ir.stmt import Barrier, Queue, Store, WarpPolicy, store
 from tilec.layout.shared import CHUNK
 
 __all__ = [
-    "alloc_wgmma_desc", "async_copy", "attr", "copy_cluster",
+    "alloc_wgmma_desc", "async_copy", "copy_cluster",
     "increase_descriptor_offset", "initialize_wgmma_descriptor",
     "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "tma_copy", "tma_store_wait", "wait_wgmma",
     "warpgroup_arrive", "warpgroup_commit_batch", "warpgroup_fence_operand", "warpgroup_wait", "wgmma_gemm",
@@ -137,14 +136,6 @@ def ptx_cp_async(dst_ptr: Any, src_ptr: Any, num_elems: int, predicate: Any = No
     if (nbytes := count * dst.dtype.bytes) not in _CP_ASYNC_BYTES:
         raise error(f"cp.async moves 4, 8 or 16 bytes, but {count} elements of {dst.dtype} are {nbytes}")
     current().emit(ir.CpAsync(dst, src, nbytes, TRUE if predicate is None else condition(predicate), loc=here()))
-
-
-@operation
-def attr(node: Any, attr_key: str, value: Any) -> Guard:
-    """Only for "async_scope", an older way to ask for cp.async. The stores in the block run as they are written."""
-    if attr_key != "async_scope":
-        raise error(f"T.attr belongs to TVM, and tilec does not know {attr_key!r}")
-    return Guard(True)
 
 
 @operation

@@ -79,6 +79,12 @@ class Address:
         return address_of(self.place, self.use)
 
 
+def pointer_use(mask: Any) -> str:
+    """TVM spells it as bits: 1 to read, and 2 to write."""
+    spelled = {1: "r", 2: "w", 3: "rw"}.get(as_int(index(mask)) or 0, mask) if is_scalar(mask) else mask
+    return str(choice("the use of a pointer", spelled, ("r", "w", "rw")))
+
+
 class _Elements:
     """Refuses to be taken for one value, as Python would otherwise let any object be in `if A` and `A == 0`."""
 
@@ -223,10 +229,12 @@ class Tile(_Elements):
         names = {"shared": "shared.dyn", "fragment": "local.fragment", "tmem": "shared.tmem"}
         return names.get(self.source.scope, self.source.scope)
 
-    def access_ptr(self, access_mask: str = "rw", offset: Any = 0) -> Address:
-        use = choice("the use of a pointer", access_mask, ("r", "w", "rw"))
+    def access_ptr(self, access_mask: Any = "rw", offset: Any = 0, extent: Any = None) -> Address:
+        use = pointer_use(access_mask)
         if as_int(at := current().snapshot(index(offset))) == 0:
             return Address(self.data.place, use)
+        if len(self.source.shape) == 1:
+            return Address(self.source[at,], use)
         return Address(Load(self.source, unflatten(at, self.whole().region("a pointer with an offset").extents)), use)
 
     def whole(self) -> Slice:

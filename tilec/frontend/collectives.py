@@ -35,7 +35,7 @@ def _mask(mask: Any) -> Expr:
     return convert(index(_FULL if mask is None else mask, "a mask of lanes"), uint32)
 
 
-def _refuse_in_parallel(what: str) -> None:
+def refuse_in_parallel(what: str) -> None:
     if current().in_parallel:
         raise error(f"{what} cannot stand inside T.Parallel, whose iterations do not involve every thread")
 
@@ -43,7 +43,7 @@ def _refuse_in_parallel(what: str) -> None:
 @operation
 def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
     """Waits for the block's threads, or for `arrive_count` of them at the barrier with this number."""
-    _refuse_in_parallel("T.sync_threads")
+    refuse_in_parallel("T.sync_threads")
     number, count = (None if value is None else convert(index(value), int32) for value in (barrier_id, arrive_count))
     if number is not None and (number.hi < 0 or number.lo >= _BARRIERS):
         raise error(f"barriers are numbered from 0 to {_BARRIERS - 1}, not {number!r}")
@@ -83,7 +83,7 @@ def _warp_reduction(kind: ReduceKind) -> Callable[[Any], Scalar]:
     def function(value: Any) -> Scalar:
         """Combines the values of a warp's lanes. Every lane gets the result."""
         builder = current()
-        _refuse_in_parallel(f"T.warp_reduce_{kind}")
+        refuse_in_parallel(f"T.warp_reduce_{kind}")
         if (threads := builder.kernel().threads) % _WARP:
             raise error(f"T.warp_reduce_{kind} needs whole warps, but the kernel has {threads} threads")
         total: Expr = builder.let(to_expr(value), kind)
@@ -143,7 +143,7 @@ def match_all_sync(value: Any, mask: Any = _FULL) -> Scalar:
 def _block_vote(name: str) -> Callable[[Any], Scalar]:
     def function(predicate: Any) -> Scalar:
         """A barrier for the block, which also combines its threads' predicates."""
-        _refuse_in_parallel(f"T.syncthreads_{name}")
+        refuse_in_parallel(f"T.syncthreads_{name}")
         return _collective(f"block_{name}", int32, condition(predicate))
 
     return named(f"syncthreads_{name}", function)

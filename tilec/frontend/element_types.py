@@ -36,7 +36,7 @@ def as_dtype(spec: Any) -> DType:
         )
     if isinstance(spec, DType):
         return spec
-    if isinstance(spec, PointerType):
+    if isinstance(spec, PointerType) or (isinstance(spec, str) and spec == "handle"):
         return dtypes.int64
     if found := dtypes.lookup(spec):
         return found

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilec.dtypes import float32, float64, int32
+from tilec.frontend.barriers import named_barrier_arrive
 from tilec.frontend.buffers import Address, Slice, Tile, as_slice
 from tilec.frontend.builder import current
+from tilec.frontend.collectives import sync_threads
 from tilec.frontend.copies import box_extents, copy
-from tilec.frontend.diagnostics import error, here, operation
+from tilec.frontend.diagnostics import error, here, named, operation
 from tilec.frontend.element_types import PointerType, as_dtype
+from tilec.frontend.half_intrinsics import as_operation
 from tilec.frontend.loops import nest
-from tilec.frontend.scalar import Scalar, is_scalar, static_int, to_expr
+from tilec.frontend.scalar import Scalar, convert, is_scalar, static_int, to_expr, unify
 from tilec.ir import stmt
-from tilec.ir.expr import Expr, Var, eq
+from tilec.ir.expr import Expr, Var, cast, eq
 from tilec.ir.stmt import Extern, Print
 
-__all__ = ["call_extern", "call_pure_extern", "import_source", "print"]
+__all__ = [
+    "acosh", "asinh", "atanh", "call_extern", "call_pure_extern", "hypot", "import_source", "ldexp", "nextafter",
+    "print",
+]  # fmt: skip
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w, ]+>)?", re.ASCII)
+# Functions of TileLang's headers that are barriers of the language.
+_BARRIERS: dict[str, Callable[..., None]] = {
+    "tl::__sync_thread_partial": sync_threads,
+    "tl::__named_barrier_arrive": named_barrier_arrive,
+}
 
 
 def _listed(values: tuple[Expr, ...]) -> list[str | Expr]:
@@ -84,12 +97,42 @@ def call_extern(*args: Any, dtype: Any = None) -> Scalar | None:
     func_name, args = (args or (None,))[0], args[1:]
     if not isinstance(func_name, str) or not _FUNCTION_NAME.fullmatch(func_name):
         raise error(f"{func_name!r} is not the name of a function", "The result's type comes first, then the name.")
+    if func_name in _BARRIERS:
+        _BARRIERS[func_name](*args)
+        return None
     if func_name.startswith(("tl::", "cute::", "cutlass::")):
         raise error(f"`{func_name}` needs headers that tilec does not have", "Give its source with T.import_source.")
     is_void = dtype in (None, "", "void", "handle") or isinstance(dtype, PointerType)
-    result = None if is_void else current().result("result", as_dtype(dtype))
-    current().emit(Extern(func_name, tuple(map(_argument, args)), result, loc=here()))
+    builder, arguments = current(), tuple(map(_argument, args))
+    is_imported = any(func_name in text for text in (builder.draft or builder).prelude)
+    if not is_void and not is_imported and (value := as_operation(func_name, arguments)) is not None:
+        return Scalar(convert(value, as_dtype(dtype)))
+    result = None if is_void else builder.result("result", as_dtype(dtype))
+    builder.emit(Extern(func_name, arguments, result, loc=here()))
     return None if result is None else Scalar(result)
 
 
 call_pure_extern = call_extern
+
+
+def _call_library(name: str, floats: Sequence[Any], *others: Expr) -> Scalar:
+    """Calls a function of CUDA's math library, in float32 unless the operands are float64."""
+    values = unify(*floats)
+    dtype = values[0].dtype if values[0].dtype.is_float else float32
+    wide = float64 if dtype is float64 else float32
+    result = call_extern(wide, name if wide is float64 else f"{name}f", *(cast(x, wide) for x in values), *others)
+    return Scalar(convert(result, dtype))
+
+
+acosh = named("acosh", lambda x: _call_library("acosh", [x]))
+asinh = named("asinh", lambda x: _call_library("asinh", [x]))
+atanh = named("atanh", lambda x: _call_library("atanh", [x]))
+hypot = named("hypot", lambda x1, x2: _call_library("hypot", [x1, x2]))
+ldexp = named("ldexp", lambda x1, x2: _call_library("ldexp", [x1], convert(x2, int32)))
+
+
+@operation
+def nextafter(x1: Any, x2: Any) -> Scalar:
+    if (dtype := unify(x1, x2)[0].dtype) not in (float32, float64):
+        raise error(f"T.nextafter needs float32 or float64, not {dtype}", "Step the bits that T.reinterpret gives.")
+    return _call_library("nextafter", [x1, x2])

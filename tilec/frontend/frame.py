@@ -100,7 +100,7 @@ class Frame:
         if isinstance(value, Scalar) and len(fresh := value.expr.variables & self._builder.unnamed) == 1:
             self._builder.christen(next(iter(fresh)), name)
         value = self._named(name, value)
-        self._names.bind(name, value)
+        self._names.bind(name, value, is_counter=self._builder.scope.kind == "loop" and isinstance(value, Scalar))
         return value
 
     def assign(self, name: str, value: Any) -> Any:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from tilec.dtypes import int64
-from tilec.frontend.buffers import Address, Tile, Variable, as_buffer, as_place, write
+from tilec.dtypes import DType, int64
+from tilec.frontend.buffers import Address, Tile, Variable, as_buffer, as_place, pointer_use, write
 from tilec.frontend.builder import active, current
 from tilec.frontend.coded import as_declared, as_held, evenness
 from tilec.frontend.diagnostics import choice, error, here, operation
@@ -164,6 +164,14 @@ def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller:
     return _checked(as_held(alias))
 
 
+def flat_view(buffer: Buffer, dtype: DType) -> Tile:
+    """All of a buffer's memory as one row of `dtype`."""
+    length = index(_bits(buffer) // dtype.bits)
+    if buffer.scope == "global":  # there is nothing for a call to check
+        return Tile(Buffer(buffer.name, (length,), dtype, "global", here(), base=buffer.root))
+    return _alias(buffer, [length], dtype, None, False)
+
+
 def _checked(held: Buffer) -> Tile:
     """A new view or tensor, whose rows each call checks to be whole bytes, where it can know."""
     builder = current()
@@ -222,13 +230,15 @@ def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = 
 
 
 @operation
-def access_ptr(base: Any, access_type: str = "r", *extents: Any) -> Address:
+def access_ptr(base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None) -> Address:
     """The address of an element, for an external function that reads ("r"), writes ("w") or does both from there."""
     place = as_place(base, "what a pointer points to")
     if place.buffer.scope == "fragment":
         raise error(f"the fragment `{place.buffer}` lies in registers, and has no address", "Use a T.alloc_local.")
-    fixed = Load(place.buffer, [current().snapshot(at) for at in place.args])
-    return Address(fixed, choice("the use of a pointer", access_type, ("r", "w", "rw")))
+    if as_int(index(offset)) != 0:
+        first = sum((at * step for at, step in zip(place.args, place.buffer.steps, strict=True)), index(offset))
+        return flat_view(place.buffer, place.dtype).access_ptr(access_type, first)
+    return Address(Load(place.buffer, [current().snapshot(at) for at in place.args]), pointer_use(access_type))
 
 
 @operation

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilec.errors import Loc, ProgramError
-from tilec.frontend.buffers import Variable
+from tilec.frontend.buffers import Slice, Tile, Variable
 from tilec.frontend.builder import Builder, Scope, active
 from tilec.frontend.diagnostics import error, here
 from tilec.frontend.scalar import Scalar, is_scalar
@@ -20,11 +21,23 @@ class _Binding:
     scope: Scope
     loc: Loc
     previous: _Binding | None
+    is_counter: bool = False  # the variable of a `for`
     read_in: set[Scope] = field(default_factory=set)  # the loops, entered since, that have read it
 
     def hidden_by_else(self) -> bool:
         """Whether it was made in the first arm of a branch whose second arm is being traced."""
         return any(scope.other_arm is not None and scope.other_arm.is_open for scope in self.scope.lineage())
+
+    def reaches_next_trip(self, earlier: _Binding, loop: Scope) -> bool:
+        """Whether the program may mean this value, where the next trip of `loop` reads `earlier`.
+
+        It cannot if one is a buffer and the other a number, or if the value belongs to one iteration of an inner loop.
+        """
+        values = self.value, earlier.value
+        if any(isinstance(value, Tile | Slice) for value in values) and any(map(is_scalar, values)):
+            return False
+        inner = list(itertools.takewhile(lambda scope: scope is not loop, self.scope.lineage()))
+        return not (inner and (self.is_counter or any(scope.kind == "parallel" for scope in inner)))
 
     def ended_with(self) -> Scope | None:
         """The block whose end made the name unusable. A buffer, say, that is the name's only value outlives it."""
@@ -70,17 +83,19 @@ class Names:
             loops = {s for s in self._builder.scope.lineage() if s.kind in ("loop", "parallel") and s not in outside}
             binding.read_in |= loops
             latest = self._latest[name]
-            if latest is not binding and not loops.isdisjoint(latest.scope.lineage()):
+            around_latest = loops.intersection(latest.scope.lineage()) if latest is not binding else ()
+            if any(latest.reaches_next_trip(binding, loop) for loop in around_latest):
                 raise _carried(name, latest.value, latest.loc)
         return binding.value
 
-    def bind(self, name: str, value: Any) -> None:
+    def bind(self, name: str, value: Any, is_counter: bool = False) -> None:
         old = self._visible(name)
         if old is not None and not old.ended_with() and _same(old.value, value):
             return
-        if old is not None and any(loop.is_open for loop in old.read_in):
-            raise _carried(name, value, here())
-        self._latest[name] = _Binding(value, self._builder.scope, here(), self._latest.get(name))
+        new = _Binding(value, self._builder.scope, here(), self._latest.get(name), is_counter)
+        if old is not None and any(loop.is_open and new.reaches_next_trip(old, loop) for loop in old.read_in):
+            raise _carried(name, value, new.loc)
+        self._latest[name] = new
 
     def forget(self, name: str) -> None:
         self._latest.pop(name, None)

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from tilec.dtypes import DType, bool_, float32
+from tilec.dtypes import DType, bool_, float32, int32
 from tilec.frontend.buffers import Slice, Tile, as_slice
 from tilec.frontend.builder import current
-from tilec.frontend.copies import box_extents, copy, fill
+from tilec.frontend.copies import box_extents, copy, fill, over
 from tilec.frontend.diagnostics import choice, error, here, hints, named, operation
 from tilec.frontend.gemm import refuse_in_parallel
 from tilec.frontend.loops import nest
 from tilec.frontend.reducers import combine, identity
 from tilec.frontend.scalar import Scalar, condition, convert, static_bool, static_int
-from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, op, select
+from tilec.ir.expr import ZERO, Expr, Load, Var, as_expr, as_int, eq, op, select
 from tilec.ir.stmt import Reduce, ReduceKind, Scan, Store, squeezed, store
 
 __all__ = [
-    "all_of", "any_of", "cummax", "cumsum", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
-    "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
+    "all_of", "any_of", "cummax", "cumsum", "reduce", "reduce_absmax", "reduce_abssum", "reduce_argmax",
+    "reduce_argmin", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
 ]  # fmt: skip
 
 _LONGEST_CHAIN = 16  # elements that any_of and all_of test in one expression
@@ -43,6 +44,16 @@ def _without_ones(extents: Sequence[int]) -> list[int]:
     return [extent for extent in extents if extent != 1]
 
 
+def _check_result(source: Slice, target: Slice, dim: Any, what: str) -> None:
+    axis = _axis(source, dim, what)
+    kept = _without_ones([extent for at, extent in enumerate(source.region(what).extents) if at != axis])
+    if kept != _without_ones(target.region(what).extents):
+        raise error(
+            f"{what} of `{source!r}`, with shape {list(source.shape)}, along dim={dim} "
+            f"gives the shape {kept or [1]}, but `{target!r}` has {list(target.shape)}"
+        )
+
+
 @operation
 def reduce(
     buffer: Any,
@@ -60,12 +71,7 @@ def reduce(
     static_int(batch, "`batch`", least=1)
     source, target = as_slice(buffer, f"the source of {what}"), as_slice(out, f"the destination of {what}")
     axis, src, dst = _axis(source, dim, what), source.region(what), target.region(what)
-    kept = [extent for position, extent in enumerate(src.extents) if position != axis]
-    if _without_ones(kept) != _without_ones(dst.extents):
-        raise error(
-            f"{what} of `{source!r}`, with shape {list(source.shape)}, along dim={dim} "
-            f"gives the shape {_without_ones(kept) or [1]}, but `{target!r}` has {list(target.shape)}"
-        )
+    _check_result(source, target, dim, what)
     if reduce_type.startswith("bit") and (src.buffer.dtype.is_float or dst.buffer.dtype.is_float):
         raise error(f"{what} needs integers, but is given {src.buffer.dtype} and {dst.buffer.dtype}")
     scopes = {src.buffer.scope, dst.buffer.scope}
@@ -135,6 +141,61 @@ def _reduction(kind: ReduceKind) -> Callable[..., None]:
 reduce_sum, reduce_max, reduce_min = _reduction("sum"), _reduction("max"), _reduction("min")
 reduce_abssum, reduce_absmax = _reduction("abssum"), _reduction("absmax")
 reduce_bitand, reduce_bitor, reduce_bitxor = _reduction("bitand"), _reduction("bitor"), _reduction("bitxor")
+
+
+def _find_extreme(kind: ReduceKind, buffer: Any, out: Any, dim: Any, values: Any, nan_propagate: Any) -> None:
+    """Two reductions: to the extreme, and to the least position that holds it."""
+    builder, loc, what = current(), here(), f"T.reduce_arg{kind}"
+    source, target = as_slice(buffer, f"the source of {what}"), as_slice(out, f"the destination of {what}")
+    axis, src = _axis(source, dim, what), source.region(what)
+    length, kept = src.extents[axis], _without_ones(src.extents[:axis] + src.extents[axis + 1 :])
+    if not target.dtype.is_integer or target.dtype.highest < length - 1:
+        raise error(f"{what} gives positions up to {length - 1}, which `{target!r}`, of {target.dtype}, cannot hold")
+    results = [target] if values is None else [target, as_slice(values, f"`values` of {what}")]
+    for box in results:
+        _check_result(source, box, dim, what)
+    if src.buffer.scope not in ("local", "shared", "fragment"):
+        raise error(f"{what} cannot read the {src.buffer.scope} `{src.buffer}`", "T.copy it into a fragment first.")
+    if src.buffer.scope != "local":
+        refuse_in_parallel(what)
+
+    scope, name = "local" if src.buffer.scope == "local" else "fragment", src.buffer.name
+    extreme = builder.allocate(f"{name}_{kind}", kept or [1], _wide(source.dtype), scope)
+    shape = [n for at, n in enumerate(src.extents) if n != 1 or at == axis]
+    along = len(_without_ones(src.extents[:axis]))
+    positions = builder.allocate(f"{name}_positions", shape, int32, scope)
+    first = builder.allocate(f"{name}_first", extreme.extents, int32, scope)
+
+    def mark(at: Sequence[Expr]) -> list[Store]:
+        others = [*at[:along], *at[along + 1 :]]
+        value = convert(squeezed(src, at if length > 1 else others), extreme.dtype)
+        is_extreme = eq(value, extreme[others or [ZERO]])
+        if value.dtype.is_float and nan_propagate:
+            is_extreme = op("or", is_extreme, op("isnan", value))
+        return [store(positions[at], select(is_extreme, at[along], length), loc)]
+
+    def finish(at: Sequence[Expr]) -> list[Store]:
+        position = first[at or [ZERO]]  # past the end if all are NaN
+        found = select(eq(position, length), 0, position), extreme[at or [ZERO]]
+        return [store(box.at(at), value, loc) for box, value in zip(results, found, strict=False)]
+
+    whole_source = dataclasses.replace(source, is_sliced=(True,) * len(src.extents))
+    reduce(whole_source, Tile(extreme), kind, axis, nan_propagate=nan_propagate)
+    over(positions.shape, [positions], mark)
+    reduce(Tile(positions), Tile(first), "min", along)
+    over([as_expr(n) for n in kept], [first, *(box.source for box in results)], finish)
+
+
+@operation
+def reduce_argmax(buffer: Any, out: Any, dim: int = -1, values: Any = None, nan_propagate: bool = False) -> None:
+    """The position of the first greatest element along `dim`. `values`, if given, gets those elements."""
+    _find_extreme("max", buffer, out, dim, values, nan_propagate)
+
+
+@operation
+def reduce_argmin(buffer: Any, out: Any, dim: int = -1, values: Any = None, nan_propagate: bool = False) -> None:
+    """The position of the first least element along `dim`. `values`, if given, gets those elements."""
+    _find_extreme("min", buffer, out, dim, values, nan_propagate)
 
 
 def _scan(kind: Literal["sum", "max"], src: Any, dst: Any, dim: Any, reverse: Any) -> None:

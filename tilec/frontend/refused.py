@@ -16,13 +16,12 @@ from tilec.ir.expr import Var
 _LATER = "is not supported in this version"
 _REASONS = [
     (r"mfma\w*|tvm_mfma\w*|ds_read_\w+|cooperative_tensor_\w+", "is for other hardware", "Use T.gemm and T.copy."),
-    (r"alloc_buffer|decl_buffer", "belongs to TVM", "Use T.alloc_shared, T.alloc_fragment or T.alloc_local."),
+    (r"decl_buffer", "belongs to TVM", "Use T.alloc_shared, T.alloc_fragment or T.alloc_local."),
     (r"launch_thread|env_thread", "belongs to TVM", "Use T.Kernel and T.get_thread_binding."),
     (r"let|Let\w*", "belongs to TVM", "Assign to a name."),
     (r"Var|var", "belongs to TVM", "Use T.dynamic for a size, T.alloc_var for a variable, or T.Ref in a macro."),
     (r"Ramp|Broadcast|Shuffle", "belongs to TVM", "Use a slice, or a T.vectorized loop."),
-    (r"comm_reducer", "belongs to TVM", "Use T.alloc_reducer, T.reduce_sum or T.warp_reduce_sum."),
-    (r"s?block\w*|reads|writes|axis|func_attr|tvm_\w+|call_intrin|call_\w*packed", "belongs to TVM", ""),
+    (r"s?block\w*|reads|writes|axis|tvm_\w+|call_intrin|call_\w*packed", "belongs to TVM", ""),
     (r"CUDASourceCodeKernel", "needs TileLang's headers", "Use T.import_source and T.call_extern."),
     (
         r"ptx_(mma|ldmatrix|wgmma|tcgen05)\w*|create_tma_descriptor|tma_load",
@@ -35,7 +34,7 @@ _REASONS = [
     (r"tma_\w+|ptx_\w+|cp_async\w+", _LATER, "Use T.tma_copy, T.async_copy or T.copy."),
     (r"sync_global", _LATER, "Use T.sync_grid."),
     (r"(__)?(ld|st)[gs]\d*|(add|sub|mul|fma|max|min|abs)2", _LATER, "Plain accesses and arithmetic are vectorised."),
-    (r"clc_\w+|annotate_ws_schedule|WS\w+|ws_op|rng_\w+|extract_lane", _LATER, ""),
+    (r"clc_\w+|annotate_ws_schedule|WS\w+|ws_op|extract_lane", _LATER, ""),
 ]
 
 

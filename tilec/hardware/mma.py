@@ -85,6 +85,21 @@ ATOMS = (
 )
 
 
+# Structured sparsity: how many elements of A are kept, of how many along K. Four bits of metadata say which.
+SPARSE_GROUPS = {
+    dtype: (1, 2) if dtype.bits == 32 else (2, 4) for atom in ATOMS for dtype in atom.inputs if dtype is not t.float64
+}
+
+
+def elements_described(dtype: DType, metadata_bits: int) -> int:
+    """How far along K so many bits of metadata reach.
+
+    >>> elements_described(t.float16, 16), elements_described(t.float32, 16)
+    (16, 8)
+    """
+    return metadata_bits // 4 * SPARSE_GROUPS[dtype][1]
+
+
 def atom_for(a: DType, b: DType) -> Atom | None:
     return next((atom for atom in ATOMS if a in atom.inputs and b in atom.inputs), None)
 

@@ -33,6 +33,7 @@ from tilec.ir.stmt import (
     TILE_OPS,
     Atomic,
     Block,
+    Draw,
     Extern,
     OnThreads,
     Parallel,
@@ -113,7 +114,7 @@ def _clashing(stmt: Stmt, parents: tuple[Stmt, ...], threads: Threads, context: 
 def _sees_own_effects(loop: Parallel, context: Context) -> bool:
     effects = Effects([loop], context)
     in_memory = any(buffer.scope in ("global", "shared") and effects.may_change(buffer) for buffer in read([loop]))
-    return in_memory or any(isinstance(stmt, Atomic | Extern) and stmt.result for stmt in walk(loop.body))
+    return in_memory or any(isinstance(stmt, Atomic | Extern | Draw) and stmt.binds for stmt in walk(loop.body))
 
 
 def overwrites(loop: Stmt, fragment: Buffer) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilec.analysis.store_conflicts import serialise_updates
 from tilec.errors import ArgumentError, SimulationError
 from tilec.interpreter.arguments import bind_arguments
 from tilec.interpreter.block import BlockRun
@@ -44,8 +46,9 @@ def interpret(
             grids = [[int(evaluate(extent, Lanes.one(values))) for extent in kernel.grid] for kernel in program.kernels]
         except Fault as fault:
             raise SimulationError(str(fault), program.loc) from None
-        for kernel, grid in zip(program.kernels, grids, strict=True):
-            if block is not None and kernel is program.kernels[-1]:
+        for traced, grid in zip(program.kernels, grids, strict=True):
+            kernel = dataclasses.replace(traced, body=serialise_updates(traced.body, traced))
+            if block is not None and traced is program.kernels[-1]:
                 chosen = BlockRun(kernel, _position(block, grid), values, tensors, trap_nan, has_own_barriers)
                 chosen.run()
                 return chosen.memory.tiles_by_name()

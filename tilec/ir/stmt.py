@@ -147,6 +147,11 @@ class Let(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Draw(Let):
+    """Binds a random number. Each thread has its own, so threads that repeat an iteration would not agree."""
+
+
+@dataclass(frozen=True, eq=False)
 class Store(Stmt):
     """`value` has the buffer's type."""
 

@@ -80,9 +80,9 @@ def _options(arch: str) -> list[str]:
 
 
 def _reads_other_files(source: str, flags: Sequence[str]) -> bool:
-    """The key does not cover a header's contents, so such a build is never cached."""
+    """The key does not cover a header's contents, so such a build is never cached. nvcc's own go with its release."""
     by_flag = any(flag.startswith(("-include", "--pre-include", "-optf", "--options-file")) for flag in flags)
-    return by_flag or re.search(r"^\s*#\s*include\b", source, re.MULTILINE) is not None
+    return by_flag or re.search(r"^\s*#\s*include\b(?! <cuda_(fp16|bf16|fp8)\.h>)", source, re.MULTILINE) is not None
 
 
 def _run_nvcc(nvcc: Path, source: str, options: Sequence[str]) -> Binary:
@@ -146,6 +146,9 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], status: int, log: 
     if "Unsupported .version" in log:
         advice = f"Bring them to one release with: {tools.INSTALL_NVCC}"
         return ToolchainError("nvcc's parts do not match: its NVVM is newer than its ptxas", None, *lines, advice)
+    if "nv/target: No such file" in log:
+        advice = "Install them with: pip install 'cuda-toolkit[cccl]>=13.0.1,<14'"
+        return ToolchainError("CUDA's headers for half and bfloat16 need those of CCCL", None, *lines, advice)
     descriptor, kept = tempfile.mkstemp(prefix="tilec-failed-", suffix=suffix)
     with open(descriptor, "w", encoding="utf-8") as file:
         file.write(source)

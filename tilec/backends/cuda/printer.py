@@ -10,6 +10,8 @@ from tilec import dtypes as t
 from tilec.backends import library
 from tilec.backends.calls import Call, Comment, Evaluate, Helper
 from tilec.backends.cuda.expressions import ADD, ExpressionPrinter
+from tilec.backends.cuda.functions import BIT_CAST
+from tilec.backends.cuda.imported import CUDA_TYPES, Imported
 from tilec.backends.cuda.names import Names
 from tilec.backends.cuda.types import string_literal
 from tilec.backends.lowering import Lowered
@@ -17,7 +19,7 @@ from tilec.errors import NOWHERE, Loc, ProgramError
 from tilec.hardware.targets import VECTOR_BYTES, Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, cast, negate
+from tilec.ir.expr import Expr, Var, cast, is_op, negate
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.stmt import Assert, Block, Extern, For, Forever, If, Jump, Let, Print, Stmt, Store, walk, walk_paths
 from tilec.plan import Plan
@@ -81,6 +83,9 @@ class _KernelPrinter:
         self.depth = 0
         self.used: set[Var] = {var for stmt in walk(lowered.body) for var in variables_of(stmt)}
         self.declarations = _declarations(lowered.body)
+        self.imported = Imported(context.kernel)
+        for needed in self.imported.helpers():
+            self.exprs.use(needed)
 
     def line(self, text: str, loc: Loc | None = None) -> None:
         if loc is not None and loc != NOWHERE:
@@ -159,9 +164,8 @@ class _KernelPrinter:
                 self.line(f"{self.exprs.element(place)} = {text(value)};", loc)
             case Evaluate(call=call):
                 self.line(f"{text(call)};", loc)
-            case Extern(name=name, args=args, result=result):
-                invoked = f"{name}({', '.join(map(self.exprs.argument, args))})"
-                self.line(f"{invoked};", loc) if result is None else self.bind(result, invoked, loc)
+            case Extern():
+                self.external_call(stmt)
             case If(condition=condition, then=then, otherwise=otherwise):
                 self.line(f"if ({text(condition)}) {{", loc)
                 self.nested(then)
@@ -190,6 +194,25 @@ class _KernelPrinter:
                 self.line(f"if ({text(negate(condition))}) __assert_fail({where});", loc)
             case _:
                 raise AssertionError(f"{type(stmt).__name__} was not lowered")
+
+    def external_call(self, call: Extern) -> None:
+        """A result that nothing uses is not bound, since programs often give a type to a function that has none."""
+        invoked, result = f"{call.name}({', '.join(map(self.external_argument, call.args))})", call.result
+        if result is None or result not in self.used:
+            self.line(f"{invoked};", call.loc)
+            return
+        if result.dtype in self.imported.converted:
+            own, theirs = self.exprs.c_type(result.dtype), CUDA_TYPES[result.dtype]
+            invoked = f"{self.exprs.use(BIT_CAST)}<{own}>({theirs}({invoked}))"
+        self.bind(result, invoked, call.loc)
+
+    def external_argument(self, arg: Expr) -> str:
+        text = self.exprs.argument(arg)
+        if is_op(arg, "address") and arg.args[0].dtype in self.imported.converted:
+            return f"({CUDA_TYPES[arg.args[0].dtype]}*){text}"
+        if arg.dtype in self.imported.converted:
+            return f"{self.exprs.use(BIT_CAST)}<{CUDA_TYPES[arg.dtype]}>({text})"
+        return text
 
     def loop(self, loop: For) -> None:
         extent = self.exprs.text(cast(loop.extent, loop.var.dtype), ADD)
