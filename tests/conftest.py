@@ -1,6 +1,7 @@
 """Fixtures that run one test in the simulator, or on the GPU where there is one."""
 
 import dataclasses
+import gc
 import os
 import sys
 import types
@@ -39,6 +40,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not driver.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # the compiler and the simulator make many small objects, and few cycles
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch, JAX and the tests themselves are here to stay
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -47,11 +48,11 @@ class DType(str):
     def itemsize(self) -> int:
         return self.bytes
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
@@ -60,7 +61,7 @@ class DType(str):
         """The type that holds this one in memory."""
         return float32 if self is tfloat32 else self
 
-    @property
+    @cached_property
     def highest(self) -> int | float:
         """The largest finite value."""
         if self.is_float:
@@ -68,7 +69,7 @@ class DType(str):
             return 448.0 if self is float8_e4m3fn else math.ldexp(2 - 2.0**-self.mantissa, self._bias)
         return 1 if self.kind == "bool" else (1 << self.bits - (self.kind == "int")) - 1
 
-    @property
+    @cached_property
     def lowest(self) -> int | float:
         return -self.highest if self.is_float else -self.highest - 1 if self.kind == "int" else 0
 
@@ -135,11 +136,11 @@ class Coded(DType):
     def bytes(self) -> int:
         return 1
 
-    @property
+    @cached_property
     def highest(self) -> int | float:
         return self._highest
 
-    @property
+    @cached_property
     def lowest(self) -> int | float:
         return 2.0**-127 if self is float8_e8m0fnu else super().lowest
 

@@ -37,7 +37,7 @@ class Call(Expr):
     __slots__ = ("helper", "template")
 
     def __init__(self, helper: Helper, template: str, args: tuple[Expr, ...], dtype: DType) -> None:
-        super().__init__((helper.name, template), dtype, args, -INF, INF, 1)
+        super().__init__((helper.name, helper.source, template), dtype, args, -INF, INF, 1)
         self.helper, self.template = helper, template
 
     def with_args(self, args: Sequence[Expr]) -> Expr:

@@ -57,10 +57,15 @@ class Expr:
             lo, hi, multiple = dtype.lowest, dtype.highest, math.gcd(multiple, 1 << dtype.bits)
         self.lo, self.hi = lo, hi
         self.multiple = multiple  # 0 only for the constant zero
-        self.size: int = 1 + sum(arg.size for arg in args)
-        self.depth: int = 1 + max([arg.depth for arg in args], default=0)
-        self.reads_memory: bool = any(arg.reads_memory for arg in args)
-        self.variables: frozenset[Var] = frozenset().union(*(arg.variables for arg in args))
+        self.size: int = 1
+        self.depth: int = 1
+        self.reads_memory: bool = False
+        self.variables: frozenset[Var] = frozenset()
+        for arg in args:  # one loop, since no code runs more often than this
+            self.size += arg.size
+            self.depth = max(self.depth, 1 + arg.depth)
+            self.reads_memory |= arg.reads_memory
+            self.variables |= arg.variables
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Expr) and self._hash == other._hash and self._key == other._key)
@@ -254,7 +259,7 @@ def as_expr(value: Operand) -> Expr:
         return TRUE if value else FALSE
     if isinstance(value, float):
         return const(value, float32)
-    return Const(int(value), int32 if -(2**31) <= value < 2**31 else int64)
+    return _whole_constant(int(value), int32 if -(2**31) <= value < 2**31 else int64)
 
 
 def as_int(value: Expr | int) -> int | None:
@@ -270,7 +275,11 @@ def is_op(expr: Expr, name: str) -> bool:
 
 def op(name: str, *operands: Operand, mode: str = "") -> Expr:
     """Python numbers take the type of the other operands, and int32 widens to int64. Nothing else is converted."""
-    args = _unify(operands)
+    return _simplified(name, _unify(operands), mode)
+
+
+@_remembered
+def _simplified(name: str, args: tuple[Expr, ...], mode: str) -> Expr:
     dtype = args[0].dtype
     result_type = bool_ if name in COMPARISONS or name in PREDICATES else dtype
     folded = _fold(name, args, result_type)
@@ -372,7 +381,7 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0, dtype: DType = in
     terms = {term: k for term, k in terms.items() if k}
     if not terms:
         return const(offset, dtype)
-    if not all(dtype.lowest <= k <= dtype.highest for k in (offset, *terms.values())):
+    if min(offset, *terms.values()) < dtype.lowest or max(offset, *terms.values()) > dtype.highest:
         # With wrapped constants only the bits are right, so hide the sum from the rules that reason about its value.
         bits = linear(((term, int(dtype.nearest(k))) for term, k in terms.items()), int(dtype.nearest(offset)), dtype)
         return bits if isinstance(bits, Const) else Op("reinterpret", (bits,), dtype)
@@ -399,6 +408,12 @@ def _join_digits(terms: dict[Expr, int]) -> list[tuple[Expr, int]] | None:
 
 
 def _unify(operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    if len(operands) == 2 and isinstance(a := operands[0], Expr):  # short cuts for the usual cases
+        b = operands[1]
+        if isinstance(b, Expr) and b.dtype is a.dtype:
+            return a, b
+        if isinstance(b, int) and -(2**31) <= b < 2**31:
+            return a, _whole_constant(b, a.dtype)
     dtypes = [x.dtype for x in operands if isinstance(x, Expr)] or [as_expr(operands[0]).dtype]
     dtype = dtypes[0]
     if _is_exact(dtype) and any(as_expr(x).dtype is int64 for x in operands):

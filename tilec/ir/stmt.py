@@ -75,12 +75,18 @@ class Stmt:
 
     def expressions(self) -> Iterator[Expr]:
         """What this statement evaluates, without the statements inside it."""
+        return iter(self._expressions)
+
+    @functools.cached_property
+    def _expressions(self) -> tuple[Expr, ...]:
+        found: list[Expr] = []
         for name in self._operand_fields():
             for leaf in _leaves(getattr(self, name)):
                 if isinstance(leaf, Region):
-                    yield from leaf.start
+                    found += leaf.start
                 elif isinstance(leaf, Expr):
-                    yield from leaf.args if name == self.place_field else (leaf,)
+                    found += leaf.args if name == self.place_field else (leaf,)
+        return tuple(found)
 
     def accesses(self) -> Iterator[Access]:
         """The effects of this statement, without the statements inside it."""
@@ -99,8 +105,10 @@ class Stmt:
             yield from (node for node in (expr.walk() if expr.reads_memory else ()) if isinstance(node, Load))
 
     def map_blocks(self, change: Callable[[Block], Iterable[Stmt]]) -> Self:
+        if not self.block_fields:
+            return self
         blocks: dict[str, Any] = {name: tuple(change(getattr(self, name))) for name in self.block_fields}
-        return dataclasses.replace(self, **blocks) if blocks else self
+        return dataclasses.replace(self, **blocks)
 
     def map_operands(
         self, on_expr: Callable[[Expr], Expr], on_region: Callable[[Region], Region] | None = None
@@ -461,16 +469,16 @@ def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement, outer ones first, in program order."""
     for stmt in block:
         yield stmt
-        for inner in stmt.blocks:
-            yield from walk(inner)
+        for name in stmt.block_fields:
+            yield from walk(getattr(stmt, name))
 
 
 def walk_paths(block: Iterable[Stmt], parents: tuple[Stmt, ...] = ()) -> Iterator[tuple[Stmt, tuple[Stmt, ...]]]:
     """As `walk`, with the statements that enclose each, outermost first."""
     for stmt in block:
         yield stmt, parents
-        for inner in stmt.blocks:
-            yield from walk_paths(inner, (*parents, stmt))
+        for name in stmt.block_fields:
+            yield from walk_paths(getattr(stmt, name), (*parents, stmt))
 
 
 def transform(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt]]) -> Block:

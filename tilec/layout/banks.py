@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections import Counter
 
 from tilec.layout.fragment import Table
 from tilec.layout.shared import LINE
+from tilec.math import cdiv
 
 BANKS = 32
 BANK_BYTES = 4
@@ -16,14 +17,17 @@ def wavefronts(addresses: Table, width: int) -> tuple[int, int]:
 
     Wide accesses are served 128 bytes at a time. Lanes that want the same word share it.
 
+    >>> import numpy as np
     >>> wavefronts(np.arange(32) * 128, 4), wavefronts(np.arange(32) * 16, 16)
     ((32, 1), (4, 4))
     """
     lanes = LINE // max(width, BANK_BYTES)
+    starts = addresses.tolist()
+    parts = range(cdiv(width, BANK_BYTES))
     taken = ideal = 0
-    for first in range(0, len(addresses), lanes):
-        group = addresses[first : first + lanes]
-        words = np.unique(group[group >= 0, None] // BANK_BYTES + np.arange(-(-width // BANK_BYTES)))
-        if len(words):
-            taken, ideal = taken + int(np.bincount(words % BANKS).max()), ideal + 1
+    for first in range(0, len(starts), lanes):
+        words = {start // BANK_BYTES + part for start in starts[first : first + lanes] if start >= 0 for part in parts}
+        if words:
+            taken += max(Counter([word % BANKS for word in words]).values())
+            ideal += 1
     return taken, ideal

@@ -106,6 +106,7 @@ _DECLARATION = re.compile(r"\s*((?:\.[\w:]+(?:\s+\d+\b|\([^)]*\))?\s*)+)([^=]*)(
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _ADDRESS = re.compile(r"([^+,-]+)(?:\+?(-?\w+))?(?:,\{?([^}]*)\}?)?")
 _SPACES = ("reg", "param", "local", "shared", "global", "const")
+_CUDA_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
 
 
 def integer_literal(text: str) -> int:
@@ -227,7 +228,10 @@ class _SourceLines:
             self.current = _python_frames(loc) or loc
 
     def _loc(self, place: tuple[int, ...], caller: Loc | None) -> Loc:
-        return Loc(self.files.get(place[0], "<ptx>"), place[1], caller)
+        file = self.files.get(place[0], "<ptx>")
+        if file.endswith(_CUDA_SUFFIXES) and "/" not in file:  # it is long gone, and the search for it is slow
+            return Loc(file, place[1], caller, text="")
+        return Loc(file, place[1], caller)
 
 
 def _python_frames(loc: Loc | None) -> Loc | None:
@@ -235,6 +239,6 @@ def _python_frames(loc: Loc | None) -> Loc | None:
     if loc is None:
         return None
     caller = _python_frames(loc.caller)
-    if loc.file.endswith((".cu", ".cuh", ".h", ".hpp")) or not loc.line:
+    if loc.file.endswith(_CUDA_SUFFIXES) or not loc.line:
         return caller
     return caller if caller and (caller.file, caller.line) == (loc.file, loc.line) else Loc(loc.file, loc.line, caller)

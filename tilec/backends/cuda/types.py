@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -40,6 +41,7 @@ def literal(constant: Const) -> str:
     return f"{value}{_SUFFIXES.get(dtype, '')}"
 
 
+@functools.lru_cache(maxsize=64)  # each #line directive spells its file
 def string_literal(text: str) -> str:
     plain = (
         chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
