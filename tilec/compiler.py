@@ -29,6 +29,7 @@ from tilec.ir.expr import Expr, Var
 from tilec.ir.journal import Journal
 from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
 from tilec.ir.program import Kernel, Program
+from tilec.ir.sized_tiles import room_requirements, with_room
 from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
@@ -118,7 +119,7 @@ def compile_program(
 def context_for(
     program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS, journal: bool = False
 ) -> Context:
-    kernel = _with_overlaps(program.kernels[number], program, facts)
+    kernel = _with_overlaps(with_room(program.kernels[number], program, facts.tile_room), program, facts)
     if kernel.threads > MAX_THREADS:
         raise ResourceError(
             f"the block has {kernel.threads} threads; a GPU allows {MAX_THREADS}", kernel.loc, "Use fewer threads."
@@ -204,7 +205,7 @@ def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context:
         cluster=plan.work.cluster,
         cooperative=plan.cooperative,
         scratch=tuple(context.scratch),
-        requirements=launch_limits(program, context.kernel, lowered.body),
+        requirements=(*room_requirements(context.kernel), *launch_limits(program, context.kernel, lowered.body)),
     )
 
 

@@ -28,6 +28,7 @@ from tilec.frontend.random import *
 from tilec.frontend.reducers import *
 from tilec.frontend.reductions import *
 from tilec.frontend.scalar import Scalar as _Scalar
+from tilec.frontend.sparse import *
 from tilec.frontend.tensor_maps import *
 from tilec.frontend.tensor_memory import *
 from tilec.frontend.tvm_spellings import *

@@ -57,3 +57,4 @@ class Facts:
     alignments: tuple[tuple[int, int], ...] = ()  # (position in Program.params, bytes), if less than 16
     divisors: tuple[tuple[int, int], ...] = ()  # (position in Compiled.hoped_divisors, greatest common divisor)
     overlaps: tuple[tuple[int, int], ...] = ()  # pairs of positions in Program.params, whose memory may be shared
+    tile_room: tuple[int, ...] = ()  # for each run-time extent of a shared tile, if the usual room is too small

@@ -136,7 +136,7 @@ def test_one_type_object_declares_several_tensors(check, draw):
         (lambda a, tile: T.copy(a, tile, colaesced_width=4), "colaesced_width"),
         (lambda a, tile: T.copy(a, tile, annotations={"mystery": 1}), "mystery"),
         (lambda a, tile: T.copy(a, tile, eviction_policy="evict_all"), "evict_all"),
-        (lambda a, tile: T.gemm_sp(tile, tile, tile, tile), "gemm_sp"),
+        (lambda a, tile: T.tcgen05_gemm_sp(tile, tile, tile, tile), "tcgen05_gemm_sp"),
         (lambda a, tile: T.annotate_layout({tile: T.Layout((16, 16), lambda i, j: i + j)}), "one place"),
     ],
 )

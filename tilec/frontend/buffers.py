@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
@@ -254,6 +255,24 @@ class Tile(_Elements):
         _assign(self[key], value)
 
 
+class SizedTile(Tile):
+    """A shared tile of run-time size, which takes up a corner of its buffer. See `ir.sized_tiles`."""
+
+    def __init__(self, source: Buffer, extents: tuple[Expr, ...]) -> None:
+        super().__init__(source)
+        self._extents = extents
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(wrap, self._extents))
+
+    def whole(self) -> Slice:
+        return dataclasses.replace(super().whole(), extents=self._extents)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.whole()[key]
+
+
 def _assign(target: Element | Slice, value: Any) -> None:
     if isinstance(target, Element):
         if isinstance(value, Slice) and not value.axes:
@@ -338,6 +357,8 @@ def as_place(value: Any, what: str) -> Load:
 
 
 def as_buffer(value: Any, what: str) -> Buffer:
+    if isinstance(value, SizedTile):
+        raise error(f"{what} must have a static shape, unlike `{value!r}`", "Allocate the most that it can be.")
     if not isinstance(value, Tile | Slice) or (isinstance(value, Slice) and not value.is_whole):
         raise error(f"{what} must be a whole buffer, not `{value!r}`")
     return value.source

@@ -74,6 +74,8 @@ class KernelDraft:
     may_alias: set[Buffer] = field(default_factory=set)
     taken_apart: dict[tuple[Buffer, Buffer], Loc] = field(default_factory=dict)  # a line relies on these not to overlap
     prelude: list[str] = field(default_factory=list)
+    sized_tiles: dict[Buffer, tuple[Expr, ...]] = field(default_factory=dict)
+    padded_tiles: set[Buffer] = field(default_factory=set)  # whose rows have a run-time length
     all_reducer: Any = None  # from the latest `T.attr(..., "reduce_scope", ...)`
     random: Any = None  # the stream, once `T.rng_init` has started one
 

@@ -83,6 +83,9 @@ def _argument(value: Any) -> Expr:
         raise error(
             f"the fragment `{value.place.buffer}` lies in registers, and has no address", "Use a T.alloc_local."
         )
+    if isinstance(value, Address) and value.place.buffer in current().kernel().padded_tiles:
+        problem = f"the rows of `{value.place.buffer}` have a run-time length, and gaps between them"
+        raise error(problem, "For an external function, allocate it with one dimension.")
     return value.expr if isinstance(value, Address) else to_expr(value)
 
 

@@ -13,7 +13,8 @@ from tilec.frontend.barriers import as_mbarrier
 from tilec.frontend.buffers import Element, Slice, Tile, as_slice
 from tilec.frontend.builder import current
 from tilec.frontend.copies import copy
-from tilec.frontend.diagnostics import error, here, hints, operation
+from tilec.frontend.diagnostics import choice, error, here, hints, operation
+from tilec.frontend.precise_gemm import emit_in_three_products
 from tilec.frontend.scalar import condition, static_bool, static_int
 from tilec.hardware import tcgen05
 from tilec.ir.buffer import Region, Scope
@@ -48,7 +49,7 @@ def _matrix(value: Any, role: str, scopes: tuple[str, ...], what: str = "T.gemm"
     if box.source.scope not in scopes:
         way_out = "Copy it into a T.alloc_shared tile first."
         if role == "C":
-            way_out = f"Allocate it with T.alloc_{scopes[0]}" + (", or use T.gemm" if what != "T.gemm" else "") + "."
+            way_out = f"Allocate it with T.alloc_{scopes[0]}" + (", or use T.gemm" if scopes[0] == "tmem" else "") + "."
         elif (role, box.source.scope) == ("A", "tmem"):
             way_out = "An A in tensor memory needs an accumulator from T.alloc_tmem."
         raise error(f"operand {role} of {what} cannot be the {box.source.scope} buffer `{box.source}`", way_out)
@@ -94,10 +95,12 @@ def check_sum_types(gemm: TmemGemm, what: str) -> None:
 def _check_shapes(gemm: Gemm, what: str = "T.gemm", blocks: int = 1) -> None:
     m, k = gemm.a.extents[-2:][:: -1 if gemm.transpose_a else 1]
     depth, n = gemm.b.extents[-2:][:: -1 if gemm.transpose_b else 1]
+    k *= gemm.sparsity
     if k == depth and (m, n * blocks) == gemm.c.extents[-2:]:
         return
+    kept = "K" if gemm.metadata is None else "K / 2"
     roles = (
-        (gemm.a, "[K, M]" if gemm.transpose_a else "[M, K]"),
+        (gemm.a, f"[{kept}, M]" if gemm.transpose_a else f"[M, {kept}]"),
         (gemm.b, "[N, K]" if gemm.transpose_b else "[K, N]"),
         (gemm.c, "[M, N]"),
     )
@@ -119,17 +122,28 @@ def _policy(policy: Any) -> WarpPolicy:
     return WarpPolicy(int(policy))
 
 
-def checked_gemm(A: Any, B: Any, C: Any, transpose_A: Any, transpose_B: Any, policy: Any, clear_accum: Any) -> Gemm:
-    refuse_in_parallel("T.gemm")
-    a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
-    c = _matrix(C, "C", ("fragment",))
+def unchecked_gemm(
+    A: Any, B: Any, C: Any, transpose_A: Any, transpose_B: Any, policy: Any, clear_accum: Any, what: str = "T.gemm"
+) -> Gemm:
+    """With all but its shapes and types checked."""
+    refuse_in_parallel(what)
+    a, b = _matrix(A, "A", ("shared", "fragment"), what), _matrix(B, "B", ("shared", "fragment"), what)
+    c = _matrix(C, "C", ("fragment",), what)
     if c.buffer.root in (a.buffer.root, b.buffer.root):
-        raise error(f"`{c.buffer}` is both an operand and the accumulator of T.gemm", "Copy the operand first.")
+        raise error(f"`{c.buffer}` is both an operand and the accumulator of {what}", "Copy the operand first.")
     transposes = static_bool(transpose_A, "transpose_A"), static_bool(transpose_B, "transpose_B")
     clear = current().snapshot(condition(clear_accum), "clear")
-    statement = Gemm(a, b, c, *transposes, clear, _policy(policy), loc=here())
-    _check_shapes(statement)
-    _check_types(a, b, c)
+    return Gemm(a, b, c, *transposes, clear, _policy(policy), loc=here())
+
+
+def check_gemm(gemm: Gemm, what: str = "T.gemm") -> None:
+    _check_shapes(gemm, what)
+    _check_types(gemm.a, gemm.b, gemm.c)
+
+
+def checked_gemm(A: Any, B: Any, C: Any, transpose_A: Any, transpose_B: Any, policy: Any, clear_accum: Any) -> Gemm:
+    statement = unchecked_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+    check_gemm(statement)
     return statement
 
 
@@ -202,15 +216,23 @@ def gemm(
     wg_wait: int | None = 0,
     mbar: Any = None,
     annotations: Mapping[str, Any] | None = None,
+    precision: str = "tf32",
 ) -> None:
     """C += op(A) @ op(B), or C = op(A) @ op(B) where `clear_accum` holds.
 
-    If C is in tensor memory, `mbar` gets one arrival when it is over.
+    float32 operands are cut to TF32, unless `precision` is "float32". If C is in tensor memory, `mbar` gets one arrival
+    when it is over.
     """
     hints("gemm", annotations)
     A, B = _widened(A), _widened(B)
     pending = 0 if wg_wait is None else static_int(wg_wait, "wg_wait", least=-1)
-    if as_slice(C, "operand C of T.gemm").source.scope == "tmem":
+    in_tmem = as_slice(C, "operand C of T.gemm").source.scope == "tmem"
+    is_precise = choice("`precision`", precision, ("tf32", "float32")) == "float32"
+    is_precise = is_precise and as_slice(A, "operand A of T.gemm").dtype.storage is dtypes.float32
+    if is_precise and (in_tmem or pending):
+        problem = 'with precision="float32", T.gemm adds up its products in registers before it returns'
+        raise error(problem, "Give it a fragment as C, and leave out `wg_wait`.")
+    if in_tmem:
         if pending > 0:
             raise error("tcgen05 has no groups to leave in flight", "Use wg_wait=-1, and wait for `mbar`.")
         A, B = _out_of_registers(A, not static_bool(transpose_A, "transpose_A")), _out_of_registers(B, False)
@@ -221,6 +243,9 @@ def gemm(
     if mbar is not None:
         raise error("`mbar` is for an accumulator from T.alloc_tmem", "Leave it out.")
     statement = checked_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+    if is_precise:
+        emit_in_three_products(statement)
+        return
     current().emit(dataclasses.replace(statement, by_hand=pending != 0))
     if pending > 0:
         current().emit(WaitGroups("gemm", pending, loc=here()))

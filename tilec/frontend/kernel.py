@@ -89,6 +89,7 @@ class _Launch(Context):
             mbarriers=draft.mbarriers,
             role_registers=draft.role_registers,
             prelude=tuple(dict.fromkeys(draft.prelude)),
+            sized_tiles=draft.sized_tiles,
         )  # fmt: skip
         builder.kernels.append(kernel)
 

@@ -7,20 +7,24 @@ from collections.abc import Iterable
 from typing import Any
 
 from tilec.dtypes import DType, int64
-from tilec.frontend.buffers import Address, Tile, Variable, as_buffer, as_place, pointer_use, write
+from tilec.frontend.buffers import Address, SizedTile, Tile, Variable, as_buffer, as_place, pointer_use, write
 from tilec.frontend.builder import active, current
 from tilec.frontend.coded import as_declared, as_held, evenness
 from tilec.frontend.diagnostics import choice, error, here, operation
 from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.scalar import convert, index, is_scalar, static_int, to_expr
+from tilec.hardware.targets import TARGETS
 from tilec.ir.buffer import Buffer, Scope
 from tilec.ir.expr import FALSE, TRUE, Expr, Load, as_int, cast, eq, le
+from tilec.ir.sized_tiles import USUAL_BYTES
 from tilec.ir.stmt import store
 
 __all__ = [
     "access_ptr", "address_of", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var",
     "make_tensor", "match_buffer", "reshape", "view",
 ]  # fmt: skip
+
+_MOST_SHARED_BYTES = max(target.shared_bytes for target in TARGETS.values())
 
 
 def _sizes(sizes: Any, what: str) -> tuple[Expr, ...]:
@@ -72,7 +76,35 @@ def _fresh(held: Buffer) -> Buffer:
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Tile:
     """A tile in the block's shared memory."""
     choice("the scope of T.alloc_shared", scope, ("shared.dyn", "shared"))
-    return Tile(allocate(shape, dtype, "shared"))
+    extents = as_shape(shape)
+    if all(as_int(extent) is not None for extent in extents):
+        return Tile(allocate(extents, dtype, "shared"))
+    return _sized_tile(extents, as_dtype(dtype))
+
+
+def _sized_tile(extents: tuple[Expr, ...], dtype: DType) -> SizedTile:
+    """An extent with a small bound gets that much room. For any other, each call's value decides."""
+    builder = current()
+    room = max(_MOST_SHARED_BYTES // dtype.bytes // math.prod(as_int(extent) or 1 for extent in extents), 1)
+    is_bounded = math.prod(max(extent.hi, 1) for extent in extents) * dtype.bytes <= USUAL_BYTES
+    chosen = tuple(
+        extent if builder.is_known_at_launch(extent) and not is_bounded else _bound(extent) for extent in extents
+    )
+    tile = allocate([as_int(extent) or min(max(extent.hi, 1), room) for extent in chosen], dtype, "shared")
+    if any(as_int(extent) is None for extent in chosen):
+        builder.kernel().sized_tiles[tile] = chosen
+    if any(as_int(extent) is None for extent in extents[1:]):
+        builder.kernel().padded_tiles.add(tile)
+    return SizedTile(tile, extents)
+
+
+def _bound(extent: Expr) -> Expr:
+    if math.isinf(extent.hi):
+        raise error(
+            f"a launch must know the size of a shared tile, but `{extent!r}` comes from the kernel and has no bound",
+            "Give it one with T.min, or use only sizes and scalar parameters.",
+        )
+    return index(max(int(extent.hi), 1))
 
 
 @operation
@@ -135,6 +167,8 @@ def _is_contiguous(buffer: Buffer) -> bool:
 
 def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller: bool) -> Tile:
     builder, extents = current(), as_shape(shape)
+    if builder.draft is not None and source in (*builder.draft.sized_tiles, *builder.draft.padded_tiles):
+        raise error(f"`{source}` has a run-time size, and so cannot be viewed", "Allocate the most that it can be.")
     element, steps = as_element_type(dtype), as_strides(strides, extents)
     alias = Buffer(f"{source.name}_view", extents, element, source.scope, here(), steps, source.root)
     if source.scope in ("fragment", "local") and (source.dtype.bits * source.dtype.lanes == 4) != (

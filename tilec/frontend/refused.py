@@ -28,7 +28,7 @@ _REASONS = [
         "is a raw instruction",
         "Use the emitters of tilec.intrinsics, and T.tma_copy.",
     ),
-    (r"(wgmma|tcgen05|mma)_gemm_sp\w*|gemm_sp\w*", _LATER, "Use T.gemm."),
+    (r"tcgen05_gemm_sp", _LATER, "Use T.gemm_sp."),
     (r"(mma_)?gemm_blockscaled", _LATER, "Use T.tcgen05_gemm_blockscaled."),
     (r"\w*tcgen05_\w+|alloc_descriptor", _LATER, "Use T.tcgen05_gemm, or the emitters of tilec.intrinsics."),
     (r"tma_\w+|ptx_\w+|cp_async\w+", _LATER, "Use T.tma_copy, T.async_copy or T.copy."),

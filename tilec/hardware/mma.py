@@ -12,6 +12,7 @@ from tilec.layout.shared import CHUNK
 
 ROW, COLUMN = 0, 1
 MMA_N = 8
+TF32_BITS = 0xFFFFE000  # of a float32, which the tensor cores read
 WGMMA_M = 64
 WGMMA_K_BYTES = 32
 WGMMA_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
@@ -61,6 +62,25 @@ class Atom:
         p, steps_n = self.per_register, self.steps(1, columns, 1, warps_n)[1]
         thread = [(4, COLUMN, p), (8, ROW, 1), (warps_m, 0, 0), (warps_n, ROW, steps_n * MMA_N)]
         return FragmentLayout.of((columns, k), thread, [(p, COLUMN, 1), self._along_k(k), (steps_n, ROW, MMA_N)])
+
+    def metadata(self, rows: int, k: int, warps_m: int, warps_n: int) -> FragmentLayout:
+        """Of the [M, units of 16 bits] that describe a sparse A. Each two registers are one instruction's word.
+
+        That instruction is 2 * `self.k` deep. With 8-bit operands it reads all four lanes of a row's quad, each for
+        one row. Otherwise it reads the first two, each for two rows, and the other two repeat them.
+
+        >>> ATOMS[0].metadata(16, 32, 1, 1).element(thread=5, register=1)
+        (9, 1)
+        """
+        units = 2 * self.k // elements_described(self.inputs[0], 16)
+        if units == 4:
+            quad, word = [(2, ROW, 8), (2, COLUMN, 2)], (2, COLUMN, 1)
+        else:
+            quad, word = [(2, COLUMN, 1), (2, 0, 0)], (2, ROW, 8)
+        steps_k, steps_m = k // (2 * self.k), self.steps(rows, 1, warps_m, 1)[0]
+        thread = [*quad, (8, ROW, 1), (warps_m, ROW, self.m), (warps_n, 0, 0)]
+        register = [word, (steps_k, COLUMN, units), (steps_m, ROW, self.m * warps_m)]
+        return FragmentLayout.of((rows, steps_k * units), thread, register)
 
     def steps(self, rows: int, columns: int, warps_m: int, warps_n: int) -> tuple[int, int]:
         """Atoms for each warp along M and along N."""

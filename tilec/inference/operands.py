@@ -84,7 +84,11 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
             after.append(copy(tile.whole(), region, gemm.loc))
         return tile.whole()
 
-    a, b, c = atom.operand_a(m, k, *warps), atom.operand_b(n, k, *warps), atom.accumulator(m, n, *warps)
+    a, b, c = (
+        atom.operand_a(m, k // gemm.sparsity, *warps),
+        atom.operand_b(n, k, *warps),
+        atom.accumulator(m, n, *warps),
+    )
     if gemm.plan.emitter == "tcgen05":
         c, stored = fragment_layouts(gemm, threads)
         a = stored or a
@@ -93,5 +97,6 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
         c=fitted(gemm.c, c.transposed() if gemm.transpose_c else c, is_result=True),
         a=fitted(gemm.a, a.transposed() if gemm.transpose_a else a),
         b=fitted(gemm.b, b if gemm.transpose_b else b.transposed()),
+        metadata=gemm.metadata and fitted(gemm.metadata, atom.metadata(m, k, *warps)),
     )
     return [*before, gemm, *after]

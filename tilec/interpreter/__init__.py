@@ -18,6 +18,7 @@ from tilec.interpreter.lanes import Fault, Lanes, evaluate
 from tilec.interpreter.memory import GlobalMemory
 from tilec.ir.expr import Var
 from tilec.ir.program import Program
+from tilec.ir.sized_tiles import run_time_extents, with_room
 
 __all__ = ["interpret"]
 
@@ -44,10 +45,12 @@ def interpret(
         try:
             values = bind_arguments(program, args, sizes or {}, tensors)
             grids = [[int(evaluate(extent, Lanes.one(values))) for extent in kernel.grid] for kernel in program.kernels]
+            room = [int(evaluate(extent, Lanes.one(values))) for extent in run_time_extents(program)]
         except Fault as fault:
             raise SimulationError(str(fault), program.loc) from None
         for traced, grid in zip(program.kernels, grids, strict=True):
-            kernel = dataclasses.replace(traced, body=serialise_updates(traced.body, traced))
+            kernel = with_room(traced, program, room)
+            kernel = dataclasses.replace(kernel, body=serialise_updates(kernel.body, kernel))
             if block is not None and traced is program.kernels[-1]:
                 chosen = BlockRun(kernel, _position(block, grid), values, tensors, trap_nan, has_own_barriers)
                 chosen.run()

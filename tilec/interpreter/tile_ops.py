@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilec.dtypes import DType, float64
+from tilec.hardware.mma import SPARSE_GROUPS
 from tilec.interpreter.arithmetic import Value, combiner, convert, matrix_product
 from tilec.interpreter.lanes import Lanes, evaluate_uniform
 from tilec.interpreter.memory import BlockMemory
@@ -42,12 +43,25 @@ def _widened(values: Value, dtype: DType) -> Value:
     return convert(values, float64) if dtype.is_float else values
 
 
+def _spread_out(packed: Value, metadata: Value, kept: int, group: int) -> Value:
+    """The dense matrix, of which `packed` holds `kept` elements in each `group` of a row."""
+    rows, columns = packed.shape
+    number, slot = np.divmod(np.arange(columns), kept)
+    positions = (metadata[:, number // 4] >> number % 4 * 4 + slot * 2 & 3) // (4 // group)
+    dense = np.zeros((rows, columns // kept * group), packed.dtype)
+    dense[np.arange(rows)[:, None], number * group + positions] = packed
+    return dense
+
+
 def gemm(op: Gemm, lanes: Lanes, memory: BlockMemory) -> None:
     memory.zero_if_never_written(op.c.buffer)
     a, b, c = (_read(region, lanes, memory).reshape(region.extents[-2:]) for region in (op.a, op.b, op.c))
     c = c.T if op.transpose_c else c
     initial = np.zeros_like(c) if evaluate_uniform(op.clear, lanes) else c
-    product = matrix_product(a.T if op.transpose_a else a, b.T if op.transpose_b else b, initial, op.c.buffer.dtype)
+    a = a.T if op.transpose_a else a
+    if op.metadata is not None:
+        a = _spread_out(a, _read(op.metadata, lanes, memory), *SPARSE_GROUPS[op.a.buffer.dtype])
+    product = matrix_product(a, b.T if op.transpose_b else b, initial, op.c.buffer.dtype)
     _write(op.c, product.T if op.transpose_c else product, lanes, memory)
 
 

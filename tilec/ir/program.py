@@ -68,6 +68,7 @@ class Kernel:
     mbarriers: Mapping[Buffer, Mbarriers] = field(default_factory=dict)
     role_registers: RoleRegisters | None = None
     prelude: tuple[str, ...] = ()
+    sized_tiles: Mapping[Buffer, tuple[Expr, ...]] = field(default_factory=dict)  # their run-time shapes
 
     @functools.cached_property
     def stored(self) -> frozenset[Buffer]:

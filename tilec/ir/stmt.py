@@ -303,6 +303,9 @@ class Gemm(Stmt):
 
     `a` is [M, K], or [K, M] if transposed; `b` is [K, N], or [N, K] if transposed. Operands are shared tiles or
     fragments. float32 operands lose their low 13 bits.
+
+    With `metadata`, A is sparse and `a` holds the kept half of its columns. The metadata is a fragment of uint16 with M
+    rows, in which each 4 bits give the positions of the kept elements of one of `hardware.mma.SPARSE_GROUPS`.
     """
 
     a: Region
@@ -315,11 +318,23 @@ class Gemm(Stmt):
     plan: GemmPlan | None = None
     by_hand: bool = False
     transpose_c: bool = False  # `c` is [N, M]; only the compiler sets this
+    metadata: Region | None = None
+    is_compensated: bool = False  # other GEMMs add what this one's float32 operands lose
+
+    @property
+    def sparsity(self) -> int:
+        """K, over the columns that `a` holds."""
+        return 1 if self.metadata is None else 2
+
+    @property
+    def register_operands(self) -> list[Buffer]:
+        """The fragments that a wgmma reads until it is over."""
+        return [x.buffer.root for x in (self.a, self.metadata) if x is not None and x.buffer.scope == "fragment"]
 
     @property
     def mnk(self) -> tuple[int, int, int]:
         m, n = self.c.extents[:-3:-1] if self.transpose_c else self.c.extents[-2:]
-        return m, n, self.a.extents[-2 if self.transpose_a else -1]
+        return m, n, self.a.extents[-2 if self.transpose_a else -1] * self.sparsity
 
     @property
     def is_asynchronous(self) -> bool:
@@ -334,6 +349,8 @@ class Gemm(Stmt):
         yield from super().accesses()
         for operand in (self.a, self.b):
             yield Access(operand.buffer, "read", async_proxy=self.is_asynchronous)
+        if self.metadata is not None:
+            yield Access(self.metadata.buffer, "read", async_proxy=self.is_asynchronous)
         if self.clear != TRUE:
             yield Access(self.c.buffer, "read")
         yield Access(self.c.buffer, "write")

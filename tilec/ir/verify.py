@@ -125,7 +125,8 @@ class _Scope:
             self.require(operand.buffer.scope in ("shared", "fragment", "tmem"), f"`{operand!r}` is no tile")
         m, n, k = gemm.mnk
         n //= cta_group((gemm,))
-        wanted = (k, m) if gemm.transpose_a else (m, k), (n, k) if gemm.transpose_b else (k, n)
+        kept = k // gemm.sparsity
+        wanted = (kept, m) if gemm.transpose_a else (m, kept), (n, k) if gemm.transpose_b else (k, n)
         given = gemm.a.extents[-2:], gemm.b.extents[-2:]
         self.require(given == wanted, f"a Gemm into {(m, n)} has operands of {given[0]} and {given[1]}")
 

@@ -154,7 +154,7 @@ def _precisions(body: Block) -> Iterator[int]:
     for stmt in walk(body):
         if isinstance(stmt, Store) and isinstance(stmt.value, Load | Const):
             continue
-        if isinstance(stmt, Gemm) and stmt.a.buffer.dtype.storage is float32:
+        if isinstance(stmt, Gemm) and stmt.a.buffer.dtype.storage is float32 and not stmt.is_compensated:
             yield _TF32_MANTISSA
         if any(is_op(node, "fast_tanh") for expr in stmt.expressions() for node in expr.walk()):
             yield _FAST_TANH_MANTISSA

@@ -16,6 +16,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS, Launch, TensorMapSpec
 from tilec.ir.map_updates import LAUNCHED_BLOCKS
+from tilec.ir.sized_tiles import rounded_up, run_time_extents, usual_room
 from tilec.options import Facts
 from tilec.runtime.aliasing.overlaps import Overlap, Overlaps
 from tilec.runtime.aliasing.verdicts import SEPARATE, require_no_repeat
@@ -72,6 +73,7 @@ class Plan:
             for position, (variable, hoped) in enumerate(variants.hopeful.hoped_divisors)
             if (divisor := math.gcd(int(call.values.get(variable, 0)), hoped)) < hoped
         )
+        self._tile_room = self._room_for_tiles()
         self._passed = [buffer for _, buffer, is_empty in self._used if buffer in call.arrays and not is_empty]
         self._overlaps = Overlaps(signature, call)
         for tensor, strides in self._overlaps.repeating():
@@ -80,7 +82,7 @@ class Plan:
 
     def facts(self, addresses: Mapping[Buffer, int]) -> Facts:
         """Those of a call whose arguments do not overlap."""
-        return Facts(tuple(self._short_alignments(addresses)), self._divisors)
+        return Facts(tuple(self._short_alignments(addresses)), self._divisors, tile_room=self._tile_room)
 
     def steps(self, addresses: Mapping[Buffer, int], resident_blocks: Residency) -> tuple[Variant, Sequence[Step]]:
         for buffer in self._passed:
@@ -94,6 +96,19 @@ class Plan:
             self._steps[key] = variant, [step for step in steps if step]
         return self._steps[key]
 
+    def _room_for_tiles(self) -> tuple[int, ...]:
+        """A little more than this call's shared tiles need, if that fits."""
+        program = self.signature.program
+        needed = evaluate_all(run_time_extents(program), self._values)
+        if all(extent <= room for extent, room in zip(needed, usual_room(program), strict=True)):
+            return ()
+        ample = tuple(map(rounded_up, needed))
+        try:
+            self._variants.get(Facts(divisors=self._divisors, tile_room=ample))
+        except ResourceError:
+            return needed
+        return ample
+
     def _for_compiler(self, overlaps: Sequence[Overlap]) -> Pairs:
         position = self.signature.program.params.index
         found = filter(self._variants.needs_variant, overlaps)
@@ -101,7 +116,7 @@ class Plan:
 
     def _variant(self, alignments: Pairs, overlaps: Pairs) -> Variant:
         try:
-            return self._variants.get(Facts(alignments, self._divisors, overlaps))
+            return self._variants.get(Facts(alignments, self._divisors, overlaps, self._tile_room))
         except (ProgramError, ResourceError) as error:
             if not overlaps:
                 raise

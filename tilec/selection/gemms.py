@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilec.dtypes import float16, float32, uint32
 from tilec.errors import ProgramError
-from tilec.hardware.mma import MMA_N, WGMMA_M, Atom, atom_for
+from tilec.hardware.mma import MMA_N, TF32_BITS, WGMMA_M, Atom, atom_for
 from tilec.hardware.targets import WARP, WARPGROUP, Feature
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context, Threads
@@ -37,10 +37,12 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.selection.panels import shared_operands, usable_panels
+from tilec.selection.sparse import as_dense, sparse_obstacle
 from tilec.selection.tcgen05 import Tcgen05Selector
 
-TF32_BITS = 0xFFFFE000
 Split = tuple[int, int]  # warps along M and along N
+_CUT_TO_TF32 = 'float32 operands are cut to TF32, with 10 bits of fraction; T.gemm(..., precision="float32") keeps them'
+_COMPENSATED = "three TF32 products give float32's precision"
 
 
 def select_gemms(body: Block, context: Context) -> Block:
@@ -49,10 +51,18 @@ def select_gemms(body: Block, context: Context) -> Block:
     selected: dict[Stmt, list[Stmt]] = {}
     tcgen05 = Tcgen05Selector(body, context) if context.target.has(Feature.TCGEN05) else None
     for gemm, parents, threads in context.walk(body):
-        if not isinstance(gemm, Gemm) or gemm.c.buffer.scope == "tmem":
+        if not isinstance(gemm, Gemm):
+            continue
+        if gemm.a.buffer.dtype.storage is float32:
+            context.remarks.applied("precision", gemm.loc, _COMPENSATED if gemm.is_compensated else _CUT_TO_TF32)
+        if gemm.c.buffer.scope == "tmem":
             continue
         before, step, after = _widened(gemm, threads, context)
-        if tcgen05 and not gemm.by_hand and (chosen := tcgen05.select(step, gemm, threads)):
+        if gemm.metadata and (obstacle := sparse_obstacle(gemm, atom_of(gemm, context), threads)):
+            context.remarks.slow("sparse", gemm.loc, f"{obstacle}, so A is spread out for a dense GEMM")
+            spread, step = as_dense(step)
+            before.append(spread)
+        if tcgen05 and not gemm.by_hand and not gemm.metadata and (chosen := tcgen05.select(step, gemm, threads)):
             steps: list[Stmt] = [chosen]
         else:
             step = replace(step, policy=WarpPolicy.FullRow) if gemm in chained else step
@@ -72,7 +82,7 @@ def _widened(gemm: Gemm, threads: Threads, context: Context) -> tuple[list[Stmt]
 
 def _oriented(gemm: Gemm, parents: tuple[Stmt, ...], threads: Threads, context: Context) -> Gemm:
     """wgmma takes rows by 64 but columns by 8, so a tile of other rows may run as the transposed product."""
-    if gemm.mnk[0] % WGMMA_M == 0 or gemm.by_hand or not context.target.has(Feature.WGMMA):
+    if gemm.mnk[0] % WGMMA_M == 0 or gemm.by_hand or gemm.metadata or not context.target.has(Feature.WGMMA):
         return gemm
     swapped = replace(gemm, a=gemm.b, b=gemm.a, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
     swapped, atom = replace(swapped, transpose_c=True), atom_of(gemm, context)
@@ -141,15 +151,16 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], conte
             gemm = replace(gemm, policy=WarpPolicy.FullRow)
         plan = GemmPlan("wgmma", *best(addressable))
         context.panels.update(_panels(gemm, atom, plan.warps_n, context))
-        name = f"wgmma m{WGMMA_M}n{atom.wgmma_width(gemm.mnk[1] // plan.warps_n)}k{atom.k}"
+        name = f"wgmma m{WGMMA_M}n{atom.wgmma_width(gemm.mnk[1] // plan.warps_n)}k{atom.k * gemm.sparsity}"
     elif gemm.by_hand:
         undivided = (
             f"{threads.size // WARPGROUP} warpgroups cannot divide {gemm.mnk[0]} x {gemm.mnk[1]} into 64 rows each"
         )
         raise _no_wgmma("no matrix descriptor can address its tiles in their layouts" if fitting else undivided, gemm)
     else:
-        plan = GemmPlan("mma", *best(_splits(threads)))
-        name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k}"
+        splits = [split for split in _splits(threads) if not gemm.metadata or gemm.mnk[0] % (atom.m * split[0]) == 0]
+        plan = GemmPlan("mma", *best(splits))
+        name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k * gemm.sparsity}"
         if fitting:
             tiles = " or ".join(
                 f"`{tile.name}`" for tile, ok in _panels(gemm, atom, fitting[0][1], context).items() if not ok
@@ -166,6 +177,7 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], conte
             (context.remarks.slow if is_avoidable else context.remarks.declined)(
                 "wgmma", loc, f"{reason}, so mma.sync runs"
             )
+    name = f"sparse {name}" if gemm.metadata else name
     partitions.setdefault(acc, (plan.warps_m, plan.warps_n))
     context.remarks.applied("gemm", loc, f"{name}, with {plan.warps_m} x {plan.warps_n} warps")
     return [replace(gemm, plan=plan)]

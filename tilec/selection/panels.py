@@ -23,7 +23,10 @@ def usable_panels(gemm: Gemm, rows: int, columns: int, context: Context) -> dict
         layouts = [context.tiles[tile]] if tile in context.tiles else SharedLayout.candidates(tile.extents, size)
         panels = {layout.panel for layout in layouts if layout.panel and (layout.chunk == CHUNK or not k_major)}
         corner = context.multiple(region.start[-1]) * size
-        if k_major:
+        if k_major and region is gemm.b and gemm.metadata:  # a sparse instruction reads twice as far along B's rows
+            depth = WGMMA_K_BYTES * gemm.sparsity
+            panels = {panel for panel in panels if panel >= depth and corner % depth == 0}
+        elif k_major:
             panels = {panel for panel in panels if corner % min(panel, WGMMA_K_BYTES) == 0}
         else:
             # An instruction starts at the edge of a panel, or stays within one.

@@ -26,22 +26,30 @@ def emit(gemm: Gemm, site: Site) -> Block:
     atom, (m, n, k), warps = atom_of(gemm, context), gemm.mnk, (gemm.plan.warps_m, gemm.plan.warps_n)
     steps_m, steps_n = atom.steps(m, n, *warps)
     acc = context.registers_of(gemm.c.buffer)
-    step = Var.counter("k", -(-k // atom.k))
-    loop = For(step, as_expr(-(-k // atom.k)), (), "unrolled", loc=loc)
+    deep = replace(atom, k=atom.k * gemm.sparsity)  # as B sees it
+    steps_k = -(-k // deep.k)
+    step = Var.counter("k", steps_k)
+    loop = For(step, as_expr(steps_k), (), "unrolled", loc=loc)
 
     a_layout = atom.operand_a(steps_m * atom.m * warps[0], atom.k, *warps)
-    b_layout = atom.operand_b(steps_n * MMA_N * warps[1], atom.k, *warps)
+    b_layout = deep.operand_b(steps_n * MMA_N * warps[1], deep.k, *warps)
     load_a, a_atom = _operand(gemm.a, not gemm.transpose_a, a_layout, steps_m, atom, loop, site)
-    load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, atom, loop, site)
-    product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype)
+    load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, deep, loop, site)
+    product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype, gemm.sparsity)
 
     def multiply(i: Expr, j: Expr) -> Block:
         result = acc[(i * steps_n + j) * (atom.m * MMA_N // WARP),]
-        return (run(product(pointer(result), pointer(a_atom(i)), pointer(b_atom(j))), loc),)
+        operands = pointer(result), pointer(a_atom(i)), pointer(b_atom(j))
+        return (run(product(*operands, *metadata_word(gemm, i * steps_k + step, site)), loc),)
 
     products = unrolled("n", steps_n, lambda j: unrolled("m", steps_m, lambda i: multiply(i, j), loc), loc)
     clear = guarded(gemm.clear, unrolled("r", acc.size, lambda r: [store(acc[r,], 0, loc)], loc), loc)
     return *clear, replace(loop, body=(*load_a, *load_b, *products))
+
+
+def metadata_word(gemm: Gemm, number: Expr, site: Site) -> list[Expr]:
+    """For a sparse GEMM, the argument that a warp's instruction of this number takes besides the others."""
+    return [pointer(site.context.registers_of(gemm.metadata.buffer)[number * 2,])] if gemm.metadata else []
 
 
 def _operand(
@@ -70,20 +78,28 @@ def _operand(
 
 
 @functools.cache
-def instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType) -> Helper:
-    shape, types = f"m{atom.m}n{MMA_N}k{atom.k}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
+def instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType, sparsity: int = 1) -> Helper:
+    shape, types = f"m{atom.m}n{MMA_N}k{atom.k * sparsity}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
     word, letter = ("double", "d") if a is t.float64 else ("unsigned", "r")
     sum_word, sum_letter = ("float", "f") if acc.storage is t.float32 else (word, letter)
-    a_count, b_count = (rows * atom.k // WARP // atom.per_register for rows in (atom.m, MMA_N))
+    a_count, b_count = (rows * atom.k // WARP // atom.per_register for rows in (atom.m, MMA_N * sparsity))
     count = atom.m * MMA_N // WARP // max(1, 4 // acc.bytes)
     sums = library.operand_list(0, count)
     left, right = library.operand_list(count, a_count), library.operand_list(count + a_count, b_count)
+    name, opcode, parameters = "mma_sync", "mma", "void* accumulator, const void* left, const void* right"
+    operands = f"{sums}, {left}, {right}, {sums}"
+    inputs = f"{library.constraints(letter, 'a', a_count)}, {library.constraints(letter, 'b', b_count)}"
+    if sparsity > 1:
+        name, opcode = "mma_sparse_sync", "mma.sp::ordered_metadata"
+        parameters += ", const void* metadata"
+        operands += f", %{count + a_count + b_count}, 0"
+        inputs += ', "r"(*(const unsigned*)metadata)'
     return helper(f"""
-        DEVICE void mma_sync_{shape}_{"_".join(types)}(void* accumulator, const void* left, const void* right) {{
+        DEVICE void {name}_{shape}_{"_".join(types)}({parameters}) {{
           {sum_word}* d = ({sum_word}*)accumulator;
           const {word} *a = (const {word}*)left, *b = (const {word}*)right;
-          asm volatile("mma.sync.aligned.{shape}.row.col.{".".join(types)}.{types[0]} "
-                       "{sums}, {left}, {right}, {sums};"
+          asm volatile("{opcode}.sync.aligned.{shape}.row.col.{".".join(types)}.{types[0]} "
+                       "{operands};"
                        : {library.constraints("+" + sum_letter, "d", count)}
-                       : {library.constraints(letter, "a", a_count)}, {library.constraints(letter, "b", b_count)});
+                       : {inputs});
         }}""")

@@ -31,6 +31,8 @@ def export_kernel(signature: Signature, variants: Variants, path: Path, c: bool 
         called = (each for each in variants.built if each.overlaps)
         wanted = (replace(each, overlaps=pairs.in_place) for each in (HOPEFUL, least, *called))
         facts |= {each for each in wanted if _obstacle(variants, each) is None}
+    room = max((each.tile_room for each in variants.built if each.tile_room), key=math.prod, default=())
+    facts = {replace(each, tile_room=room) for each in facts}  # that of the largest call so far
     # A variant that assumes more than another comes before it.
     demands = {each: assumptions(signature, each, hoped) for each in facts}
     order = sorted(facts, key=lambda each: (-math.prod(demands[each].values()), astuple(each)))

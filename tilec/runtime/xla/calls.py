@@ -148,7 +148,7 @@ class _JaxCall:
         facts = Plan(self._signature, variants, self._call).facts(dict.fromkeys(self._geometries, 0))
         hoped = enumerate(variants.hopeful.hoped_divisors)
         divisors = dict(facts.divisors) | {at: 1 for at, (variable, _) in hoped if variable in self._passed}
-        return Facts(facts.alignments, tuple(sorted(divisors.items())))
+        return Facts(facts.alignments, tuple(sorted(divisors.items())), tile_room=facts.tile_room)
 
     def _place(self, param: Buffer | Var, nbytes: Mapping[Buffer | Var, int]) -> str:
         """In the words of handler.inc."""

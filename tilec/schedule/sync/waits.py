@@ -154,7 +154,7 @@ class _Waits(ForwardFlow[InFlight]):
         body, out = self.block(loop.body, state, inside)
         own, changed = set(walk([loop])), written([loop])
         gemms = ((group.stmt, age) for group, age in out.items() if isinstance(group.stmt, Gemm) and group.stmt in own)
-        if ages := [age for gemm, age in gemms if gemm.a.buffer.scope == "fragment" and gemm.a.buffer.root in changed]:
+        if ages := [age for gemm, age in gemms if not changed.isdisjoint(gemm.register_operands)]:
             wait, out = self._wait(Wait(self.queue, min(ages), loc=loop.loc), out)
             body += (wait,)
         return body, out

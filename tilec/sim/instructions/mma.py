@@ -9,7 +9,15 @@ import numpy as np
 from tilec.sim.decode import Op, translates
 from tilec.sim.formats import FORMATS
 from tilec.sim.instructions.tcgen05_operands import elements, scale_values
-from tilec.sim.instructions.tensor_core import codes_of, decode, encode, fragment, register_order, round_sums
+from tilec.sim.instructions.tensor_core import (
+    codes_of,
+    decode,
+    encode,
+    fragment,
+    register_order,
+    round_sums,
+    spread_out,
+)
 from tilec.sim.lanes import WARP, Array, Value, spread, stack
 from tilec.sim.machine import Step, Strand, Wait
 from tilec.sim.syntax import TYPE_BITS, Instruction, Operand
@@ -30,7 +38,7 @@ def can_join(batch: list[Instruction], following: Instruction) -> bool:
     first = batch[0]
     if following.opcode != first.opcode or not first.opcode.startswith("mma.") or first.guard or following.guard:
         return False
-    if _is_narrow(first.opcode):
+    if _is_narrow(first.opcode) or ".sp" in first.opcode:
         return False
     used = {name for operand in following.operands for name in _names(operand)}
     independent = not any(used.intersection(_names(earlier.operands[0])) for earlier in batch)
@@ -67,9 +75,13 @@ def _multiply(op: Op) -> Step:
     m, n, k = map(int, shape.groups())
     if m * k * TYPE_BITS[a_kind] < 32 * WARP:
         raise op.unsupported()
+    is_sparse = bool(op.take("sp", "sp::ordered_metadata"))
+    if is_sparse and k * TYPE_BITS[a_kind] != 512:
+        raise op.unsupported()
+    metadata, selector = (op.source(op.operands[4], "b32"), op.immediate(op.operands[5])) if is_sparse else (0, 0)
     targets = op.targets(op.operands[0])
-    shapes = [("A", m, k, a_kind), ("B", k, n, b_kind), ("D", m, n, c_kind)]
-    readers = [_matrix_reader(op, operand, *shape) for operand, shape in zip(op.operands[1:], shapes, strict=True)]
+    shapes = [("A", m, k // 2 if is_sparse else k, a_kind), ("B", k, n, b_kind), ("D", m, n, c_kind)]
+    readers = [_matrix_reader(op, operand, *shape) for operand, shape in zip(op.operands[1:4], shapes, strict=True)]
     order = register_order(m, n, d_kind)
 
     def step(strand: Strand) -> Wait | None:
@@ -78,6 +90,8 @@ def _multiply(op: Op) -> Step:
         strand.require_whole_warp()
         registers = strand.registers
         a, b, c = [read(registers) for read in readers]
+        if is_sparse:
+            a = spread_out(a[0], spread(registers[metadata], 32), a_kind, selector)
         sums = round_sums(a @ b + c, d_kind, saturate).reshape(-1, m * n).take(order, axis=1)
         for slot, row in zip(targets, encode(sums, d_kind).reshape(-1, WARP), strict=True):
             registers[slot] = row

@@ -40,6 +40,25 @@ def register_order(rows: int, columns: int, kind: str) -> Array:
     return np.argsort(fragment("D", rows, columns, kind).ravel())
 
 
+def spread_out(packed: Array, words: Array, kind: str, selector: int) -> Array:
+    """The dense A of a sparse instruction, from its 16 packed rows and each lane's word of metadata.
+
+    Four bits serve two elements of four, or one tf32 of two. With 8-bit elements, each lane of a quad has half of one
+    row. Otherwise `selector` picks two lanes, each of which has half of the quad's upper row and then of its lower one.
+    """
+    bits, columns = TYPE_BITS[kind], packed.shape[1]
+    row, column = np.ogrid[:16, :columns]
+    half, place = np.divmod(column * (4 if bits == 32 else 2), 32 if bits == 8 else 16)
+    if bits == 8:
+        lane, shift = row % 8 * 4 + half * 2 + row // 8, place
+    else:
+        lane, shift = row % 8 * 4 + selector * 2 + half, place + row // 8 * 16
+    position = words[lane].astype(np.int64) >> shift & 3
+    dense = np.zeros((16, 2 * columns))
+    np.add.at(dense, (row, column * 2 + position // 2 if bits == 32 else column // 2 * 4 + position), packed)
+    return dense
+
+
 def codes_of(bits: Array, kind: str) -> Array:
     return bits.view(UNSIGNED[TYPE_BITS[kind]])
 

@@ -25,11 +25,13 @@ from tilec.sim.instructions.tensor_core import (
     operand_matrix,
     register_order,
     round_sums,
+    spread_out,
 )
-from tilec.sim.lanes import ALL_LANES, WARP, Array, Value, collapse, ranges, stack
+from tilec.sim.lanes import ALL_LANES, WARP, Array, Value, collapse, ranges, spread, stack
 from tilec.sim.machine import Step, Strand, Wait, Warp
 from tilec.sim.memory import place_in_shared
 from tilec.sim.owned import Owned, Owner
+from tilec.sim.patterns import CHUNK
 from tilec.sim.queues import Work
 from tilec.sim.races import Actor, Kind, mention
 from tilec.sim.syntax import TYPE_BITS, Instruction
@@ -91,10 +93,13 @@ def _register_race(what: str, owner: Instruction) -> RaceError:
 class _Tile:
     """An operand in shared memory. It keeps its values, since the warps of a block all read the same B."""
 
-    def __init__(self, warp: Warp, descriptor: int, kind: str, rows: range, mn_major: bool) -> None:
+    def __init__(self, warp: Warp, descriptor: int, kind: str, rows: range, mn_major: bool, depth: int) -> None:
         start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
         span, base_offset = _SPAN_OF_CODE[descriptor >> 62], descriptor >> 49 & 7
-        pattern = operand_chunks(start % _SWIZZLE_PERIOD, leading, stride, span, base_offset, rows, mn_major)
+        if not mn_major and CHUNK < span < depth * CHUNK:
+            raise ProtocolError(f"a sparse wgmma reads {depth * CHUNK} bytes of a row, in a swizzle of only {span}")
+        offset = start % _SWIZZLE_PERIOD
+        pattern = operand_chunks(offset, leading, stride, span, base_offset, rows, mn_major, depth=depth)
         self.access = place_in_shared(warp.block, warp.block.shared, start & -_SWIZZLE_PERIOD, pattern, "wgmma")
         self._form = kind, len(rows), mn_major
         self._raw, self._values = b"", np.empty(0)
@@ -108,11 +113,11 @@ class _Tile:
         return self._values
 
 
-class _Tiles(dict[tuple[int, str, range, bool], _Tile]):
-    def find(self, warp: Warp, descriptor: Value, kind: str, rows: range, mn_major: bool) -> _Tile:
+class _Tiles(dict[tuple[int, str, range, bool, int], _Tile]):
+    def find(self, warp: Warp, descriptor: Value, kind: str, rows: range, mn_major: bool, depth: int = 2) -> _Tile:
         if descriptor.__class__ is not int and (descriptor := collapse(descriptor)).__class__ is not int:
             raise ProtocolError("the lanes of a warp give wgmma different descriptors")
-        key = descriptor, kind, rows, mn_major
+        key = descriptor, kind, rows, mn_major, depth
         if key not in self:
             self[key] = _Tile(warp, *key)
         return self[key]
@@ -148,10 +153,15 @@ def _start_chain(
 def _multiply(op: Op) -> Step:
     op.ignore("sync", "aligned")
     shape, saturate, instruction = op.take_matching(r"m64n(\d+)k(\d+)"), bool(op.take("satfinite")), op.instruction
-    (d_kind, a_kind, b_kind), (d, a, b, accumulate, *tail) = op.types, op.operands
-    if not shape or int(shape[2]) * TYPE_BITS[a_kind] != 256:
+    (d_kind, a_kind, b_kind), (d, a, b, *rest) = op.types, op.operands
+    sparsity, metadata_slots, selector = 1, [], 0
+    if op.take("sp"):
+        sparsity, metadata_slots, selector = 2, [op.source(rest[0], "b32")], op.immediate(rest[1])
+        rest = rest[2:]
+    accumulate, *tail = rest
+    if not shape or int(shape[2]) * TYPE_BITS[a_kind] != 256 * sparsity:
         raise op.unsupported()
-    n, k, a_in_registers = int(shape[1]), int(shape[2]), isinstance(a, tuple)
+    n, k, a_in_registers = int(shape[1]), int(shape[2]) // sparsity, isinstance(a, tuple)
     numbers = [op.immediate(operand) for operand in tail]
     negate = len(numbers) >= 2 and numbers[0] * numbers[1] < 0
     a_transposed, b_transposed = len(numbers) == 4 and bool(numbers[2]), len(numbers) > 2 and bool(numbers[-1])
@@ -176,7 +186,8 @@ def _multiply(op: Op) -> Step:
         warp, registers, tiles = strand.warp, strand.registers, strand.warp.block.unit(_Tiles)
         keep, first_row = bool(registers[keep_slot] ^ flip), warp.index % WARPGROUP * _ROWS
         held = [(slot, registers[slot]) for slot in a_slots] if a_in_registers else []
-        a_tile, b_tile = None, tiles.find(warp, registers[b_slot], b_kind, range(n), b_transposed)
+        a_tile, b_tile = None, tiles.find(warp, registers[b_slot], b_kind, range(n), b_transposed, 2 * sparsity)
+        metadata = [(slot, registers[slot]) for slot in metadata_slots]
         if a_in_registers:
             codes = codes_of(stack([value for _, value in held], 32), a_kind).take(fragment("A", _ROWS, k, a_kind))
         else:
@@ -191,6 +202,8 @@ def _multiply(op: Op) -> Step:
 
         def add_product(sums: Array) -> Array:
             left = a_tile.values(warp, instruction).T if a_tile else decode(codes, a_kind)
+            for _, words in metadata:
+                left = spread_out(left, spread(words, 32), a_kind, selector)
             product = (-left if negate else left) @ b_tile.values(warp, instruction)
             if keep:
                 product += sums
@@ -201,7 +214,8 @@ def _multiply(op: Op) -> Step:
         chain = chain_for(registers, keep)
         chain.products.append(add_product)
         chain.issued = count = chain.issued + 1
-        issued = _Issued(warp.block.cluster.issue(Work(instruction, warp, lambda: chain.compute(count))), chain, held)
+        work = warp.block.cluster.issue(Work(instruction, warp, lambda: chain.compute(count)))
+        issued = _Issued(work, chain, held + metadata)
         warp.unit(_Queue).open.append(issued)
         warp.unawaited[issued] = instruction
         return None
