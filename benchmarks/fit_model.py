@@ -17,16 +17,16 @@ import gemm
 import numpy as np
 import tuning
 
+from tilec.autotuner.cases import Case
 from tilec.autotuner.entrants import Entrant, most_promising
 from tilec.autotuner.estimates import Planned
-from tilec.autotuner.inputs import Case
 from tilec.autotuner.jobs import Jobs
 from tilec.autotuner.recipes import Built
 from tilec.autotuner.settings import Settings
-from tilec.autotuner.timers import Budget, GpuTimer
 from tilec.cost.cycles import duration
 from tilec.cost.rates import FITTED, Fit, rates_of
 from tilec.hardware.targets import TARGETS
+from tilec.measuring.timers import Budget, GpuTimer
 from tilec.options import Facts
 
 # The shapes of a family share their builds, since their sizes are dynamic.

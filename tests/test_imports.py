@@ -1,6 +1,7 @@
 """The package's rooms import one way, and importing it is light."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,10 @@ import tilec
 PACKAGE = Path(tilec.__file__).parent
 # A room may import only from the rooms before it.
 ROOMS = [
-    "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "analysis", "interpreter", "frontend",
-    "language", "plan", "cost", "passes", "selection", "inference", "schedule", "backends", "intrinsics",
-    "compiler", "toolchain", "sim", "explain", "runtime",
-    "profiler", "autotuner", "measuring", "comparing", "ops", "compat", "testing", "cli", "__init__", "__main__",
+    "callbacks", "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "analysis", "interpreter",
+    "frontend", "language", "plan", "cost", "passes", "selection", "inference", "schedule", "backends", "intrinsics",
+    "compiler", "toolchain", "sim", "explain", "runtime", "measuring", "autotuner", "comparing", "ops", "compat",
+    "profiler", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip
 HEAVY = ("torch", "sympy", "cuda", "ml_dtypes", "tqdm", "pytest", "tilec.sim")
 
@@ -39,11 +40,10 @@ def test_rooms_import_one_way():
     wrong = []
     for path in PACKAGE.rglob("*.py"):
         room = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        allowed = ["errors", "sim"] if room == "sim" else ROOMS[: ROOMS.index(room) + 1]
+        allowed = ["errors", "math", "sim"] if room == "sim" else ROOMS[: ROOMS.index(room) + 1]
         others = set(imported_rooms(ast.parse(path.read_text())))
         wrong += [f"{path.relative_to(PACKAGE)} imports {other}" for other in others if other not in allowed]
-    # A persistent scheduler's default number of workers is a question for the driver, asked only when it comes up.
-    assert wrong == ["language.py imports compat"]
+    assert wrong == []
 
 
 def test_importing_loads_nothing_heavy():
@@ -108,6 +108,12 @@ def test_no_stand_in_hides_a_real_module():
     stand_ins = [name for name, module in list(sys.modules.items()) if type(module).__module__ == "tilec.compat"]
     paths = [PACKAGE.parent / name.replace(".", "/") for name in stand_ins]
     assert paths and [path for path in paths if path.is_dir() or path.with_suffix(".py").exists()] == []
+
+
+def test_the_profiler_times_with_a_do_bench_that_the_user_has_put_in_place(monkeypatch):
+    assert importlib.import_module("tilec.runtime.timing").do_bench is tilec.profiler.do_bench
+    monkeypatch.setattr(tilec.profiler, "do_bench", lambda fn, *_, **__: fn())
+    assert tilec.Profiler(abs).do_bench(input_tensors=[-3]) == 3
 
 
 def test_what_is_out_of_scope_imports_and_is_refused_on_use():

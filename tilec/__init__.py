@@ -6,6 +6,7 @@ Write kernels with `tilec.language`, and build them with `tilec.compile` or `til
 import importlib as _importlib
 import typing as _typing
 
+from tilec import callbacks as _callbacks
 from tilec import compat as _compat
 from tilec.errors import (
     ArgumentError,
@@ -130,4 +131,18 @@ def set_log_level(level: int | str) -> None:
         logger.addHandler(logging.StreamHandler())
 
 
+def _count_sms() -> int:
+    from tilec.compat.queries import get_num_sms
+
+    return get_num_sms()
+
+
+def _make_profiler(kernel: "JITKernel", supply_type: "TensorSupplyType | None") -> "Profiler":
+    from tilec.profiler import Profiler
+
+    return Profiler(kernel, supply_type)
+
+
+_callbacks.count_sms = _count_sms
+_callbacks.make_profiler = _make_profiler
 _compat.register_modules()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import linecache
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -61,6 +62,7 @@ class TilecError(Exception):
     """Base of every error that tilec raises: the cause, the user's line, then details and a way out."""
 
     def __init__(self, message: str, loc: Loc | None = None, *notes: str) -> None:
+        notes = tuple(note for note in notes if note)
         super().__init__(message, loc, *notes)
         self.message = message
         self.loc = loc
@@ -69,6 +71,20 @@ class TilecError(Exception):
     def __str__(self) -> str:
         where = [self.loc.excerpt()] if self.loc not in (None, NOWHERE) and self.loc else []
         return "\n".join([self.message, *where, *(f"  {note}" for note in self.notes)])
+
+
+def did_you_mean(word: object, known: Iterable[str], spell: Callable[[str], str] = str, most: int = 3) -> str:
+    """The note for a misspelt name, or "" if no known name is near it.
+
+    >>> did_you_mean("m", ["M", "N"]), did_you_mean("stage", ["stages", "threads"], repr), did_you_mean("x", ["y"])
+    ('Did you mean M?', "Did you mean 'stages'?", '')
+    """
+    names = list(dict.fromkeys(known))
+    typed = str(word).lower()
+    by_case = {name.lower(): name for name in names}
+    near = [name for name in names if name.lower() == typed]
+    near = near or [by_case[name] for name in difflib.get_close_matches(typed, by_case, most)]
+    return f"Did you mean {' or '.join(map(spell, near))}?" if near else ""
 
 
 class ProgramError(TilecError):

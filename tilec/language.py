@@ -4,7 +4,6 @@
 import typing as _typing
 
 from tilec import dtypes as _dtypes
-from tilec.frontend import persistent as _persistent
 from tilec.frontend import refused as _refused
 from tilec.frontend import texts as _texts
 from tilec.frontend.annotate import *
@@ -35,14 +34,6 @@ from tilec.frontend.tvm_spellings import *
 
 PrimExpr = _Scalar
 
-
-def _count_sms() -> _typing.Any:
-    from tilec.compat.queries import get_num_sms  # loads the driver
-
-    return get_num_sms()
-
-
-_persistent.PersistentTileScheduler.count_sms = staticmethod(_count_sms)
 _texts.watch_importers(__name__, "tilec")
 
 bool = _dtypes.bool_

@@ -1,6 +1,6 @@
-"""Integer helpers for the code around a kernel."""
+"""Integer helpers, for tilec itself and for the code around a kernel."""
 
-__all__ = ["cdiv", "next_power_of_2"]
+__all__ = ["cdiv", "next_power_of_2", "round_up"]
 
 
 def cdiv(a: int, b: int) -> int:
@@ -10,6 +10,15 @@ def cdiv(a: int, b: int) -> int:
     (4, 4)
     """
     return (a + b - 1) // b
+
+
+def round_up(number: int, step: int) -> int:
+    """The least multiple of `step` that is at least `number`.
+
+    >>> round_up(7, 4), round_up(8, 4)
+    (8, 8)
+    """
+    return cdiv(number, step) * step
 
 
 def next_power_of_2(x: int) -> int:

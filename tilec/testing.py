@@ -13,9 +13,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tilec.compat.refusals import Refused
+from tilec.compat.tensors import torch_assert_close
 from tilec.errors import ArgumentError
 from tilec.runtime import driver
-from tilec.runtime.compare import torch_assert_close
 
 __all__ = [
     "main",

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tilec
 import tilec.language as T
 from tilec.autotuner import machine
-from tilec.autotuner.timers import SimulatorTimer
+from tilec.measuring.timers import SimulatorTimer
 
 real_machine = machine.this_machine
 

@@ -8,8 +8,8 @@ from examples.attention import attention
 from examples.gemm import gemm
 from tests.autotuner.support import dawdle
 from tilec.autotuner import set_autotune_inputs
-from tilec.runtime import compare as comparing
-from tilec.runtime.compare import Tolerance, compare
+from tilec.measuring import comparison as comparing
+from tilec.measuring.comparison import Tolerance, compare
 
 torch = pytest.importorskip("torch")
 USUAL = Tolerance(0.01, 0.01, 0.01)

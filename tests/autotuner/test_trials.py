@@ -11,10 +11,10 @@ from examples.attention import attention
 from examples.gemm import gemm
 from tests.autotuner.support import Watcher, dawdle, tuned
 from tilec.autotuner import set_autotune_inputs
-from tilec.autotuner.timers import Budget, SimulatorTimer
 from tilec.compiler import compile_program
 from tilec.errors import DeviceError
 from tilec.hardware.targets import TARGETS
+from tilec.measuring.timers import Budget, SimulatorTimer
 from tilec.runtime import driver, shipping
 
 torch = pytest.importorskip("torch")

@@ -3,7 +3,7 @@ import pytest
 from tests.ops.support import DEVICE, assert_near, normal, torch
 from tests.ops.test_attention import exact
 from tilec import ops
-from tilec.ops import decoding
+from tilec.ops import decode_attention_api
 
 
 def paged(lengths, page_size, kv_heads, dim, value_dim):
@@ -52,4 +52,4 @@ def test_pages_heads_windows_and_sinks(keywords):
 def test_the_custom_op_passes_opcheck():
     k, v, table, _ = paged([32, 32], 16, 2, 64, 64)
     lengths = torch.tensor([20, 9], dtype=torch.int32, device=DEVICE)
-    torch.library.opcheck(decoding.forward, (normal(2, 8, 64), k, v, table.int(), lengths, None, 0.1, 0))
+    torch.library.opcheck(decode_attention_api.forward, (normal(2, 8, 64), k, v, table.int(), lengths, None, 0.1, 0))

@@ -8,7 +8,7 @@ import tilec
 from tests.ops.support import DEVICE, assert_near, normal, torch
 from tests.ops.test_matmul import compare
 from tilec import ops
-from tilec.ops import grouping
+from tilec.ops import grouped_matmul_api
 
 ENDS = [0, 7, 7, 150, 214, 230]  # empty groups, one of whole steps, and rows after the last
 
@@ -73,7 +73,7 @@ def test_offsets_that_fall_or_pass_the_end_are_refused(ends):
 
 @pytest.mark.parametrize("ends", [*WRONG_ENDS, [*[0] * 200, 9, 8]], ids=lambda ends: str(ends[-3:]))
 def test_the_kernels_check_the_offsets_themselves(ends, monkeypatch):
-    monkeypatch.setattr(grouping, "_check_ends", lambda *_: None)
+    monkeypatch.setattr(grouped_matmul_api, "_check_ends", lambda *_: None)
     a = normal(40, 24).cpu()
     for operands in ((a, normal(len(ends), 24, 16).cpu()), (a.T, a))[: 2 if len(ends) == 3 else 1]:
         with pytest.raises(tilec.SimulationError, match="must not fall"):
@@ -82,8 +82,8 @@ def test_the_kernels_check_the_offsets_themselves(ends, monkeypatch):
 
 def test_opcheck_and_compile():
     a, b, ends = normal(40, 24, grad=True), normal(2, 24, 24, grad=True), offsets([9, 40])
-    torch.library.opcheck(grouping.by_rows, (a, b, ends))
-    torch.library.opcheck(grouping.sums, (normal(24, 40, grad=True), a, ends))
+    torch.library.opcheck(grouped_matmul_api.by_rows, (a, b, ends))
+    torch.library.opcheck(grouped_matmul_api.sums, (normal(24, 40, grad=True), a, ends))
     compiled = torch.compile(ops.grouped_matmul, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_near(compiled(a, b, ends), one_by_one(a.double(), b.double(), [9, 40]))
 

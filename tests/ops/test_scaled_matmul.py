@@ -5,7 +5,7 @@ import pytest
 import tilec
 from tests.ops.support import assert_near, normal, torch
 from tilec import ops
-from tilec.ops import matmul_blocks, scaling
+from tilec.ops import matmul_blocks, scaled_matmul_api
 from tilec.ops.blocks import Family
 from tilec.runtime.targets import parse_target
 
@@ -14,8 +14,8 @@ Block = matmul_blocks.Block
 
 
 def hold_to(block, monkeypatch):
-    family = Family(scaling.factory, lambda target, *_: [matmul_blocks.scaled_config(block, target)])
-    monkeypatch.setattr(scaling, "SCALED", lambda rows: family)
+    family = Family(scaled_matmul_api.factory, lambda target, *_: [matmul_blocks.scaled_config(block, target)])
+    monkeypatch.setattr(scaled_matmul_api, "SCALED", lambda rows: family)
 
 
 def operands(m, n, k, kinds=("block", "block"), types=(E4, E4)):
@@ -46,7 +46,8 @@ def test_scales_by_block_on_every_target(on_target):
 def test_every_block_shape(on_target, target, kind, monkeypatch):
     lists = (matmul_blocks.scaled_configs(rows, parse_target(target), None, None) for rows in matmul_blocks.SCALED_ROWS)
     for config in {str(config): config for configs in lists for config in configs}.values():
-        monkeypatch.setattr(scaling, "SCALED", lambda rows, only=config: Family(scaling.factory, lambda *_: [only]))
+        family = Family(scaled_matmul_api.factory, lambda *_, only=config: [only])
+        monkeypatch.setattr(scaled_matmul_api, "SCALED", lambda rows, family=family: family)
         tensors = operands(config["block_M"] + 5, 280, 656, ["row" if kind == "fast" else kind] * 2)
         with contextlib.suppress(*[tilec.ResourceError] * (config["block_N"] > 128 and kind == "row")):
             assert_near(ops.scaled_matmul(*tensors, use_fast_accum=kind == "fast"), exact(*tensors))
@@ -82,7 +83,7 @@ def test_opcheck_compile_and_empty_operands(monkeypatch):
     tensors = operands(20, 136, 256)
     # The check of the schema compares 8-bit floats, which torch cannot.
     checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
-    torch.library.opcheck(scaling.forward, (*tensors, None, [], "", torch.bfloat16, False), test_utils=checks)
+    torch.library.opcheck(scaled_matmul_api.forward, (*tensors, None, [], "", torch.bfloat16, False), test_utils=checks)
     compiled = torch.compile(ops.scaled_matmul, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_near(compiled(*tensors), exact(*tensors))
     assert ops.scaled_matmul(*operands(0, 136, 256)).shape == (0, 136)

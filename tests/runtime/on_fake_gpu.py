@@ -329,7 +329,7 @@ def test_a_race_gives_each_kernel_its_own_arguments_and_its_own_times(monkeypatc
         def as_strided(self, shape, strides):
             return cuda(np.lib.stride_tricks.as_strided(self.array, shape, [n * self.array.itemsize for n in strides]))
 
-    monkeypatch.setattr("tilec.autotuner.timers.GpuTimer", Timer)
+    monkeypatch.setattr(racing, "GpuTimer", Timer)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(racing, "_upload", Span)
     a, b = (gemm(128, 128, k, dtype="float16", out_dtype="float32") for k in (64, 128))

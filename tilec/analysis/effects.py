@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilec.ir.buffer import Buffer
+from tilec.ir.buffer import PRIVATE_SCOPES, Buffer
 from tilec.ir.context import Context
 from tilec.ir.stmt import LOOPS, Block, If, Stmt, accesses, walk
-
-PRIVATE_SCOPES = ("fragment", "local")
 
 
 class Effects:

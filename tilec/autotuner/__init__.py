@@ -1,9 +1,9 @@
 """Finds a kernel's fastest configuration. docs/tuning.md is the manual."""
 
 from tilec.autotuner.buckets import BucketedKernel
+from tilec.autotuner.cases import set_autotune_inputs
 from tilec.autotuner.decorator import autotune
 from tilec.autotuner.estimates import CostModel, Estimate
-from tilec.autotuner.inputs import set_autotune_inputs
 from tilec.autotuner.report import Candidate, Tuning
 from tilec.autotuner.results import ResultsError
 from tilec.autotuner.tuner import AutoTuner, AutotuneResult

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilec.autotuner.inputs import bind
+from tilec.autotuner.cases import bind
 from tilec.errors import ArgumentError
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var

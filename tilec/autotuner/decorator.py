@@ -13,7 +13,7 @@ from types import MethodType
 from typing import Any
 
 from tilec.autotuner.buckets import Bucket, BucketedKernel, Buckets
-from tilec.autotuner.inputs import parameter_types
+from tilec.autotuner.cases import parameter_types
 from tilec.autotuner.names import unknown_name
 from tilec.autotuner.recipes import Recipe
 from tilec.autotuner.report import Tuning
@@ -23,13 +23,13 @@ from tilec.autotuner.space import Config, Configs, Filter, Space, parameters_of,
 from tilec.errors import ProgramError
 from tilec.frontend.untraced import untraced
 from tilec.hardware.targets import Target
+from tilec.measuring.inputs import TensorSupplyType
 from tilec.runtime import copying
 from tilec.runtime.api import JITKernel
 from tilec.runtime.arrays import device_of, is_tensor
 from tilec.runtime.dynamo import untraced_call
 from tilec.runtime.guards.memo import Memo
 from tilec.runtime.jit import JITFunction
-from tilec.runtime.supply import TensorSupplyType
 from tilec.runtime.targets import parse_target
 from tilec.toolchain import cache
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tilec.autotuner.cases import Case
 from tilec.autotuner.estimates import Estimate
-from tilec.autotuner.inputs import Case
 from tilec.autotuner.recipes import Built, Recipe
 from tilec.autotuner.report import Candidate, Status
 from tilec.autotuner.space import Config

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 from tilec.autotuner import workers
 from tilec.autotuner.machine import gpus_named
-from tilec.autotuner.timers import Timer
 from tilec.autotuner.workers import Failure
 from tilec.errors import DeviceError
+from tilec.measuring.timers import Timer
 from tilec.runtime import shipping
 
 Tag = TypeVar("Tag")

@@ -6,9 +6,9 @@ import importlib.util
 import os
 from dataclasses import dataclass
 
-from tilec.autotuner.timers import GpuTimer, SimulatorTimer, Timer
 from tilec.cost.rates import COPY_SHARE, Rates, rates_of
 from tilec.hardware.targets import DEFAULT_TARGET, Feature, Target
+from tilec.measuring.timers import GpuTimer, SimulatorTimer, Timer
 from tilec.runtime import driver
 from tilec.runtime.targets import target_of
 from tilec.toolchain import tools

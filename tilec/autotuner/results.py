@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import fcntl
 import json
 import math
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tilec.autotuner.keys import is_same
-from tilec.errors import TilecError, TilecWarning
+from tilec.errors import TilecError, TilecWarning, did_you_mean
 from tilec.toolchain import cache
 
 FORMAT, VERSION = "tilec tuning results", 1
@@ -66,8 +65,8 @@ class Results:
             return "it holds no results"
         if not self.path.parent.is_dir():
             return f"there is no folder {self.path.parent}"
-        near = difflib.get_close_matches(self.path.name, [each.name for each in self.path.parent.glob("*.json")], 1)
-        return "there is no such file" + (f" (did you mean {near[0]}?)" if near else "")
+        guess = did_you_mean(self.path.name, [each.name for each in self.path.parent.glob("*.json")], most=1)
+        return "there is no such file" + (f" ({guess.replace('Did', 'did', 1)})" if guess else "")
 
     def save(self, entry: Entry | None) -> None:
         """Replaces this key's unfinished entry, or removes it. A winner gives way only to another winner.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from tilec.autotuner.cases import Case
 from tilec.autotuner.entrants import Entrant
-from tilec.autotuner.inputs import Case
 from tilec.autotuner.jobs import Job, Jobs, Lane, Parcel
 from tilec.autotuner.report import in_words
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.tensors import Packed
-from tilec.autotuner.timers import Budget
 from tilec.autotuner.trials import Bench, Verdict
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import TilecError
+from tilec.measuring.timers import Budget
 from tilec.runtime.arrays import HOST, describe, is_torch
 
 _FINALISTS = 5

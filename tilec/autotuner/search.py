@@ -15,8 +15,8 @@ from typing import Any
 
 from tilec.autotuner import keys, recipes
 from tilec.autotuner import machine as machines
+from tilec.autotuner.cases import Case, follows_addresses, parameter_types
 from tilec.autotuner.entrants import Entrant, most_promising, standings
-from tilec.autotuner.inputs import Case, follows_addresses, parameter_types
 from tilec.autotuner.jobs import BUILDERS, Job, Jobs, Lane
 from tilec.autotuner.recipes import Recipe, Scheduled, Unfit
 from tilec.autotuner.report import Candidate, Progress, Tuning, reasons
@@ -24,12 +24,12 @@ from tilec.autotuner.results import CHECKS, Entry, Results
 from tilec.autotuner.rounds import Rounds
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.space import Config, Space, spelled
-from tilec.autotuner.timers import SimulatorTimer
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import ArgumentError, DeviceError, TilecError, TilecWarning
 from tilec.hardware.targets import Target
+from tilec.measuring.tensors import SupplyError
+from tilec.measuring.timers import SimulatorTimer
 from tilec.runtime import variants
-from tilec.runtime.supply import SupplyError
 from tilec.toolchain import cache
 
 _BUILD_TIMEOUT = 600  # seconds, at least

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tilec.errors import ProgramError
-from tilec.runtime.supply import TensorSupplyType
+from tilec.measuring.inputs import TensorSupplyType
 
 _BACKENDS = (None, "event", "cupti", "cudagraph")
 _POSITIVE = ("timeout", "max_trials", "early_stop_factor")

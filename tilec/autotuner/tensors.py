@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from tilec.dtypes import BY_NAME, DType, lookup
 from tilec.errors import ArgumentError
 from tilec.hardware.targets import VECTOR_BYTES
+from tilec.measuring.inputs import TensorSupplyType, make_tensor
+from tilec.measuring.tensors import poison_byte, require_torch
 from tilec.runtime import memory
 from tilec.runtime.arrays import HOST, describe, device_of, is_torch, reach, row_major
-from tilec.runtime.compare import poison_byte
-from tilec.runtime.supply import TensorSupplyType, make_tensor, require_torch
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.autotuner.tensors import Packed, pack
-from tilec.autotuner.timers import Budget, Timer
 from tilec.autotuner.workers import Failure, reason_of
 from tilec.errors import ArgumentError, ResourceError, SimulationError
-from tilec.runtime.compare import Tolerance, bits_of, compare
+from tilec.measuring.comparison import Tolerance, compare
+from tilec.measuring.tensors import bits_of, require_torch
+from tilec.measuring.timers import Budget, Timer
 from tilec.runtime.kernel import JITKernel
-from tilec.runtime.supply import require_torch
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from tilec.backends.tma import fence_for, issue_boxes
 from tilec.hardware.targets import Feature
 from tilec.hardware.tcgen05 import PAIR
 from tilec.ir import explicit as ir
-from tilec.ir.buffer import unflatten
+from tilec.ir.buffer import PRIVATE_SCOPES, unflatten
 from tilec.ir.expr import Expr, Var, all_of, eq, lt, op
 from tilec.ir.stmt import Block, Stmt, guarded, squeezed, touched, walk
+from tilec.math import cdiv
 from tilec.selection.tma_copies import tensor_copy_of
 
 __all__ = ["atoms", "prologue"]  # importing `atoms` registers its lowerings
@@ -171,7 +172,7 @@ def _commit_group(stmt: ir.CommitGroup, site: Site, _: Any) -> Block:
 def _wait_groups(stmt: ir.WaitGroups, site: Site, _: Any) -> Block:
     for_stores = library.TMA_WAIT_READ if stmt.reads_only else library.TMA_WAIT
     wait = {"gemm": library.WGMMA_WAIT, "cp_async": library.CP_ASYNC_WAIT, "tma_store": for_stores}[stmt.on]
-    arrays = dict.fromkeys(access.buffer for access in stmt.completed if access.buffer.scope in ("fragment", "local"))
+    arrays = dict.fromkeys(access.buffer for access in stmt.completed if access.buffer.scope in PRIVATE_SCOPES)
     return run(wait(template=stmt.pending), stmt.loc), *(wgmma.pin(array, site.context, stmt.loc) for array in arrays)
 
 
@@ -220,4 +221,4 @@ def _remote_copy(stmt: ir.RemoteCopy, site: Site, _: Any) -> Block:
         src, dst = (pointer(squeezed(side, [*rows, column * width])) for side in (stmt.src, stmt.dst))
         return guarded(lt(vector, vectors), [run(_STORE_REMOTE(stmt.rank, dst, src, template=vector_type), loc)], loc)
 
-    return Comment(loc=loc), *unrolled("trip", -(-vectors // site.threads.size), iteration, loc, "serial")
+    return Comment(loc=loc), *unrolled("trip", cdiv(vectors, site.threads.size), iteration, loc, "serial")

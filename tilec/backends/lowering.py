@@ -56,6 +56,7 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.ir.tmem import ByIssuer
+from tilec.math import cdiv
 from tilec.passes.gathers import name_nested_gathers
 from tilec.plan import Plan
 
@@ -72,7 +73,7 @@ class Lowered:
 
 def lower(schedule: Plan, context: Context) -> Lowered:
     kernel, loc = context.kernel, context.kernel.loc
-    warp, lane = Var.counter("warp", -(-kernel.threads // WARP)), Var.counter("lane", WARP)
+    warp, lane = Var.counter("warp", cdiv(kernel.threads, WARP)), Var.counter("lane", WARP)
     site = Site(context, context.block, warp, lane)
     lowering = _Lowering(schedule)
     producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
@@ -173,7 +174,7 @@ class _Lowering:
         else:
             warp = site.warp - (threads.first - site.threads.first) // WARP
             inside = all_of([le(0, warp), lt(warp, threads.size // WARP)])
-        own = Var.counter("own_warp", -(-threads.size // WARP))
+        own = Var.counter("own_warp", cdiv(threads.size, WARP))
         body = self.block(stmt.body, replace(site.inside(stmt), threads=threads, warp=own))
         return guarded(inside, [Let(own, warp, loc=loc), *body], loc)
 

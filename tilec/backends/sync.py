@@ -13,6 +13,7 @@ from tilec.ir.context import Threads
 from tilec.ir.expr import Expr, cast, const, eq, op, reinterpret, select
 from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
+from tilec.math import round_up
 
 _COLLECTIVES = {
     "shfl_idx": "__shfl_sync", "shfl_xor": "__shfl_xor_sync", "shfl_up": "__shfl_up_sync",
@@ -158,7 +159,7 @@ class BarrierNumbers:
         self._launched = launched
 
     def lower(self, barrier: Barrier, threads: Threads) -> Stmt:
-        loc, warp_threads = barrier.loc, -(-threads.size // WARP) * WARP
+        loc, warp_threads = barrier.loc, round_up(threads.size, WARP)
         if barrier.whole_block:
             return run(_SYNC_ROLES(barrier.number or 0), loc)
         if barrier.number is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import importlib
 import os
 import sys
@@ -11,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 import tilec
+from tilec.errors import did_you_mean
 
 __all__ = ["main"]
 
@@ -68,8 +68,7 @@ def _choose_command(first: Sequence[str]) -> str:
     if name is None:
         parser.exit(TROUBLE, parser.format_help())
     if name not in COMMANDS:
-        close = difflib.get_close_matches(name, COMMANDS)
-        advice = f"Did you mean {' or '.join(close)}?" if close else f"The commands are {', '.join(COMMANDS)}."
+        advice = did_you_mean(name, COMMANDS) or f"The commands are {', '.join(COMMANDS)}."
         parser.error(f"there is no command {name!r}. {advice}")
     return name
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import functools
 import importlib.util
 import linecache
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import tilec
-from tilec.errors import ArgumentError, Loc, ProgramError, TilecError, held_lines
+from tilec.errors import ArgumentError, Loc, ProgramError, TilecError, did_you_mean, held_lines
 from tilec.frontend import PrimFunc
 from tilec.runtime.api import JITKernel
 
@@ -33,9 +32,8 @@ def load(spec: str) -> Any:
     for part in name.split("."):
         if not hasattr(found, part):
             names = _offered(found)
-            close = difflib.get_close_matches(part, names)
             problem = f"{file} has nothing named `{name}`" if name else f"say which of {file} is meant, as {file}:NAME"
-            advice = f"Did you mean {' or '.join(close)}?" if close else f"It defines {', '.join(names) or 'nothing'}."
+            advice = did_you_mean(part, names) or f"It defines {', '.join(names) or 'nothing'}."
             raise ArgumentError(problem, None, advice)
         found = getattr(found, part)
     return found
@@ -47,10 +45,8 @@ def existing(file: str) -> Path:
         raise ArgumentError(f"{file!r} is a folder, where a file is needed")
     if not path.exists():
         beside = [other.name for other in path.parent.glob("*")]
-        close = [str(path.with_name(name)) for name in difflib.get_close_matches(path.name, beside)]
-        raise ArgumentError(
-            f"there is no file {file}", None, *([f"Did you mean {' or '.join(close)}?"] if close else [])
-        )
+        guess = did_you_mean(path.name, beside, lambda name: str(path.with_name(name)))
+        raise ArgumentError(f"there is no file {file}", None, guess)
     return path.absolute()
 
 

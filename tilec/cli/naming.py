@@ -6,7 +6,6 @@ import argparse
 import ast
 import contextlib
 import dataclasses
-import difflib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any
 
 import tilec.language as T
 from tilec.cli.loading import load, user_errors
-from tilec.errors import ArgumentError, ProgramError
+from tilec.errors import ArgumentError, ProgramError, did_you_mean
 from tilec.frontend import PrimFunc
 from tilec.frontend.source import last_name
 from tilec.ir.expr import Var
@@ -120,7 +119,7 @@ class Named:
             if not missing:
                 raise
             for key in self.run_time.keys() - self.lent:
-                if near_matches(key, missing):
+                if did_you_mean(key, missing):
                     raise self._unknown(key, names) from None
             problem = f"{self.spec} needs a value for {', '.join(missing)}"
             raise ArgumentError(problem, None, f"Add {' '.join(f'{name}=...' for name in missing)}") from None
@@ -133,25 +132,15 @@ class Named:
         return func
 
     def _unknown(self, key: str, names: Sequence[str]) -> ArgumentError:
-        close = near_matches(key, [*names, *OPTIONS, "target"])
-        advice = [f"Did you mean {' or '.join(close)}?"] if close else []
-        advice += [f"Its parameters are {', '.join(names)}." if names else "It has no parameters."]
-        if not close:
+        guess = did_you_mean(key, [*names, *OPTIONS, "target"])
+        advice = [guess, f"Its parameters are {', '.join(names)}." if names else "It has no parameters."]
+        if not guess:
             advice.append(f"The options are {', '.join(OPTIONS)}.")
         return ArgumentError(f"{self.spec} has no parameter or option named `{key}`", None, *advice)
 
 
 def _variables(func: PrimFunc) -> list[str]:
     return [each.name for each in (*func.program.sizes, *func.program.params) if isinstance(each, Var)]
-
-
-def near_matches(word: str, names: Iterable[str]) -> list[str]:
-    """
-    >>> near_matches("m", ["M", "N"]), near_matches("stage", ["stages", "threads"])
-    (['M'], ['stages'])
-    """
-    names = list(dict.fromkeys(names))
-    return [name for name in names if name.lower() == word.lower()] or difflib.get_close_matches(word, names)
 
 
 def parse_settings(words: Iterable[str]) -> dict[str, Any]:
@@ -192,8 +181,7 @@ def _value(node: ast.expr) -> Any:
         case ast.Attribute(value=owner, attr=name) if ast.unparse(node).startswith("T."):
             holder = T if isinstance(owner, ast.Name) else _value(owner)
             if name not in dir(holder):
-                advice = [f"Did you mean {close}?" for close in near_matches(name, dir(holder))[:1]]
-                raise ArgumentError(f"there is no {ast.unparse(node)}", None, *advice)
+                raise ArgumentError(f"there is no {ast.unparse(node)}", None, did_you_mean(name, dir(holder), most=1))
             return getattr(holder, name)
     return ast.literal_eval(node)
 

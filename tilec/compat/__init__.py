@@ -47,16 +47,17 @@ _OFFERED: dict[str, dict[str, str]] = {
     "language.fp8": dict.fromkeys(("determine_fp8_type", "determine_torch_fp8_type"), "compat.queries"),
     "language.dtypes": {"_TORCH_DTYPE_TO_STR": "compat.adapter:TORCH_TYPE_NAMES"},
     "profiler.bench": {"do_bench": "profiler"},
+    "runtime.timing": {"do_bench": "profiler"},
     "tileop.base": {"GemmWarpPolicy": "language"},
     "transform": {"PassConfigKey": "runtime.configs", "simplify_prim_func": "compat.hooks"},
     "transform.pass_config": {"PassConfigKey": "runtime.configs"},
     "tvm.target": {"Target": "compat.queries:TargetName"},
-    "utils": {"TensorSupplyType": "profiler", "torch_assert_close": "runtime.compare", **_TARGETS},
+    "utils": {"TensorSupplyType": "profiler", "torch_assert_close": "compat.tensors", **_TARGETS},
     "utils.device": {"get_current_device": "compat.adapter", "get_available_cpu_count": "compat.queries"},
     "utils.language": {"to_buffer_region": "intrinsics.operands"},
     "utils.tensor": {
-        **dict.fromkeys(("TensorSupplyType", "get_tensor_supply"), "runtime.supply"),
-        "torch_assert_close": "runtime.compare",
+        "TensorSupplyType": "profiler",
+        **dict.fromkeys(("get_tensor_supply", "torch_assert_close"), "compat.tensors"),
         "map_torch_type": "compat.adapter",
     },
 }
@@ -104,7 +105,7 @@ _REFUSED = {
     ),
     **dict.fromkeys(("tools", "quantize"), "tilec has none of TileLang's tools."),
 }
-_REAL = ("autotuner", "intrinsics", "language", "layout", "profiler")
+_REAL = ("autotuner", "intrinsics", "language", "layout", "profiler", "runtime")
 
 
 class _Module(ModuleType):

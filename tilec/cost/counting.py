@@ -21,6 +21,7 @@ from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var
 from tilec.layout.shared import LINE
+from tilec.math import round_up
 
 UNKNOWN_ITERATIONS = 16  # of a loop whose length depends on a tensor's values
 _SCALAR_LOADS_IN_FLIGHT = 4
@@ -167,7 +168,7 @@ class WorkCounter:
 
     def _gemm(self, gemm: ir.Gemm) -> dict[Any, Any]:
         (m, n, k), plan, dtype = gemm.mnk, gemm.plan or ir.GemmPlan("mma", 1, 1), gemm.a.buffer.dtype
-        m, n = _round_up(m, _WARP_ROWS * plan.warps_m), _round_up(n, MMA_N * plan.warps_n)
+        m, n = round_up(m, _WARP_ROWS * plan.warps_m), round_up(n, MMA_N * plan.warps_n)
         # How often each operand is read from shared memory.
         reads = {"mma": (plan.warps_n, plan.warps_m), "wgmma": (plan.warps_n, m // WGMMA_M)}.get(plan.emitter, (1, 1))
         operands = zip((gemm.a, gemm.b), (m, n), reads, strict=True)
@@ -192,7 +193,7 @@ class WorkCounter:
         for position, (side, extent) in enumerate(sides):
             span = side * (copies if position == 0 else 1)
             size = max(self.number(extent, span), 1)
-            inside *= size / _round_up(size, span)
+            inside *= size / round_up(size, span)
         landing = nbytes * (1 + is_multicast)
         amounts = {"shared": landing / SHARED_BYTES_A_CYCLE, self._traffic(tensor, region.start): landing * inside}
         if not is_load:
@@ -241,7 +242,3 @@ class WorkCounter:
         size = element.buffer.dtype.bytes
         run = spanned(element.args[-1:]) * size
         return spanned(element.args) * size * (max(SECTOR / max(run, 1), 1) if element.buffer.scope == "global" else 1)
-
-
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit

@@ -24,6 +24,7 @@ from tilec.ir.expr import Expr, Load, Var, conjuncts, is_op, negate
 from tilec.ir.stmt import Block, For, If, Let, Stmt, Store
 from tilec.layout.banks import wavefronts
 from tilec.layout.shared import CHUNK
+from tilec.math import cdiv
 from tilec.plan import Plan
 
 SAMPLES = 256  # each is a warp, with an iteration of every loop
@@ -55,7 +56,7 @@ class _Walker:
         self.context, self.spans, self.names, self.merged = context, plan.storage.spans, names, merged
         self.widest: Widths = {}
         self.random = np.random.default_rng(0)
-        self.threads = np.arange(SAMPLES)[:, None] % -(-plan.threads // WARP) * WARP + _LANES
+        self.threads = np.arange(SAMPLES)[:, None] % cdiv(plan.threads, WARP) * WARP + _LANES
         self.values: dict[Var | Buffer, Any] = {}
         self.found: dict[tuple[Loc, str, str, str], SharedAccess] = {}
 
@@ -161,7 +162,7 @@ class _Walker:
             addresses = np.where(mask, starts, -1)[mask.any(1)]
             counts = (wavefronts(warp, nbytes) for warp in np.unique(addresses, axis=0))
             taken, ideal = max(counts, key=lambda count: (count[0] / max(count[1], 1), count[0]))
-            ways = -(-taken // max(ideal, 1))
+            ways = cdiv(taken, max(ideal, 1))
         if key not in self.found or (ways or math.inf) > (self.found[key].ways or math.inf):
             self.found[key] = SharedAccess(*key, taken, ideal, ways)
 

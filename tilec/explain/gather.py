@@ -23,6 +23,7 @@ from tilec.ir.scheduled import channels_of
 from tilec.ir.stmt import touched
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
+from tilec.math import cdiv
 from tilec.toolchain.nvcc import Binary
 from tilec.toolchain.report import Usage
 
@@ -82,7 +83,7 @@ def _resources(watched: Watched, launch: Launch, usage: Usage) -> Resources:
     limits |= {"tensor memory": COLUMNS // columns} if columns else {}
     blocks = min(limits.values())
     tightest = tuple(resource for resource, limit in limits.items() if limit == blocks)
-    occupancy = blocks * -(-launch.threads // WARP) / warps_per_sm(target)
+    occupancy = blocks * cdiv(launch.threads, WARP) / warps_per_sm(target)
     return Resources(usage.registers, usage.spill_bytes, usage.stack_bytes, blocks, tightest, occupancy)
 
 
@@ -115,7 +116,7 @@ def _buffers(watched: Watched, used: Mapping[Buffer, None], names: Mapping[Buffe
             yield replace(facts, layout=strides or facts.layout, reason=reason)
         else:
             loc, reason = _origin(buffer, watched)
-            words = -(-layout.registers * buffer.dtype.bytes // 4) if isinstance(layout, FragmentLayout) else None
+            words = cdiv(layout.registers * buffer.dtype.bytes, 4) if isinstance(layout, FragmentLayout) else None
             yield replace(facts, layout=str(layout), decided_at=loc, reason=reason, registers=words, form=layout)
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.backends.lowering import Lowered
 from tilec.compiler import compile_program
-from tilec.errors import ArgumentError
+from tilec.errors import ArgumentError, did_you_mean
 from tilec.explain.plans import format_plan
 from tilec.hardware.targets import Target
 from tilec.ir.context import Context
@@ -90,8 +89,7 @@ def _kernel_after(snapshot: Snapshot, kernel: Kernel) -> Kernel:
 
 def unknown_stage(name: str, passes: Iterable[str]) -> ArgumentError:
     passes = list(passes)
-    close = difflib.get_close_matches(name.lower(), [*STAGES, *passes])
-    advice = [f"Did you mean {' or '.join(close)}?"] if close else [f"The passes are {', '.join(passes)}."]
+    advice = did_you_mean(name, [*STAGES, *passes]) or f"The passes are {', '.join(passes)}."
     return ArgumentError(
-        f"there is no stage or pass named {name!r}", None, *advice, f"The stages are {', '.join(STAGES)}."
+        f"there is no stage or pass named {name!r}", None, advice, f"The stages are {', '.join(STAGES)}."
     )

@@ -19,7 +19,7 @@ from tilec.frontend.memory import allocate
 from tilec.frontend.scalar import condition, static_bool, static_int
 from tilec.hardware.mma import WGMMA_SWIZZLE_CODES
 from tilec.ir import explicit as ir
-from tilec.ir.buffer import Buffer, Region
+from tilec.ir.buffer import PRIVATE_SCOPES, Buffer, Region
 from tilec.ir.expr import TRUE, ZERO, Expr, Load, as_int
 from tilec.ir.stmt import Barrier, Queue, Store, WarpPolicy, store
 from tilec.layout.shared import CHUNK
@@ -231,7 +231,7 @@ def warpgroup_commit_batch() -> None:
 def warpgroup_fence_operand(buffer: Any, offset: Any = 0, num_regs: Any = None, dtype: Any = None) -> None:
     """Keeps accesses to these registers on their side of this line. It always covers the whole buffer."""
     array = buffer.place.buffer if isinstance(buffer, Address) else as_slice(buffer, "what is fenced").source
-    if array.scope not in ("fragment", "local"):
+    if array.scope not in PRIVATE_SCOPES:
         raise error(f"only registers can be fenced, and `{array}` is {array.scope}")
     issue("T.warpgroup_fence_operand", ir.PinRegisters(array.root.whole(), loc=here()))
 

@@ -16,6 +16,7 @@ from tilec.frontend.flags import mark_flags
 from tilec.frontend.ownership import settle_fragments
 from tilec.frontend.reducers import expand_reducers
 from tilec.frontend.scalar import Scalar, index, static_int, wrap
+from tilec.hardware.targets import MAX_GRID, MAX_THREADS
 from tilec.ir import program
 from tilec.ir.expr import FALSE, TRUE, Expr, Var, as_expr, eq, le, lt, op
 
@@ -26,8 +27,6 @@ __all__ = [
     "get_warp_idx", "get_warp_idx_sync", "thread_binding", "ws",
 ]  # fmt: skip
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_MOST_THREADS = 1024
 _LARGEST_CLUSTER = 16
 _WARP = 32
 _WARPGROUP = 128
@@ -45,7 +44,7 @@ class _Launch(Context):
         builder.before_kernel()
         self._loc = here()
         x, y, z = (index(extent, "an extent of the grid") for extent in _three(self._grid, "the grid"))
-        for axis, extent, limit in zip("xyz", (x, y, z), _GRID_LIMITS, strict=True):
+        for axis, extent, limit in zip("xyz", (x, y, z), MAX_GRID, strict=True):
             if extent.reads_memory:
                 raise error(f"the grid cannot depend on a tensor's contents, as `{extent!r}` does", "Pass a scalar.")
             if extent.lo > limit or extent.hi < 0:
@@ -53,12 +52,12 @@ class _Launch(Context):
             builder.check(extent)
         bx, by, bz = (
             Var(f"block_{axis}", int32, 0, max(min(extent.hi, limit) - 1, 0))
-            for axis, extent, limit in zip("xyz", (x, y, z), _GRID_LIMITS, strict=True)
+            for axis, extent, limit in zip("xyz", (x, y, z), MAX_GRID, strict=True)
         )
         counts = self._threads if isinstance(self._threads, tuple | list) else [self._threads]
         tx, ty, tz = (static_int(count, "`threads`", least=1) for count in _three(counts, "`threads`"))
-        if tx * ty * tz > _MOST_THREADS:
-            raise error(f"a block may have {_MOST_THREADS} threads, not {tx * ty * tz}")
+        if tx * ty * tz > MAX_THREADS:
+            raise error(f"a block may have {MAX_THREADS} threads, not {tx * ty * tz}")
         builder.draft = draft = KernelDraft((x, y, z), (bx, by, bz), (tx, ty, tz), Var.counter("thread", tx * ty * tz))
         draft.cluster = _cluster_of(self._cluster, draft.grid)
         draft.prelude += [*builder.prelude, *([self._prelude] if self._prelude else [])]

@@ -14,7 +14,7 @@ from tilec.frontend.diagnostics import choice, error, here, operation
 from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.scalar import convert, index, is_scalar, static_int, to_expr
 from tilec.hardware.targets import TARGETS
-from tilec.ir.buffer import Buffer, Scope
+from tilec.ir.buffer import PRIVATE_SCOPES, Buffer, Scope
 from tilec.ir.expr import FALSE, TRUE, Expr, Load, as_int, cast, eq, le
 from tilec.ir.sized_tiles import USUAL_BYTES
 from tilec.ir.stmt import store
@@ -171,7 +171,7 @@ def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller:
         raise error(f"`{source}` has a run-time size, and so cannot be viewed", "Allocate the most that it can be.")
     element, steps = as_element_type(dtype), as_strides(strides, extents)
     alias = Buffer(f"{source.name}_view", extents, element, source.scope, here(), steps, source.root)
-    if source.scope in ("fragment", "local") and (source.dtype.bits * source.dtype.lanes == 4) != (
+    if source.scope in PRIVATE_SCOPES and (source.dtype.bits * source.dtype.lanes == 4) != (
         element.bits * element.lanes == 4
     ):
         raise error(

@@ -20,6 +20,7 @@ from tilec.ir.expr import Load, Var
 from tilec.ir.stmt import TILE_OPS, Block, Stmt, accesses, parallel, store
 from tilec.layout import Fragment
 from tilec.layout.fragment import FragmentLayout
+from tilec.math import round_up
 
 
 def settle_fragments(body: Block, draft: KernelDraft) -> Block:
@@ -43,7 +44,7 @@ def settle_fragments(body: Block, draft: KernelDraft) -> Block:
 class _StandIn:
     def __init__(self, fragment: Buffer, layout: Fragment, loc: Loc, draft: KernelDraft) -> None:
         self.fragment, self.layout = fragment, layout
-        threads, registers = -(-layout.get_thread_size() // WARP) * WARP, math.prod(layout.get_output_shape())
+        threads, registers = round_up(layout.get_thread_size(), WARP), math.prod(layout.get_output_shape())
         self.held = Buffer.new(fragment.name, (threads, registers), fragment.dtype, "fragment", fragment.loc)
         draft.layouts[self.held] = FragmentLayout.of((threads, registers), [(threads, 0, 1)], [(registers, 1, 1)]), loc
         self._places(tuple(Var.counter("i", extent) for extent in fragment.extents))  # fails now, if it is going to

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from tilec import callbacks
 from tilec.dtypes import int32, int64
 from tilec.frontend import functions
 from tilec.frontend.buffers import Element, write
@@ -75,9 +76,6 @@ def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: An
 class PersistentTileScheduler:
     """Deals a grid of tiles to workers, in panels `swizzle_size` wide."""
 
-    # `tilec.language` supplies this, since the frontend knows no device.
-    count_sms: ClassVar[Callable[[], int]]
-
     def __init__(
         self,
         num_m_tiles: Any,
@@ -95,7 +93,7 @@ class PersistentTileScheduler:
         self.num_m_tiles = functions.ceildiv(_fixed(num_m_tiles, "num_m_tiles"), self.cluster_size)
         self.num_n_tiles = _fixed(num_n_tiles, "num_n_tiles")
         if num_workers is None:
-            num_workers = PersistentTileScheduler.count_sms() // self.cluster_size
+            num_workers = callbacks.count_sms() // self.cluster_size
         self.num_workers = _fixed(num_workers, "num_workers")
         self.total_tiles = _count_of([self.num_m_tiles, self.num_n_tiles], self.num_workers)
         self._state = {}

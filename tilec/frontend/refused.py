@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from tilec.errors import ProgramError
+from tilec.errors import ProgramError, did_you_mean
 from tilec.frontend.diagnostics import error, here
 from tilec.frontend.element_types import UNSUPPORTED, as_dtype
 from tilec.frontend.scalar import Scalar
@@ -86,5 +85,4 @@ def missing(name: str, known: Collection[str]) -> Any:
     for pattern, reason, way_out in _REASONS:
         if re.fullmatch(pattern, name):
             return Refused(name, reason, way_out)
-    guesses = [f"Did you mean T.{guess}?" for guess in difflib.get_close_matches(name, known, n=1)]
-    raise UnknownName(f"the language has no T.{name}", here(), *guesses)
+    raise UnknownName(f"the language has no T.{name}", here(), did_you_mean(name, known, "T.{}".format, most=1))

@@ -9,6 +9,7 @@ from tilec.dtypes import DType
 from tilec.hardware.targets import Feature
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import CHUNK
+from tilec.math import cdiv, round_up
 
 ROW, COLUMN = 0, 1
 MMA_N = 8
@@ -84,11 +85,11 @@ class Atom:
 
     def steps(self, rows: int, columns: int, warps_m: int, warps_n: int) -> tuple[int, int]:
         """Atoms for each warp along M and along N."""
-        return -(-rows // (self.m * warps_m)), -(-columns // (MMA_N * warps_n))
+        return cdiv(rows, self.m * warps_m), cdiv(columns, MMA_N * warps_n)
 
     def _along_k(self, k: int) -> tuple[int, int, int]:
         span = 4 * self.per_register
-        return -(-k // self.k) * self.k // span, COLUMN, span
+        return round_up(k, self.k) // span, COLUMN, span
 
     def wgmma_width(self, columns: int) -> int | None:
         """The widest instruction that divides a warpgroup's columns."""

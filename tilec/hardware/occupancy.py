@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilec.hardware.targets import REGISTERS_PER_SM, RESERVED_SHARED, WARP, Target
+from tilec.math import cdiv, round_up
 
 # The most warps and the most blocks on one SM, by compute capability.
 _RESIDENT = {
@@ -24,9 +25,9 @@ def block_limits(target: Target, threads: int, registers: int, shared_bytes: int
     >>> block_limits(TARGETS["sm_90a"], threads=384, registers=168, shared_bytes=100_000)
     {'registers': 1, 'shared memory': 2, 'threads': 5, 'block slots': 32}
     """
-    (most_warps, most_blocks), warps = _RESIDENT[target.capability], -(-threads // WARP)
-    per_warp = max(1, -(-registers // _REGISTER_UNIT)) * _REGISTER_UNIT * WARP
-    per_block = -(-shared_bytes // _SHARED_UNIT) * _SHARED_UNIT + RESERVED_SHARED
+    (most_warps, most_blocks), warps = _RESIDENT[target.capability], cdiv(threads, WARP)
+    per_warp = max(1, cdiv(registers, _REGISTER_UNIT)) * _REGISTER_UNIT * WARP
+    per_block = round_up(shared_bytes, _SHARED_UNIT) + RESERVED_SHARED
     return {
         "registers": REGISTERS_PER_SM // _PARTITIONS // per_warp * _PARTITIONS // warps,
         "shared memory": (target.shared_bytes + RESERVED_SHARED) // per_block,

@@ -9,6 +9,7 @@ from tilec import dtypes as t
 from tilec.dtypes import DType
 from tilec.hardware.targets import Feature
 from tilec.layout.tmem import CELL, LANES, TmemLayout
+from tilec.math import cdiv
 
 ROWS = (LANES, LANES // 2)  # of one block's instruction
 MOST_COLUMNS = 256
@@ -172,7 +173,7 @@ def forms_dividing(wanted: Form) -> Iterator[Form]:
 
 def scale_columns(rows: int) -> int:
     """The columns that hold four scales for each of so many rows."""
-    return -(-rows // SCALED_ROWS) * SCALE_COLUMNS
+    return cdiv(rows, SCALED_ROWS) * SCALE_COLUMNS
 
 
 def atom_rows(m: int) -> int | None:

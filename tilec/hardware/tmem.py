@@ -13,6 +13,7 @@ import numpy as np
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.layout.fragment import FragmentLayout, Table
 from tilec.layout.tmem import CELL, LANES, QUARTER, TmemLayout
+from tilec.math import cdiv, round_up
 
 COLUMNS = 512
 FEWEST_COLUMNS = 32  # an allocation is a power of two from here
@@ -51,7 +52,7 @@ def allocation(columns: int) -> int:
 
 
 def aligned(columns: int) -> int:
-    return -(-columns // COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
+    return round_up(columns, COLUMN_ALIGNMENT)
 
 
 class Piece(NamedTuple):
@@ -84,7 +85,7 @@ def plan_transfer(
     Warpgroups divide each warp's lanes first, so that rows stay within warps.
     """
     packs = itemsize == 2 and not (slots % 2).any()
-    per_word, groups = CELL // itemsize, -(-threads // WARPGROUP)
+    per_word, groups = CELL // itemsize, cdiv(threads, WARPGROUP)
     if not per_word or threads % (WARP if groups == 1 else WARPGROUP):
         return None
     slots = slots // 2 if packs else slots

@@ -21,6 +21,7 @@ from tilec.ir.stmt import LOOPS, Block, Gemm, Parallel, Stmt, accesses, touched,
 from tilec.layout.banks import wavefronts
 from tilec.layout.fragment import Table, flat_index
 from tilec.layout.shared import CHUNK, SharedLayout
+from tilec.math import cdiv
 from tilec.selection.copies import tensor_copy
 from tilec.selection.panels import shared_operands
 from tilec.selection.tma_copies import plan_tma_copy
@@ -128,7 +129,7 @@ def _report(tile: Buffer, patterns: list[_Pattern], context: Context) -> None:
     worst: dict[Loc, int] = {}
     for pattern in patterns:
         taken, ideal = pattern.wavefronts(layout)
-        worst[pattern.stmt.loc] = max(worst.get(pattern.stmt.loc, 1), -(-taken // max(ideal, 1)))
+        worst[pattern.stmt.loc] = max(worst.get(pattern.stmt.loc, 1), cdiv(taken, max(ideal, 1)))
     for line, ways in worst.items():
         if ways > 1:
             context.remarks.declined(

@@ -12,6 +12,7 @@ from tilec.ir.evaluate import evaluate_indices, grid
 from tilec.ir.expr import TRUE, Expr
 from tilec.ir.stmt import Parallel
 from tilec.layout.fragment import Digit, FragmentLayout, flat_index
+from tilec.math import cdiv
 
 MOST_REGISTERS = 512  # beyond this, replicating a fragment costs more than converting it
 
@@ -94,7 +95,7 @@ def fragment_layout_from(use: Use, loop: Parallel, layout: FragmentLayout) -> Fr
         if len(used) < extent:
             stride = int(np.gcd.reduce(np.diff(used))) if len(used) > 1 else 1
             span = int(used[-1] - used[0]) + stride
-            registers = [Digit(stride, dim, 1), *registers, Digit(-(-extent // span), dim, span)]
+            registers = [Digit(stride, dim, 1), *registers, Digit(cdiv(extent, span), dim, span)]
             origin[dim] -= int(used[0])
     whole = FragmentLayout.of(shape, part.thread_digits, registers, origin)
     is_modest = whole.registers <= max(MOST_REGISTERS, layout.registers)

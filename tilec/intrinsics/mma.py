@@ -19,6 +19,7 @@ from tilec.ir.expr import ZERO, Expr, Var
 from tilec.layout import Fragment
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.mapping import static_shape
+from tilec.math import cdiv
 
 Digits = list[tuple[int, int, int]]
 
@@ -169,7 +170,7 @@ class TensorCoreIntrinEmitter:
         """The layout of operand "A" or "B", for a fragment of any number of K steps."""
         choice("`matrix`", matrix, ("A", "B"))
         shape = static_shape(local_buf.shape, "a fragment's shape")
-        steps = -(-shape[-1 if self._is_k_major(matrix) else 0] // self.micro_size_k)
+        steps = cdiv(shape[-1 if self._is_k_major(matrix) else 0], self.micro_size_k)
         return self._fitted(self._operand_layout(matrix, steps), local_buf, matrix)
 
     def _fitted(self, layout: FragmentLayout, buffer: Any, name: str) -> Fragment:

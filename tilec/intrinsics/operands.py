@@ -12,7 +12,7 @@ from tilec.frontend.buffers import Element, Slice, as_slice
 from tilec.frontend.builder import current
 from tilec.frontend.diagnostics import error, here
 from tilec.frontend.scalar import Scalar
-from tilec.ir.buffer import Region, flatten
+from tilec.ir.buffer import PRIVATE_SCOPES, Region, flatten
 from tilec.ir.expr import Expr, Var, as_expr, as_int
 from tilec.ir.stmt import For
 from tilec.layout import Fragment
@@ -29,7 +29,7 @@ def registers(
     """`count` registers from `first` of a local array, or of a fragment, which gets `layout` unless it has one."""
     box = as_slice(value, "an operand in registers")
     array, draft = box.source, current().kernel("an atom")
-    if array.scope not in ("local", "fragment") or array.dtype.storage is not dtype.storage:
+    if array.scope not in PRIVATE_SCOPES or array.dtype.storage is not dtype.storage:
         raise error(
             f"this atom needs a local array or a fragment of {dtype}, but `{array}` is {array.scope} {array.dtype}"
         )

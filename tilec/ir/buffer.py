@@ -12,6 +12,7 @@ from tilec.errors import NOWHERE, Loc
 from tilec.ir.expr import ZERO, Expr, Load, as_expr, as_int, cast, is_op
 
 Scope = Literal["global", "shared", "fragment", "local", "tmem"]
+PRIVATE_SCOPES = ("fragment", "local")  # held in a thread's own registers
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilec.math import cdiv
+
 Table = NDArray[np.int64]
 
 
@@ -240,11 +242,11 @@ def coalesced(
     if not order:
         return FragmentLayout.replicated(shape, threads)
     units = [vector] + [1] * (len(order) - 1)
-    counts = [-(-shape[dim] // unit) for dim, unit in zip(order, units, strict=True)]
+    counts = [cdiv(shape[dim], unit) for dim, unit in zip(order, units, strict=True)]
     split = _split_threads(counts, threads)
     sides = list(zip(order, units, counts, split, strict=True))
     thread = [(share, dim, unit) for dim, unit, _, share in sides] + [(threads // math.prod(split), 0, 0)]
-    register = [(vector, order[0], 1)] + [(-(-n // share), dim, unit * share) for dim, unit, n, share in sides]
+    register = [(vector, order[0], 1)] + [(cdiv(n, share), dim, unit * share) for dim, unit, n, share in sides]
     return FragmentLayout.of(shape, thread, register)
 
 
@@ -261,7 +263,7 @@ def _split_threads(counts: Sequence[int], threads: int) -> tuple[int, ...]:
                 break
 
     def cost(split: tuple[int, ...]) -> tuple[float, ...]:
-        iterations = math.prod(-(-count // share) for count, share in zip(counts, split, strict=True))
+        iterations = math.prod(cdiv(count, share) for count, share in zip(counts, split, strict=True))
         scattered = split[0] < min(counts[0] / 2, 8)  # neighbouring lanes would not fill a memory sector
         return iterations * (2 if scattered else 1), -min(split[0], 32), split[0], *(-share for share in split)
 

@@ -16,6 +16,7 @@ from tilec.layout.fragment import FragmentLayout, Table
 from tilec.layout.shared import CHUNK, SharedLayout
 from tilec.layout.tmem import CELL, QUARTER, TmemLayout
 from tilec.markup import as_html, tag
+from tilec.math import cdiv
 
 _LANES = 32
 _ROWS = 16  # of a picture's cells
@@ -113,7 +114,7 @@ def _with_overview(detail: list[Element], width: int, height: int, warps: Table,
 def _warps(warps: Table) -> tuple[list[Element], int, int]:
     whole = warps.shape
     while len(boxes := list(_boxes(warps))) > _MOST_BOXES:
-        warps = warps[: -(-len(warps) // 2)] if len(warps) > 1 else warps[:, : warps.shape[1] // 2]
+        warps = warps[: cdiv(len(warps), 2)] if len(warps) > 1 else warps[:, : warps.shape[1] // 2]
     rows, columns = warps.shape
     down = min(_ROW_HEIGHT, _ROWS * _ROW_HEIGHT / rows)
     across = min(64, _OVERVIEW / columns)

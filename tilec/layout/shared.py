@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilec.layout.fragment import Table
+from tilec.math import round_up
 
 CHUNK = 16  # bytes that a swizzle moves as one
 WIDE_CHUNK = 32  # and in the one swizzle from which tcgen05 transposes 32-bit elements
@@ -80,7 +81,7 @@ class SharedLayout:
 
     @property
     def stage_bytes(self) -> int:
-        return -(-self.tile_bytes // self.alignment) * self.alignment
+        return round_up(self.tile_bytes, self.alignment)
 
     @property
     def nbytes(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilec.layout.fragment import Table
+from tilec.math import cdiv, round_up
 
 LANES = 128
 QUARTER = 32  # the lanes that one warp reaches
@@ -56,10 +57,10 @@ class TmemLayout:
         if self.formula is not None:
             return self.formula(indices)
         *outer, row, column = indices
-        atoms, band = -(-self.shape[-2] // self.rows), self.rows * QUARTER // LANES
+        atoms, band = cdiv(self.shape[-2], self.rows), self.rows * QUARTER // LANES
         atom = row // self.rows + sum(at * math.prod(self.shape[d + 1 : -2]) * atoms for d, at in enumerate(outer))
         per_cell = max(1, CELL // self.itemsize)
-        width = -(-self.shape[-1] * self.spacing // per_cell) * per_cell
+        width = round_up(self.shape[-1] * self.spacing, per_cell)
         if self.folded:
             part = self.folded * self.rows // LANES
             along = column // self.folded * part + column % part
@@ -92,7 +93,7 @@ class TmemLayout:
 
     @property
     def columns(self) -> int:
-        return -(-(int(self.tables[1].max()) + 1) * self.itemsize // CELL)
+        return cdiv((int(self.tables[1].max()) + 1) * self.itemsize, CELL)
 
     def __str__(self) -> str:
         if self.formula is not None:

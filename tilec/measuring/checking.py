@@ -19,6 +19,7 @@ from tilec.ir.program import Program
 from tilec.ir.stmt import Block, Gemm, Store, walk
 from tilec.measuring.inputs import Inputs, require_kernel
 from tilec.measuring.references import by_reference
+from tilec.measuring.tensors import listed
 from tilec.runtime.host import poisoned
 from tilec.runtime.kernel import JITKernel
 
@@ -140,7 +141,7 @@ def _results(made: Inputs, run: Callable[..., Any]) -> dict[str, NDArray[Any]]:
     signature, args = made.signature, made.fresh()
     returned = run(*args)
     arrays = dict(zip(signature.inputs, args, strict=True))
-    arrays |= dict(zip(signature.outputs, returned if isinstance(returned, list) else [returned], strict=False))
+    arrays |= dict(zip(signature.outputs, listed(returned), strict=True))
     return {param.name: arrays[param] for param in made.results}
 
 

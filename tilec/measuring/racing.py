@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from tilec.dtypes import BY_NAME
-from tilec.errors import ArgumentError, DeviceError
+from tilec.errors import ArgumentError
 from tilec.explain.tables import Table
-from tilec.measuring.inputs import Inputs, require_kernel, span_of, strides_of
+from tilec.measuring.inputs import Inputs, require_kernel
+from tilec.measuring.tensors import span_of, strides_of
+from tilec.measuring.timers import Budget, GpuTimer, require_gpu
 from tilec.measuring.work import bytes_moved, gemm_flops
 from tilec.runtime import driver
 from tilec.runtime.arrays import as_torch
 from tilec.runtime.kernel import JITKernel
-from tilec.runtime.supply import require_torch
 
 REP_MS, _WARMUP_MS = 300.0, 50.0
 
@@ -88,11 +89,9 @@ def race(
     kernels: Sequence[JITKernel], inputs: Sequence[Mapping[str, Any]], flops: float | None = None, rep: float = REP_MS
 ) -> list[Timing]:
     """Each round times every kernel once, so that all meet the same clock and temperature."""
-    from tilec.autotuner.timers import Budget, GpuTimer
-
     if not (0 < rep < math.inf and (flops is None or flops > 0)):
         raise ArgumentError(f"rep and flops must be positive, but are {rep} and {flops}")
-    _require_gpu()
+    require_gpu()
     made = [Inputs(kernel._signature, given) for kernel, given in zip(kernels, inputs, strict=True)]
     contenders: list[Any] = [functools.partial(_call_with_own, kernel, at) for at, kernel in enumerate(kernels)]
     rounds = GpuTimer().rounds(contenders, _Rotation(made), Budget(_WARMUP_MS, rep))
@@ -104,14 +103,6 @@ def race(
         )
         for kernel, each, times in zip(kernels, made, rounds, strict=True)
     ]  # fmt: skip
-
-
-def _require_gpu() -> None:
-    advice = "Without one, `tilec explain` and `tilec check` say what can be known."
-    if not driver.is_available():
-        raise DeviceError("timing needs a GPU, and there is none", None, advice, "`tilec doctor` says why.")
-    if not (torch := require_torch()).cuda.is_available():
-        raise DeviceError(f"timing needs a torch that sees the GPU, and {torch.__version__} does not")
 
 
 def _call_with_own(kernel: JITKernel, position: int, *arguments_of_each: Sequence[Any]) -> None:

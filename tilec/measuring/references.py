@@ -13,9 +13,9 @@ import numpy as np
 from tilec.dtypes import BY_NAME
 from tilec.errors import ArgumentError
 from tilec.measuring.inputs import Inputs
+from tilec.measuring.tensors import listed, require_torch
 from tilec.runtime.arrays import HOST, as_torch, describe, is_torch
 from tilec.runtime.host import poisoned
-from tilec.runtime.supply import require_torch
 
 
 def by_reference(ref: Callable[..., Any], made: Inputs) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def by_reference(ref: Callable[..., Any], made: Inputs) -> dict[str, Any]:
     returned = ref(*(args[param] for param in taken))
     if returned is None and all(param in taken for param in results):
         returned = [args[param] for param in results]
-    values = list(returned) if isinstance(returned, list | tuple) else ([returned] if returned is not None else [])
+    values = listed(returned)
     if len(values) != len(results) or all(value is None for value in values):
         names = ", ".join(param.name for param in results)
         given = sum(value is not None for value in values)

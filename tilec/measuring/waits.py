@@ -15,8 +15,9 @@ from tilec.errors import Loc, Remark
 from tilec.explain.tables import Table
 from tilec.frontend import PrimFunc
 from tilec.ir.launch import Compiled
-from tilec.measuring.inputs import Inputs, require_kernel, span_of, strides_of
-from tilec.measuring.timers import CYCLE_BITS, WARPS, TimedKernel, Timers
+from tilec.measuring.inputs import Inputs, require_kernel
+from tilec.measuring.tensors import span_of, strides_of
+from tilec.measuring.wait_timers import CYCLE_BITS, WARPS, TimedKernel, Timers
 from tilec.options import Facts, Options
 from tilec.runtime import driver, memory
 from tilec.runtime.kernel import JITKernel

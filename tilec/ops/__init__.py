@@ -8,14 +8,14 @@ import torch
 if torch.__version__ < "2.8.0.dev0":
     raise ImportError(f"tilec.ops needs torch 2.8 or later, and this is {torch.__version__}. Upgrade torch.")
 
-from tilec.ops.attending import attention
+from tilec.ops.attention_api import attention
 from tilec.ops.blocks import options
 from tilec.ops.custom import custom_op
-from tilec.ops.decoding import decode_attention
-from tilec.ops.grouping import grouped_matmul
+from tilec.ops.decode_attention_api import decode_attention
+from tilec.ops.grouped_matmul_api import grouped_matmul
 from tilec.ops.hugging_face import register_with_transformers
-from tilec.ops.multiplying import gated_matmul, matmul
-from tilec.ops.scaling import scaled_matmul
+from tilec.ops.matmul_api import gated_matmul, matmul
+from tilec.ops.scaled_matmul_api import scaled_matmul
 
 __all__ = [
     "attention",

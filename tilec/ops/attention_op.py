@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilec.hardware.targets import Feature, Target
+from tilec.math import cdiv
 from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.attention import attention
 from tilec.ops.kernels.attention_backward import attention_backward
@@ -142,7 +143,7 @@ def backward(
     if is_empty:
         return gradients
 
-    sequences, pads = q.shape[0], -(-q.shape[2] // PADDING)
+    sequences, pads = q.shape[0], cdiv(q.shape[2], PADDING)
     most_queries, most_keys = min(most_queries, q.shape[2]), min(most_keys, k.shape[2])
     if query_starts is not None:
         sequences = query_starts.shape[0] - 1

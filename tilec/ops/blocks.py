@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from tilec.autotuner import CostModel, autotune
+from tilec.autotuner.cases import bind
 from tilec.autotuner.estimates import variables_of
-from tilec.autotuner.inputs import bind
 from tilec.errors import PerformanceWarning, ResourceError
 from tilec.hardware.targets import Target
+from tilec.math import round_up
 from tilec.runtime import driver
 from tilec.runtime.api import JITKernel, compile
 from tilec.runtime.jit import jit
@@ -73,7 +74,7 @@ def bucket(size: int) -> int:
     [0, 7, 10, 1024, 1280]
     """
     step = max(1, (1 << max(size - 1, 1).bit_length() - 1) // _STEPS_IN_AN_OCTAVE)
-    return -(-size // step) * step
+    return round_up(size, step)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilec.ops.attending import attention
+from tilec.ops.attention_api import attention
 from tilec.ops.model_masks import LazyMask, make_mask
 from tilec.ops.tensors import require
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tilec.hardware.mma import WGMMA_M
 from tilec.hardware.targets import RESERVED_SHARED, WARP, Feature, Target
+from tilec.math import round_up
 from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scaled_matmul import Scaling
@@ -118,7 +119,7 @@ def rounded(size: int, steps: int = 32) -> int:
     [0, 1, 32, 3008, 4224, 11008]
     """
     step = max(_FEWEST_ROWS, (1 << size.bit_length()) // (2 * steps))
-    return size if size < step else -(-size // step) * step
+    return size if size < step else round_up(size, step)
 
 
 # N seldom changes, and the blocks' widths are not round.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
+from tilec.math import round_up
 from tilec.ops.kernels.product import HugeProduct, Product
 from tilec.ops.tensors import broadcasts_to, dtype_name, require
 
@@ -25,7 +26,7 @@ def with_aligned_rows(matrices: Tensor) -> Tensor:
     matrices = matrices[:1] if matrices.stride(0) == 0 else matrices
     (count, rows, columns), (stride, pitch, step) = matrices.shape, matrices.stride()
     unit = VECTOR_BYTES // matrices.element_size()
-    padded = -(-columns // unit) * unit
+    padded = round_up(columns, unit)
     pitch = pitch if rows > 1 else padded
     stride = stride if count > 1 else padded
     if (

@@ -21,6 +21,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, lt, select
 from tilec.ir.stmt import Block, For, Scan, Stmt, copy, guarded, parallel, squeezed, store, transform
+from tilec.math import cdiv
 from tilec.passes.reductions import combine, working_type
 
 
@@ -32,8 +33,8 @@ def _expanded(scan: Scan, threads: int) -> list[Stmt]:
     loc, dim, shape = scan.loc, scan.dim, scan.src.extents
     length, lines = shape[dim], shape[:dim] + shape[dim + 1 :]
     # An odd piece keeps neighbouring threads on different banks.
-    piece = min(length, max(math.isqrt(length), -(-length * math.prod(lines) // threads)) | 1)
-    pieces = -(-length // piece)
+    piece = min(length, max(math.isqrt(length), cdiv(length * math.prod(lines), threads)) | 1)
+    pieces = cdiv(length, piece)
     work = Buffer.new(f"{scan.src.buffer.name}_scan", shape, working_type(scan.dst.buffer.dtype), "shared", loc)
     carry = Buffer.new(f"{scan.src.buffer.name}_carry", (*lines, pieces), work.dtype, "shared", loc)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tilec.hardware import tmem
 from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
+from tilec.math import round_up
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Storage:
     @property
     def allocation(self) -> int:
         """nvcc may widen a load to a whole vector, so the last one must exist."""
-        return -(-self.nbytes // VECTOR_BYTES) * VECTOR_BYTES
+        return round_up(self.nbytes, VECTOR_BYTES)
 
     def overlap(self, a: Buffer, b: Buffer) -> bool:
         one, other = self.spans[a.root], self.spans[b.root]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import enum
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilec.errors import Loc, ProgramError
+from tilec.errors import Loc, ProgramError, did_you_mean
 from tilec.ir.program import Program
 from tilec.options import Options
 
@@ -129,8 +128,8 @@ def make_options(
         elif key in _TILELANG_KEYS or key.startswith(("tir.", "tirx.", "tl.debug_")):
             ignored[key] = None
         else:
-            close = difflib.get_close_matches(key, [*_TILELANG_KEYS, *_SPEED], n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else f"Use a tilec.PassConfigKey, or {', '.join(_SPEED)}."
+            guess = did_you_mean(key, [*_TILELANG_KEYS, *_SPEED], repr, most=1)
+            advice = guess or f"Use a tilec.PassConfigKey, or {', '.join(_SPEED)}."
             raise ProgramError(f"unknown pass config {key!r}", loc, advice)
     if max_sms is not None:
         fields["max_sms"] = _setting(_SPEED["tilec.max_sms"], "max_sms", max_sms, loc)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilec import callbacks
 from tilec.errors import ProgramError, Remark
 from tilec.frontend.untraced import untraced
 from tilec.runtime.formulas import show
@@ -15,7 +16,6 @@ from tilec.runtime.host import HostCall
 from tilec.runtime.launcher import launcher_source
 from tilec.runtime.runnable import Runnable
 from tilec.runtime.signature import Signature
-from tilec.runtime.supply import TensorSupplyType
 from tilec.runtime.torch_calls import run_visibly
 from tilec.runtime.variants import HOPEFUL, Variants
 from tilec.toolchain.report import Usage
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilec.explain import Explanation
     from tilec.explain.replay import Replay
     from tilec.frontend import PrimFunc
-    from tilec.runtime.profiler import Profiler
+    from tilec.profiler import Profiler, TensorSupplyType
 
 FilePath = str | os.PathLike[str]
 
@@ -104,10 +104,9 @@ class JITKernel(Runnable):
         variants, built = self._variants, self._variants.hopeful_build
         return Replay(variants.program, variants.target, built.options if built else variants.options)
 
-    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
-        from tilec.runtime.profiler import Profiler
-
-        return Profiler(self, tensor_supply_type)
+    def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        profiler: Profiler = callbacks.make_profiler(self, tensor_supply_type)
+        return profiler
 
     def run_once(self, func: Any = None) -> Any:
         """Runs the kernel, or `func`, on random inputs."""

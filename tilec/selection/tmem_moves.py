@@ -35,6 +35,7 @@ from tilec.ir.stmt import (
 from tilec.ir.tmem import TmemMove, uses_tensor_memory
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.tmem import CELL, LANES, QUARTER
+from tilec.math import round_up
 from tilec.passes.thread_ranges import settle_homes
 from tilec.selection.tmem_boxes import Box, boxes_of
 from tilec.selection.tmem_places import layout_of, places_of
@@ -103,7 +104,7 @@ def _can_move(loop: Parallel, threads: Threads, context: Context) -> bool:
 
 def _movers(loop: Parallel, threads: Threads, context: Context) -> Threads | None:
     """These threads, or else the most sets of four warps among them, that can move all the loop's boxes."""
-    firsts = sorted(range(-(-threads.first // WARP) * WARP, threads.end, WARP), key=lambda at: at % WARPGROUP > 0)
+    firsts = sorted(range(round_up(threads.first, WARP), threads.end, WARP), key=lambda at: at % WARPGROUP > 0)
     sizes = range(threads.size // WARPGROUP * WARPGROUP, 0, -WARPGROUP)
     ranges = [threads, *filter(threads.contains, (Threads(first, size) for size in sizes for first in firsts))]
     return next((some for some in dict.fromkeys(ranges) if _can_move(loop, some, context)), None)

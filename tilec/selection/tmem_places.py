@@ -14,6 +14,7 @@ from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.layout.fragment import Table
 from tilec.layout.tmem import CELL, LANES, TmemLayout
+from tilec.math import round_up
 
 
 class Places(NamedTuple):
@@ -48,7 +49,7 @@ def places_of(region: Region, layout: TmemLayout) -> Places | None:
     ranges = []
     for at, extent, size in zip(region.start, region.extents, layout.shape, strict=True):
         step, (least, most) = at.multiple or 1, (int(max(at.lo, 0)), int(min(at.hi, size - extent)))
-        ranges.append(range(-(-least // step) * step, most + 1, step))
+        ranges.append(range(round_up(least, step), most + 1, step))
     boxes = (
         tuple(slice(at, at + extent) for at, extent in zip(corner, region.extents, strict=True))
         for corner in itertools.product(*ranges)

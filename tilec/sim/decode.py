@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from tilec.math import round_up
 from tilec.sim.faults import UnsupportedError
 from tilec.sim.lanes import ALL_LANES, UNSIGNED, Array, Value, flags_of, mask_of
 from tilec.sim.machine import SPECIAL_REGISTERS, Step, Strand
-from tilec.sim.memory import SHARED_START, address_of, round_up
+from tilec.sim.memory import SHARED_START, address_of
 from tilec.sim.syntax import TYPE_BITS, Address, Instruction, Operand, Scope, Variable, integer_literal
 
 _SYMBOL = re.compile(r"(?:generic\()?([^+()]+)\)?(?:\+(-?\d+))?")

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
+from tilec.math import cdiv, round_up
 from tilec.sim.barriers import MBarrier, Meeting
 from tilec.sim.clocks import PREVIOUS_KERNEL, Timeline, WarpClock
 from tilec.sim.faults import ExitError, ProtocolError
 from tilec.sim.global_races import History
 from tilec.sim.lanes import ALL_LANES, LANES, WARP, Array, Value, collapse, name_lanes
-from tilec.sim.memory import POISON, RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span, round_up
+from tilec.sim.memory import POISON, RANK_SHIFT, SHARED_START, Access, GlobalMemory, Memory, Span
 from tilec.sim.patterns import LINE
 from tilec.sim.queues import Work
 from tilec.sim.races import Shadow, mention
@@ -115,7 +116,7 @@ class Cluster:
     def __init__(self, launch: Launch, index: Dim3) -> None:
         self.launch, self.index = launch, index
         size = prod(launch.cluster)
-        self.timeline = Timeline(size * -(-prod(launch.block) // WARP), size)
+        self.timeline = Timeline(size * cdiv(prod(launch.block), WARP), size)
         self.in_flight: dict[Work, None] = {}
         self.released: dict[tuple[Memory, int], Array] = {}  # clocks left at addresses by releasing stores
         self.exchange = Exchange(launch.released)  # the same, with other clusters
@@ -183,7 +184,7 @@ class Block(_HasUnits):
         self.spare_registers = 0  # per lane, given up by setmaxnreg
         self.exited = False
         self._obligations: dict[int, int] = {}
-        count = -(-prod(launch.block) // WARP)
+        count = cdiv(prod(launch.block), WARP)
         self.warps = [Warp(self, index, rank * count + index) for index in range(count)]
 
     def __str__(self) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from tilec.math import round_up
 from tilec.sim.faults import AccessError
 from tilec.sim.lanes import LANES, WARP, Array, Value, first_lane, in_lane, indices_of, lanes_of, spread
 from tilec.sim.patterns import LINE, SECTOR, Pattern
@@ -102,10 +103,6 @@ class Access:
             start, end = self.origin + self.pattern.start, self.origin + self.pattern.end
             if not any(s.writable and s.start <= start and end <= s.end for s in self.memory.spans):
                 raise AccessError(f"a store to {self.memory.describe(start)}, which is read-only")
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def address_of(array: Array) -> int:

@@ -17,6 +17,7 @@ from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, const, lt, op, select
 from tilec.ir.stmt import Block, For, Gemm, Stmt, guarded, parallel, store
 from tilec.layout.fragment import FragmentLayout
+from tilec.math import cdiv
 from tilec.selection.gemms import atom_of
 
 
@@ -27,7 +28,7 @@ def emit(gemm: Gemm, site: Site) -> Block:
     steps_m, steps_n = atom.steps(m, n, *warps)
     acc = context.registers_of(gemm.c.buffer)
     deep = replace(atom, k=atom.k * gemm.sparsity)  # as B sees it
-    steps_k = -(-k // deep.k)
+    steps_k = cdiv(k, deep.k)
     step = Var.counter("k", steps_k)
     loop = For(step, as_expr(steps_k), (), "unrolled", loc=loc)
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from tilec.math import cdiv
 from tilec.sim.barriers import MBarrier
 from tilec.sim.clocks import Unit, learn
 from tilec.sim.decode import Op, translates
@@ -207,10 +208,10 @@ def _place_box(fields: MapFields, coordinates: list[int], shared: int) -> _Place
         raise AccessError(f"misaligned: the box begins {coordinates[0] * size} bytes into a row, which is off 16 bytes")
     # From here on, the first axis counts chunks.
     starts = [coordinates[0] * size // CHUNK, *coordinates[1:]]
-    extents = [-(-dims[0] * size // CHUNK), *dims[1:]]
+    extents = [cdiv(dims[0] * size, CHUNK), *dims[1:]]
     counts = (
         fields.box[0] * size // CHUNK,
-        *(-(-b // e) for b, e in zip(fields.box, fields.element_strides, strict=True)),
+        *(cdiv(b, e) for b, e in zip(fields.box, fields.element_strides, strict=True)),
     )
     counts, strides = (counts[0], *counts[2:]), (CHUNK, *fields.strides)
     kept, first = [], fields.address

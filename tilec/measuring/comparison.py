@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tilec.runtime.supply import require_torch
+from tilec.measuring.tensors import bits_of, require_torch
 
 _CHUNK = 1 << 24  # elements that are compared at a time, to bound the memory
 _SAMPLE = 1 << 16  # elements from which a median is taken
@@ -50,16 +50,6 @@ class Comparison:
     ours: float = 0
     theirs: float = 0
     is_gross: bool = False
-
-
-def poison_byte(is_float: bool) -> int:
-    """Fills an output before a check: a NaN that no arithmetic gives, an unlikely integer, or no valid bool."""
-    return 0xFF if is_float else 0xA5
-
-
-def bits_of(tensor: Any) -> Any:
-    """A view as integers of the same width."""
-    return tensor.view(getattr(require_torch(), f"int{8 * tensor.element_size()}"))
 
 
 def compare(ours: Any, theirs: Any, tolerance: Tolerance) -> Comparison:
@@ -186,40 +176,3 @@ class _Judge:
             typical = typical.maximum(self._median(self._magnitudes(bits[lines].view(self.theirs.dtype))))
             stride *= extent
         return typical
-
-
-def torch_assert_close(
-    a: Any,
-    b: Any,
-    rtol: float = 0.01,
-    atol: float = 0.001,
-    max_mismatched_ratio: float = 0.001,
-    verbose: bool = False,
-    equal_nan: bool = True,
-    check_device: bool = True,
-    check_dtype: bool = True,
-    check_layout: bool = True,
-    check_stride: bool = False,
-    base_name: str = "LHS",
-    ref_name: str = "RHS",
-) -> bool:
-    """Raises AssertionError if more than `max_mismatched_ratio` of the elements differ by over atol + rtol * |b|, or
-    if any is grossly wrong."""
-    attributes = [
-        ("shape", True, tuple(a.shape), tuple(b.shape)),
-        ("device", check_device, a.device, b.device),
-        ("dtype", check_dtype, a.dtype, b.dtype),
-        ("layout", check_layout, a.layout, b.layout),
-        ("strides", check_stride, a.stride(), b.stride()),
-    ]
-    for what, checked, ours, theirs in attributes:
-        if checked and ours != theirs:
-            raise AssertionError(f"{base_name} has {what} {ours}, and {ref_name} has {theirs}")
-    found = compare(a, b, Tolerance(rtol, atol, max_mismatched_ratio, equal_nan))
-    summary = f"{found.count:,} of {a.numel():,} elements differ (rtol={rtol}, atol={atol}), and {found.allowed:,} may"
-    if verbose:
-        print(summary)
-    if found.at is not None:
-        example = f"at {found.at} {base_name} has {found.ours} and {ref_name} has {found.theirs}"
-        raise AssertionError(f"{summary}; {example}" + (", which no rounding explains" if found.is_gross else ""))
-    return True

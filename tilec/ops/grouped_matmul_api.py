@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tilec.ops.kernels.grouped_matmul import BAD_OFFSETS, grouped_rows, grouped_sums
+from tilec.ops.matmul_api import matmul, require_same_depth
 from tilec.ops.matmul_blocks import GROUPED_ROWS, families, grouped_configs, listing_configs
-from tilec.ops.multiplying import matmul, require_same_depth
 from tilec.ops.operands import product_type, require_one_device, stored, with_aligned_rows
 from tilec.ops.tensors import autocast, dtype_name, require, require_halves, require_tensors
 from tilec.ops.transforms import bilinear, refuse_tangents

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -17,21 +18,20 @@ from tilec.autotuner.names import unknown_name
 from tilec.autotuner.recipes import Recipe
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.tensors import Packed, pack
-from tilec.autotuner.timers import Timer
 from tilec.autotuner.trials import Bench
 from tilec.errors import ArgumentError
 from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
 from tilec.ir.program import Program
-from tilec.runtime import timing
+from tilec.measuring.comparison import Tolerance
+from tilec.measuring.inputs import TensorSupplyType, require_values
+from tilec.measuring.tensors import SupplyError, bits_of, listed, require_torch, strided_copy
+from tilec.measuring.timers import Timer, time_with_flushes
 from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_torch, is_traced
-from tilec.runtime.compare import Tolerance, bits_of
 from tilec.runtime.formulas import evaluate, show
-from tilec.runtime.profiler import _copy, _listed
 from tilec.runtime.runnable import KernelParam
 from tilec.runtime.signature import Call, Signature
-from tilec.runtime.supply import SupplyError, TensorSupplyType, require_torch
 
 chosen_inputs: ContextVar[Sequence[Any] | None] = ContextVar("chosen_inputs", default=None)
 _ADVICE = "Give real inputs with `with set_autotune_inputs(...):`, or pass supply_prog"
@@ -49,12 +49,12 @@ def set_autotune_inputs(*args: Any) -> Iterator[None]:
 
 
 def parameter_types(program: Program) -> tuple[str, ...]:
-    def listed(formulas: Sequence[Expr]) -> str:
+    def spelled(formulas: Sequence[Expr]) -> str:
         return f"[{', '.join(map(show, formulas))}]"
 
     return tuple(
         f"{x.name}: {x.dtype}"
-        + (listed(x.shape) + (f" by {listed(x.strides)}" if x.strides else "") if isinstance(x, Buffer) else "")
+        + (spelled(x.shape) + (f" by {spelled(x.strides)}" if x.strides else "") if isinstance(x, Buffer) else "")
         for x in program.params
     )
 
@@ -116,9 +116,7 @@ class Case:
 
     def require_values(self, scalars_too: bool) -> None:
         needed = self._variables if scalars_too else self._program.sizes
-        if missing := [var.name for var in needed if var.name not in self.sizes]:
-            problem = f"{self._program.name}: no value is known for {', '.join(f'`{name}`' for name in missing)}"
-            raise SupplyError(problem, self._program.loc, f'{_ADVICE}, or sizes={{"{missing[0]}": ...}}.')
+        require_values(self._program, needed, self.sizes, f'{_ADVICE}, or sizes={{"NAME": ...}}.')
 
     @property
     def _values(self) -> dict[Var, Any]:
@@ -129,7 +127,7 @@ class Case:
         """The user's tensors and scalars, and a `Packed` for each tensor that is to be made up."""
         params = self._signature.inputs
         if self._given is None and (supply := self._settings.supply_prog):
-            supplied = _listed(supply([self._described(param) for param in params]))
+            supplied = listed(supply([self._described(param) for param in params]))
             if wrong := [name for name, n in self._sizes_of(supplied).items() if self._bucket.get(name, n) != n]:
                 problem = (
                     f"supply_prog ignores the shapes that it is given: `{wrong[0]}` must be {self._bucket[wrong[0]]}"
@@ -186,21 +184,21 @@ class Case:
         if param not in self._signature.written or param in self._read or sum(x is arg for x in self._inputs) > 1:
             return arg
         if is_torch(arg):
-            bits_of(moved := _copy(arg)).copy_(bits_of(arg.detach()).roll(1))
+            bits_of(moved := strided_copy(arg)).copy_(bits_of(arg.detach()).roll(1))
             return moved
         if isinstance(arg, np.ndarray):
-            (moved := _copy(arg))[...] = np.roll(arg, 1)
+            (moved := strided_copy(arg))[...] = np.roll(arg, 1)
             return moved
         return arg
 
     def _private_inputs(self) -> list[Any]:
-        return [_copy(x) if is_tensor(x) else x for x in self._real_inputs]
+        return [strided_copy(x) if is_tensor(x) else x for x in self._real_inputs]
 
     @functools.cached_property
     def reference(self) -> _Reference:
         assert self._settings.ref_prog is not None
         arguments = self._private_inputs()
-        return _Reference(arguments, _listed(self._settings.ref_prog(*arguments)))
+        return _Reference(arguments, listed(self._settings.ref_prog(*arguments)))
 
     def time_reference(self) -> float | None:
         settings = self._settings
@@ -210,7 +208,7 @@ class Case:
         if any(is_tensor(x) and device_of(x, "an input") == HOST for x in args):
             return None
         backend = settings.backend or "event"
-        return float(timing.do_bench(lambda: reference(*args), settings.warmup, settings.rep, backend=backend))
+        return statistics.fmean(time_with_flushes(lambda: reference(*args), settings.warmup, settings.rep, backend))
 
     def bench(self, timer: type[Timer]) -> Bench:
         settings, signature, program = self._settings, self._signature, self._program

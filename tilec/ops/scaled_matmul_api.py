@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilec.math import cdiv
 from tilec.ops.kernels.scaled_matmul import GROUP, LEAST_BOX, Scaling
 from tilec.ops.kernels.scaled_matmul import scaled_matmul as factory
+from tilec.ops.matmul_api import require_same_depth
 from tilec.ops.matmul_blocks import SCALED_ROWS, families, scaled_configs
-from tilec.ops.multiplying import require_same_depth
 from tilec.ops.operands import (
     checked_bias,
     loadable_bias,
@@ -50,7 +51,7 @@ def scaled_matmul(
     require_one_device("scaled_matmul", a, b, scale_a, scale_b, bias)
     require_same_depth(a, b)
     (m, k), n = a.shape, b.shape[1]
-    steps, blocks = (k + GROUP - 1) // GROUP, (n + GROUP - 1) // GROUP
+    steps, blocks = cdiv(k, GROUP), cdiv(n, GROUP)
     if scale_a.numel() == 1 or scale_a.shape == (m, 1):
         scale_a = scale_a.reshape(-1).expand(m)
     else:

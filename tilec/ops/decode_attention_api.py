@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilec.hardware.targets import Target
-from tilec.ops.attending import check_heads, checked_sinks, checked_window
+from tilec.ops.attention_api import check_heads, checked_sinks, checked_window
 from tilec.ops.blocks import Config, Family, processors
 from tilec.ops.kernels.decode import decode
 from tilec.ops.kernels.scores import Variant
