@@ -126,6 +126,7 @@ def test_what_is_out_of_scope_imports_and_is_refused_on_use():
         "tilec.tvm.tir.transform.Simplify": lambda: tvm.tir.transform.Simplify(),
         "tilec.tvm.arith.Analyzer": lambda: tvm.arith.Analyzer(),
         "tilec.tvm.tirx.IndexMap.from_func": lambda: tvm.tirx.IndexMap.from_func(None),
+        "tilec.engine.lower": lambda: tilec.engine.lower(None),
         "tilec.lower": lambda: tilec.lower(None),
         "tilec.transform.Simplify": lambda: tilec.transform.Simplify(),
         "tilec.quantize.interleave_weight": lambda: interleave_weight(None),

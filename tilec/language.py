@@ -24,6 +24,7 @@ from tilec.frontend.memory import *
 from tilec.frontend.parameters import *
 from tilec.frontend.persistent import *
 from tilec.frontend.random import *
+from tilec.frontend.raw_instructions import *
 from tilec.frontend.reducers import *
 from tilec.frontend.reductions import *
 from tilec.frontend.scalar import Scalar as _Scalar
@@ -31,6 +32,8 @@ from tilec.frontend.sparse import *
 from tilec.frontend.tensor_maps import *
 from tilec.frontend.tensor_memory import *
 from tilec.frontend.tvm_spellings import *
+from tilec.frontend.vector_values import vector_type as _vector_type
+from tilec.frontend.vectors import *
 
 PrimExpr = _Scalar
 
@@ -54,4 +57,4 @@ def __getattr__(name: str) -> _typing.Any:
     unmangled = name[name.rfind("__") :]  # inside `class C`, Python turns T.__exp into T._C__exp
     if name.startswith("_") and unmangled in __all__:
         return globals()[unmangled]
-    return _refused.missing(name, __all__)
+    return _vector_type(name) or _refused.missing(name, __all__)

@@ -5,7 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as T
-from tests.checking import Out, check, refused
+from tests.checking import Draw, Out, check, product, refused
 
 
 def philox(key, counter):
@@ -75,6 +75,24 @@ def test_threads_that_share_an_element_agree_on_its_number(run):
     y = np.full((8, 128), np.nan, "float32")
     run(tilec.compile(main, target="sm_80"), y)
     assert (y == y[:, :1]).all() and len(set(y[:, 0])) == 8
+
+
+def test_a_stream_for_each_element_gives_one_dropout_under_any_layout(run):
+    @T.prim_func
+    def main(A: T.Tensor((64, 16), "float16"), Y: T.Tensor((64, 16))):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((16, 16), "float16")
+            c = T.alloc_fragment((64, 16), "float32")
+            T.copy(A, a)
+            T.copy(A[0, 0], b)
+            T.gemm(a, b, c, clear_accum=True)
+            for i, j in T.Parallel(64, 16):
+                T.rng_init(5, i * 16 + j)
+                Y[i, j] = c[i, j] if T.rng_rand_float() > 0.5 else 0
+
+    a = Draw().integers(64, 16)
+    kept = np.reshape([stream(5, element, 0, 1)[0] >= 2**31 for element in range(1024)], (64, 16))
+    check(run, "sm_90a", main, a, Out(product(a, a[:16]) * kept))
 
 
 def test_a_draw_needs_a_stream():

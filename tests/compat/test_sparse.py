@@ -24,6 +24,7 @@ class Case:
     a_in_registers: bool = False
     threads: int = 128
     steps: int = 3
+    missing_rows: int = 0  # of the tensors, so that the tile's last rows have zeros for metadata
 
     def __str__(self):
         return "-".join(str(value).replace(" ", "") for value in dataclasses.astuple(self))
@@ -42,13 +43,14 @@ class Case:
     def program(self):
         (m, n, k), steps, dtype, metadata, oriented = self.block, self.steps, self.dtype, self.metadata, self.oriented
         words = k // self.group * 4 // T.dtype(metadata).bits
+        rows = m - self.missing_rows
 
         @T.prim_func
         def main(
-            A: T.Tensor(oriented("A", (m, k // 2 * steps)), dtype),
-            E: T.Tensor(oriented("E", (m, words * steps)), metadata),
+            A: T.Tensor(oriented("A", (rows, k // 2 * steps)), dtype),
+            E: T.Tensor(oriented("E", (rows, words * steps)), metadata),
             B: T.Tensor(oriented("B", (k * steps, n)), dtype),
-            C: T.Tensor((m, n), self.sums),
+            C: T.Tensor((rows, n), self.sums),
         ):
             with T.Kernel(1, threads=self.threads):
                 a = (T.alloc_fragment if self.a_in_registers else T.alloc_shared)(oriented("A", (m, k // 2)), dtype)
@@ -66,7 +68,7 @@ class Case:
 
     def arguments(self, choices):
         """For one choice of the kept positions in each group of each row. The last is the expected result."""
-        (m, n, k), groups = self.block, choices.shape[1]
+        (_, n, k), (m, groups) = self.block, choices.shape
         positions = PAIRS[choices] if self.group == 4 else choices[..., None] % 2
         nibbles = positions[..., 0] + 4 * positions[..., 1] if self.group == 4 else 4 + 10 * positions[..., 0]
         packed = Draw(1).integers(m, k // 2 * self.steps, dtype=self.dtype)
@@ -104,6 +106,8 @@ def swept(*args, **settings):
         swept("sm_90a", "float16", "int8", (128, 128, 64), "AE", threads=256),
         swept("sm_90a", "float16", block=(64, 24, 96), a_in_registers=True),
         swept("sm_90a", "int8", "int32", (64, 256, 128), threads=256),
+        swept("sm_90a", "float16", missing_rows=21),
+        swept("sm_80", "int8", missing_rows=21),
         swept("sm_100a", "bfloat16", block=(128, 64, 64)),
         swept("sm_120a", "int8"),
     ],
@@ -112,7 +116,7 @@ def swept(*args, **settings):
 def test_sparse_product(run, case):
     """Each trial asks more of the metadata, so that the first to fail says which part of the layout is wrong."""
     (m, _, k), kernel = case.block, tilec.compile(case.program(), target=case.target)
-    choices = Draw().rng.integers(0, 6, (m, k // case.group * case.steps))
+    choices = Draw().rng.integers(0, 6, (m - case.missing_rows, k // case.group * case.steps))
     trials = {
         "no metadata layout could cause this; suspect A, B or the order of the bits in a group": choices * 0 + 1,
         "the metadata's ROWS reach the wrong lanes or halves of a word": choices * 0 + choices[:, :1],

@@ -154,7 +154,7 @@ def test_element_types():
         (lambda a: T.reinterpret(a, "float16"), "16 bits"),  # here
         (lambda a: T.cast(a, T.float6_e2m3fn), "not supported in this version"),  # here
         (lambda a: T.cast(a, "float17"), "not an element type"),  # here
-        (lambda a: T.Ramp(a, 1, 4), "T.Ramp belongs to TVM"),  # here
+        (lambda a: T.launch_thread(a, 4), "T.launch_thread belongs to TVM"),  # here
         (lambda a: T.tma_gather4(a, a, a, a), "T.tma_gather4 is not supported"),  # here
         (lambda a: T.call_extern("int32", "tl::thing", a), "T.import_source"),  # here
         (lambda a: T.call_extern("int32", "f(); g", a), "not the name of a function"),  # here

@@ -9,6 +9,7 @@ from tilec.backends import descriptors, library, mma, wgmma
 from tilec.backends.addresses import registers_of
 from tilec.backends.calls import engine_pointer, pointer, run
 from tilec.backends.loops import lower_parallel
+from tilec.backends.matrices import matrix_instruction
 from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.errors import Loc
 from tilec.hardware.mma import MMA_N
@@ -80,6 +81,12 @@ def _mma_atom(stmt: ir.MmaAtom, site: Site, _: Any) -> Block:
         )
         for column in range(0, stmt.columns, MMA_N)
     )
+
+
+@lower_instruction.register
+def _load_matrices(stmt: ir.LoadMatrices, site: Site, _: Any) -> Block:
+    instruction = matrix_instruction(False, stmt.count, stmt.transposed)
+    return (run(instruction(pointer(stmt.dst), pointer(stmt.row)), stmt.loc),)
 
 
 @lower_instruction.register

@@ -61,7 +61,7 @@ def lower_as_matrices(loop: Parallel, body_at: Callable[[Expr, Expr], Block], si
     else:
         return None
     count = math.gcd(words, 4)
-    instruction, size = _instruction(is_store, count, transposed), count * per_word
+    instruction, size = matrix_instruction(is_store, count, transposed), count * per_word
 
     def group(number: Expr) -> Block:
         values = {**row_start, word: number * count + lane // 8 % count}
@@ -96,7 +96,7 @@ def _shared_side(stmt: Store, is_store: bool) -> Load | None:
 
 
 @functools.cache
-def _instruction(is_store: bool, count: int, transposed: bool) -> Helper:
+def matrix_instruction(is_store: bool, count: int, transposed: bool) -> Helper:
     name = f"{'st' if is_store else 'ld'}matrix_x{count}{'_transposed' if transposed else ''}"
     opcode = f"{name[:8]}.sync.aligned.m8n8.x{count}{'.trans' if transposed else ''}.shared.b16"
     if is_store:

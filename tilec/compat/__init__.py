@@ -6,6 +6,7 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import NoReturn
 
 from tilec.compat.refusals import Refused, RefusedAttributeError, refusal
 
@@ -25,7 +26,9 @@ _OFFERED: dict[str, dict[str, str]] = {
     **dict.fromkeys(("backend.target", "utils.target", "cuda.target"), _TARGETS),
     "autotuner.capture": {"set_autotune_inputs": "autotuner"},
     "autotuner.param": {"AutotuneResult": "autotuner"},
-    "carver.arch.driver": dict.fromkeys(("get_num_sms", "get_device_name"), "compat.queries"),
+    "carver.arch.driver": dict.fromkeys(
+        ("get_num_sms", "get_device_name", "get_max_dynamic_shared_size_bytes"), "compat.queries"
+    ),
     "contrib.nvcc": dict.fromkeys(
         ("get_target_compute_version", "parse_compute_version", "get_cuda_version"), "compat.queries"
     ),
@@ -48,8 +51,10 @@ _OFFERED: dict[str, dict[str, str]] = {
     "language.dtypes": {"_TORCH_DTYPE_TO_STR": "compat.adapter:TORCH_TYPE_NAMES"},
     "profiler.bench": {"do_bench": "profiler"},
     "runtime.timing": {"do_bench": "profiler"},
+    "rocm.target": dict.fromkeys(("check_hip_availability", "target_is_hip"), "compat.queries"),
     "tileop.base": {"GemmWarpPolicy": "language"},
     "transform": {"PassConfigKey": "runtime.configs", "simplify_prim_func": "compat.hooks"},
+    "transform.simplify": {"apply_simplify": "compat.hooks:simplify_prim_func", "simplify_prim_func": "compat.hooks"},
     "transform.pass_config": {"PassConfigKey": "runtime.configs"},
     "tvm.target": {"Target": "compat.queries:TargetName"},
     "utils": {"TensorSupplyType": "profiler", "torch_assert_close": "compat.tensors", **_TARGETS},
@@ -84,7 +89,7 @@ _OTHER_HARDWARE = "tilec compiles for NVIDIA GPUs only."
 _INTERNALS = "tilec has no TVM inside. To see what it decides, use kernel.remarks and kernel.get_kernel_source()."
 # Any other name in these modules can be imported, and is refused when it is used.
 _REFUSED = {
-    **dict.fromkeys(("rocm", "metal", "cpu", "webgpu"), _OTHER_HARDWARE),
+    **dict.fromkeys(("rocm", "rocm.target", "metal", "cpu", "webgpu"), _OTHER_HARDWARE),
     **dict.fromkeys(("engine", "transform", "instrumentation", "jit.adapter", "_ffi_api", "layout.cute"), _INTERNALS),
     **dict.fromkeys(
         (
@@ -95,20 +100,25 @@ _REFUSED = {
         ),
         "tilec.intrinsics has the emitters for mma.sync, wgmma and tcgen05.",
     ),
-    **dict.fromkeys(("backend", "engine.phase", "jit.adapter.base"), _INTERNALS),
+    **dict.fromkeys(("backend", "engine.lower", "engine.phase", "jit.adapter.base"), _INTERNALS),
     **dict.fromkeys((*_TVM, *(f"tvm.{name}" for name in _TVM_INTERNALS)), _INTERNALS),
     **dict.fromkeys(("tvm.tir.stmt_functor", "tvm.tirx.stmt_functor"), _INTERNALS),
+    "env": "tilec's settings are environment variables, such as TILEC_CACHE_DIR.",
     "cache": "Use tilec.disable_cache() and TILEC_CACHE_DIR.",
     **dict.fromkeys(
         ("carver", "carver.arch", "carver.template", "carver.roller", "carver.roller.rasterization"),
         "Give tilec.autotune a list.",
     ),
-    **dict.fromkeys(("tools", "quantize"), "tilec has none of TileLang's tools."),
+    **dict.fromkeys(("tools", "quantize", "utils.sparse"), "tilec has none of TileLang's tools."),
 }
 _REAL = ("autotuner", "intrinsics", "language", "layout", "profiler", "runtime")
 
 
 class _Module(ModuleType):
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        """TileLang has functions that are named as their modules are, such as `engine.lower`."""
+        raise refusal(self.__name__, _INTERNALS)
+
     def __getattr__(self, name: str) -> object:
         path = self.__name__.removeprefix(f"{_PACKAGE}.")
         if home := _OFFERED.get(path, {}).get(name):

@@ -25,6 +25,10 @@ def get_device_name(device_id: int = 0) -> str:
     return driver.device(device_id).name if driver.is_available() else "tilec simulator"
 
 
+def get_max_dynamic_shared_size_bytes(device_id: int = 0) -> int:
+    return (driver.device(device_id) if driver.is_available() else parse_target(None)).shared_bytes
+
+
 def get_available_cpu_count() -> int:
     return len(os.sched_getaffinity(0))
 
@@ -53,6 +57,10 @@ def determine_target(target: object = "auto", return_object: bool = False) -> ob
 
 def check_cuda_availability() -> bool:
     return driver.is_available()
+
+
+def check_hip_availability() -> bool:
+    return False
 
 
 def target_is_cuda(target: object) -> bool:

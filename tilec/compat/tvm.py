@@ -14,7 +14,7 @@ from tilec.frontend.scalar import Scalar, is_scalar, to_expr
 from tilec.ir import expr as ir
 
 
-def const(value: Any, dtype: Any = None, span: Any = None) -> Scalar:
+def const(value: Any, dtype: Any = None, span: Any = None) -> Any:
     return Scalar(to_expr(value)) if dtype is None else T.cast(value, dtype)
 
 
@@ -51,7 +51,7 @@ def _kind_of_node(name: str, make: Callable[..., Any], accepts: Callable[[ir.Exp
     return Kind(name, (), {})
 
 
-def _immediate(dtype: Any, value: Any, span: Any = None) -> Scalar:
+def _immediate(dtype: Any, value: Any, span: Any = None) -> Any:
     if not isinstance((constant := const(value, dtype)).expr, ir.Const):
         raise error(f"a constant is needed here, not `{value!r}`", "T.cast converts a run-time value.")
     return constant

@@ -16,6 +16,7 @@ from tilec.frontend.diagnostics import choice, error, here, hints, operation, wa
 from tilec.frontend.loops import nest, optional_count
 from tilec.frontend.overlaps import must_read_first
 from tilec.frontend.scalar import index, is_scalar, static_int
+from tilec.frontend.vector_values import Vector
 from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import ZERO, Expr, Load, Var, all_of, as_int, le, lt, op, select, terms_of
@@ -236,7 +237,7 @@ def _move_vector(target: Slice, value: Any) -> None:
     if is_scalar(value):
         _fill(target, value, per_thread=True)
         return
-    source = as_slice(value, "what a slice is assigned")
+    source = value.in_registers() if isinstance(value, Vector) else as_slice(value, "what a slice is assigned")
     if [source.extents[dim] for dim in source.axes] != [target.extents[dim] for dim in target.axes]:
         raise error(f"`{source!r}` cannot be assigned to `{target!r}`, since their extents differ")
     source, target, extents = paired(source, target, "an assignment")

@@ -41,7 +41,9 @@ def as_dtype(spec: Any) -> DType:
     if found := dtypes.lookup(spec):
         return found
     names = ", ".join(dict.fromkeys([*dtypes.BY_NAME.values(), *dtypes.CODED.values()]))
-    if UNSUPPORTED.fullmatch(name := str(spec).removeprefix("torch.")):
+    if re.fullmatch(r"\w+x\d+", name := str(spec).removeprefix("torch.")) and dtypes.lookup(name.rpartition("x")[0]):
+        raise error(f"the vector type {name} is not supported here", "Declare its lanes, and take a T.view of them.")
+    if UNSUPPORTED.fullmatch(name):
         raise error(f"the type {name} is not supported in this version", f"The element types are {names}.")
     raise error(f"{spec!r} is not an element type", f"The element types are {names}.")
 

@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.dtypes import Coded, DType, float8_e4m3fn, float8_e8m0fnu, float32, float64, int32, uint8, uint32
-from tilec.frontend.buffers import Element, as_place, write
+from tilec.frontend.buffers import Element, Slice, as_place, write
 from tilec.frontend.codes import decode, encode
 from tilec.frontend.diagnostics import choice, error, named, operation
 from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.loops import coordinates
 from tilec.frontend.scalar import Scalar, apply, binary, convert, converted, is_scalar, operand, to_expr, unify
+from tilec.frontend.vector_values import Vector, lanes_of, reinterpreted, vector_type
 from tilec.ir import expr as ir
 from tilec.ir.exact import exact as marked_exact
 from tilec.ir.expr import FOLD_INTEGER, Const, Expr, Load
@@ -263,8 +264,10 @@ def _limit(value: float, dtype: Any) -> Scalar:
 
 
 @operation
-def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Scalar:
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
     """Converts by value. By default floats round to nearest even, and to an integer towards zero."""
+    if vector := vector_type(dtype):
+        return Vector(cast(lane, vector.element, round, sat, rbits) for lane in lanes_of(value, vector.lanes))
     target: DType = as_element_type(dtype)
     if round == "rs" or rbits is not None:
         raise error("stochastic rounding is not supported in this version")
@@ -283,16 +286,18 @@ def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any =
 
 
 @operation
-def Cast(dtype: Any, value: Any) -> Scalar:
+def Cast(dtype: Any, value: Any) -> Any:
     """`cast`, with the type first."""
     return cast(value, dtype)
 
 
 @operation
-def reinterpret(value: Any, dtype: Any) -> Scalar:
+def reinterpret(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width. The arguments may come in either order."""
-    if is_scalar(dtype) and not is_scalar(value):
+    if (is_scalar(dtype) or isinstance(dtype, Vector | Slice)) and not is_scalar(value):
         value, dtype = dtype, value
+    if (vector := vector_type(dtype)) or isinstance(value, Vector | Slice):
+        return reinterpreted(value, vector or as_dtype(dtype))
     source, target = to_expr(value), as_element_type(dtype)
     if isinstance(value, Element) and value.place.dtype is float8_e8m0fnu:
         source = encode(source, float8_e8m0fnu)

@@ -13,8 +13,9 @@ from tilec.frontend.coded import as_declared, as_held, evenness
 from tilec.frontend.diagnostics import choice, error, here, operation
 from tilec.frontend.element_types import as_dtype, as_element_type
 from tilec.frontend.scalar import convert, index, is_scalar, static_int, to_expr
+from tilec.frontend.vector_values import VectorTile, vector_type
 from tilec.hardware.targets import TARGETS
-from tilec.ir.buffer import PRIVATE_SCOPES, Buffer, Scope
+from tilec.ir.buffer import PRIVATE_SCOPES, Buffer, Scope, flatten
 from tilec.ir.expr import FALSE, TRUE, Expr, Load, as_int, cast, eq, le
 from tilec.ir.sized_tiles import USUAL_BYTES
 from tilec.ir.stmt import store
@@ -66,6 +67,12 @@ def allocate(shape: Any, dtype: Any, scope: Scope) -> Buffer:
     return _fresh(builder.own(as_held(declared)))
 
 
+def _tile(shape: Any, dtype: Any, scope: Scope) -> Tile:
+    if vector := vector_type(dtype):
+        return VectorTile(allocate([*as_shape(shape), vector.lanes], vector.element, scope))
+    return Tile(allocate(shape, dtype, scope))
+
+
 def _fresh(held: Buffer) -> Buffer:
     """What the program sees of a new buffer, which will take the first name that it is given."""
     current().unnamed.add(held)
@@ -78,13 +85,18 @@ def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Tile:
     choice("the scope of T.alloc_shared", scope, ("shared.dyn", "shared"))
     extents = as_shape(shape)
     if all(as_int(extent) is not None for extent in extents):
-        return Tile(allocate(extents, dtype, "shared"))
+        return _tile(extents, dtype, "shared")
     return _sized_tile(extents, as_dtype(dtype))
 
 
 def _sized_tile(extents: tuple[Expr, ...], dtype: DType) -> SizedTile:
     """An extent with a small bound gets that much room. For any other, each call's value decides."""
     builder = current()
+    if uneven := [extent for extent in extents if builder.kernel("an allocation").thread in extent.variables]:
+        raise error(
+            f"a block has one shared tile, but the extent `{uneven[0]!r}` differs from thread to thread",
+            "Use one that is known at compile time, or the same in all threads.",
+        )
     room = max(_MOST_SHARED_BYTES // dtype.bytes // math.prod(as_int(extent) or 1 for extent in extents), 1)
     is_bounded = math.prod(max(extent.hi, 1) for extent in extents) * dtype.bytes <= USUAL_BYTES
     chosen = tuple(
@@ -111,14 +123,14 @@ def _bound(extent: Expr) -> Expr:
 def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Tile:
     """A tile spread over the registers of the block's threads."""
     choice("the scope of T.alloc_fragment", scope, ("local.fragment", "local"))
-    return Tile(allocate(shape, dtype, "local" if scope == "local" else "fragment"))
+    return _tile(shape, dtype, "local" if scope == "local" else "fragment")
 
 
 @operation
 def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Tile:
     """An array of which each thread has its own."""
     choice("the scope of T.alloc_local", scope, ("local",))
-    return Tile(allocate(shape, dtype, "local"))
+    return _tile(shape, dtype, "local")
 
 
 @operation
@@ -198,6 +210,13 @@ def _alias(source: Buffer, shape: Any, dtype: Any, strides: Any, may_be_smaller:
     return _checked(as_held(alias))
 
 
+def flat_offset(place: Load) -> Expr:
+    """How many elements lie in memory between a buffer's first one and this."""
+    if place.buffer.scope != "global":
+        return flatten(place.args, place.buffer.extents)
+    return sum((at * step for at, step in zip(place.args, place.buffer.steps, strict=True)), cast(0, int64))
+
+
 def flat_view(buffer: Buffer, dtype: DType) -> Tile:
     """All of a buffer's memory as one row of `dtype`."""
     length = index(_bits(buffer) // dtype.bits)
@@ -220,13 +239,19 @@ def _checked(held: Buffer) -> Tile:
 def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Tile:
     """The same memory, in row-major order, with another shape or element type."""
     source = as_buffer(src, "what T.view aliases")
-    return _alias(source, source.shape if shape is None else shape, dtype or source.dtype, strides, False)
+    whole = src if isinstance(src, Tile) else Tile(source)
+    shape = whole.shape if shape is None else shape
+    dtype = dtype or whole.dtype
+    if (vector := vector_type(dtype)) and strides is None:
+        return VectorTile(_alias(source, [*as_shape(shape), vector.lanes], vector.element, None, False).source)
+    return _alias(source, shape, dtype, strides, False)
 
 
 @operation
 def reshape(src: Any, shape: Any) -> Tile:
     """The same elements, in row-major order, with another shape."""
-    return view(Tile(as_buffer(src, "what T.reshape aliases")), shape)
+    as_buffer(src, "what T.reshape aliases")
+    return view(src, shape)
 
 
 @operation
@@ -270,8 +295,7 @@ def access_ptr(base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0
     if place.buffer.scope == "fragment":
         raise error(f"the fragment `{place.buffer}` lies in registers, and has no address", "Use a T.alloc_local.")
     if as_int(index(offset)) != 0:
-        first = sum((at * step for at, step in zip(place.args, place.buffer.steps, strict=True)), index(offset))
-        return flat_view(place.buffer, place.dtype).access_ptr(access_type, first)
+        return flat_view(place.buffer, place.dtype).access_ptr(access_type, flat_offset(place) + index(offset))
     return Address(Load(place.buffer, [current().snapshot(at) for at in place.args]), pointer_use(access_type))
 
 

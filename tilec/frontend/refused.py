@@ -19,8 +19,7 @@ _REASONS = [
     (r"launch_thread|env_thread", "belongs to TVM", "Use T.Kernel and T.get_thread_binding."),
     (r"let|Let\w*", "belongs to TVM", "Assign to a name."),
     (r"Var|var", "belongs to TVM", "Use T.dynamic for a size, T.alloc_var for a variable, or T.Ref in a macro."),
-    (r"Ramp|Broadcast|Shuffle", "belongs to TVM", "Use a slice, or a T.vectorized loop."),
-    (r"s?block\w*|reads|writes|axis|tvm_\w+|call_intrin|call_\w*packed", "belongs to TVM", ""),
+    (r"s?block_\w+|axis|tvm_\w+|call_intrin|call_\w*packed", "belongs to TVM", ""),
     (r"CUDASourceCodeKernel", "needs TileLang's headers", "Use T.import_source and T.call_extern."),
     (
         r"ptx_(mma|ldmatrix|wgmma|tcgen05)\w*|create_tma_descriptor|tma_load",
@@ -32,8 +31,7 @@ _REASONS = [
     (r"\w*tcgen05_\w+|alloc_descriptor", _LATER, "Use T.tcgen05_gemm, or the emitters of tilec.intrinsics."),
     (r"tma_\w+|ptx_\w+|cp_async\w+", _LATER, "Use T.tma_copy, T.async_copy or T.copy."),
     (r"sync_global", _LATER, "Use T.sync_grid."),
-    (r"(__)?(ld|st)[gs]\d*|(add|sub|mul|fma|max|min|abs)2", _LATER, "Plain accesses and arithmetic are vectorised."),
-    (r"clc_\w+|annotate_ws_schedule|WS\w+|ws_op|extract_lane", _LATER, ""),
+    (r"clc_\w+|annotate_ws_schedule|WS\w+|ws_op", _LATER, ""),
 ]
 
 

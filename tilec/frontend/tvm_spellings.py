@@ -22,9 +22,9 @@ from tilec.ir.expr import Expr, Load, Var, as_expr, cast, const, op, select
 from tilec.ir.stmt import Barrier, For, Store
 
 __all__ = [
-    "alloc_buffer", "attr", "comm_reducer", "func_attr", "likely", "tvm_access_ptr", "tvm_storage_sync",
-    "tvm_thread_allreduce", "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
-    "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation",
+    "alloc_buffer", "attr", "block", "comm_reducer", "func_attr", "likely", "reads", "sblock", "tvm_access_ptr",
+    "tvm_storage_sync", "tvm_thread_allreduce", "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation", "writes",
 ]  # fmt: skip
 
 Axis = tuple[int, int]  # how many threads it has, and how far apart their numbers are
@@ -83,6 +83,12 @@ def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any
 def func_attr(attrs: Mapping[str, Any]) -> None:
     """Accepts the attributes that say nothing which tilec needs."""
     hints("func_attr", attrs, "global_symbol", "tir.noalias", "tirx.noalias")
+
+
+# The compiler finds a block's accesses itself.
+sblock = block = named("sblock", lambda name="", no_realize=False: Guard(True))
+reads = named("reads", lambda *regions: None)
+writes = named("writes", lambda *regions: None)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ _NAMES: dict[type[ir.Stmt], str] = {
     explicit.RemoteCopy: "T.copy_cluster",
     explicit.GridBarrier: "T.sync_grid",
     explicit.TmaCopy: "T.tma_copy",
+    explicit.LoadMatrices: "T.ptx_ldmatrix",
     explicit.CpAsync: "T.ptx_cp_async",
     tmem.ScaleCopy: "T.tcgen05_cp_warpx4",
 }

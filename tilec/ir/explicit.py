@@ -255,6 +255,22 @@ class MmaAtom(Instruction):
 
 
 @dataclass(frozen=True, eq=False)
+class LoadMatrices(Instruction):
+    """One warp's ldmatrix of `count` matrices into a local array from `dst`. Each lane names one of their rows."""
+
+    dst: Load
+    row: Load
+    count: int
+    transposed: bool
+
+    def accesses(self) -> Iterator[Access]:
+        for index in (*self.dst.args, *self.row.args):
+            yield from reads_of(index)
+        yield Access(self.row.buffer, "read")
+        yield Access(self.dst.buffer, "write")
+
+
+@dataclass(frozen=True, eq=False)
 class SetDescriptor(Instruction):
     """Points a matrix descriptor at the corner of `tile`. The offsets are in bytes, and `panel` is the swizzle's span.
 
