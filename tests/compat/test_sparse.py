@@ -62,7 +62,7 @@ class Case:
                     T.copy(E[oriented("E", (0, step * words))], e)
                     T.copy(B[oriented("B", (step * k, 0))], b)
                     T.gemm_sp(a, e, b, c, *(name in self.transposed for name in "AEB"))
-                T.copy(c, C)
+                T.copy(c, C[0, 0])
 
         return main
 
