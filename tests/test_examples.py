@@ -5,13 +5,16 @@ import pytest
 
 from examples.attention import attention
 from examples.attention_backward import attention_backward
+from examples.cast_transpose import FP8_MAX, cast_transpose
 from examples.fp8_block_scaled import fp8_block_scaled
 from examples.gemm import gemm
 from examples.gemm_bias_activation import gelu, gemm_bias_activation, relu
 from examples.int4_gemm import int4_gemm
+from examples.layer_norm_backward import layer_norm_backward
 from examples.lazy_attention import lazy_attention
 from examples.packed_attention import packed_attention
 from examples.rms_norm import EPSILON, rms_norm
+from examples.router import router
 from examples.softmax import softmax
 from examples.split_k import split_k
 from examples.swiglu import swiglu, swiglu_fused_weight
@@ -156,3 +159,31 @@ def test_rms_norm(run, target, no_slow_paths, rows, columns, block_rows):
     x, w = draw.normal(rows, columns, dtype=BF16, scale=3), draw.normal(columns, dtype=BF16)
     y = wide(x) / np.sqrt((wide(x) ** 2).mean(axis=1, keepdims=True) + EPSILON) * wide(w)
     check(run, target, rms_norm(rows, columns, block_rows), x, w, Out(y, BF16, tolerance=ROUNDING))
+
+
+def test_layer_norm_backward(run, no_slow_paths):
+    draw = Draw()
+    (x, dy), w = draw.normal(2, 13, 256, dtype=BF16), draw.normal(256, dtype=BF16)
+    mean, rstd = wide(x).mean(axis=1, keepdims=True), 1 / wide(x).std(axis=1, keepdims=True)
+    normed, grad = (wide(x) - mean) * rstd, wide(dy) * wide(w)
+    dx = (grad - normed * (grad * normed).mean(axis=1, keepdims=True) - grad.mean(axis=1, keepdims=True)) * rstd
+    sums = (Out(terms.sum(axis=0), initial=0, tolerance=1e-5) for terms in (wide(dy) * normed, wide(dy)))
+    statistics = (as_type(values[:, 0], "float32") for values in (mean, rstd))
+    program = layer_norm_backward(13, 256, block_rows=8, threads=128)
+    check(run, "sm_90a", program, x, dy, w, *statistics, Out(dx, BF16, tolerance=ROUNDING), *sums)
+
+
+def test_router(run, no_slow_paths):
+    logits = Draw().integers(40, 64, dtype="float32", low=-20, high=20) / 4  # with many ties
+    experts = np.argsort(-logits, axis=1, kind="stable")[:, :4]
+    gates = np.take_along_axis(np.exp(wide(logits)) / np.exp(wide(logits)).sum(axis=1, keepdims=True), experts, axis=1)
+    check(run, "sm_90a", router(40, 64, 4), logits, Out(gates, tolerance=1e-5), Out(experts, "int32"))
+
+
+def test_cast_transpose(run, no_slow_paths):
+    x, scales = Draw().integers(144, 128, dtype=BF16, low=-200, high=200), np.array([[0.5], [4]])
+    x[[0, 128], 5] = -FP8_MAX * scales[:, 0]  # so that the scales are powers of two
+    y, fp8 = wide(x) / scales.repeat(128, axis=0)[:144], "float8_e4m3fn"
+    transposed = Out(np.ascontiguousarray(y.T), fp8)
+    kernel = check(run, "sm_90a", cast_transpose(144, 128), x, Out(y, fp8), transposed, Out(scales))
+    assert not [remark for remark in kernel.remarks if remark.topic in ("banks", "conversion")]

@@ -20,9 +20,11 @@ from tilec.hardware.targets import MAX_REGISTERS, MAX_THREADS, VECTOR_BYTES, Fea
 from tilec.inference.conversions import convert_clashes
 from tilec.inference.late_sums import join_sums_late
 from tilec.inference.operands import fix_given_layouts
-from tilec.inference.propagation import propagate_layouts
+from tilec.inference.search import choose_layouts
+from tilec.inference.slow_paths import remark_on_slow_paths
 from tilec.inference.swizzles import choose_swizzles
 from tilec.inference.warp_reductions import split_warp_reductions
+from tilec.inference.warp_scans import fit_scans, split_warp_scans
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var
@@ -38,7 +40,7 @@ from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
 from tilec.passes.masks import guard_masks
 from tilec.passes.reductions import normalise_reductions
-from tilec.passes.scans import expand_scans
+from tilec.passes.scans import normalise_scans
 from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.views import resolve_views
@@ -57,7 +59,7 @@ Watch = Callable[[Plan, Lowered, Context], Lowered]
 TILE_PASSES: tuple[Pass, ...] = (
     zero_unset_accumulators,
     normalise_reductions,
-    expand_scans,
+    normalise_scans,
     resolve_views,
     shape_loops,
     check_parallel_stores,
@@ -70,9 +72,11 @@ TILE_PASSES: tuple[Pass, ...] = (
 )
 INFERENCE: tuple[Pass, ...] = (
     fix_given_layouts,
-    propagate_layouts,
+    choose_layouts,
+    fit_scans,
     convert_clashes,
     split_warp_reductions,
+    split_warp_scans,
     join_sums_late,
     choose_swizzles,
 )
@@ -98,6 +102,7 @@ def compile_program(
     for number, kernel in enumerate(program.kernels):
         new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
         plan, context = schedule_that_fits(new_context, options)
+        remark_on_slow_paths(plan, context)
         lowered = floats.apply(lower(plan, context))
         if watch:
             lowered = watch(plan, lowered, context)

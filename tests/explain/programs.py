@@ -17,6 +17,7 @@ def strided(stride, dtype="float32"):
     def kernel(A: T.Tensor((2048,), dtype), B: T.Tensor((64,), dtype)):
         with T.Kernel(1, threads=64):
             tile = T.alloc_shared((2048,), dtype)
+            T.annotate_layout({tile: T.Layout((2048,), lambda i: i)})
             T.copy(A, tile)
             thread = T.get_thread_binding()
             B[thread] = tile[thread * stride]

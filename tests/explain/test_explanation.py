@@ -174,7 +174,7 @@ def test_the_ir_is_shown_as_each_pass_left_it(target):
     kernel = compiled(target)
     texts = {name: kernel.get_stage(name) for name in kernel.passes}
     assert "GemmPlan" not in texts[kernel.passes[0]] and "GemmPlan" in texts["select_gemms"]
-    assert "swizzle" not in texts["propagate_layouts"] and "swizzle" in texts["choose_swizzles"]
+    assert "swizzle" not in texts["choose_layouts"] and "swizzle" in texts["choose_swizzles"]
     assert kernel.get_stage("scheduled") == texts[kernel.passes[-1]]
     assert kernel.get_stage("scheduled").count("with Role(") == {"sm_80": 0, "sm_90a": 2, "sm_100a": 3}[target]
     assert kernel._replay.compiled.source == kernel._variants.hopeful.source  # watching changes nothing

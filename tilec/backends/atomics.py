@@ -14,6 +14,7 @@ from tilec.hardware.targets import Feature, Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Load, Var, eq, op, reinterpret
 from tilec.ir.stmt import Atomic, Block, Forever, Jump, Let, Stmt, guarded, store
+from tilec.selection.atomics import atomic_width
 
 _WORDS = (t.int32, t.uint32, t.int64, t.uint64)
 _REGISTER_CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
@@ -128,13 +129,8 @@ def _instruction(opcode: str, place: Load, spelling: str, operands: int, returns
 
 def vector_add(stmt: Atomic, count: int, target: Target) -> tuple[Helper, int]:
     """The widest instruction that adds up to `count` neighbouring elements, and how many it takes."""
-    dtype, wide = stmt.place.dtype.storage, target.has(Feature.WIDE_ATOMICS)
-    is_ordered = stmt.acquires or stmt.releases
-    is_plain = stmt.kind == "add" and stmt.result is None and not is_ordered and stmt.place.buffer.scope == "global"
-    if count > 1 and is_plain and ((wide and dtype in (t.float32, t.bfloat16)) or dtype is t.float16):
-        count = count if wide else 2
-        return _vector_instruction(dtype, count), count
-    return Helper(""), 1
+    count = atomic_width(stmt, count, target)
+    return _vector_instruction(stmt.place.dtype.storage, count) if count > 1 else Helper(""), count
 
 
 @functools.cache

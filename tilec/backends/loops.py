@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tilec.backends.addresses import is_inside
 from tilec.backends.matrices import lower_as_matrices
+from tilec.backends.shuffles import lower_as_shuffles
 from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.vectors import WIDEST, vectorise
 from tilec.inference.uses import fragment_uses, registers_used, table_lookup
@@ -35,6 +36,8 @@ MOST_UNROLLED = 32  # iterations of a loop that names no registers
 def lower_parallel(loop: Parallel, site: Site) -> Block:
     layout, loc = loop.layout, loop.loc
     assert layout is not None
+    if (shuffles := lower_as_shuffles(loop, site)) is not None:
+        return shuffles
     body_at = _thread_body(loop, site)
     if (matrices := lower_as_matrices(loop, body_at, site)) is not None:
         return matrices

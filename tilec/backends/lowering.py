@@ -14,14 +14,16 @@ from tilec.backends.lane_reads import reread_lane
 from tilec.backends.loops import lower_parallel
 from tilec.backends.meetings import unmet_releases
 from tilec.backends.reductions import lower_reduce
+from tilec.backends.scans import lower_scan
 from tilec.backends.state import Emitter, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.backends.tma import lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
 from tilec.hardware.targets import WARP
+from tilec.inference.uses import is_unrolled
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Expr, Load, Var, all_of, as_int, eq, is_op, le, lt, select
+from tilec.ir.expr import Expr, Load, Var, all_of, eq, is_op, le, lt, select
 from tilec.ir.launch import COUNTER_SLOT, TensorMapSpec
 from tilec.ir.scheduled import (
     ChannelOp,
@@ -47,6 +49,7 @@ from tilec.ir.stmt import (
     OnThreads,
     Parallel,
     Reduce,
+    Scan,
     Stmt,
     Store,
     accesses,
@@ -61,7 +64,6 @@ from tilec.passes.gathers import name_nested_gathers
 from tilec.plan import Plan
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
-MOST_UNROLLED_ITERATIONS = 256  # of a loop whose variable picks a register
 _S = TypeVar("_S", bound=Stmt)
 
 
@@ -112,7 +114,7 @@ class _Lowering:
             lowered = self.statement(stmt, site)
             if site.context.journal:
                 site.context.journal.lowered[stmt] = lowered
-            is_announced = isinstance(stmt, Parallel | Gemm | Reduce | TensorCopy) or (
+            is_announced = isinstance(stmt, Parallel | Gemm | Reduce | Scan | TensorCopy) or (
                 isinstance(stmt, For) and stmt.stages
             )
             result += [Comment(_note(stmt), loc=stmt.loc), *lowered] if is_announced and lowered else lowered
@@ -128,6 +130,8 @@ class _Lowering:
                 return EMITTERS[plan.emitter](_on_registers(stmt, site.context), site)
             case Reduce():
                 return lower_reduce(stmt, site)
+            case Scan():
+                return lower_scan(stmt, site)
             case TensorCopy():
                 return lower_tensor_copy(_on_registers(stmt, site.context), site)
             case ChannelOp():
@@ -207,10 +211,10 @@ def _lower_thread_op(stmt: Stmt, context: Context) -> Block:
         return lower_atomic(stmt, context.target)
     if isinstance(stmt, Collective):
         return (sync.lower_collective(stmt),)
-    if isinstance(stmt, For) and stmt.kind != "unrolled" and 0 < (as_int(stmt.extent) or 0) <= MOST_UNROLLED_ITERATIONS:
+    if isinstance(stmt, For) and stmt.kind != "unrolled" and stmt.extent.hi > 0 and is_unrolled(stmt):
         # An array stays in registers only if its indices are constants.
         loads = (element for inner in walk(stmt.body) for element in inner.elements())
         picks = any(e.buffer.scope == "local" and any(stmt.var in index.variables for index in e.args) for e in loads)
-        if picks and (stmt.unroll_factor != 1 or stmt.extent.hi <= 8):
+        if picks:
             return (replace(stmt, kind="unrolled", unroll_factor=None),)
     return (stmt,)

@@ -20,6 +20,7 @@ _COLLECTIVES = {
     "shfl_down": "__shfl_down_sync", "any": "__any_sync", "all": "__all_sync", "ballot": "__ballot_sync",
     "match_any": "__match_any_sync", "sync_warp": "__syncwarp", "activemask": "__activemask",
     "block_count": "__syncthreads_count", "block_and": "__syncthreads_and", "block_or": "__syncthreads_or",
+    **{f"redux_{name}": f"__reduce_{name}_sync" for name in ("add", "max", "min", "and", "or", "xor")},
 }  # fmt: skip
 _BARRIER_ARRIVE = helper("""
     DEVICE void pass_turn(int barrier, int threads) {

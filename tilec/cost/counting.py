@@ -63,7 +63,15 @@ def _add(tally: Tally, other: Tally, weight: Any = 1) -> Tally:
 
 
 class WorkCounter:
-    def __init__(self, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        rates: Rates,
+        sizes: Mapping[Var, int],
+        charges: Mapping[ir.Stmt, Mapping[Any, float]] | None = None,
+    ) -> None:
+        """`charges` are the caller's own amounts, for each run of some statements."""
+        self._charges = charges or {}
         self._context = context
         self._rates = rates
         self.samples = Samples(sizes)
@@ -81,6 +89,7 @@ class WorkCounter:
         tally: Tally = {}
         for stmt in block:
             _add(tally, self._statement(stmt, at))
+            _add(tally, {(at.in_loop, what): amount for what, amount in self._charges.get(stmt, {}).items()})
         return tally
 
     def _statement(self, stmt: ir.Stmt, at: _Place) -> Tally:

@@ -36,7 +36,7 @@ class BufferFacts:
 class Operation:
     loc: Loc
     role: str
-    kind: str  # "gemm", "copy", "fill", "reduce", "loop" or "atom"
+    kind: str  # "gemm", "copy", "fill", "reduce", "scan", "loop" or "atom"
     what: str
     method: str
 

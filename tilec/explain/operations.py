@@ -12,7 +12,7 @@ from tilec.explain.opcodes import assembly_of, calls_in, shorten
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Const, Load, is_op
 from tilec.ir.scheduled import Instruction, TensorCopy
-from tilec.ir.stmt import Block, Collective, Gemm, Parallel, Reduce, Stmt, accesses, walk
+from tilec.ir.stmt import Block, Collective, Gemm, Parallel, Reduce, Scan, Stmt, accesses, walk
 from tilec.ir.tmem import TmemMove
 
 _PRODUCT = re.compile(r"(mma|wgmma\.mma_async|tcgen05\.mma)\b")
@@ -57,9 +57,14 @@ def operation_of(stmt: Stmt, lowered: Block, role: str, names: Mapping[Buffer, s
             shuffles = any(isinstance(inner, Collective) for inner in walk(lowered))
             what = f"{stmt.kind} of {name(stmt.src.buffer)} into {name(stmt.dst.buffer)}"
             return made("reduce", what, "in registers" + (", then by shuffles" if shuffles else ""))
+        case Scan():
+            shuffles = any(isinstance(inner, Collective) for inner in walk(lowered))
+            what = f"running {stmt.kind} of {name(stmt.src.buffer)}"
+            return made("scan", what, "in registers" + (", then by shuffles" if shuffles else ""))
         case Parallel():
             in_memory = any(access.buffer.scope in ("global", "shared") for access in accesses(stmt.body))
-            method = moves or ("one element at a time" if in_memory else "in registers")
+            shuffles = any(isinstance(inner, Collective) for inner in walk(lowered))
+            method = moves or ("one element at a time" if in_memory else "by shuffles" if shuffles else "in registers")
             store, source = only_store(stmt.body), _source(stmt)
             if store and source:
                 converted = f", as {store.place.dtype}" if store.place.dtype != source.dtype else ""

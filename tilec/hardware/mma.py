@@ -40,15 +40,21 @@ class Atom:
     def per_register(self) -> int:
         return max(1, 4 // self.inputs[0].bytes)
 
-    def accumulator(self, rows: int, columns: int, warps_m: int, warps_n: int) -> FragmentLayout:
+    def accumulator(
+        self, rows: int, columns: int, warps_m: int, warps_n: int, paired: tuple[bool, bool] = (False, False)
+    ) -> FragmentLayout:
         """Warps take turns down the rows, as the four of a wgmma do, and each has one band of columns.
+
+        Where the rows or the columns are `paired`, the instructions see the even ones of each 16 before the odd ones.
 
         >>> ATOMS[0].accumulator(16, 24, 1, 1).element(thread=5, register=10)
         (9, 18)
         """
         steps_m, steps_n = self.steps(rows, columns, warps_m, warps_n)
-        thread = [(4, COLUMN, 2), (8, ROW, 1), (warps_m, ROW, self.m), (warps_n, COLUMN, steps_n * MMA_N)]
-        register = [(2, COLUMN, 1), (self.m // 8, ROW, 8), (steps_n, COLUMN, MMA_N), (steps_m, ROW, self.m * warps_m)]
+        down, across = (2 if is_paired else 1 for is_paired in paired)
+        thread = [(4, COLUMN, 2 * across), (8, ROW, down), (warps_m, ROW, self.m), (warps_n, COLUMN, steps_n * MMA_N)]
+        register = [(2, COLUMN, across), (self.m // 8, ROW, 1 if paired[ROW] else 8), (across, COLUMN, 1)]
+        register += [(steps_n // across, COLUMN, MMA_N * across), (steps_m, ROW, self.m * warps_m)]
         return FragmentLayout.of((rows, columns), thread, register)
 
     def operand_a(self, rows: int, k: int, warps_m: int, warps_n: int) -> FragmentLayout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.errors import ProgramError
+from tilec.hardware.mma import COLUMN, ROW
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.explicit import ATOMS, atom_fragments
@@ -12,6 +13,7 @@ from tilec.ir.expr import TRUE
 from tilec.ir.stmt import TILE_OPS, Block, Gemm, Stmt, copy, replace_statements
 from tilec.ir.tmem import TmemGemm, TmemMove
 from tilec.layout.fragment import FragmentLayout
+from tilec.layout.shared import CHUNK
 from tilec.selection.gemms import atom_of
 from tilec.selection.tcgen05 import fragment_layouts
 
@@ -50,7 +52,34 @@ def fix_given_layouts(body: Block, context: Context) -> Block:
                 context.remarks.slow("layout", loc, problem)
 
     gemms = [(stmt, threads.size) for stmt, _, threads in context.walk(body) if isinstance(stmt, Gemm)]
-    return replace_statements(body, {gemm: _with_operand_layouts(gemm, threads, context) for gemm, threads in gemms})
+    everyone = [gemm for gemm, _ in gemms]
+    paired = {gemm: _with_pairs(gemm, everyone, context) for gemm in everyone}
+    return replace_statements(body, {g: _with_operand_layouts(paired[g], threads, context) for g, threads in gemms})
+
+
+def _with_pairs(gemm: Gemm, gemms: list[Gemm], context: Context) -> Gemm:
+    """Pairs the accumulator's rows or columns, if that lets ldmatrix transpose an operand in every GEMM into it."""
+    acc = gemm.c.buffer
+    assert gemm.plan is not None
+    if acc in context.fragments or any(acc in (other.a.buffer, other.b.buffer) for other in gemms):
+        return gemm
+    own = [other for other in gemms if other.c.buffer is acc]
+    # Other accumulators would meet paired rows in the vectors that they share, such as attention's maxima.
+    rows = len(own) == len(gemms) and all(_has_bytes_to_transpose(other, ROW, context) for other in own)
+    columns = all(_has_bytes_to_transpose(other, COLUMN, context) for other in own)
+    return replace(gemm, plan=replace(gemm.plan, paired=(rows, columns))) if rows or columns else gemm
+
+
+def _has_bytes_to_transpose(gemm: Gemm, side: int, context: Context) -> bool:
+    """Whether mma.sync takes an 8-bit operand whose rows, not K, are contiguous, in whole and aligned matrices."""
+    region, is_k_major = (gemm.a, not gemm.transpose_a) if side == ROW else (gemm.b, gemm.transpose_b)
+    tile, plan = region.buffer, gemm.plan
+    if plan is None or plan.emitter != "mma" or is_k_major or tile.scope != "shared" or tile.dtype.bytes != 1:
+        return False
+    atom, warps = atom_of(gemm, context), (plan.warps_m, plan.warps_n)[side]
+    is_whole = gemm.mnk[side] % (CHUNK * warps) == 0 and gemm.mnk[2] % atom.k == 0
+    is_aligned = context.multiple(region.start[-1]) % CHUNK == 0 and context.row_run(tile) == CHUNK
+    return tile.dtype in atom.inputs and gemm.sparsity == 1 and is_whole and is_aligned
 
 
 def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[Stmt]:
@@ -84,11 +113,8 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
             after.append(copy(tile.whole(), region, gemm.loc))
         return tile.whole()
 
-    a, b, c = (
-        atom.operand_a(m, k // gemm.sparsity, *warps),
-        atom.operand_b(n, k, *warps),
-        atom.accumulator(m, n, *warps),
-    )
+    a, b = atom.operand_a(m, k // gemm.sparsity, *warps), atom.operand_b(n, k, *warps)
+    c = atom.accumulator(m, n, *warps, gemm.plan.paired)
     if gemm.plan.emitter == "tcgen05":
         c, stored = fragment_layouts(gemm, threads)
         a = stored or a

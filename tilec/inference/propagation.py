@@ -1,40 +1,49 @@
-"""Spreads the given layouts through loops and reductions. What they do not reach gets a coalesced default."""
+"""Spreads known layouts through loops and reductions. What they do not reach starts from a coalesced default."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilec.analysis.moves import move_of
+from tilec.errors import Loc
 from tilec.inference.transfer import fragment_layout_from, loop_layout_from
 from tilec.inference.uses import Use, fragment_uses, registers_used
 from tilec.ir.buffer import Buffer
-from tilec.ir.context import Context
+from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load
-from tilec.ir.stmt import Block, Parallel, Reduce, accesses, replace_statements, touched
+from tilec.ir.stmt import Block, Parallel, Reduce, Scan, Stmt, accesses, touched
 from tilec.layout.fragment import FragmentLayout, coalesced
 
 
 @dataclass(eq=False)
-class _Loop:
+class Node:
+    """A parallel loop, a reduction or a scan, where it stands."""
+
+    stmt: Parallel | Reduce | Scan
+    parents: tuple[Stmt, ...]
+    threads: Threads
+
+    @functools.cached_property
+    def fragments(self) -> list[Buffer]:
+        return [buffer for buffer in touched([self.stmt]) if buffer.scope == "fragment"]
+
+
+@dataclass(eq=False)
+class Loop(Node):
+    """Remembers its answers, since a search asks the same questions many times."""
+
     stmt: Parallel
-    threads: int
-    uses: list[Use]  # writes first, then larger fragments first
-    tried: set[Use] = field(default_factory=set)
 
-    @functools.cached_property
-    def size(self) -> int:
-        return math.prod(self.stmt.shape)
-
-    @functools.cached_property
-    def fragments(self) -> set[Buffer]:
-        return {use.buffer for use in self.uses}
-
-    @functools.cached_property
-    def broadcast(self) -> set[Buffer]:
-        """The fragments that have fewer elements than the loop has iterations."""
-        return {use.buffer for use in self.uses if use.buffer.size < self.size}
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.stmt.shape)
+        self.uses = sorted(fragment_uses(self.stmt, self.parents), key=lambda use: (not use.is_write, -use.buffer.size))
+        self.broadcast = {use.buffer for use in self.uses if use.buffer.size < self.size}
+        self.layout_from = functools.cache(lambda use, held: loop_layout_from(use, self.stmt, held))
+        self.held_in = functools.cache(lambda use, layout: fragment_layout_from(use, self.stmt, layout))
+        self.registers_used = functools.cache(lambda use, layout, held: registers_used(use, self.stmt, layout, held))
 
     @functools.cached_property
     def urgency(self) -> tuple[int, bool, bool]:
@@ -42,85 +51,153 @@ class _Loop:
         scopes = {buffer.scope for buffer in touched([self.stmt])}
         return self.size, "global" in scopes, "shared" in scopes
 
+    @functools.cached_property
+    def given(self) -> FragmentLayout | None:
+        given = self.stmt.layout and self.stmt.layout.over(self.threads.size)
+        return given if given is not None and given.covers_shape else None
 
-def propagate_layouts(body: Block, context: Context) -> Block:
-    reductions = [(stmt, threads.size) for stmt, _, threads in context.walk(body) if isinstance(stmt, Reduce)]
-    derived = {reduce.dst.buffer for reduce, _ in reductions}
-    waiting = [
-        _Loop(stmt, threads.size, sorted(fragment_uses(stmt, parents), key=lambda u: (not u.is_write, -u.buffer.size)))
+    @functools.cached_property
+    def memory(self) -> list[Load]:
+        elements = (access for access in accesses(self.stmt.body) if access.buffer.scope in ("global", "shared"))
+        return [Load(access.buffer, access.indices) for access in elements if access.indices]
+
+    @functools.cached_property
+    def order(self) -> list[int]:
+        """Its dimensions, from the one along which its global accesses are contiguous, or else its shared ones."""
+
+        def votes(dim: int) -> int:
+            along = (element for element in self.memory if self.stmt.vars[dim] in element.args[-1].variables)
+            return sum(1000 if x.buffer.scope == "global" else 1 for x in along) if self.stmt.shape[dim] > 1 else 0
+
+        return sorted(range(len(self.stmt.vars)), key=lambda dim: (-votes(dim), -dim))
+
+    def widest_vector(self, dim: int, context: Context) -> int:
+        var, extent = self.stmt.vars[dim], self.stmt.shape[dim]
+        vector = max((context.run_length(element, var, extent) for element in self.memory), default=1)
+        return math.gcd(vector, self.stmt.max_vector or vector)
+
+    def default_layout(self, context: Context) -> FragmentLayout:
+        """Neighbouring threads take neighbouring vectors."""
+        if not self.order:
+            return coalesced((), self.threads.size)
+        vector = self.widest_vector(self.order[0], context)
+        if self.uses or move_of(self.stmt.body) is None:
+            while vector > 1 and self.size < vector * self.threads.size:  # arithmetic is better spread over all threads
+                vector //= 2
+        return coalesced(self.stmt.shape, self.threads.size, vector, self.order)
+
+    def for_wide_accesses(self, layout: FragmentLayout, context: Context) -> FragmentLayout:
+        """The same iterations in each thread, those that are neighbours in memory first."""
+        if not self.memory or not layout.register_digits:
+            return layout
+        first = layout.register_digits[0]
+        reordered = layout.along(self.order[0])
+        if reordered == layout or reordered.register_digits[0].step != 1:
+            return layout
+        if first.step == 1 and first.dim == self.order[0]:
+            return layout
+        return reordered if self.widest_vector(self.order[0], context) > 1 else layout
+
+
+def nodes_of(body: Block, context: Context) -> list[Node]:
+    return [
+        Loop(stmt, parents, threads) if isinstance(stmt, Parallel) else Node(stmt, parents, threads)
         for stmt, parents, threads in context.walk(body)
-        if isinstance(stmt, Parallel)
+        if isinstance(stmt, Parallel | Reduce | Scan)
     ]
-    waiting.sort(key=lambda loop: -loop.size)
-    # A loop without fragments neither follows another's layout nor leads to one.
-    layouts = {
-        loop.stmt: _given_layout(loop) or default_layout(loop.stmt, loop.threads, context)
-        for loop in waiting
-        if not loop.uses
-    }
-    waiting = [loop for loop in waiting if loop.uses]
+
+
+@dataclass
+class Assignment:
+    """A layout for every loop and fragment. `context` is a copy that holds those of the fragments."""
+
+    context: Context
+    loops: dict[Loop, FragmentLayout] = field(default_factory=dict)
+    seeds: list[Loop] = field(default_factory=list)  # the loops that nothing determined
+    origins: dict[Buffer, tuple[Loc, str]] = field(default_factory=dict)
+
+    def held(self, fragment: Buffer, node: Node) -> FragmentLayout | None:
+        return self.context.fragment_layout(fragment, node.threads.size)
+
+    def give(self, fragment: Buffer, layout: FragmentLayout, loc: Loc, reason: str) -> None:
+        self.context.fragments[fragment] = layout
+        self.origins[fragment] = loc, reason
+
+
+def propagate(nodes: Iterable[Node], pins: Mapping[Loop, FragmentLayout], context: Context) -> Assignment:
+    """Starts from the layouts that `context` holds, and from those that the program or `pins` give to loops."""
+    nodes = list(nodes)
+    result = Assignment(replace(context, fragments=dict(context.fragments)))
+    settled = result.context.fragments
+    reductions = [(node.stmt, node) for node in nodes if isinstance(node.stmt, Reduce)]
+    derived = {reduce.dst.buffer for reduce, _ in reductions}
+    waiting = sorted((node for node in nodes if isinstance(node, Loop)), key=lambda loop: -loop.size)
+    fruitless: set[Use] = set()
 
     def derive_reductions() -> None:
-        for reduce, threads in reductions:
-            if reduce.dst.buffer in context.fragments:
-                continue
-            if (source := context.fragment_layout(reduce.src.buffer, threads)) is not None:
-                context.fragments[reduce.dst.buffer] = source.without(reduce.dim)
+        for reduce, node in reductions:
+            if reduce.dst.buffer not in settled and (source := result.held(reduce.src.buffer, node)) is not None:
                 reason = f"this reduction leaves each result with the threads that hold `{reduce.src.buffer.name}`"
-                context.note_layout(reduce.dst.buffer, reduce.loc, reason)
+                result.give(reduce.dst.buffer, source.without(reduce.dim), reduce.loc, reason)
 
     while waiting:
         derive_reductions()
-        loop, layout, origin = _next_determined(waiting, context) or _next_default(waiting, context)
+        choice = _next_given(waiting, pins) or _next_determined(waiting, fruitless, result)
+        loop, layout, origin = choice or _next_default(waiting, result)
         waiting.remove(loop)
-        layouts[loop.stmt] = layout
+        result.loops[loop] = layout
         for use in loop.uses:
-            is_open = use.buffer not in context.fragments and use.buffer not in derived
-            if is_open and (held := fragment_layout_from(use, loop.stmt, layout)):
-                context.fragments[use.buffer] = held
-                context.note_layout(use.buffer, loop.stmt.loc, f"this line uses it {origin}")
-    for stmt, _, threads in context.walk(body):
-        for fragment in touched([stmt]) if isinstance(stmt, Parallel | Reduce) else ():
-            if fragment.scope == "fragment" and fragment not in context.fragments and fragment not in derived:
-                context.fragments[fragment] = coalesced(fragment.extents, threads.size)
-                context.note_layout(fragment, stmt.loc, "no use asks for a layout, so it is spread evenly")
+            if use.buffer not in settled and use.buffer not in derived and (held := loop.held_in(use, layout)):
+                result.give(use.buffer, held, loop.stmt.loc, f"this line uses it {origin}")
+    for node in nodes:
+        for fragment in node.fragments:
+            if fragment not in settled and fragment not in derived:
+                reason = "no use asks for a layout, so it is spread evenly"
+                result.give(fragment, coalesced(fragment.extents, node.threads.size), node.stmt.loc, reason)
     derive_reductions()
-    return replace_statements(body, {stmt: [replace(stmt, layout=layout)] for stmt, layout in layouts.items()})
+    return result
 
 
-def _given_layout(loop: _Loop) -> FragmentLayout | None:
-    given = loop.stmt.layout and loop.stmt.layout.over(loop.threads)
-    return given if given is not None and given.covers_shape else None
+_Choice = tuple[Loop, FragmentLayout, str]
 
 
-def _next_determined(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout, str] | None:
+def _next_given(waiting: list[Loop], pins: Mapping[Loop, FragmentLayout]) -> _Choice | None:
     for loop in waiting:
-        if loop.stmt.layout and (given := _given_layout(loop)):
-            return loop, given, "in the layout that the loop was given"
+        if loop.given:
+            return loop, loop.given, "in the layout that the loop was given"
+    for loop in pins:
+        if loop in waiting:
+            return loop, pins[loop], "in the layout that costs least over all the lines that depend on it"
+    return None
+
+
+def _next_determined(waiting: list[Loop], fruitless: set[Use], known: Assignment) -> _Choice | None:
     # A larger loop that broadcasts a fragment decides its layout; a smaller one would leave out the replicas.
-    settled = context.fragments.keys()
+    settled = known.context.fragments.keys()
     least = next((loop.size for loop in waiting if loop.broadcast and not loop.broadcast <= settled), 0)
     for loop in waiting:
         if settled.isdisjoint(loop.fragments):
             continue
-        fixes_a_large_one = any(use.buffer.size >= least and use.buffer not in context.fragments for use in loop.uses)
+        fixes_a_large_one = any(use.buffer.size >= least and use.buffer not in settled for use in loop.uses)
         if loop.size < least and not fixes_a_large_one:
             continue
-        if found := _layout_from_fragments(loop, context):
-            return loop, found[0], f"beside `{found[1].name}`, whose layout it follows"
+        if found := _layout_from_fragments(loop, fruitless, known):
+            layout = loop.for_wide_accesses(found[0], known.context)
+            return loop, layout, f"beside `{found[1].name}`, whose layout it follows"
     return None
 
 
-def _layout_from_fragments(loop: _Loop, context: Context) -> tuple[FragmentLayout, Buffer] | None:
-    known = {use: held for use in loop.uses if (held := context.fragment_layout(use.buffer, loop.threads))}
+def _layout_from_fragments(loop: Loop, fruitless: set[Use], known: Assignment) -> tuple[FragmentLayout, Buffer] | None:
+    """Where its fragments disagree, the loop follows those with the most bytes, so that the narrow ones travel."""
+    held = {use: layout for use in loop.uses if (layout := known.held(use.buffer, loop))}
     best: tuple[int, FragmentLayout, Buffer] | None = None
-    for use, held in known.items():
-        if use in loop.tried or (held.replicas == held.threads and not use.is_write):
+    for use, own in held.items():
+        if use in fruitless or (own.replicas == own.threads and not use.is_write):
             continue
-        loop.tried.add(use)
-        if (layout := loop_layout_from(use, loop.stmt, held)) is not None:
-            clashes: set[Buffer] = {u.buffer for u in known if registers_used(u, loop.stmt, layout, known[u]) is None}
-            cost = sum(fragment.size for fragment in clashes)
+        fruitless.add(use)
+        if (layout := loop.layout_from(use, own)) is not None:
+            clashes = {other.buffer for other in held if loop.registers_used(other, layout, held[other]) is None}
+            cost = sum(fragment.size * fragment.dtype.bytes for fragment in clashes)
             if not clashes:
                 return layout, use.buffer
             if use.buffer not in clashes and (best is None or cost < best[0]):
@@ -128,32 +205,8 @@ def _layout_from_fragments(loop: _Loop, context: Context) -> tuple[FragmentLayou
     return best[1:] if best else None
 
 
-def _next_default(waiting: list[_Loop], context: Context) -> tuple[_Loop, FragmentLayout, str]:
+def _next_default(waiting: list[Loop], known: Assignment) -> _Choice:
     loop = max(waiting, key=lambda loop: loop.urgency)
+    known.seeds.append(loop)
     origin = "with neighbouring threads on neighbouring elements, as nothing else asks for a layout"
-    return loop, default_layout(loop.stmt, loop.threads, context), origin
-
-
-def default_layout(loop: Parallel, threads: int, context: Context) -> FragmentLayout:
-    """Neighbouring threads take neighbouring vectors of the first global access, or else of a shared one."""
-    memory = [
-        Load(a.buffer, a.indices) for a in accesses(loop.body) if a.indices and a.buffer.scope in ("global", "shared")
-    ]
-    votes = [
-        sum(
-            (1000 if element.buffer.scope == "global" else 1) for element in memory if var in element.args[-1].variables
-        )
-        * (extent > 1)
-        for var, extent in zip(loop.vars, loop.shape, strict=True)
-    ]
-    order = sorted(range(len(loop.vars)), key=lambda dim: (-votes[dim], -dim))
-    if not order:
-        return coalesced((), threads)
-    var, extent = loop.vars[order[0]], loop.shape[order[0]]
-    vector = max((context.run_length(element, var, extent) for element in memory), default=1)
-    if loop.max_vector:
-        vector = math.gcd(vector, loop.max_vector)
-    if move_of(loop.body) is None or any(buffer.scope == "fragment" for buffer in touched([loop])):
-        while vector > 1 and math.prod(loop.shape) < vector * threads:  # arithmetic is better spread over all threads
-            vector //= 2
-    return coalesced(loop.shape, threads, vector, order)
+    return loop, loop.default_layout(known.context), origin

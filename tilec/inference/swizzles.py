@@ -5,57 +5,46 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
+from typing import NamedTuple
 
 from tilec.errors import Loc
 from tilec.hardware.targets import WARP
-from tilec.ir.buffer import Buffer
+from tilec.inference.costs import is_pipelined, trips
+from tilec.inference.patterns import Pattern, named_values, touches
+from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
-from tilec.ir.evaluate import evaluate_indices, is_enumerable
 from tilec.ir.explicit import MoveAtoms, SetDescriptor, TmaCopy
-from tilec.ir.expr import Load, Var
 from tilec.ir.scheduled import Instruction
-from tilec.ir.stmt import LOOPS, Block, Gemm, Parallel, Stmt, accesses, touched, walk
-from tilec.layout.banks import wavefronts
-from tilec.layout.fragment import Table, flat_index
-from tilec.layout.shared import CHUNK, SharedLayout
+from tilec.ir.stmt import Block, Gemm, Parallel, Stmt, accesses, touched, walk, walk_paths
+from tilec.layout.shared import CHUNK, LINE, SharedLayout, strided_swizzles
 from tilec.math import cdiv
 from tilec.selection.copies import tensor_copy
 from tilec.selection.panels import shared_operands
 from tilec.selection.tma_copies import plan_tma_copy
 
 SAMPLES = 4  # of a loop's registers
-LOOP_WEIGHT = 8  # iterations assumed of each enclosing loop
 
 
-@dataclass(frozen=True)
-class _Pattern:
-    """What one warp touches in one instruction."""
-
-    indices: Table  # [lane, dimension]
-    nbytes: int
+class _Use(NamedTuple):
+    pattern: Pattern
     weight: float
-    stmt: Stmt
+    stmt: Stmt  # a parallel loop, or a statement outside any
 
     def wavefronts(self, layout: SharedLayout) -> tuple[int, int]:
-        inside = flat_index(self.indices, layout.shape) >= 0
-        offsets = layout.offset(tuple(np.where(inside[:, None], self.indices, 0).T))
-        return wavefronts(np.where(inside, offsets * layout.itemsize, -1), self.nbytes)
+        return self.pattern.wavefronts(layout)
 
 
 def choose_swizzles(body: Block, context: Context) -> Block:
-    patterns: defaultdict[Buffer, list[_Pattern]] = defaultdict(list)
+    patterns: defaultdict[Buffer, list[_Use]] = defaultdict(list)
     copies: defaultdict[Buffer, list[Parallel]] = defaultdict(list)
     issued: defaultdict[Buffer, list[TmaCopy]] = defaultdict(list)
     pinned: dict[Buffer, Stmt] = {}  # tiles whose address escapes: code that we cannot see expects them row-major
+    viewed = {access.buffer.root for access in accesses(body) if access.buffer.base is not None}
+    for tile, use in _uses(body, context):
+        patterns[tile].append(use)
     for stmt, parents, _ in context.walk(body):
         if any(isinstance(parent, Parallel) for parent in parents):
             continue
-        weight = LOOP_WEIGHT ** sum(isinstance(parent, LOOPS) for parent in parents)
-        for tile, pattern in _patterns(stmt, weight, context):
-            patterns[tile].append(pattern)
         for inner in walk([stmt]) if isinstance(stmt, Parallel) else [stmt]:
             if not isinstance(inner, Gemm | Instruction):
                 pinned |= {access.buffer.root: inner for access in inner.accesses() if access.indices is None}
@@ -67,7 +56,7 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             for tile in touched([stmt]):
                 copies[tile].append(stmt)
 
-    def by_threads(tile: Buffer, layout: SharedLayout) -> list[_Pattern]:
+    def by_threads(tile: Buffer, layout: SharedLayout) -> list[_Use]:
         """TMA meets no bank conflicts."""
         by_engine = [loop for loop in copies[tile] if not isinstance(tensor_copy(loop, layout, context), str)]
         return [pattern for pattern in patterns[tile] if pattern.stmt not in by_engine]
@@ -83,9 +72,21 @@ def choose_swizzles(body: Block, context: Context) -> Block:
             not layout.is_row_major,
         )
 
+    def without_tma(tile: Buffer, chosen: SharedLayout) -> SharedLayout:
+        """A swizzle of the compiler's own, if it saves a third of the wavefronts with threads doing the copies too."""
+        uses = by_threads(tile, chosen)
+        taken, ideal = (sum(use.weight * use.wavefronts(chosen)[side] for use in uses) for side in (0, 1))
+        if taken <= 1.5 * ideal or issued[tile] or tile in context.panels or tile in pinned or tile in viewed:
+            return chosen
+        options = [] if is_pipelined(tile, context) else strided_swizzles(tile.extents, tile.dtype.bytes)
+        totals = {x: sum(use.weight * use.wavefronts(x)[0] for use in patterns[tile]) for x in options}
+        return min((x for x in options if 1.5 * totals[x] <= taken), key=totals.__getitem__, default=chosen)
+
     def origin(tile: Buffer, options: list[SharedLayout]) -> tuple[Loc, str]:
         """The line that decided among `options`: by a constraint, or by the first part of `cost` that differs."""
         chosen = context.tiles[tile]
+        if chosen.formula is not None:
+            return tile.loc, "the hardware's swizzles would leave bank conflicts"
         if tile in context.panels:
             gemms = [s for s in walk((*body, *context.kernel.body)) if isinstance(s, Gemm) and tile in touched([s])]
             reader = min(gemms, key=lambda gemm: not gemm.is_asynchronous, default=tile)
@@ -115,14 +116,15 @@ def choose_swizzles(body: Block, context: Context) -> Block:
                 options = [layout for layout in options if layout.panel in context.panels[tile]]
             elif tile in pinned:
                 options = [SharedLayout(tile.extents, tile.dtype.bytes)]
-            context.tiles[tile] = min(options, key=lambda layout: cost(tile, layout)) if options[1:] else options[0]
+            best = min(options, key=lambda layout: cost(tile, layout)) if options[1:] else options[0]
+            context.tiles[tile] = without_tma(tile, best)
             if context.journal:
                 context.note_layout(tile, *origin(tile, options))
         _report(tile, by_threads(tile, context.tiles[tile]), context)
     return body
 
 
-def _report(tile: Buffer, patterns: list[_Pattern], context: Context) -> None:
+def _report(tile: Buffer, patterns: list[_Use], context: Context) -> None:
     layout = context.tiles[tile]
     _, loc = context.kernel.layouts.get(tile, (None, tile.loc))
     context.remarks.applied("swizzle", loc, f"`{tile.name}`: {layout}")
@@ -137,38 +139,26 @@ def _report(tile: Buffer, patterns: list[_Pattern], context: Context) -> None:
             )
 
 
-def _patterns(stmt: Stmt, weight: int, context: Context) -> Iterator[tuple[Buffer, _Pattern]]:
-    if isinstance(stmt, Gemm | MoveAtoms):
-        if isinstance(stmt, MoveAtoms):
-            regions = [stmt.matrix] if stmt.matrix.buffer.scope == "shared" and stmt.matrix.buffer.base is None else []
-        else:
-            regions = [region for region, _ in shared_operands(stmt) if not stmt.is_asynchronous]
-        for region in regions:
-            rows = np.zeros((8, len(region.extents)), np.int64)  # one matrix of an ldmatrix
-            rows[:, -2] = np.arange(8)
-            yield region.buffer, _Pattern(rows, CHUNK, weight * math.prod(region.extents) / 8, stmt)
-        return
-    layout = stmt.layout if isinstance(stmt, Parallel) else None
-    for access in accesses([stmt]) if layout else stmt.accesses():
-        tile, indices = access.buffer, access.indices
-        if tile.scope != "shared" or tile.base is not None or not indices:
+def _uses(body: Block, context: Context) -> Iterator[tuple[Buffer, _Use]]:
+    for stmt, parents in walk_paths(body):
+        for region in read_as_matrices(stmt):
+            weight = trips(parents) * math.prod(region.extents) * region.buffer.dtype.bytes / LINE
+            yield region.buffer, _Use(Pattern.of_matrix(len(region.extents)), weight, stmt)
+    for touch in touches(body, (), named_values(body), context, ("shared",)):
+        tile, layout = touch.element.buffer, touch.loop.layout if touch.loop else None
+        if tile.base is not None or not touch.is_exact:
             continue
-        variables: set[Var] = set().union(*(index.variables for index in indices))
-        if not all(is_enumerable(index, variables) for index in indices):
-            continue
-        lanes = np.arange(min(WARP, layout.threads if layout else WARP))
-        values = {**dict.fromkeys(variables, np.int64(0)), context.kernel.thread: lanes}
-        run, registers = 1, 1
-        if isinstance(stmt, Parallel) and layout and layout.register_digits:
-            extent, dim, step = layout.register_digits[0]
-            run = (
-                math.gcd(extent, context.run_length(Load(tile, indices), stmt.vars[dim], stmt.shape[dim]))
-                if step == 1
-                else 1
-            )
-            registers = layout.registers // run
-        for register in range(min(SAMPLES, registers)):
-            if isinstance(stmt, Parallel) and layout:
-                values.update(zip(stmt.vars, layout.elements[lanes, register * run].T, strict=True))
-            table = evaluate_indices(indices, values, lanes.shape)
-            yield tile, _Pattern(table, run * tile.dtype.bytes, weight * registers / min(SAMPLES, registers), stmt)
+        run = touch.run(layout)
+        count = layout.registers // run if layout else 1
+        samples = min(SAMPLES, count)
+        weight = trips(touch.parents) * count / samples * context.threads_of(touch.parents).size / WARP
+        for number in range(samples):
+            yield tile, _Use(touch.pattern(layout, number * run), weight, touch.loop or touch.stmt)
+
+
+def read_as_matrices(stmt: Stmt) -> list[Region]:
+    """The parts of shared tiles that a statement moves with ldmatrix or stmatrix."""
+    if isinstance(stmt, MoveAtoms):
+        return [stmt.matrix] if stmt.matrix.buffer.scope == "shared" and stmt.matrix.buffer.base is None else []
+    is_by_warps = isinstance(stmt, Gemm) and not stmt.is_asynchronous
+    return [region for region, _ in shared_operands(stmt)] if isinstance(stmt, Gemm) and is_by_warps else []

@@ -11,10 +11,12 @@ import numpy as np
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.evaluate import evaluate, evaluate_indices, is_enumerable
 from tilec.ir.expr import TRUE, ZERO, Expr, Var, all_of, as_expr, as_int, conjuncts, lt, negate, select
-from tilec.ir.stmt import Block, For, If, Jump, Parallel, Stmt, walk
+from tilec.ir.stmt import Block, For, Gemm, If, Jump, Parallel, Stmt, walk
 from tilec.layout.fragment import FragmentLayout, Table, digit_values, fit_digits, flat_index
 
 LARGEST_TABLE = 1 << 22
+MOST_UNROLLED_ITERATIONS = 256  # of a loop whose variable picks a register
+MOST_UNROLLED_GEMMS = 8  # the same, if it holds a GEMM or asks not to be unrolled
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +28,21 @@ class Use:
     counters: dict[Var, int] | None
     condition: Expr  # what is known to hold whenever the access happens
     stmt: Stmt
+    parents: tuple[Stmt, ...]  # of `stmt`, inside the parallel loop
     is_certain: bool  # it happens whenever `condition` holds
 
 
 def static_counters(parents: Iterable[Stmt]) -> dict[Var, int]:
     return {p.var: max(int(p.extent.hi), 1) for p in parents if isinstance(p, For) and p.extent.hi <= 1024}
+
+
+def is_unrolled(loop: For) -> bool:
+    """Whether the loop is unrolled if its variable picks a register."""
+    extent = as_int(loop.extent)
+    if extent is None or loop.kind != "serial":
+        return extent is not None
+    stays_rolled = loop.unroll_factor == 1 or any(isinstance(stmt, Gemm) for stmt in walk(loop.body))
+    return extent <= (MOST_UNROLLED_GEMMS if stays_rolled else MOST_UNROLLED_ITERATIONS)
 
 
 def guarded_accesses(
@@ -60,7 +72,7 @@ def fragment_uses(loop: Parallel, parents: Sequence[Stmt]) -> list[Use]:
         may_be_skipped = has_jumps or any(isinstance(p, For) and p.extent.lo < p.extent.hi for p in inner)
         is_certain = not may_be_skipped and all(is_enumerable(test, variables) for test in conditions)
         counters = used if is_static and fits else None
-        uses.append(Use(access.buffer, indices, access.mode != "read", counters, condition, stmt, is_certain))
+        uses.append(Use(access.buffer, indices, access.mode != "read", counters, condition, stmt, inner, is_certain))
     return uses
 
 

@@ -18,17 +18,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilec.dtypes import int32, uint32
+from tilec.dtypes import float32, int32, uint32
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Load, Var, as_expr, const
+from tilec.ir.expr import Expr, Load, Var, as_expr, const, op, reinterpret
 from tilec.ir.stmt import Block, Collective, For, Reduce, Stmt, parallel, replace_statements, store
 from tilec.layout.fragment import Digit, FragmentLayout
-from tilec.passes.reductions import combine
+from tilec.passes.reductions import combine, combiner
 
 
-def _shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> list[tuple[int, int]]:
+def shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> list[tuple[int, int]]:
     """For each thread digit, its stride, and how many of its values a butterfly of shuffles joins along `dim`."""
     result, stride = [], 1
     for digit in layout.thread_digits:
@@ -40,12 +40,42 @@ def _shuffled_extents(layout: FragmentLayout, dim: int, threads: Threads) -> lis
 
 def lane_masks(layout: FragmentLayout, dim: int, threads: Threads) -> list[int]:
     """The lane bits along `dim`, one for each step of the butterfly."""
-    extents = _shuffled_extents(layout, dim, threads)
+    extents = shuffled_extents(layout, dim, threads)
     return [stride << bit for stride, lanes in extents for bit in range(lanes.bit_length() - 1)]
+
+
+def lane_groups(layout: FragmentLayout, dim: int, threads: Threads) -> int:
+    """How many partial results of each line the shuffles leave."""
+    along = math.prod(digit.extent for digit in layout.thread_digits if digit.step and digit.dim == dim)
+    return along >> len(lane_masks(layout, dim, threads))
+
+
+def joins_at_once(reduce: Reduce, masks: list[int]) -> bool:
+    """Whether one redux.sync does for the butterfly. Over parts of a warp it would run once for each."""
+    dtype = reduce.dst.buffer.dtype
+    is_extreme = dtype is float32 and combiner(reduce.kind) in ("max", "min") and not reduce.nan_propagate
+    return sum(masks) == WARP - 1 and (dtype in (int32, uint32) or is_extreme)
+
+
+def _redux(place: Load, reduce: Reduce) -> list[Stmt]:
+    """A float is compared as an integer of the same order. A thread's own extreme is never NaN."""
+
+    def ordered(bits: Expr) -> Expr:
+        """Negative floats count downwards, so their magnitudes are flipped. This is its own inverse."""
+        has_sign = place.dtype.is_float and reduce.kind != "absmax"
+        return bits ^ op("and", op("shr", bits, 31), int32.highest) if has_sign else bits
+
+    name = combiner(reduce.kind)
+    joined = Var("joined", uint32 if place.dtype is uint32 or name in ("and", "or", "xor") else int32)
+    operands = const(-1, uint32), ordered(reinterpret(place, joined.dtype))
+    result = store(place, reinterpret(ordered(joined), place.dtype), reduce.loc)
+    return [Collective(f"redux_{name}", operands, joined, loc=reduce.loc), result]
 
 
 def butterfly(place: Load, masks: list[int], reduce: Reduce) -> list[Stmt]:
     """Combines one register across lanes, as `reduce` combines, and leaves the result in each."""
+    if joins_at_once(reduce, masks):
+        return _redux(place, reduce)
     steps: list[Stmt] = []
     for mask in masks:
         other = Var("other", place.dtype)
@@ -66,7 +96,7 @@ def _split(reduce: Reduce, threads: Threads, context: Context) -> list[Stmt]:
     joined = source.without(reduce.dim)
     thread: list[Digit] = []
     groups = 1
-    for digit, (_, lanes) in zip(source.thread_digits, _shuffled_extents(source, reduce.dim, threads), strict=True):
+    for digit, (_, lanes) in zip(source.thread_digits, shuffled_extents(source, reduce.dim, threads), strict=True):
         if digit.step and digit.dim == reduce.dim:
             thread += [Digit(lanes), Digit(digit.extent // lanes, 0, groups)]
             groups *= digit.extent // lanes

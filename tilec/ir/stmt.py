@@ -295,6 +295,7 @@ class GemmPlan:
     emitter: Literal["mma", "wgmma", "tcgen05"]
     warps_m: int = 1
     warps_n: int = 1
+    paired: tuple[bool, bool] = (False, False)  # along M and N; see `Atom.accumulator`
 
 
 @dataclass(frozen=True, eq=False)
@@ -385,7 +386,10 @@ class Reduce(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Stmt):
-    """An inclusive scan along dimension `dim` of `src`. `dst` has the same extents, give or take extents of 1."""
+    """An inclusive scan along dimension `dim` of `src`. `dst` has the same extents, give or take extents of 1.
+
+    After `split_warp_scans`, it starts afresh wherever a line passes from one warp to another.
+    """
 
     kind: Literal["sum", "max"]
     src: Region
@@ -423,6 +427,7 @@ class Collective(Stmt):
     shfl_idx, shfl_xor, shfl_up, shfl_down: (mask, value, lane or delta, width)
     any, all, ballot: (mask, condition)      match_any, match_all: (mask, value)
     sync_warp: (mask,)      activemask: ()      block_count, block_and, block_or: (condition,)
+    redux_add, _max, _min, _and, _or and _xor: (mask, value), on 32-bit integers; only the compiler makes these
     The results of any, all and the block's functions are int32.
     """
 

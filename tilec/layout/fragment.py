@@ -201,6 +201,14 @@ class FragmentLayout:
         shape, origin = (sides[:dim] + sides[dim + 1 :] for sides in (self.shape, self.origin))
         return FragmentLayout.of(shape, map(moved, self.thread_digits), registers, origin)
 
+    def along(self, dim: int) -> FragmentLayout:
+        """The same elements in each thread, with those that are neighbours along `dim` in its first registers."""
+        rest, run = list(self.register_digits), 1
+        while digit := next((digit for digit in rest if digit.dim == dim and digit.step == run), None):
+            rest.remove(digit)
+            run *= digit.extent
+        return FragmentLayout.of(self.shape, self.thread_digits, [Digit(run, dim, 1), *rest], self.origin)
+
     def transposed(self) -> FragmentLayout:
         thread, register = (
             [digit._replace(dim=1 - digit.dim) for digit in digits]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class SharedLayout:
     stages: int | None = None  # a ring of so many tiles, whose number is one more leading index
     aligned_to: int = field(default=LINE, compare=False)  # bytes, at least
     chunk: int = CHUNK  # bytes
+    title: str = field(default="the user's function", compare=False)  # of a formula
 
     @staticmethod
     def candidates(shape: tuple[int, ...], itemsize: int) -> list[SharedLayout]:
@@ -135,4 +136,34 @@ class SharedLayout:
     def __str__(self) -> str:
         if self.chunk != CHUNK:
             return f"{self.panel}-byte swizzle of {self.chunk}-byte chunks"
-        return SWIZZLE_NAMES[self.panel] if self.panel else "row-major" if self.is_row_major else "the user's function"
+        return SWIZZLE_NAMES[self.panel] if self.panel else "row-major" if self.is_row_major else self.title
+
+
+@lru_cache(maxsize=64)
+def strided_swizzles(shape: tuple[int, ...], itemsize: int) -> list[SharedLayout]:
+    """Row-major, but each chunk's place in its line is XORed with the number of its span of 1 to 16 rows.
+
+    They suit lanes that are several rows apart, as in a transpose, where the hardware's swizzles repeat too soon.
+    Neither TMA nor a matrix descriptor can address them.
+
+    >>> [int(layout.offset((8, 0))) - 8 * 64 for layout in strided_swizzles((64, 64), itemsize=2)]
+    [0, 32, 16, 8, 0]
+    """
+
+    def offset(span: int, indices: Sequence[Any]) -> Any:
+        place = SharedLayout(shape, itemsize).offset(indices)
+        per_chunk, chunks = CHUNK // itemsize, LINE // CHUNK
+        chunk = (place // per_chunk % chunks) ^ (place // span % chunks)
+        return place // (per_chunk * chunks) * (per_chunk * chunks) + chunk * per_chunk + place % per_chunk
+
+    size = math.prod(shape)
+    row = shape[-1] if len(shape) > 1 and shape[-1] * itemsize <= 4 * LINE else LINE // itemsize
+    layouts = []
+    for span in (row << shift for shift in range(5)):
+        if span < size and span * itemsize % LINE == 0 and size * itemsize % LINE == 0:
+            values, title = (
+                offset(span, tuple(np.indices(shape))),
+                f"swizzle that changes every {span * itemsize} bytes",
+            )
+            layouts.append(SharedLayout(shape, itemsize, formula=partial(offset, span), values=values, title=title))
+    return layouts

@@ -25,8 +25,13 @@ def working_type(dtype: DType) -> DType:
     return dtype.storage if dtype.bits >= 32 else float32 if dtype.is_float else int32
 
 
+def combiner(kind: str) -> str:
+    """The operation that joins two partial results."""
+    return _COMBINERS.get(kind, kind.removeprefix("bit"))
+
+
 def combine(kind: str, a: Expr, b: Expr, nan_propagate: bool = False) -> Expr:
-    name = _COMBINERS.get(kind, kind.removeprefix("bit"))
+    name = combiner(kind)
     if nan_propagate and a.dtype.is_float and name != "add":
         return select(op("or", op("isnan", a), op("isnan", b)), a + b, op(name, a, b))
     return op(name, a, b)

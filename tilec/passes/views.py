@@ -1,6 +1,8 @@
 """Turns accesses through a view of a tile into accesses to the tile itself, whose layout then serves both.
 
-Views that change the type of shared or local memory stay: they are resolved by bytes when addresses are formed.
+A tile is stored in the shape in which its GEMMs see it, and a fragment in the narrowest type in which it is written. A
+view of a fragment in another type joins or splits registers. Views that change the type of shared or local memory stay:
+they are resolved by bytes when addresses are formed.
 
 >>> from tests.passes import show
 >>> show("resolve_views", '''
@@ -15,11 +17,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.dtypes import DType, bool_, unsigned
 from tilec.errors import ProgramError
-from tilec.ir.buffer import Buffer, Region, flatten, unflatten
+from tilec.ir.buffer import Access, Buffer, Region, flatten, unflatten
 from tilec.ir.context import Context
-from tilec.ir.expr import TRUE, Expr, Load, reinterpret
-from tilec.ir.stmt import Block, Gemm, Parallel, Stmt, Store, accesses, copy, redirect, transform
+from tilec.ir.expr import TRUE, Expr, Load, Var, cast, op, reinterpret
+from tilec.ir.stmt import Block, Gemm, Let, Parallel, Stmt, Store, accesses, copy, redirect, transform, walk
 from tilec.ir.tmem import is_left_running
 from tilec.passes.gathers import name_nested_gathers
 
@@ -29,11 +32,48 @@ def resolve_views(body: Block, context: Context) -> Block:
     if not views:
         return body
     body = name_nested_gathers(body, context)
-    body = transform(body, lambda stmt: _with_plain_operands(stmt) if isinstance(stmt, Gemm) else [stmt])
-    resized = dict.fromkeys(v.root for v in views if v.scope == "fragment" and v.dtype.bits != v.root.dtype.bits)
-    for fragment in resized:
-        body = _moved_to_shared(body, fragment, [view for view in views if view.root is fragment], context)
-    return transform(body, lambda stmt: [_on_roots(stmt)])
+    for root in dict.fromkeys(view.root for view in views):
+        body = _stored_as_needed(body, root, context)
+    body = transform(body, lambda stmt: _with_plain_operands(stmt, context) if isinstance(stmt, Gemm) else [stmt])
+    uses = [access for access in accesses(body) if access.buffer.scope == "fragment" and _is_resized(access.buffer)]
+    for fragment in dict.fromkeys(use.buffer.root for use in uses if not _stays_in_registers(use)):
+        resized = dict.fromkeys(a.buffer for a in accesses(body) if a.buffer.base is fragment)
+        body = _moved_to_shared(body, fragment, list(resized), context)
+    return transform(body, _on_roots)
+
+
+def _stored_as_needed(body: Block, root: Buffer, context: Context) -> Block:
+    """Makes one of a buffer's views the buffer, and the buffer a view of that, where this spares a copy."""
+    uses = [(access, stmt) for stmt in walk(body) for access in stmt.accesses() if access.buffer.root is root]
+    whole = [(access.buffer, stmt) for access, stmt in uses if access.indices is None]
+    if root in context.kernel.layouts or root in context.kernel.mbarriers or root.coded:
+        return body
+    if root.scope == "shared" and whole:
+        wanted = whole[0][0]
+        is_alike = all(isinstance(stmt, Gemm) and view.extents[-2:] == wanted.extents[-2:] for view, stmt in whole)
+        is_plain = all(access.buffer.dtype is root.dtype for access, _ in uses)
+        if not (is_alike and is_plain) or wanted.extents[-2:] == root.extents[-2:]:
+            return body
+    elif root.scope == "fragment" and not whole:
+        stored = (access.buffer for access, _ in uses if access.mode != "read")
+        wanted = min(stored, key=lambda view: view.dtype.bytes, default=root)
+        if wanted.dtype.bytes >= root.dtype.bytes:
+            return body
+    else:
+        return body
+    new = replace(wanted, name=root.name, base=None)
+    buffers = dict.fromkeys(access.buffer for access, _ in uses)
+    return redirect(body, {old: new if old is wanted else replace(old, base=new) for old in buffers})
+
+
+def _is_resized(buffer: Buffer) -> bool:
+    return buffer.dtype.bytes != buffer.root.dtype.bytes
+
+
+def _stays_in_registers(use: Access) -> bool:
+    """A store to part of an element would race with those to its other parts, which other threads may make."""
+    is_partial = use.mode != "read" and use.buffer.dtype.bytes < use.buffer.root.dtype.bytes
+    return use.indices is not None and not is_partial and bool_ not in (use.buffer.dtype, use.buffer.root.dtype)
 
 
 def _is_resolved(buffer: Buffer) -> bool:
@@ -41,7 +81,7 @@ def _is_resolved(buffer: Buffer) -> bool:
     return buffer.base is not None and buffer.scope not in ("global", "tmem")
 
 
-def _with_plain_operands(gemm: Gemm) -> list[Stmt]:
+def _with_plain_operands(gemm: Gemm, context: Context) -> list[Stmt]:
     before: list[Stmt] = []
     after: list[Stmt] = []
 
@@ -58,6 +98,9 @@ def _with_plain_operands(gemm: Gemm) -> list[Stmt]:
         if is_left_running(gemm):
             problem = f"a GEMM that does not wait cannot take the view `{view.name}`"
             raise ProgramError(problem, gemm.loc, "Use T.gemm, which copies it.")
+        if view.scope == "shared":
+            reason = f"`{root.name}` has another shape or type than this GEMM reads, so `{view.name}` is copied"
+            context.remarks.declined("view", gemm.loc, reason)
         if is_result:
             after.append(copy(tile, region, gemm.loc))
         return tile
@@ -67,12 +110,10 @@ def _with_plain_operands(gemm: Gemm) -> list[Stmt]:
 
 
 def _moved_to_shared(body: Block, fragment: Buffer, views: list[Buffer], context: Context) -> Block:
-    """An element of such a view would span several threads' registers, so the views see a copy in shared memory."""
+    """The fragment's views see a copy of it in shared memory."""
     mirror = replace(fragment, name=f"{fragment.name}_bytes", scope="shared")
     moved = {view: replace(view, scope="shared", base=mirror) for view in views}
-    context.remarks.declined(
-        "view", views[0].loc, f"a view of `{fragment.name}` changes the element size, so it goes through shared memory"
-    )
+    reason = f"a view writes parts of the elements of `{fragment.name}`, so that goes through shared memory"
 
     def rule(stmt: Stmt) -> Block:
         modes = {access.mode for access in accesses([stmt]) if access.buffer in moved}
@@ -80,6 +121,7 @@ def _moved_to_shared(body: Block, fragment: Buffer, views: list[Buffer], context
             return (stmt,)
         if stmt.blocks and not isinstance(stmt, Parallel):
             return (stmt.map_blocks(lambda block: [new for inner in block for new in rule(inner)]),)
+        context.remarks.declined("view", stmt.loc, reason)
         changed = modes != {"read"} or any(a.buffer is fragment and a.mode != "read" for a in accesses([stmt]))
         back = [copy(mirror.whole(), fragment.whole(), stmt.loc)] if changed else []
         return (copy(fragment.whole(), mirror.whole(), stmt.loc), *redirect([stmt], {**moved, fragment: mirror}), *back)
@@ -87,20 +129,47 @@ def _moved_to_shared(body: Block, fragment: Buffer, views: list[Buffer], context
     return tuple(new for stmt in body for new in rule(stmt))
 
 
-def _root_element(element: Expr) -> Load | None:
-    if not isinstance(element, Load) or not _is_resolved(element.buffer):
-        return None
+def _root_elements(element: Load) -> list[Load] | None:
+    """The elements of the root that hold an element of a view, lowest first."""
     view, root = element.buffer, element.buffer.root
-    if view.dtype is not root.dtype and view.scope != "fragment":
+    if not _is_resolved(view) or (view.dtype is not root.dtype and view.scope != "fragment"):
         return None
-    return root[unflatten(flatten(element.args, view.extents), root.extents)]
+    first = flatten(element.args, view.extents) * view.dtype.bytes // root.dtype.bytes
+    return [root[unflatten(first + n, root.extents)] for n in range(max(view.dtype.bytes // root.dtype.bytes, 1))]
 
 
-def _on_roots(stmt: Stmt) -> Stmt:
-    def rule(expr: Expr) -> Expr:
-        element = _root_element(expr)
-        return expr if element is None else reinterpret(element, expr.dtype)
+def _bits(value: Expr) -> Expr:
+    return reinterpret(value, unsigned(8 * value.dtype.bytes))
 
-    if isinstance(stmt, Store) and (place := _root_element(stmt.place)) is not None:
-        stmt = replace(stmt, place=place, value=reinterpret(stmt.value, place.dtype))
-    return stmt.map_operands(lambda expr: expr.rewrite(rule))
+
+def _part(whole: Expr, number: Expr | int, dtype: DType) -> Expr:
+    """One of the narrower elements that make up `whole`."""
+    bits = _bits(whole)
+    shifted = op("shr", bits, cast(number * (8 * dtype.bytes), bits.dtype))
+    return reinterpret(cast(shifted, unsigned(8 * dtype.bytes)), dtype)
+
+
+def _read(element: Expr) -> Expr:
+    if not isinstance(element, Load) or (parts := _root_elements(element)) is None:
+        return element
+    own, size = element.dtype.bytes, parts[0].dtype.bytes
+    if own == size:
+        return reinterpret(parts[0], element.dtype)
+    if own < size:
+        return _part(parts[0], flatten(element.args, element.buffer.extents) % (size // own), element.dtype)
+    value, *others = (cast(_bits(part), unsigned(8 * own)) for part in parts)
+    for number, other in enumerate(others, 1):
+        value = op("or", value, op("shl", other, 8 * size * number))
+    return reinterpret(value, element.dtype)
+
+
+def _on_roots(stmt: Stmt) -> list[Stmt]:
+    steps = [stmt]
+    if isinstance(stmt, Store) and (places := _root_elements(stmt.place)) is not None:
+        if len(places) == 1:
+            steps = [replace(stmt, place=places[0], value=reinterpret(stmt.value, places[0].dtype))]
+        else:
+            whole = Var("whole", stmt.value.dtype)
+            steps = [Let(whole, stmt.value, loc=stmt.loc)]
+            steps += [replace(stmt, place=place, value=_part(whole, n, place.dtype)) for n, place in enumerate(places)]
+    return [step.map_operands(lambda expr: expr.rewrite(_read)) for step in steps]

@@ -153,6 +153,8 @@ class Variants:
                 variant, remarks = self._best_attempt(facts)
                 # The compiler doubts threads that may meet in an overlap. The launcher has shown that they do not.
                 own = (x for x in variant.compiled.remarks if not (facts.overlaps and x.verdict == "suspect"))
+                if not any(usage.stack_bytes for usage in variant.binary.usage.values()):
+                    own = (x for x in own if x.topic != "stack")  # ptxas has kept the arrays in registers after all
                 self._announce((*own, *remarks, *variant.losses()))
                 self._built[facts] = variant
             return self._built[facts]

@@ -7,7 +7,7 @@ import math
 from tilec.analysis.moves import is_zero_bits, move_of, tile_load
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
-from tilec.ir.buffer import Buffer, Region
+from tilec.ir.buffer import Buffer, Region, flatten
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, Var, as_int, linear, terms_of
 from tilec.ir.map_updates import MapUpdate
@@ -49,7 +49,7 @@ def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context, by_hand:
         return "it does more than copy, or converts the type"
     is_load = move.src.buffer.scope == "global"
     outer, inner = (move.src, move.dst) if is_load else (move.dst, move.src)
-    tensor, tile = _box(outer, loop), _box(inner, loop)
+    tensor, tile = _box(outer, loop), _box(inner, loop, may_merge=True)
     if tensor is None or tile is None or list(tensor[1]) != list(tile[1]):
         return "it gathers or transposes, and TMA moves boxes"
     pairs = tuple(zip(tensor[1].values(), tile[1].values(), strict=True))
@@ -62,26 +62,45 @@ def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context, by_hand:
     if obstacle := _map_obstacle(outer.buffer, by_hand, context) or _tensor_obstacle(tensor[0], is_load, context):
         return obstacle
     box = _instruction_box(tile[0], [dim for _, dim in pairs], layout)
+    if box is not None and len(set(tile[1].values())) < len(pairs):
+        box = _split_sides(box, tensor[0], tile[0], pairs)
     if box is None:
         return f"this part of `{inner.buffer.name}` does not divide into aligned boxes"
     return TensorCopy(tensor[0], tile[0], pairs, box, loop.eviction, loc=loop.loc)
 
 
-def _box(element: Load, loop: Parallel) -> tuple[Region, dict[Var, int]] | None:
-    """The box that the loop runs through, and the dimension of each of its variables, outermost first."""
+def _box(element: Load, loop: Parallel, may_merge: bool = False) -> tuple[Region, dict[Var, int]] | None:
+    """The box that the loop runs through, and the dimension of each of its variables, outermost first.
+
+    If it `may_merge`, several variables can be the digits of one index, other than the last.
+    """
     extents = {var: n for var, n in zip(loop.vars, loop.shape, strict=True) if n > 1}
-    start, dims = [], {}
+    start, sizes, dims = [], [], dict[Var, int]()
     for dim, index in enumerate(element.args):
         index = index.substitute({var: var * 0 for var in loop.vars if var not in extents})
         moving = [var for var in extents if var in index.variables]
-        start.append(index - moving[0] if moving else index)
-        if not start[-1].variables.isdisjoint(extents) or (moving and moving[0] in dims):
+        digits = [extents[var] for var in moving]
+        start.append(index - flatten(moving, digits))
+        sizes.append(math.prod(digits))
+        if len(moving) > 1 and not (may_merge and dim < len(element.args) - 1):
+            return None
+        if not start[-1].variables.isdisjoint(extents) or not dims.keys().isdisjoint(moving):
             return None
         dims.update(dict.fromkeys(moving, dim))
-    if len(dims) < len(extents):
-        return None
-    sizes = {dim: extents[var] for var, dim in dims.items()}
-    return Region(element.buffer, tuple(start), tuple(sizes.get(dim, 1) for dim in range(len(start)))), dims
+    return (Region(element.buffer, tuple(start), tuple(sizes)), dims) if len(dims) == len(extents) else None
+
+
+def _split_sides(
+    box: tuple[int, ...], tensor: Region, tile: Region, pairs: tuple[tuple[int, int], ...]
+) -> tuple[int, ...] | None:
+    """Where several dimensions of the tensor make one of the tile, a box must take all of them at once."""
+    sides = []
+    for side, (outer, inner) in zip(box, pairs, strict=True):
+        is_merged = tensor.extents[outer] < tile.extents[inner]
+        if is_merged and side < tile.extents[inner]:
+            return None
+        sides.append(tensor.extents[outer] if is_merged else side)
+    return tuple(sides)
 
 
 def _map_obstacle(tensor: Buffer, by_hand: bool, context: Context) -> str | None:

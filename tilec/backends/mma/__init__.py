@@ -10,8 +10,9 @@ from tilec import dtypes as t
 from tilec.backends import library
 from tilec.backends.calls import Helper, helper, pointer, run
 from tilec.backends.loops import lower_parallel
+from tilec.backends.mma.transposed import ROWS, load_transposed_bytes
 from tilec.backends.state import Site, unrolled
-from tilec.hardware.mma import MMA_N, PTX_TYPES, Atom, operand_type
+from tilec.hardware.mma import COLUMN, MMA_N, PTX_TYPES, ROW, Atom, operand_type
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, const, lt, op, select
@@ -19,6 +20,9 @@ from tilec.ir.stmt import Block, For, Gemm, Stmt, guarded, parallel, store
 from tilec.layout.fragment import FragmentLayout
 from tilec.math import cdiv
 from tilec.selection.gemms import atom_of
+
+# The code that loads one K step of an operand, and the first register of each of the warp's atoms.
+_Loaded = tuple[Block, Callable[[Expr], Load]]
 
 
 def emit(gemm: Gemm, site: Site) -> Block:
@@ -34,8 +38,22 @@ def emit(gemm: Gemm, site: Site) -> Block:
 
     a_layout = atom.operand_a(steps_m * atom.m * warps[0], atom.k, *warps)
     b_layout = deep.operand_b(steps_n * MMA_N * warps[1], deep.k, *warps)
-    load_a, a_atom = _operand(gemm.a, not gemm.transpose_a, a_layout, steps_m, atom, loop, site)
-    load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, deep, loop, site)
+
+    def paired(region: Region, layout: FragmentLayout, atoms: int, is_left: bool) -> _Loaded:
+        to = Buffer.new(f"{region.buffer.name}_step", (layout.registers,), region.buffer.dtype, "local")
+        first = site.warp % warps[0] * atom.m if is_left else site.warp // warps[0] * steps_n * MMA_N
+        apart = ROWS * warps[0] if is_left else ROWS
+        loads = load_transposed_bytes(region, step * atom.k, first, apart, to, is_left, site, loc)
+        return loads, lambda number: to[number * (layout.registers // atoms),]
+
+    if gemm.plan.paired[ROW]:
+        load_a, a_atom = paired(gemm.a, a_layout, steps_m, is_left=True)
+    else:
+        load_a, a_atom = _operand(gemm.a, not gemm.transpose_a, a_layout, steps_m, atom, loop, site)
+    if gemm.plan.paired[COLUMN]:
+        load_b, b_atom = paired(gemm.b, b_layout, steps_n, is_left=False)
+    else:
+        load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, deep, loop, site)
     product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype, gemm.sparsity)
 
     def multiply(i: Expr, j: Expr) -> Block:
@@ -55,8 +73,7 @@ def metadata_word(gemm: Gemm, number: Expr, site: Site) -> list[Expr]:
 
 def _operand(
     region: Region, k_is_last: bool, layout: FragmentLayout, atoms: int, atom: Atom, steps: For, site: Site
-) -> tuple[Block, Callable[[Expr], Load]]:
-    """The code that loads one K step, and the first register of each of the warp's atoms."""
+) -> _Loaded:
     context, source, loc = site.context, region.buffer, steps.loc
     rows, k = region.extents[-2:] if k_is_last else region.extents[:-3:-1]
     dtype = source.dtype if source.dtype in atom.inputs else atom.inputs[0]

@@ -113,6 +113,8 @@ def _half(load: TensorCopy, rank: Var, context: Context) -> TensorCopy | None:
     rows = load.tensor.extents[outer] // BLOCKS
     if len(load.pairs) < 2 or load.tensor.extents[outer] % BLOCKS or load.tensor.buffer.root.address is not None:
         return None
+    if load.tile.extents[inner] != load.tensor.extents[outer]:  # the tile's rows come from several dimensions
+        return None
     box = math.gcd(rows, load.box[0])
 
     def part(region: Region, dim: int, shift: Expr) -> Region:
