@@ -16,7 +16,7 @@ HEAD = """\
 import tilec.language as T
 Big, Wide = T.Tensor((4096, 256), "float16"), T.Tensor((4096, 256), "float32")
 @T.prim_func
-def main(A: Big, B: Big, C: Wide, I: T.Tensor((4096,), "int32"), n: T.int32):
+def main(A: Big, B: Big, C: Wide, I: T.Tensor((4096,), "int32"), n: T.int32, D: Wide):
     with T.Kernel({grid}, threads={threads}) as bx:
         tx = T.get_thread_binding()
         a, b = T.alloc_shared(({rows}, 64), "float16"), T.alloc_shared((64, 64), "float16")
@@ -26,14 +26,17 @@ def main(A: Big, B: Big, C: Wide, I: T.Tensor((4096,), "int32"), n: T.int32):
 FIRST_LINE = HEAD.count("\n") + 1
 
 
+def program_of(body, grid=1, threads=128, rows=64):
+    """A kernel's body may use the names of HEAD."""
+    lines = textwrap.indent(textwrap.dedent(body).strip(), " " * 8)
+    return load(HEAD.format(grid=grid, threads=threads, rows=rows) + lines + "\n").main
+
+
 def replay(body, target="sm_90a", grid=1, threads=128, rows=64, **options):
-    """Compiles a kernel's body, which may use the names of HEAD, as far as its CUDA source."""
-    source = HEAD.format(grid=grid, threads=threads, rows=rows) + textwrap.indent(
-        textwrap.dedent(body).strip(), " " * 8
-    )
+    """Compiles a kernel's body as far as its CUDA source."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return Replay(load(source + "\n").main.program, TARGETS[target], Options(**options))
+        return Replay(program_of(body, grid, threads, rows).program, TARGETS[target], Options(**options))
 
 
 def plan_of(body, **settings):

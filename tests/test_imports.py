@@ -15,8 +15,8 @@ PACKAGE = Path(tilec.__file__).parent
 ROOMS = [
     "callbacks", "errors", "math", "options", "dtypes", "markup", "layout", "hardware", "ir", "analysis", "interpreter",
     "frontend", "language", "plan", "cost", "passes", "selection", "inference", "schedule", "backends", "intrinsics",
-    "compiler", "toolchain", "sim", "explain", "runtime", "measuring", "autotuner", "comparing", "ops", "compat",
-    "profiler", "testing", "cli", "__init__", "__main__",
+    "compiler", "ranking", "toolchain", "sim", "explain", "runtime", "measuring", "autotuner", "comparing", "ops",
+    "compat", "profiler", "testing", "cli", "__init__", "__main__",
 ]  # fmt: skip
 HEAVY = ("torch", "sympy", "cuda", "ml_dtypes", "tqdm", "pytest", "tilec.sim")
 

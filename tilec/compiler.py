@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tilec.backends.calls import Helper
 from tilec.backends.cuda.names import identifier
@@ -15,8 +13,7 @@ from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
 from tilec.backends.float_rules import FloatRules
 from tilec.backends.lowering import Lowered, lower
 from tilec.errors import Remarks, ResourceError
-from tilec.hardware.registers import with_producer
-from tilec.hardware.targets import MAX_REGISTERS, MAX_THREADS, VECTOR_BYTES, Feature, Target
+from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Feature, Target
 from tilec.inference.conversions import convert_clashes
 from tilec.inference.late_sums import join_sums_late
 from tilec.inference.operands import fix_given_layouts
@@ -36,13 +33,18 @@ from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
+from tilec.passes.compaction import compact_loops
+from tilec.passes.fission import split_tile_loads
 from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
 from tilec.passes.masks import guard_masks
+from tilec.passes.own_gemms import adopt_own_gemms
 from tilec.passes.reductions import normalise_reductions
 from tilec.passes.scans import normalise_scans
 from tilec.passes.store_conflicts import check_parallel_stores
+from tilec.passes.tables import forward_tables
 from tilec.passes.thread_ranges import assign_thread_ranges
+from tilec.passes.unrolling import unroll_tile_loops
 from tilec.passes.views import resolve_views
 from tilec.plan import Plan
 from tilec.schedule.scheduler import schedule
@@ -63,9 +65,14 @@ TILE_PASSES: tuple[Pass, ...] = (
     resolve_views,
     shape_loops,
     check_parallel_stores,
+    unroll_tile_loops,
+    split_tile_loads,
+    forward_tables,
     assign_thread_ranges,
     select_tensor_memory,
     select_gemms,
+    adopt_own_gemms,
+    compact_loops,
     fold_clears,
     guard_masks,
     hold_operands,
@@ -81,8 +88,6 @@ INFERENCE: tuple[Pass, ...] = (
     choose_swizzles,
 )
 
-REGISTER_HUNGRY = ("hold_operands", "defer_stores", "persistent", "rotate", "defer_release")  # given up in this order
-_TRIED_FIRST = REGISTER_HUNGRY[: REGISTER_HUNGRY.index("persistent")]
 DEFAULT_OPTIONS, NO_FACTS = Options(), Facts()
 
 
@@ -98,7 +103,9 @@ def compile_program(
         remarks.declined("option", program.loc, f"{name} has no effect in tilec")
     helpers: dict[str, Helper] = {}
     floats = FloatRules.of(program, options)
-    sources, launches, layouts, fallbacks = [], list[Launch](), list[tuple[str, str]](), []
+    sources: list[str] = []
+    launches: list[Launch] = []
+    layouts: list[tuple[str, str]] = []
     for number, kernel in enumerate(program.kernels):
         new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
         plan, context = schedule_that_fits(new_context, options)
@@ -111,14 +118,12 @@ def compile_program(
         launches.append(launch := _launch(entry, program, plan, lowered, context))
         sources.append(print_kernel(entry, lowered, plan, launch.args, launch.written, context, helpers))
         layouts += _layouts(context)
-        fallbacks.append(_step_back(plan, context))
         remarks = Remarks([*remarks, *context.remarks])
 
     flags = ("-std=c++17", *floats.flags)
     preludes = [text for kernel in program.kernels for text in kernel.prelude]
     source = print_file(sources, helpers, preludes, target, flags)
-    fallback = next(filter(None, fallbacks), None)
-    return Compiled(source, flags, tuple(launches), tuple(remarks), tuple(layouts), hoped, fallback)
+    return Compiled(source, flags, tuple(launches), tuple(remarks), tuple(layouts), hoped)
 
 
 def context_for(
@@ -180,6 +185,9 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
         return attempt(options)
     except ResourceError as too_large:
         retreats = {"producer": ("no producer warp, since with one", replace(options, warp_specialize=False))}
+        if options.producer_gathers is None:
+            own = replace(options, producer_gathers=False)
+            retreats = {"tma": ("the threads gather for themselves, since otherwise", own), **retreats}
         if new_context(options).target.has(Feature.TCGEN05):
             retreats["tcgen05"] = "mma.sync runs, since with tcgen05", replace(options, tcgen05=False)
         for topic, (words, fewer) in retreats.items():
@@ -212,23 +220,6 @@ def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context:
         scratch=tuple(context.scratch),
         requirements=(*room_requirements(context.kernel), *launch_limits(program, context.kernel, lowered.body)),
     )
-
-
-def _step_back(plan: Plan, context: Context) -> Options | None:
-    """The options with more registers for the consumers, or else without the decision that asks most of them."""
-    if plan.producer and plan.registers.blocks_per_sm != 1:
-        return replace(context.options, share_sm=False)
-    most = with_producer(context.kernel.threads, 1, lean=True).consumer or 0
-    may_grow = most > (plan.registers.consumer or MAX_REGISTERS) and context.kernel.role_registers is None
-    if plan.producer and may_grow and not context.options.lean_producer:
-        return replace(context.options, lean_producer=True)
-    unforced = (name for name in REGISTER_HUNGRY if name in plan.decisions and getattr(context.options, name) is None)
-    changes: dict[str, Any] = dict.fromkeys(itertools.islice(unforced, 1), False)
-    if "persistent" in plan.decisions and not context.options.reread_lane and changes.keys().isdisjoint(_TRIED_FIRST):
-        return replace(context.options, reread_lane=True)
-    if "persistent" in changes:
-        changes["reread_lane"] = False
-    return replace(context.options, lean_producer=False, **changes) if changes else None
 
 
 def _layouts(context: Context) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,9 @@ class Options:
     swap_operands: bool | None = None
     fold_clears: bool | None = None
     guard_masks: bool | None = None
+    compact_loops: bool | None = None
     hold_operands: bool | None = None
+    producer_gathers: bool | None = None
     defer_release: bool | None = None
     early_loads: bool | None = None
     rotate: bool | None = None
@@ -47,6 +49,9 @@ class Options:
     double_sums: bool | None = None
 
     max_sms: int | None = None  # the most blocks that a launch may have
+
+
+DECISIONS = tuple(field.name for field in fields(Options) if field.type == "bool | None")
 
 
 @dataclass(frozen=True, slots=True)

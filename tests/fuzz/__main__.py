@@ -11,6 +11,7 @@ from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
 from tests.fuzz.jumps import jump_program
 from tests.fuzz.packed import packed_program
+from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.programs import program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
@@ -24,6 +25,7 @@ FAMILIES = {
     "roles": role_program,
     "jumps": jump_program,
     "packed": packed_program,
+    "pipelines": pipeline_program,
 }
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tests.fuzz.jumps import jump_program
+from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.programs import program
 from tests.fuzz.seeds import source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
@@ -32,8 +33,8 @@ class Fault(NamedTuple):
 FAULTS = [
     Fault("Barriers ignore a loop's next iteration", "sm_80", "analysis.dataflow:ForwardFlow._fixed_point",
           "if joined == state:", "if True:"),
-    Fault("A prefetch waits for one group too few", "sm_80", "schedule.pipelining.prefetch:_pipelined",
-          "_landed(rings, stages - 2, loc)", "_landed(rings, stages - 1, loc)"),
+    Fault("A prefetch waits for one group too few", "sm_80", "schedule.pipelining.loads:_through_rings",
+          "_landed(rings, depth - 2, loc)", "_landed(rings, depth - 1, loc)"),
     Fault("A mask is skipped one column too soon", "sm_80", "passes.masks:_holds_throughout",
           "int(moving.hi)", "int(moving.hi) - 1"),
     Fault("A loop without iterations loses its clear", "sm_90a", "selection.clears:_cleared",
@@ -42,8 +43,8 @@ FAULTS = [
           's.kind == "release"', "False"),
     Fault("A ragged piece's last row is not tested", "sm_90a", "schedule.stores.ragged:_copied_above_cut",
           "+ ROWS - 1", "+ ROWS - 9"),
-    Fault("An early load is for the wrong iteration", "sm_90a", "schedule.pipelining.early_loads:_moved",
-          "fetch(loop.var + 1)", "fetch(loop.var)"),
+    Fault("An early load is for the wrong iteration", "sm_90a", "schedule.pipelining.expand:expand",
+          "substitute(early, {loop.var: loop.var * 0})", "substitute(early, {loop.var: loop.var * 0 + 1})"),
     Fault("A spare block repeats work that must run once", "sm_90a", "schedule.grid.clusters:_padding_obstacle",
           "multiple % BLOCKS == 0", "multiple"),
     Fault("A changed sum does not return to tensor memory", "sm_100a", "schedule.memory.tmem:_Placer._in_registers",
@@ -61,6 +62,14 @@ FAULTS = [
           "whole_block=True", "whole_block=False", role_program),
     Fault("A vectorised loop ignores a jump", "sm_80", "backends.vectors:lower_vectorised",
           "if escapes(loop.body):", "if False:", jump_program),
+    Fault("Stage 1 reads the tile of stage 0", "sm_90a", "schedule.pipelining.copies:_from_previous_stage",
+          "if channel.stage not in touched([stmt]):", "if True:", pipeline_program),
+    Fault("A loaded scalar is read again a stage later", "sm_90a", "schedule.pipelining.copies:_is_formula",
+          "and not stmt.value.reads_memory", "", pipeline_program),
+    Fault("A held stage is freed under its wgmma", "sm_90a", "schedule.sync.waits:_Waits._after",
+          "if channel.previous in touched([stmt])", "if False", pipeline_program),
+    Fault("A gather's stage is full one warp early", "sm_90a", "backends.sync:open_barriers",
+          "WARPGROUP if channel.gathers", "WARPGROUP - WARP if channel.gathers", pipeline_program),
 ]  # fmt: skip
 
 

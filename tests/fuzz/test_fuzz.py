@@ -56,7 +56,10 @@ def test_programs_that_share_memory_or_jump(family, seed):
 
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
 def test_a_program_that_once_failed(path, target):
-    compare(load(path.read_text()), target)
+    module = load(path.read_text())
+    if getattr(module, "TARGET", target) != target:
+        pytest.skip(f"it failed on {module.TARGET}")
+    compare(module, target)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n == 1 else pytest.mark.sweep) for n in range(100)])

@@ -338,7 +338,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     }
     tma_store_wait_read<0>();
     tcgen05_before_thread_sync();
-    named_barrier_sync(15, 256);
+    named_barrier_sync(1, 256);
     tcgen05_after_thread_sync();
     if (warp == 0) {
       tmem_free<512>(tensor_memory);

@@ -18,12 +18,12 @@ from tilec.toolchain.report import Usage
 
 HERE = Loc(__file__, 1)
 CLEAN, SPILLING, SERIALISED = Usage(168, 0, 0, ()), Usage(168, 8, 8, ()), Usage(168, 0, 0, ("wgmma is serialized",))
-LADDER = [Options(), Options(rotate=False), Options(rotate=False, share_sm=False)]
+LADDER = [Options(), Options(rotate=False), Options(rotate=False, share_sm=False), Options(share_sm=False)]
 
 
 @pytest.fixture
 def script(monkeypatch):
-    """script(*usages) gives the options of LADDER these builds, each falling back to the next."""
+    """script(*usages) gives the options of LADDER these builds. Three are ranked in turn; one is a shortcut."""
     compile_program, build = tilec.compiler.compile_program, variants.build
 
     def set_script(*usages, remarks=(), registers=None):
@@ -35,7 +35,6 @@ def script(monkeypatch):
                 source=f"{compiled.source}//{rung}",
                 remarks=remarks,
                 launches=tuple(dataclasses.replace(launch, registers=registers) for launch in compiled.launches),
-                fallback=LADDER[rung + 1] if rung + 1 < len(usages) else None,
             )
 
         def scripted_build(source, arch, flags):
@@ -46,18 +45,29 @@ def script(monkeypatch):
             return binary
 
         monkeypatch.setattr(tilec.compiler, "compile_program", scripted_compile)
+
+        def scripted_ranking(program, target, options, facts, spill_bytes):
+            return iter(LADDER[LADDER.index(options) + 1 : min(len(usages), 3)])
+
         monkeypatch.setattr(variants, "build", scripted_build)
+        monkeypatch.setattr("tilec.ranking.ranked_candidates", scripted_ranking)
 
     return set_script
 
 
 def test_it_steps_back_until_a_build_is_clean(script):
-    script(SPILLING, SERIALISED, CLEAN)
+    script(SPILLING, SERIALISED, CLEAN, SPILLING)
     kernel = tilec.compile(axpy(), strict=True)
     assert kernel.get_kernel_source().endswith("//2")
     first, second = (remark.message for remark in kernel.remarks)
     assert "rotate=False" in first and "spills 8 bytes" in first
     assert "share_sm=False" in second and "serialized" in second
+
+
+def test_what_was_given_up_in_vain_is_taken_back(script):
+    script(SPILLING, SERIALISED, CLEAN, CLEAN)
+    (remark,) = tilec.compile(axpy(), strict=True).remarks
+    assert "with share_sm=False, because" in remark.message
 
 
 def test_it_steps_back_if_ptxas_runs_out_of_registers_but_not_from_other_failures(script):

@@ -13,9 +13,11 @@ from examples.attention import attention
 from examples.gemm import gemm
 from tests.checking import Draw, Out, agree
 from tests.schedule.decisions import BF16, applied, attend, planned
+from tilec.hardware.targets import TARGETS
 from tilec.ir.expr import as_expr, as_int
 from tilec.ir.launch import RESIDENT_BLOCKS
-from tilec.options import Options
+from tilec.options import Facts, Options
+from tilec.ranking import ranked_candidates
 
 ROOM = 264  # blocks that the card holds at once
 
@@ -58,13 +60,17 @@ def test_a_grid_of_two_scalars_that_may_be_negative_can_persist(run):
     agree(run, kernel, Out(np.full((3, 5), 7), "int32", initial=7), -3, -5)
 
 
-def test_stepping_back_rereads_the_lane_before_it_gives_up_persistence():
-    program, tried = attention(8, 16, 1024, 128, causal=True, block_M=128, threads=256), [Options()]
-    while fallback := planned(program, **dataclasses.asdict(tried[-1])).fallback:
-        tried.append(fallback)
-    (at,) = (n for n, options in enumerate(tried) if options.reread_lane)
-    assert tried[at].lean_producer and tried[at].hold_operands is False and tried[at].persistent is None
-    assert tried[at + 1].persistent is False
+def test_the_ranking_gives_up_the_cheapest_thing_that_frees_enough():
+    program = attention(8, 16, 1024, 128, causal=True, block_M=128, threads=256).program
+
+    def ranked(spill_bytes):
+        found = ranked_candidates(program, TARGETS["sm_90a"], Options(), Facts(), spill_bytes)
+        return [next(k for k, v in dataclasses.asdict(x).items() if v != getattr(Options(), k)) for x in found]
+
+    few, many, serialised = ranked(8), ranked(400), ranked(0)
+    assert few[0] == many[0] == "lean_producer"
+    assert few.index("reread_lane") < few.index("persistent")
+    assert many[1] == "hold_operands" and serialised[1] == "rotate"
 
 
 @pytest.mark.parametrize("tile_counter", [False, True])

@@ -79,9 +79,8 @@ def chain_with(flaw):
                     total[i] += mass[i] * mass[i] if flaw == "squared sum" else mass[i]
                 T.copy(score, weight)
                 T.gemm(weight, v, acc, policy=T.GemmWarpPolicy.FullRow)
-                if flaw == "feedback":
-                    T.copy(acc, score)
-                    T.copy(score, weight)
+                if flaw == "barrier":
+                    T.sync_threads()
             for i, j in T.Parallel(BLOCK, 64):
                 Out[tile * BLOCK + i, j] = acc[i, j] / total[i]
 
@@ -101,7 +100,7 @@ OBSTACLES = [
     ("defer_stores", product_with, "optional loop", "sure to be reached"),
     ("defer_release", product_with, "one stage", "two stages"),
     ("fold_clears", product_with, "break", "sure to run"),
-    ("rotate", chain_with, "feedback", "must follow line"),
+    ("rotate", chain_with, "barrier", "needs a barrier"),
     ("guard_masks", chain_with, "mask from memory", "no bound"),
     ("late_sums", chain_with, "squared sum", "the whole sum"),
     ("hold_operands", chain_with, "changing operand", "the loop changes"),
@@ -124,7 +123,9 @@ def test_sums_are_reordered_only_with_fast_math():
 def test_a_cluster_draws_no_tiles_from_a_counter():
     options = {"persistent": True, "tile_counter": True}
     assert "tile_counter" in applied(planned(product_with(None), multicast=False, **options))
-    assert "take tiles together" in reasons(planned(product_with(None), multicast=True, **options), "tile_counter")
+    assert "take their tiles together" in reasons(
+        planned(product_with(None), multicast=True, **options), "tile_counter"
+    )
 
 
 def test_one_sm_holds_no_cluster():

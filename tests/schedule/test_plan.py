@@ -23,16 +23,6 @@ for k in T.Pipelined(16, num_stages=3):
     T.gemm(a, b, acc)
 T.copy(acc, C[bx * 64, 0])
 """
-CHAIN = """
-T.clear(acc)
-for k in T.Pipelined(16, num_stages=2):
-    T.copy(A[k * 64, 0], a)
-    T.gemm(a, a, s, clear_accum=True)
-    T.copy(s, p)
-    T.copy(B[k * 64, 0], b)
-    T.gemm(p, b, acc)
-T.copy(acc, C[bx * 64, 0])
-"""
 GATHER = "for i, j in T.Parallel(64, 64): {}[i, j] = A[I[k * 64 + i], j]"
 
 
@@ -78,70 +68,28 @@ def test_a_kernel_shows_its_plan():
     assert re.search(r"stage 0 +tensor cores +\d+ +T.gemm\(a, b, acc.*\n +wait for wgmma, leaving 1 in flight", text)
 
 
-def indented(lines):
-    return "\n".join(f"    {line}" for line in lines)
-
-
-def under(head, program):
-    """Puts the body of the program's loop under another head."""
-    lines = program.strip().split("\n")
-    return "\n".join([*lines[:2], f"    {head}", indented(lines[2:-1]), lines[-1]])
-
-
 DRAINED = {
-    "a branch around the body": (under("if I[k] > 0:", CHAIN), "rotate", f"branch of line {FIRST_LINE + 2}"),
-    "a gathered second operand": (CHAIN.replace("T.copy(B[k * 64, 0], b)", GATHER.format("b")), "rotate", "cp.async"),
-    "a gathered operand": (
+    "a gather by the threads": (
         PRODUCT.replace("T.copy(A[bx * 64, k * 64], a)", GATHER.format("a")),
-        "defer_release",
+        {"producer_gathers": False},
         f"cp.async of line {FIRST_LINE + 2}",
     ),
-    "an operand in registers": (
-        PRODUCT.replace("T.gemm(a, b", "T.copy(a, p); T.gemm(p, b"),
-        "defer_release",
-        "`p`, which they read from registers",
-    ),
-    "a jump": (PRODUCT.replace("b, acc)", "b, acc)\n    if I[k] > 0: break"), "defer_release", "a break or a continue"),
-    "no producer": (
-        PRODUCT.replace("T.clear(acc)", "T.clear(acc); T.pdl_sync()").replace("stages=3", "stages=1"),
-        "defer_release",
-        "no producer",
-    ),
+    "a jump": (PRODUCT.replace("b, acc)", "b, acc)\n    if I[k] > 0: break"), {}, "a break or a continue"),
+    "no producer": (PRODUCT.replace("stages=3", "stages=1"), {"warp_specialize": False}, "no producer"),
 }
 
 
 @pytest.mark.parametrize("case", DRAINED)
 def test_a_loop_that_waits_for_all_its_wgmmas_says_why(case):
-    body, topic, words = DRAINED[case]
-    built = replay(body)
+    body, options, words = DRAINED[case]
+    built = replay(body, **options)
     loop = gemm_loop(built.kernels[0].plan)
-    assert 0 in loop.pending("gemm") and len({op.stage for op in loop.operations if op.unit is Unit.TENSOR}) == 1
+    assert 0 in loop.pending("gemm")
     said = [r for r in built.compiled.remarks if r.loc == loop.loc and r.topic in ("rotate", "defer_release")]
-    assert [(r.topic, r.verdict) for r in said] == [(topic, "declined")] and words in said[0].message
+    assert [(r.topic, r.verdict) for r in said] == [("defer_release", "declined")] and words in said[0].message
 
 
 def test_a_loop_that_keeps_a_wgmma_in_flight_says_so():
     built = replay(PRODUCT)
     assert gemm_loop(built.kernels[0].plan).pending("gemm") == [1]
     assert [r.verdict for r in built.compiled.remarks if r.topic == "defer_release"] == ["applied"]
-
-
-@pytest.mark.parametrize(
-    ("store", "topic", "words"),
-    [
-        (
-            "for i, j in T.Parallel(64, 64): C[bx * 64 + i, j] = C[bx * 64 + i, 64 + j] = acc[i, j]",
-            "warp_stores",
-            "several",
-        ),
-        (
-            "for i, j in T.Parallel(64, 64):\n    if i < n and j < n: C[bx * 64 + i, j] = acc[i, j]",
-            "warp_stores",
-            "under a test",
-        ),
-        ("if I[bx] > 0: T.copy(acc, C[bx * 64, 0])", "defer_stores", "under a branch"),
-    ],
-)
-def test_a_store_that_misses_a_fast_path_says_why(store, topic, words):
-    built = replay(PRODUCT.replace("T.copy(acc, C[bx * 64, 0])", store), grid=64, persistent=True)
-    assert [words in r.message for r in built.compiled.remarks if r.topic == topic] == [True]

@@ -1,4 +1,12 @@
-"""Whether a program orders its own threads, so that the compiler must keep its hands off the schedule."""
+"""What a program's own synchronisation forbids the compiler to do.
+
+| The program has | A producer and clusters | Persistence | Reuse of shared memory |
+|---|---|---|---|
+| `T.pdl_sync`, `T.pdl_trigger` | Yes | Yes | Yes |
+| Barriers of its own, for one set of threads | Yes | No | Yes |
+| Tensor memory of its own | No | No | If each GEMM is waited for at once |
+| Roles, signals, counted barriers, returns, or work left in flight | No | No | In its epilogue |
+"""
 
 from __future__ import annotations
 
@@ -11,13 +19,20 @@ from tilec.ir.stmt import Atomic, Barrier, Block, Collective, Extern, Forever, J
 from tilec.ir.tmem import TmemGemm, uses_tensor_memory
 
 _SYNCHRONISING = (
-    ir.MbarrierOp, ir.NamedArrive, ir.ClusterBarrier, ir.GridBarrier, ir.DependentLaunch, ir.RegisterBudget,
+    ir.MbarrierOp, ir.NamedArrive, ir.ClusterBarrier, ir.GridBarrier, ir.RegisterBudget,
     ir.RemoteCopy, ir.CommitGroup, ir.WaitGroups, ir.SetDescriptor,
 )  # fmt: skip
 
 
-def synchronises_by_hand(body: Block, context: Context) -> str | None:
-    """Why the compiler may add no roles, persistence or clusters to this kernel."""
+def forbids_persistence(body: Block, context: Context) -> str | None:
+    """Why one block may not take several tiles."""
+    if not context.options.insert_barriers:
+        return "the program places its own barriers, and has none between one tile and the next"
+    return forbids_roles(body, context) or waits_for_other_blocks(context)
+
+
+def forbids_roles(body: Block, context: Context) -> str | None:
+    """Why the compiler may add no warps to this kernel."""
     if uses_tensor_memory(context.kernel.body):
         return "the program allocates tensor memory itself"
     return _own_order(body, context)
@@ -45,8 +60,8 @@ def without_finished_gemms(block: Block) -> Block:
 
 
 def _own_order(body: Block, context: Context) -> str | None:
-    if not context.options.insert_barriers:
-        return "the program places its own barriers"
+    if not context.options.insert_barriers and any(isinstance(stmt, OnThreads) for stmt in walk(body)):
+        return "the program places its own barriers between its roles"
     if has_cluster(context):
         return "the program forms its own clusters"
     for loop in (stmt for stmt in walk(context.kernel.body) if isinstance(stmt, Forever)):

@@ -6,7 +6,7 @@
 ...     T.copy(A[0, k * 64], a)
 ...     T.gemm(a, a, acc)
 ... ''')
->>> for edge in dependence_graph(body[-1].body, context).edges:
+>>> for edge in Dependences(context).graph(body[-1].body).edges:
 ...     print(edge)
 line 11 -> line 12 through a, distance 0
 line 11 -> line 11 through a, distance 1
@@ -25,10 +25,10 @@ from tilec.analysis.effects import Effects
 from tilec.analysis.slicing import needs
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WgmmaAtom
+from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WgmmaAtom, is_meeting
 from tilec.ir.expr import Var
-from tilec.ir.scheduled import ChannelOp, TensorCopy
-from tilec.ir.stmt import Assert, Collective, Extern, Gemm, Print, Stmt, walk
+from tilec.ir.scheduled import ChannelOp, SelfOrdered, TensorCopy
+from tilec.ir.stmt import Assert, Extern, Gemm, Print, Stmt, walk, walk_paths
 from tilec.ir.tmem import Tcgen05Atom
 
 
@@ -84,34 +84,40 @@ class Graph:
         return found
 
 
-def dependence_graph(statements: Sequence[Stmt], context: Context) -> Graph:
-    """Buffers are taken whole, so a dependence between iterations has the distance 1."""
-    nodes = [_Node(stmt, context) for stmt in statements]
-    within: list[Edge] = []
-    across: list[Edge] = []
-    for position, later in enumerate(nodes):
-        for earlier in nodes[:position]:
-            values = list(earlier.conflicts_with(later))
-            within += [Edge(earlier.stmt, later.stmt, value, 0) for value in values]
-            within += [Edge(earlier.stmt, later.stmt, var, 0) for var in earlier.stmt.binds if var in later.needs]
-            across += [Edge(later.stmt, earlier.stmt, value, 1) for value in values]
-        across += [Edge(later.stmt, later.stmt, value, 1) for value in later.conflicts_with(later)]
-    return Graph(tuple(statements), (*within, *across))
+class Dependences:
+    """Builds graphs over the statements of one loop, in any order, and analyses each statement once."""
+
+    def __init__(self, context: Context) -> None:
+        self._node = functools.cache(functools.partial(_Node, context=context))
+        self._conflicts = functools.cache(lambda a, b: tuple(self._node(a).conflicts_with(self._node(b))))
+
+    def graph(self, statements: Sequence[Stmt]) -> Graph:
+        """Buffers are taken whole, so a dependence between iterations has the distance 1."""
+        within: list[Edge] = []
+        across: list[Edge] = []
+        for position, later in enumerate(statements):
+            for earlier in statements[:position]:
+                values = self._conflicts(earlier, later)
+                within += [Edge(earlier, later, value, 0) for value in values]
+                within += [Edge(earlier, later, var, 0) for var in earlier.binds if var in self._node(later).needs]
+                across += [Edge(later, earlier, value, 1) for value in values]
+            across += [Edge(later, later, value, 1) for value in self._conflicts(later, later)]
+        return Graph(tuple(statements), (*within, *across))
 
 
 class _Node:
     def __init__(self, stmt: Stmt, context: Context) -> None:
-        self.stmt = stmt
         self.effects = Effects([stmt], context)
         self.needs = {value for inner in walk([stmt]) for value in needs(inner)}
         self.stays_put = False
-        for inner in walk([stmt]):
+        for inner, parents in walk_paths([stmt]):
             if isinstance(inner, ChannelOp):
                 reads, writes = inner.position_effects
                 self.effects.reads.update(reads)
                 self.effects.writes.update(writes)
             # A wait for a stage ends a load, though it accesses nothing itself, so nothing may pass a release.
-            if isinstance(inner, Print | Assert | Extern | Collective) or inner.acquires or inner.releases:
+            meets = is_meeting(inner) and not any(isinstance(parent, SelfOrdered) for parent in parents)
+            if isinstance(inner, Print | Assert | Extern) or meets or inner.acquires or inner.releases:
                 self.stays_put = True
 
     def conflicts_with(self, other: _Node) -> Iterator[Buffer | None]:

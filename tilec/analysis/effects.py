@@ -6,7 +6,7 @@ no access may move above one. A release tells others that all before it is done,
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tilec.ir.buffer import PRIVATE_SCOPES, Buffer
 from tilec.ir.context import Context
@@ -64,9 +64,12 @@ class Effects:
         return buffer.root.scope not in PRIVATE_SCOPES and not self._context.is_constant(buffer)
 
 
-def acquires_before(body: Block) -> dict[Stmt, Stmt]:
-    """For each statement that may run after an acquire, also in a loop's later iteration, such an acquire."""
-    return _reached_from({stmt for stmt in walk(body) if stmt.acquires}, body, backwards=False)
+def acquires_before(body: Block, is_shared: Callable[[Stmt], bool] = lambda stmt: False) -> dict[Stmt, Stmt]:
+    """For each statement that may run after an acquire, also in a loop's later iteration, such an acquire.
+
+    Those that `is_shared` accepts do not count: every role makes them for itself.
+    """
+    return _reached_from({stmt for stmt in walk(body) if stmt.acquires and not is_shared(stmt)}, body, backwards=False)
 
 
 def releases_after(body: Block) -> dict[Stmt, Stmt]:

@@ -26,7 +26,7 @@ from collections.abc import Iterable
 from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, walk
+from tilec.ir.stmt import Block, For, Gemm, Parallel, Reduce, Stmt, Store, read, walk
 
 Live = frozenset[Buffer]
 REGISTER_BYTES = 4
@@ -82,6 +82,16 @@ def fragment_registers(fragment: Buffer, threads: int, context: Context) -> int:
     layout = context.fragments.get(fragment)
     elements = layout.registers if layout else fragment.size / threads
     return math.ceil(elements * fragment.dtype.bytes / REGISTER_BYTES)
+
+
+def overwrites(stmt: Stmt, fragment: Buffer) -> bool:
+    """Whether a statement is sure to set all of a fragment without reading what it held. This one is exact."""
+    if isinstance(stmt, Parallel) and stmt.shape == fragment.extents:
+        stores = (n for n, x in enumerate(stmt.body) if isinstance(x, Store) and x.place == fragment[stmt.vars])
+        first = next(stores, None)
+        return first is not None and fragment not in read(stmt.body[: first + 1])
+    result = stmt.c if isinstance(stmt, Gemm) else stmt.dst if isinstance(stmt, Reduce) else None
+    return result == fragment.whole() and fragment not in read([stmt])
 
 
 def _before(stmt: Stmt, after: Live) -> Live:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tilec.ir.expr import TRUE, Const, Expr, Load, is_op, negate, select
-from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store, written
+from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store
+
+LARGEST_INLINED = 1000  # nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +25,7 @@ class Move:
 def only_store(body: Block) -> Store | None:
     """A body as the one unconditional store that it amounts to."""
     *bindings, last = body or (None,)
-    if not all(isinstance(stmt, Let) for stmt in bindings) or (bindings and _reads_back(body)):
+    if not all(isinstance(stmt, Let) for stmt in bindings):
         return None
     if isinstance(last, If):
         then, otherwise = only_store(last.then), only_store(last.otherwise)
@@ -33,14 +36,17 @@ def only_store(body: Block) -> Store | None:
     for binding in reversed(bindings):
         assert isinstance(binding, Let)
         last = last.map_operands(partial(Expr.substitute, values={binding.var: binding.value}))
-        if last.value.size > 1000:
+        if last.value.size > LARGEST_INLINED:
             return None
     return last
 
 
-def _reads_back(body: Block) -> bool:
-    changed = written(body)
-    return any(a.buffer.root in changed and a.mode == "read" for stmt in body for a in stmt.accesses())
+def inlined(expr: Expr, bindings: Sequence[Stmt]) -> Expr:
+    """With the value of each of these `Let`s in place of its name, as far as that stays small."""
+    for binding in reversed(bindings):
+        if isinstance(binding, Let) and expr.size <= LARGEST_INLINED:
+            expr = expr.substitute({binding.var: binding.value})
+    return expr
 
 
 def move_of(body: Block) -> Move | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
-from tilec.ir.stmt import LOOPS, Block, For, Forever, Jump, Let, Parallel, Stmt, Store, walk, walk_paths
+from tilec.ir.stmt import LOOPS, Block, For, Forever, Jump, Let, Parallel, Stmt, Store, accesses, walk, walk_paths
 
 
 def needs(stmt: Stmt) -> Iterator[Var | Buffer]:
@@ -55,6 +55,12 @@ def without_dead_code(block: Block) -> Block:
         a.buffer.root for s in walk(block) if not isinstance(s, Store) for a in s.accesses() if a.mode != "read"
     }
     return backward_slice(block, lambda s: has_effect(s) or (isinstance(s, Store) and s.place.buffer.root in addressed))
+
+
+def binds_geometry(block: Block) -> bool:
+    """Whether a block binds the address or a size of a tensor that it uses. Such a scalar cannot get another name."""
+    bound = {var for stmt in block if not stmt.blocks for var in stmt.binds}
+    return any(not bound.isdisjoint(expr.variables) for access in accesses(block) for expr in access.buffer.geometry)
 
 
 def is_return(stmt: Stmt) -> bool:

@@ -157,6 +157,7 @@ GROW_REGISTERS = helper("""
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
     }
 """)
+BLOCK_FENCE = Helper("__threadfence_block")
 DEPENDENT_LAUNCH = helper("""
     // Lets the next kernel set itself up, and waits until the previous one has finished with memory.
     DEVICE void await_previous_kernel() {

@@ -19,7 +19,7 @@ from tilec.backends.state import Emitter, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.backends.tma import lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
-from tilec.hardware.targets import WARP
+from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.inference.uses import is_unrolled
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
@@ -29,6 +29,7 @@ from tilec.ir.scheduled import (
     ChannelOp,
     Commit,
     DrawTile,
+    Gather,
     Hold,
     Instruction,
     KeepAlive,
@@ -37,6 +38,7 @@ from tilec.ir.scheduled import (
     SelfOrdered,
     TensorCopy,
     Wait,
+    has_gathers,
 )
 from tilec.ir.stmt import (
     Atomic,
@@ -77,8 +79,8 @@ def lower(schedule: Plan, context: Context) -> Lowered:
     kernel, loc = context.kernel, context.kernel.loc
     warp, lane = Var.counter("warp", cdiv(kernel.threads, WARP)), Var.counter("lane", WARP)
     site = Site(context, context.block, warp, lane)
-    lowering = _Lowering(schedule)
-    producer, body = lowering.block(schedule.producer, site), lowering.block(schedule.consumer, site)
+    lowering = _Lowering(schedule, context)
+    producer, body = lowering.producer(schedule.producer, site), lowering.block(schedule.consumer, site)
     issuer = lowering.block(schedule.issuer, site)
     producer, body, issuer = (round_up_safely(role, schedule.work, context) for role in (producer, body, issuer))
     producer, body, issuer = (divide_by_reciprocals(role, context) for role in (producer, body, issuer))
@@ -102,11 +104,28 @@ def lower(schedule: Plan, context: Context) -> Lowered:
 
 
 class _Lowering:
-    def __init__(self, schedule: Plan) -> None:
-        self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads)
+    def __init__(self, schedule: Plan, context: Context) -> None:
+        has_source = any("bar" in text for text in context.kernel.prelude)
+        self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads, has_source)
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
         self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store))  # and not by TMA
         self.unmet = unmet_releases(schedule.consumer)
+        self.read_by_engines = {x.buffer for x in accesses(schedule.consumer + schedule.issuer) if x.async_proxy}
+
+    def producer(self, block: Block, site: Site) -> Block:
+        if not has_gathers(block):
+            return self.block(block, site)
+        warp, loc = Var.counter("loader_warp", WARPGROUP // WARP), site.context.kernel.loc
+        own = replace(site, threads=Threads(site.threads.end, WARPGROUP), warp=warp)
+        number = library.UNIFORM(library.THREAD_INDEX() // WARP % (WARPGROUP // WARP))
+        return Let(warp, number, loc=loc), *self.block(block, own)
+
+    def gather(self, gather: Gather, site: Site) -> Block:
+        """An element that cp.async cannot copy is stored by its thread, which then sees it land before it arrives."""
+        lowered = lower_parallel(gather, site)
+        if any(isinstance(stmt, Store) and stmt.place.buffer.scope == "shared" for stmt in walk(lowered)):
+            return *lowered, run(library.BLOCK_FENCE(), gather.loc)
+        return lowered
 
     def block(self, block: Block, site: Site) -> Block:
         result: list[Stmt] = []
@@ -123,6 +142,8 @@ class _Lowering:
     def statement(self, stmt: Stmt, site: Site) -> Block:
         loc = stmt.loc
         match stmt:
+            case Gather():
+                return self.gather(stmt, site)
             case Parallel():
                 commits = stmt.asynchronous and not any(isinstance(parent, SelfOrdered) for parent in site.parents)
                 return *lower_parallel(stmt, site), *([run(library.CP_ASYNC_COMMIT(), loc)] if commits else [])
@@ -133,10 +154,14 @@ class _Lowering:
             case Scan():
                 return lower_scan(stmt, site)
             case TensorCopy():
-                return lower_tensor_copy(_on_registers(stmt, site.context), site)
+                return sync.by_one_loader(lower_tensor_copy(_on_registers(stmt, site.context), site), site)
+            case ChannelOp(kind="wait") if stmt.channel.gathers and self.read_by_engines & set(stmt.channel.tiles):
+                # cp.async writes as threads do, and its own thread cannot fence what has yet to land.
+                return *sync.lower_channel_op(stmt, site), run(library.PROXY_FENCE(), loc)
             case ChannelOp():
                 tiles = set(stmt.channel.tiles)
-                has_lane_readers, by_tma = bool(tiles & self.read_by_lanes), not tiles & self.stored
+                has_lane_readers = bool(tiles & self.read_by_lanes)
+                by_tma = bool(tiles - self.stored) if stmt.channel.gathers else not tiles & self.stored
                 return sync.lower_channel_op(stmt, site, has_lane_readers, by_tma, stmt in self.unmet)
             case Wait():
                 return sync.lower_wait(stmt, site)

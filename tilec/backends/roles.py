@@ -9,15 +9,16 @@ from tilec.backends.calls import Comment, Helper, run
 from tilec.backends.state import Site
 from tilec.dtypes import bool_
 from tilec.hardware.targets import WARP
-from tilec.ir.expr import Op, all_of, as_expr, eq
+from tilec.ir.explicit import DependentLaunch
+from tilec.ir.expr import TRUE, Op, all_of, as_expr, eq
 from tilec.ir.launch import RESIDENT_BLOCKS
-from tilec.ir.scheduled import DrawTile, TensorCopy, channels_of
-from tilec.ir.stmt import Block, For, If, Stmt, guarded, transform, walk_paths
+from tilec.ir.scheduled import DrawTile, TensorCopy, channels_of, has_gathers
+from tilec.ir.stmt import Block, For, If, Stmt, guarded, transform, walk, walk_paths
 from tilec.plan import Plan
 
 
 def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:
-    """The producer is one thread of the first added warp, and the issuer of tcgen05.mma is the second warp."""
+    """The producer is one thread of the first added warp, or all four if it gathers. The issuer is the second warp."""
     loc, plan, warps = site.context.kernel.loc, schedule.registers, site.threads.size // WARP
     if not (channels := channels_of(schedule.consumer + schedule.issuer)):
         return consumer
@@ -35,14 +36,17 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
         meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]
     head = If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc), *(run(call, loc) for call in meet)
 
+    places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(schedule.consumer))
+    awaits_at_start = schedule.dependent_launch and bool(producer) and not places_own
+
     def started(scheduled: Block, block: Block) -> Block:
         own = (channel for channel in channels if channel in channels_of(scheduled))
         positions = (stmt for channel in own for stmt in sync.start_position(channel, block is producer, loc))
-        if block is producer and schedule.dependent_launch and (loop := _only_loading_loop(schedule)):
+        if block is producer and awaits_at_start and (loop := _only_loading_loop(schedule)):
             return *positions, *_waiting_in(loop, block)
         return (
             *positions,
-            *([run(library.DEPENDENT_LAUNCH(), loc)] if schedule.dependent_launch and bool(producer) else []),
+            *([run(library.DEPENDENT_LAUNCH(), loc)] if awaits_at_start else []),
             *block,
         )
 
@@ -57,7 +61,7 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
     )
     added = (
         *role("the producer", library.SHRINK_REGISTERS, plan.producer),
-        *guarded(is_loader, started(schedule.producer, producer), loc),
+        *guarded(TRUE if has_gathers(schedule.producer) else is_loader, started(schedule.producer, producer), loc),
     )
     if issuer:
         issues = Comment("the issuer of the MMAs", loc=loc), *started(schedule.issuer, issuer)

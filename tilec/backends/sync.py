@@ -10,7 +10,7 @@ from tilec.backends.tcgen05.memory import FENCE_AFTER, FENCE_BEFORE
 from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.ir.context import Threads
-from tilec.ir.expr import Expr, cast, const, eq, op, reinterpret, select
+from tilec.ir.expr import Expr, all_of, cast, const, eq, op, reinterpret, select
 from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 from tilec.math import round_up
@@ -56,9 +56,10 @@ def open_barriers(channel: Channel, readers: dict[Block, int], loc: Loc) -> Bloc
         role: {s.kind for s in walk(role) if isinstance(s, ChannelOp) and s.channel is channel} for role in readers
     }
     frees = sum(("release" in kinds) * readers[role] + ("retire" in kinds) for role, kinds in steps.items())
+    fills = int(channel.counts_bytes) + (WARPGROUP if channel.gathers else 0)
 
     def one_stage(stage: Expr) -> Block:
-        sides = ((channel.full, 1), (channel.empty, frees * channel.blocks))
+        sides = ((channel.full, fills), (channel.empty, frees * channel.blocks))
         return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
 
     return unrolled("stage", channel.stages, one_stage, loc)
@@ -76,8 +77,11 @@ def lower_channel_op(
     stage, phase, previous = channel.stage[()], channel.phase[()], channel.previous[()]
     full, empty = pointer(channel.full[stage,]), pointer(channel.empty[stage,])
     if stmt.kind in ("acquire", "reserve"):
-        expect = [run(library.MBARRIER_EXPECT(full, stmt.nbytes), loc)] if stmt.kind == "acquire" else []
-        return run(library.MBARRIER_WAIT(empty, phase), loc), *expect
+        wait = run(library.MBARRIER_WAIT(empty, phase), loc)
+        counts = stmt.kind == "acquire" and channel.counts_bytes
+        expect = (run(library.MBARRIER_EXPECT(full, stmt.nbytes), loc),) if counts else ()
+        # A thread that does not arrive for a stage must not wait for it either, or it could miss a phase.
+        return (wait, *by_one_loader(expect, site)) if channel.gathers else by_one_loader((wait, *expect), site)
     if stmt.kind == "wait":
         return run(library.MBARRIER_WAIT(full, phase), loc), *(
             [run(FENCE_AFTER(), loc)] if channel.is_accumulator else []
@@ -106,16 +110,25 @@ def lower_channel_op(
     wraps = eq(stage, channel.stages - 1) if channel.stages > 1 else eq(0, 0)
     advance = store(phase, phase ^ cast(wraps, t.int32), loc), store(stage, select(wraps, 0, stage + 1), loc)
     if stmt.kind == "drain":
-        return unrolled(
-            "stage", channel.stages, lambda _: (run(library.MBARRIER_WAIT(empty, phase), loc), *advance), loc
-        )
+        step = (run(library.MBARRIER_WAIT(empty, phase), loc), *advance)
+        return by_one_loader(unrolled("stage", channel.stages, lambda _: step, loc), site)
+    if stmt.kind == "commit" and channel.gathers:
+        return run(library.MBARRIER_ARRIVE_AFTER_COPIES(full), loc), *advance
     if stmt.kind == "publish":
         return run(library.MBARRIER_ARRIVE(full, True), loc), *advance
     return (store(previous, stage, loc), *advance) if stmt.kind == "advance" else advance
 
 
+def by_one_loader(block: Block, site: Site) -> Block:
+    """Where the producer is a warpgroup, one thread of its first warp does what a producer of one thread would."""
+    if not block or site.threads.first < site.context.kernel.threads:
+        return block
+    return guarded(all_of([eq(site.warp, 0), library.ELECT(dtype=t.bool_)]), block, block[0].loc)
+
+
 def lower_hold(hold: Hold, site: Site) -> Block:
-    pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if hold.fragment.dtype.bits == 32 else []
+    is_words = site.context.fragments[hold.fragment].registers * hold.fragment.dtype.bits % 32 == 0
+    pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if is_words else []
     return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site)
 
 
@@ -150,12 +163,16 @@ def lower_wait(wait: Wait, site: Site) -> Block:
 class BarrierNumbers:
     """Gives each range of threads a named barrier that the program does not use itself."""
 
-    def __init__(self, body: Block, launched: int) -> None:
+    def __init__(self, body: Block, launched: int, has_source: bool) -> None:
         numbers = [stmt.number for stmt in walk(body) if isinstance(stmt, Barrier) and stmt.number is not None]
         taken = {n for n in range(NAMED_BARRIERS) for number in numbers if number.lo <= n <= number.hi < NAMED_BARRIERS}
         if any(isinstance(stmt, PingPongBarrier) for stmt in walk(body)):
             taken.update(range(1, launched // WARPGROUP + 1))
         self._free = [number for number in range(1, NAMED_BARRIERS) if number not in taken]
+        # A block takes from its SM all the barriers up to its highest. But a program whose numbers cannot be seen most
+        # likely counts from the bottom too.
+        if has_source or any(number.hi >= NAMED_BARRIERS for number in numbers):
+            self._free.reverse()
         self._numbers: dict[Threads, int] = {}
         self._launched = launched
 
@@ -182,7 +199,7 @@ class BarrierNumbers:
                 raise ResourceError(
                     f"the kernel needs more than {NAMED_BARRIERS} barriers", loc, "Use fewer ranges of threads."
                 )
-            self._numbers[threads] = self._free.pop()
+            self._numbers[threads] = self._free.pop(0)
         return run(library.NAMED_BARRIER(self._numbers[threads], warp_threads), loc)
 
 

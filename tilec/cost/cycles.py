@@ -37,7 +37,9 @@ def duration(load: Workload, rates: Rates, fit: Fit, follows: bool = False) -> D
         cycles = each * (waves - 1) + _wave(load, load.tiles - wave * (waves - 1), rates, fit).cycles * load.longest
     if "persistent" in load.taken:  # what only the first and the last tile wait for
         cycles += fit.block + fit.latency + fit.store * _busy(load, load.edge, min(wave, rates.sms), rates, fit)["L2"]
-    return Duration(launch + cycles * (1 + SPILL_COST * load.excess_registers), "launch" if launch > cycles else bound)
+    return Duration(
+        launch + cycles * (1 + SPILL_COST * max(-load.spare_registers, 0)), "launch" if launch > cycles else bound
+    )
 
 
 def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:

@@ -22,6 +22,7 @@ from tilec.ir.stmt import LOOPS, Block, If, Stmt, replace_statements, walk
 from tilec.plan import Plan
 from tilec.plan.order import Order, Panels
 
+LIKELY_SIZE = 4096  # stands for a size that only the launch knows
 _L2_KEPT = 0.4  # the share of L2 that keeps a tensor from one wave to the next
 
 
@@ -57,7 +58,7 @@ class Workload:
     blocks_per_sm: int
     most_blocks: int  # at once, on the whole GPU
     cluster: int
-    excess_registers: int
+    spare_registers: int  # of a thread; negative if it spills
     has_producer: bool
     starts_early: bool
     taken: frozenset[str]  # the schedule's decisions
@@ -94,7 +95,7 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
         blocks_per_sm=blocks,
         most_blocks=int(most),
         cluster=math.prod(plan.work.cluster),
-        excess_registers=max(needed - registers, 0),
+        spare_registers=registers - needed,
         has_producer=bool(plan.producer),
         starts_early=plan.dependent_launch,
         taken=plan.decisions,

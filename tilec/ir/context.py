@@ -17,7 +17,7 @@ from tilec.ir.stmt import Block, OnThreads, Stmt, walk_paths
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tmem import TmemLayout
-from tilec.options import Options
+from tilec.options import DECISIONS, Options
 
 
 class Threads(NamedTuple):
@@ -44,6 +44,8 @@ class Threads(NamedTuple):
 
 @dataclass
 class Context:
+    """A compilation's inputs, the layouts of its buffers, and its remarks. Passes pass on their decisions in the IR."""
+
     kernel: Kernel
     target: Target
     options: Options
@@ -58,7 +60,6 @@ class Context:
     scratch: list[Buffer] = field(default_factory=list)  # global buffers that the launch must allocate
     mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one
     counters: list[Load] = field(default_factory=list)  # scalars of the schedule's, which are 0 at launch
-    taken: set[str] = field(default_factory=set)  # the options of the decisions taken
     journal: Journal | None = None
     _registers: dict[Buffer, Buffer] = field(default_factory=dict)
 
@@ -87,8 +88,12 @@ class Context:
             self.remarks.declined(option, loc, reason)
         else:
             self.remarks.applied(option, loc, benefit)
-            self.taken.add(option)
         return not reason
+
+    @property
+    def decisions(self) -> frozenset[str]:
+        """The options of the decisions that were taken."""
+        return frozenset(x.topic for x in self.remarks if x.verdict == "applied" and x.topic in DECISIONS)
 
     def silent(self) -> Context:
         """For trying something out: its remarks are dropped."""

@@ -363,6 +363,10 @@ def _is_operand(access: Access) -> bool:
     return access.buffer.scope == "fragment" and access.indices is None
 
 
+def awaits_last_kernel(stmt: Stmt) -> bool:
+    return isinstance(stmt, DependentLaunch) and stmt.kind == "wait"
+
+
 def is_signal(stmt: Stmt) -> bool:
     """Whether it is a release through one of the hardware's barriers, and not through memory."""
     return stmt.releases and not isinstance(stmt, Atomic | Extern)

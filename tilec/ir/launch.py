@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tilec.errors import Loc, Remark
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
-from tilec.options import Options
 
 # The runtime supplies these two, in a launch's grid or arguments.
 # How many of the launch's blocks the card holds at once: whole clusters, and at least one.
@@ -68,5 +67,3 @@ class Compiled:
     layouts: tuple[tuple[str, str], ...]  # each tile's name, and its layout in words
     # The hopeful variant takes each of these scalars and sizes to be a multiple of its number.
     hoped_divisors: tuple[tuple[Var, int], ...]
-    # What to try if ptxas reports spills or serialised wgmma.
-    fallback: Options | None = None

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tilec.ir.buffer import Access, Buffer, Mode, Region
 from tilec.ir.expr import Expr, Op, Var
-from tilec.ir.stmt import Block, Queue, Stmt, walk
+from tilec.ir.stmt import Block, Parallel, Queue, Stmt, walk
 
 Step = Literal[
     "acquire", "commit", "reserve", "publish", "drain", "wait", "advance", "release", "claim", "finish", "retire"
@@ -29,9 +29,10 @@ class Channel:
     phase: Buffer
     previous: Buffer
     blocks: int = 1  # of the cluster, which fill each other's rings and so free a stage together
-    is_accumulator: bool = (
-        False  # it hands tensor memory from the issuer of tcgen05.mma to the threads, and has no tiles
-    )
+    # It hands tensor memory from the issuer of tcgen05.mma to the threads, and has no tiles.
+    is_accumulator: bool = False
+    gathers: bool = False  # all the producer's threads fill it, by cp.async, and each arrives when its own part is in
+    counts_bytes: bool = True  # one thread fills it, or a part of it, and arrives for that
 
     def __repr__(self) -> str:
         return self.name
@@ -57,12 +58,17 @@ class ChannelOp(Stmt):
         """(reads, writes) that keep it in order. Readers index by `stage`, so they stay between wait and advance."""
         channel = self.channel
         if self.kind == "release":
-            return {channel.previous}, set()
+            return set(), {channel.previous}
         return set(), {channel.stage, channel.previous} if self.kind in ("acquire", "advance") else {channel.stage}
 
 
 def channels_of(block: Block) -> list[Channel]:
     return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp)))
+
+
+def has_gathers(block: Block) -> bool:
+    """Whether the producer of this role, or this producer, is a whole warpgroup."""
+    return any(channel.gathers for channel in channels_of(block))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +102,18 @@ class TensorCopy(Stmt):
         mode: Mode = "read" if self.channel else "atomic" if self.adds else "write"
         yield Access(self.tensor.buffer, mode, None, True, "add" if self.adds else "")
         yield Access(self.tile.buffer, "write" if self.channel else "read", async_proxy=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Parallel):
+    """A load into `channel` that TMA cannot make. The producer's whole warpgroup makes it, by cp.async."""
+
+    channel: Channel | None = None
+
+
+def channel_of(stmt: Stmt) -> Channel | None:
+    """For a step of a channel, or a load into one."""
+    return stmt.channel if isinstance(stmt, ChannelOp | TensorCopy | Gather) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -229,6 +229,7 @@ class For(Stmt):
     kind: Literal["serial", "unrolled", "vectorized"] = "serial"
     stages: int = 0
     unroll_factor: int | None = None
+    is_scheduled: bool = False  # the software pipeliner has put each statement of the body in its place
     block_fields = ("body",)
     binding_fields = ("var",)
 
@@ -523,6 +524,17 @@ def substitute(block: Iterable[Stmt], values: Mapping[Var, Expr]) -> Block:
         return guarded(stmt.condition, stmt.then, stmt.loc, stmt.otherwise) if isinstance(stmt, If) else (stmt,)
 
     return transform(block, rule)
+
+
+def rebound(block: Block) -> Block:
+    """A copy of a block that can stand beside the original: the scalars that it binds for its own rest are new."""
+    twins = {var: Var.like(var.name, var) for stmt in block if not stmt.blocks for var in stmt.binds}
+
+    def binding(stmt: Stmt) -> Stmt:
+        fields: dict[str, Any] = {name: twins.get(getattr(stmt, name)) for name in stmt.binding_fields}
+        return stmt if stmt.blocks else dataclasses.replace(stmt, **fields)
+
+    return substitute(map(binding, block), twins)
 
 
 def redirect(block: Iterable[Stmt], buffers: Mapping[Buffer, Buffer], prefix: tuple[Expr, ...] = ()) -> Block:

@@ -94,7 +94,10 @@ class _TimedVariants(Variants):
         super().__init__(program, plain.target, plain.get(HOPEFUL).options, strict=False)
 
     def _translate(self, options: Options, facts: Facts) -> Compiled:
-        return replace(compile_program(self.program, self.target, options, facts, self._timers.watch), fallback=None)
+        return compile_program(self.program, self.target, options, facts, self._timers.watch)
+
+    def _next_best(self, options: Options, facts: Facts, spill_bytes: int) -> Options | None:
+        return None
 
     def _announce(self, remarks: tuple[Remark, ...]) -> None:
         self.remarks.update(dict.fromkeys(remarks))

@@ -11,10 +11,11 @@
 
 from __future__ import annotations
 
+from tilec.analysis.moves import inlined, only_store
 from tilec.analysis.uniformity import divergence
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Op, is_op, linear, negate, op, terms_of
-from tilec.ir.stmt import Block, If, Parallel, Stmt, Store, guarded, transform, written
+from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, guarded, transform, written
 
 
 def guard_masks(body: Block, context: Context) -> Block:
@@ -25,7 +26,8 @@ def guard_masks(body: Block, context: Context) -> Block:
     def rule(loop: Stmt) -> Block:
         if not isinstance(loop, Parallel) or (keeps := _keeping_condition(loop)) is None:
             return (loop,)
-        keeps_all = _holds_throughout(keeps, loop)
+        is_named = any(var in keeps.variables for stmt in loop.body for var in stmt.binds)
+        keeps_all = FALSE if is_named else _holds_throughout(keeps, loop)
         is_unknown = keeps_all == FALSE or taint.in_value(keeps_all)
         obstacle = "no bound on the loop's indices shows when it keeps everything" if is_unknown else None
         benefit = "skipped when its indices' bounds show that it keeps every element"
@@ -38,12 +40,12 @@ def guard_masks(body: Block, context: Context) -> Block:
 
 def _keeping_condition(loop: Parallel) -> Expr | None:
     """When an iteration leaves its fragments as they are."""
-    if len(loop.body) != 1 or any(buffer.scope != "fragment" for buffer in written(loop.body)):
+    if not loop.body or any(buffer.scope != "fragment" for buffer in written(loop.body)):
         return None
-    stmt = loop.body[0]
-    if isinstance(stmt, If) and not stmt.otherwise:
-        return negate(stmt.condition)
-    if isinstance(stmt, Store) and is_op(stmt.value, "select") and stmt.place in stmt.value.args[1:]:
+    *bindings, last = loop.body
+    if isinstance(last, If) and not last.otherwise and all(isinstance(stmt, Let) for stmt in bindings):
+        return negate(inlined(last.condition, bindings))
+    if (stmt := only_store(loop.body)) and is_op(stmt.value, "select") and stmt.place in stmt.value.args[1:]:
         condition, if_true, _ = stmt.value.args
         return condition if if_true == stmt.place else negate(condition)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import threading
@@ -32,6 +33,7 @@ from tilec.toolchain.tools import MissingToolError
 
 HOPEFUL = Facts()
 _TOO_FEW_REGISTERS = "Insufficient registers"  # ptxas gives up, where otherwise it would spill
+_MANY_BYTES = 1024  # stands for the spills of a build that has far too few registers
 # Lower levels, and -O1, would leave fragments in local memory. Given to ptxas too, this one would cost setmaxnreg.
 _FEWER_PASSES = "-Xcicc=--Ofast-compile=min"
 SourceHook = Callable[[str, Target], str]
@@ -199,14 +201,19 @@ class Variants:
 
     def _best_attempt(self, facts: Facts) -> tuple[Variant, list[Remark]]:
         attempts = [self._attempt(self.options, facts)]
-        while any(attempts[-1].badness):
-            fallback = attempts[-1].compiled.fallback
-            if fallback is None or any(fallback == attempt.options for attempt in attempts):
-                break
-            try:
-                attempts.append(self._attempt(fallback, facts))
-            except ResourceError:
-                break
+        with contextlib.suppress(ResourceError):
+            while any((last := attempts[-1]).badness):
+                spill_bytes = _MANY_BYTES if last.shortfall else last.badness[-1]
+                options = self._next_best(last.options, facts, spill_bytes)
+                if options is None or any(options == attempt.options for attempt in attempts):
+                    break
+                attempts.append(self._attempt(options, facts))
+            if len(attempts) > 2 and not any(attempts[-1].badness):  # the last step may be all that was needed
+                alone = dataclasses.replace(self.options, **_changes(attempts[-2].options, attempts[-1].options))
+                if all(alone != x.options for x in attempts) and not any(
+                    (direct := self._attempt(alone, facts)).badness
+                ):
+                    attempts[1:] = [direct]
         best = min(attempts, key=lambda attempt: attempt.badness)
         if best.shortfall:
             advice = 'Drop flags that limit registers, or pass pass_configs={"tilec.warp_specialize": False}.'
@@ -214,9 +221,13 @@ class Variants:
         steps = itertools.pairwise(attempts[: attempts.index(best) + 1])
         return best, [self._step_back_remark(old.options, new.options, old.complaint) for old, new in steps]
 
+    def _next_best(self, options: Options, facts: Facts, spill_bytes: int) -> Options | None:
+        from tilec.ranking import ranked_candidates
+
+        return next(ranked_candidates(self.program, self.target, options, facts, spill_bytes), None)
+
     def _step_back_remark(self, abandoned: Options, options: Options, cause: str) -> Remark:
-        before, after = dataclasses.asdict(abandoned), dataclasses.asdict(options)
-        changes = ", ".join(f"{name}={value}" for name, value in after.items() if value != before[name])
+        changes = ", ".join(f"{name}={value}" for name, value in _changes(abandoned, options).items())
         return Remark("declined", "step back", self.program.loc, f"compiled again with {changes}, because {cause}")
 
     def _attempt(self, options: Options, facts: Facts) -> Variant:
@@ -230,10 +241,12 @@ class Variants:
             self._announce((self._step_back_remark(options, gentler, "nvcc crashed"),))
             return self._attempt(gentler, facts)
         except ToolchainError as error:
+            if not any(_TOO_FEW_REGISTERS in note for note in error.notes):
+                raise
             # A producer lowers the registers that a thread starts with, and mma.sync needs few at once.
             last_resort: dict[str, Any] = {"warp_specialize" if options.warp_specialize else "wgmma": False}
-            fallback = compiled.fallback or dataclasses.replace(options, **last_resort)
-            if fallback == options or not any(_TOO_FEW_REGISTERS in note for note in error.notes):
+            fallback = self._next_best(options, facts, _MANY_BYTES) or dataclasses.replace(options, **last_resort)
+            if fallback == options:
                 raise
             self._announce((self._step_back_remark(options, fallback, "one instruction needs more registers"),))
             return self._attempt(fallback, facts)
@@ -264,6 +277,10 @@ class Variants:
                 text = f"{remark.topic}: {remark.message}"
                 warnings.warn_explicit(text, category, remark.loc.file, remark.loc.line, registry=_warning_registry)
             self.remarks[remark] = None
+
+
+def _changes(old: Options, new: Options) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(new).items() if value != getattr(old, name)}
 
 
 def _compile_program(program: Program, target: Target, options: Options, facts: Facts) -> Compiled:

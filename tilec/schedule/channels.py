@@ -1,4 +1,6 @@
-"""Hands tile loads to a producer, which runs ahead of the other threads by TMA, through rings of buffers.
+"""Hands tile loads to a producer, which runs ahead of the other threads through rings of buffers.
+
+One thread of it issues TMA. A load that is no box, such as a gather, takes the whole warpgroup and cp.async.
 
 A load may be handed over if its tile carries nothing between versions, its source is memory that the kernel never
 writes, no acquire comes before it, and its address and the control flow around it need nothing that only the consumers
@@ -27,31 +29,40 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilec.analysis.by_hand import synchronises_by_hand
+from tilec.analysis.by_hand import forbids_roles
 from tilec.analysis.effects import acquires_before, releases_after
-from tilec.analysis.moves import tile_load
+from tilec.analysis.moves import only_store, tile_load
 from tilec.analysis.uniformity import Taint
 from tilec.analysis.versions import Version, find_versions
 from tilec.dtypes import int32, uint64
 from tilec.errors import Loc
 from tilec.hardware.targets import MAX_THREADS, WARPGROUP, Feature
+from tilec.inference.propagation import Loop
 from tilec.ir.buffer import Buffer
-from tilec.ir.context import Context
+from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
+from tilec.ir.explicit import awaits_last_kernel
 from tilec.ir.expr import as_expr
-from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy
+from tilec.ir.scheduled import Channel, ChannelOp, Gather, TensorCopy
 from tilec.ir.stmt import (
     Block,
     For,
+    Gemm,
     OnThreads,
     Parallel,
     Stmt,
+    read,
     redirect,
+    touched,
     transform,
     walk,
     written,
 )
-from tilec.selection.copies import tensor_copy
+from tilec.schedule.memory.registers import two_blocks_fit
+from tilec.schedule.memory.shared import ROOM_FOR_BARRIERS
+from tilec.selection.copies import cp_async_obstacle, tensor_copy
+
+TileLoad = TensorCopy | Gather
 
 
 def form_channels(body: Block, context: Context) -> Block:
@@ -64,14 +75,22 @@ def form_channels(body: Block, context: Context) -> Block:
         context.remarks.declined("producer", pipelined[0].loc, obstacle)
         return body
 
+    taint = producers_view(body, context)
+    waits = filter(awaits_last_kernel, walk(body))
+    if wait := next((stmt for stmt in waits if taint.controls(stmt)), None):
+        context.remarks.declined("producer", wait.loc, "it could not tell whether to wait for the previous kernel")
+        return body
+    body = _with_a_tile_for_each_version(body, context)
+    taint = producers_view(body, context)
     changed = {context.memory(buffer) for buffer in written(body)}
-    taint, acquired = producers_view(body, context), acquires_before(body)
-    copies: dict[Stmt, TensorCopy] = {}
+    acquired = acquires_before(body, is_shared=awaits_last_kernel)
+    copies: dict[Stmt, TileLoad] = {}
     fed: dict[Buffer, list[Version]] = {}
-    for tile in dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))):
+    for tile in _loaded_tiles(body):
         versions = find_versions(tile, body)
         for version in versions if not isinstance(versions, str) else ():
-            loads = _ordering_obstacle(version, acquired) or _loads(version, taint, changed, context)
+            obstacle = _ordering_obstacle(version, acquired) or _version_obstacle(version, taint, changed, context)
+            loads = obstacle or _loads(version, context)
             if not isinstance(loads, str):
                 copies.update(zip(version.fills, loads, strict=True))
                 fed.setdefault(tile, []).append(version)
@@ -92,12 +111,47 @@ def form_channels(body: Block, context: Context) -> Block:
     return edits.apply(body)
 
 
+def _loaded_tiles(body: Block) -> list[Buffer]:
+    return list(dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))))
+
+
+def _with_a_tile_for_each_version(body: Block, context: Context) -> Block:
+    """An iteration may fill one tile twice, as with K and then V. Its GEMMs can overlap only if these are two tiles."""
+    for tile in _loaded_tiles(body):
+        versions = find_versions(tile, body)
+        if isinstance(versions, str) or len(versions) != 2 or versions[0].block is not versions[1].block:
+            continue
+        first, second = ([stmt for stmt in version.users if isinstance(stmt, Gemm)] for version in versions)
+        loop = versions[0].loop
+        if loop is None or not first or not second or first[-1].c.buffer is second[0].c.buffer:
+            continue
+        taken = _bytes_with_rings(body, context)
+        more = taken + context.tiles[tile].nbytes * loop.stages
+        fits = more <= context.target.shared_bytes and two_blocks_fit(more, context) == two_blocks_fit(taken, context)
+        if fits and first[-1].is_asynchronous and context.options.rotate is not False:
+            twin, edits = replace(tile, name=f"{tile.name}_second"), Edits()
+            context.tiles[twin] = context.tiles[tile]
+            for stmt in (*versions[1].fills, *versions[1].users):
+                edits.rename(stmt, tile, twin)
+            context.remarks.applied("storage", versions[1].fills[0].loc, f"`{tile.name}` gets a second ring for this")
+            body = edits.apply(body)
+    return body
+
+
+def _bytes_with_rings(body: Block, context: Context) -> int:
+    """The shared memory that is taken if each tile that a pipelined loop loads has that loop's stages."""
+    depths = {tile: 1 for tile in touched(body) if tile in context.tiles}
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.stages):
+        depths.update(dict.fromkeys(_loaded_tiles(loop.body), loop.stages))
+    return ROOM_FOR_BARRIERS + sum(context.tiles[tile].nbytes * depth for tile, depth in depths.items())
+
+
 def producers_view(body: Block, context: Context) -> Taint:
     """Marks what an added warp cannot know: all that depends on the block's own results."""
     changed = {context.memory(buffer) for buffer in written(body)}
     in_tile_ops = set(walk(stmt for stmt in walk(body) if isinstance(stmt, Parallel)))
     # The added warp repeats the loads that it needs, at a time of its own.
-    for stmt in acquires_before(body):
+    for stmt in acquires_before(body, is_shared=awaits_last_kernel):
         changed.update(context.memory(access.buffer) for access in stmt.accesses())
     # Whoever sees a release may overwrite what the block has read before it.
     for stmt in releases_after(body):
@@ -125,48 +179,81 @@ def _ordering_obstacle(version: Version, acquired: Mapping[Stmt, Stmt]) -> str |
 def _kernel_obstacle(body: Block, context: Context) -> str | None:
     if not context.options.warp_specialize:
         return "warp specialisation is switched off"
+    if any(awaits_last_kernel(stmt) and threads != context.block for stmt, _, threads in context.walk(body)):
+        return "only a part of the threads wait for the previous kernel"
     if not context.block.are_whole() or context.kernel.threads + WARPGROUP > MAX_THREADS:
         return f"a block of {context.kernel.threads} threads leaves no whole warpgroup to add"
-    return synchronises_by_hand(body, context)
+    return forbids_roles(body, context)
 
 
-def _loads(version: Version, taint: Taint, changed: set[Buffer | None], context: Context) -> list[TensorCopy] | str:
-    loads = []
+def _version_obstacle(version: Version, taint: Taint, changed: set[Buffer | None], context: Context) -> str | None:
     for fill in version.fills:
-        load = tensor_copy(fill, context.tiles[version.tile], context)
-        if isinstance(load, str):
-            return load
-        if context.memory(load.tensor.buffer) in changed:
-            return f"the kernel also writes `{load.tensor.buffer.name}`"
-        if taint.in_operands(load) or taint.controls(fill):
+        if (move := tile_load(fill)) is None:
+            return "it does more than copy, or converts the type"
+        if context.memory(move.src.buffer) in changed:
+            return f"the kernel also writes `{move.src.buffer.name}`"
+        if taint.controls(fill) or any(map(taint.in_value, (*move.src.args, *move.dst.args, move.condition))):
             return "its address, or whether it runs, depends on the block's own results"
-        loads.append(load)
+        if any(map(taint.in_value, move.src.buffer.geometry)):
+            return f"`{move.src.buffer.name}` is made from the block's own results"
     if any(isinstance(parent, OnThreads) for parent in version.parents):
         return "it belongs to a part of the block's threads"
     if version.can_be_left:
         return "a break or continue may skip the readers of its tile"
-    return loads if version.users else "nothing reads its tile"
+    return None if version.users else "nothing reads its tile"
+
+
+def _loads(version: Version, context: Context) -> list[TileLoad] | str:
+    """By TMA, or else as gathers; or why TMA cannot make them."""
+    copies = [tensor_copy(fill, context.tiles[version.tile], context) for fill in version.fills]
+    reason = next((copy for copy in copies if isinstance(copy, str)), None)
+    if reason is None:
+        return [copy for copy in copies if not isinstance(copy, str)]
+    if version.loop is None or any(cp_async_obstacle(fill, context) for fill in version.fills):
+        return reason
+    obstacle = None
+    if not context.block.are_whole(WARPGROUP):
+        obstacle = f"a block of {context.kernel.threads} threads leaves no whole warpgroup to add"
+    elif context.mapped or any(buffer.address is not None for buffer in read(version.fills)):
+        obstacle = "the producer would have to follow tensors made from pointers"
+    has_gemm = any(isinstance(stmt, Gemm) and stmt.is_asynchronous for stmt in walk(version.loop.body))
+    doubt = None if has_gemm else "no GEMM of the loop runs by itself, so the threads may as well load their own tiles"
+    benefit = f"the producer's four warps load this tile by cp.async, since TMA cannot: {reason}"
+    if not context.decide("producer_gathers", version.fills[0].loc, benefit, obstacle, doubt):
+        return reason
+    return [_as_gather(fill, context) for fill in version.fills]
+
+
+def _as_gather(fill: Parallel, context: Context) -> Gather:
+    """One store in the place of branches, so that even its zeros are written by cp.async."""
+    stmt = only_store(fill.body)
+    assert stmt is not None
+    layout = Loop(replace(fill, body=(stmt,), layout=None), (), Threads(0, WARPGROUP)).default_layout(context)
+    return Gather(fill.vars, fill.extents, (stmt,), layout, asynchronous=True, loc=fill.loc)
 
 
 def _open_channel(
-    fed: dict[Buffer, list[Version]], copies: dict[Stmt, TensorCopy], edits: Edits, context: Context
+    fed: dict[Buffer, list[Version]], copies: dict[Stmt, TileLoad], edits: Edits, context: Context
 ) -> None:
     first = next(iter(fed.values()))
     stages = max(version.loop.stages if version.loop else 1 for version in first)
-    channel = new_channel(list(fed), stages, context)
+    gathered = [isinstance(copies[fill], Gather) for each in fed.values() for x in each for fill in x.fills]
+    channel = replace(new_channel(list(fed), stages, context), gathers=any(gathered), counts_bytes=not all(gathered))
     rings = dict(zip(fed, channel.tiles, strict=True))
 
     for together in zip(*fed.values(), strict=True):
         block, users = together[0].block, together[0].users
         fills = sorted((fill for version in together for fill in version.fills), key=block.index)
-        nbytes = sum(copies[fill].nbytes for fill in fills)
+        boxes = [copy for fill in fills if isinstance(copy := copies[fill], TensorCopy)]
+        nbytes = sum(copy.nbytes for copy in boxes)
         edits.before[fills[0]].append(ChannelOp("acquire", channel, nbytes, loc=fills[0].loc))
         edits.after[fills[-1]].append(ChannelOp("commit", channel, loc=fills[-1].loc))
         edits.before[users[0]].append(ChannelOp("wait", channel, loc=users[0].loc))
         edits.after[users[-1]] += [ChannelOp(kind, channel, loc=users[-1].loc) for kind in ("advance", "release")]
         for fill in fills:
             edits.replaced[fill] = [replace(copies[fill], channel=channel)]
-            context.remarks.applied("tma", fill.loc, f"a producer warp loads this tile by TMA, into a ring of {stages}")
+        for copy in boxes:
+            context.remarks.applied("tma", copy.loc, f"a producer warp loads this tile by TMA, into a ring of {stages}")
         for version in together:
             for stmt in (*version.fills, *version.users):
                 edits.rename(stmt, version.tile, rings[version.tile], (channel.stage[()],))
@@ -190,9 +277,8 @@ def empty_channel(name: str, stages: int, loc: Loc) -> Channel:
 
 def with_channel(body: Block, old: Channel, new: Channel) -> Block:
     def rule(stmt: Stmt) -> Block:
-        return (
-            replace(stmt, channel=new) if isinstance(stmt, ChannelOp | TensorCopy) and stmt.channel is old else stmt,
-        )
+        is_on_it = isinstance(stmt, ChannelOp | TensorCopy | Gather) and stmt.channel is old
+        return (replace(stmt, channel=new) if is_on_it else stmt,)  # type: ignore[call-arg]
 
     return redirect(transform(body, rule), dict(zip(old.tiles, new.tiles, strict=True)))
 

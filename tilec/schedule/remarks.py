@@ -10,7 +10,7 @@ from tilec.ir.context import Context
 from tilec.ir.scheduled import ChannelOp, SelfOrdered
 from tilec.ir.stmt import For, Gemm, If, Parallel, Store, walk, walk_paths, written
 from tilec.plan import Drain, Loop, Plan
-from tilec.schedule.pipelining.prefetch import first_prefetched
+from tilec.schedule.pipelining.loads import first_prefetched
 from tilec.schedule.stores.warp import suits_warp_stores
 
 
@@ -18,7 +18,7 @@ def remark_on(plan: Plan, context: Context) -> None:
     said = {(remark.topic, remark.loc) for remark in context.remarks if remark.verdict == "declined"}
     for loop in plan.roles[0].loops:
         gemms = [op.stmt for op in loop.operations if isinstance(op.stmt, Gemm) and op.stmt.queue]
-        if not gemms or any(gemm.by_hand for gemm in gemms) or not _is_pipelined(loop) or _overlaps(loop, gemms):
+        if not gemms or any(gemm.by_hand for gemm in gemms) or not _is_pipelined(loop) or _overlaps(loop):
             continue
         context.remarks.retract("applied", "defer_release", loop.loc)
         if said.isdisjoint({("rotate", loop.loc), ("defer_release", loop.loc)}):
@@ -34,10 +34,10 @@ def _is_pipelined(loop: Loop) -> bool:
     return any(isinstance(stmt, For) and stmt.stages for stmt in (*loop.parents, loop.stmt))
 
 
-def _overlaps(loop: Loop, gemms: list[Gemm]) -> bool:
-    """Whether a wgmma runs beside work of another iteration."""
-    stages = {op.stage for op in loop.operations if op.stmt in gemms}
-    return len(stages) > 1 or all(pending > 0 for pending in loop.pending("gemm"))
+def _overlaps(loop: Loop) -> bool:
+    """Whether its wgmmas run beside other work."""
+    is_scheduled = isinstance(loop.stmt, For) and loop.stmt.is_scheduled
+    return is_scheduled or all(pending > 0 for pending in loop.pending("gemm"))
 
 
 def _why_drained(loop: Loop, gemms: list[Gemm], plan: Plan) -> str:
@@ -68,7 +68,7 @@ def _remark_on_plain_stores(plan: Plan, context: Context) -> None:
         if not stores or not suits_warp_stores(loop):
             continue
         if len(stores) > 1:
-            reason = "the loop has several stores; give each a loop of its own"
+            reason = "the loop stores twice to one tensor, or keeps a scalar; pass the two parts as two parameters"
         elif any(isinstance(stmt, If) for stmt in walk(loop.body)):
             reason = "the store stands under a test other than a bound on its rows; a tensor's own edges need none"
         else:

@@ -25,8 +25,9 @@
 from __future__ import annotations
 
 from tilec.analysis.slicing import backward_slice, without_dead_code
+from tilec.ir.explicit import awaits_last_kernel
 from tilec.ir.map_updates import MapUpdate
-from tilec.ir.scheduled import ChannelOp, TensorCopy
+from tilec.ir.scheduled import ChannelOp, channel_of
 from tilec.ir.stmt import Block, Let, Stmt, read, transform, walk
 from tilec.ir.tmem import ByIssuer
 
@@ -36,13 +37,14 @@ def _is_producers(stmt: Stmt) -> bool:
         return stmt.kind in ("acquire", "commit")
     if isinstance(stmt, MapUpdate):
         return stmt.by_producer
-    return isinstance(stmt, TensorCopy) and stmt.channel is not None
+    return channel_of(stmt) is not None
 
 
 def split_roles(body: Block) -> tuple[Block, Block]:
     """(producer, consumers); the producer is empty if there are no channels."""
     consumers = transform(body, lambda stmt: [] if _is_producers(stmt) else [stmt])
-    return backward_slice(body, _is_producers), without_dead_code(consumers)
+    producer = backward_slice(body, lambda stmt: _is_producers(stmt) or awaits_last_kernel(stmt))
+    return producer if any(map(_is_producers, walk(producer))) else (), without_dead_code(consumers)
 
 
 def split_issuer(consumer: Block) -> tuple[Block, Block]:
@@ -50,5 +52,6 @@ def split_issuer(consumer: Block) -> tuple[Block, Block]:
     own = {stmt for wrapper in walk(consumer) if isinstance(wrapper, ByIssuer) for stmt in walk(wrapper.body)}
     messages = read(stmt for stmt in walk(backward_slice(consumer, own.__contains__)) if isinstance(stmt, Let))
     own |= {s for s in walk(consumer) if isinstance(s, ChannelOp) and not messages.isdisjoint(s.channel.tiles)}
+    own.update(filter(awaits_last_kernel, walk(consumer)))
     issuer = transform(backward_slice(consumer, own.__contains__), lambda s: s.body if isinstance(s, ByIssuer) else [s])
     return issuer, without_dead_code(transform(consumer, lambda stmt: [] if isinstance(stmt, ByIssuer) else [stmt]))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from tilec.hardware.targets import WARP
+from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.context import Context, Threads
+from tilec.ir.explicit import DependentLaunch
 from tilec.ir.journal import WHOLE
-from tilec.ir.scheduled import ChannelOp, Wait, WarpStore, channels_of
+from tilec.ir.scheduled import ChannelOp, Commit, Wait, WarpStore, channels_of, has_gathers
 from tilec.ir.stmt import Block, store, touched, walk
 from tilec.ir.tmem import is_tcgen05
 from tilec.plan import Plan, Role, Work
@@ -20,10 +21,9 @@ from tilec.schedule.memory.shared import completed, plan_storage
 from tilec.schedule.memory.tensor_maps import update_tensor_maps
 from tilec.schedule.memory.tmem import move_to_tensor_memory
 from tilec.schedule.memory.tmem_lifetime import free_tensor_memory
-from tilec.schedule.pipelining.early_loads import load_early
-from tilec.schedule.pipelining.gemms import rotate_loops
+from tilec.schedule.pipelining.loads import make_loads_asynchronous, start_loads_early
+from tilec.schedule.pipelining.modulo import pipeline_gemms
 from tilec.schedule.pipelining.ping_pong import take_turns
-from tilec.schedule.pipelining.prefetch import make_loads_asynchronous, prefetch_loads
 from tilec.schedule.pipelining.releases import share_fences, sink_releases
 from tilec.schedule.ptxas.hold_waits import hold_waits
 from tilec.schedule.ptxas.live_operands import keep_operands_alive
@@ -32,6 +32,7 @@ from tilec.schedule.roles import split_issuer, split_roles
 from tilec.schedule.skipping.idle_gemms import skip_idle_gemms
 from tilec.schedule.skipping.lane_reduce import skip_joins
 from tilec.schedule.skipping.unit_scaling import skip_unit_scaling
+from tilec.schedule.stores.canonical import separate_stores
 from tilec.schedule.stores.ragged import store_ragged_rows
 from tilec.schedule.stores.tma import hint_streaming_stores, store_by_tma
 from tilec.schedule.stores.warp import store_by_warps
@@ -45,18 +46,16 @@ BEFORE_ROLES = (
     resolve_explicit,
     map_pointer_loads,
     form_channels,
-    prefetch_loads,
+    start_loads_early,
     make_loads_asynchronous,
-    load_early,
+    separate_stores,
     store_by_warps,
     store_ragged_rows,
     store_by_tma,
     hint_streaming_stores,
-    rotate_loops,
+    pipeline_gemms,
     sink_releases,
     update_tensor_maps,
-    choose_issuer,
-    move_to_tensor_memory,
 )
 AFTER_BARRIERS = (
     share_fences,
@@ -72,6 +71,8 @@ AFTER_BARRIERS = (
 def schedule(body: Block, context: Context) -> Plan:
     loc = context.kernel.loc
     body = context.run(BEFORE_ROLES, body)
+    has_issuer = choose_issuer(body, context)
+    body = context.run([move_to_tensor_memory], body)
     demands = demands_of(body, context)
     body, cluster = form_clusters(body, context)
     context.note_pass("form_clusters", {WHOLE: body})
@@ -83,35 +84,43 @@ def schedule(body: Block, context: Context) -> Plan:
     by_mma = touched(stmt for stmt in walk(grid.consumer) if is_tcgen05(stmt))
     freed_late = (c for c in channels_of(grid.producer) if c.blocks > 1 or not by_mma.keys().isdisjoint(c.tiles))
     producer = (*grid.producer, *(ChannelOp("drain", channel, loc=loc) for channel in freed_late))
+    if has_gathers(producer):
+        producer += (Commit(loc=loc), Wait("cp_async", 0, loc=loc))
     consumer = (*(store(x, 0, loc) for x in context.counters), *grid.consumer)
     if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
         consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
     context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
 
     storage = plan_storage(consumer, context)
-    for insert in (insert_waits, hand_over, insert_barriers, order_tensor_memory):
+    consumer = insert_waits(consumer, storage, context)
+    context.note_pass("insert_waits", {"consumer": consumer})
+    consumer = hand_over(consumer, storage, has_issuer, context)
+    context.note_pass("hand_over", {"consumer": consumer})
+    for insert in (insert_barriers, order_tensor_memory):
         consumer = insert(consumer, storage, context)
         context.note_pass(insert.__name__, {"consumer": consumer})
     storage = completed(storage, consumer, context)
     context.columns.update(storage.columns)
     consumer = context.run(AFTER_BARRIERS, free_tensor_memory(consumer, storage, context), "consumer")
-    registers = demands.registers or plan_registers(consumer, bool(producer), storage.nbytes, context)
+    registers = demands.registers or plan_registers(consumer, bool(producer), has_issuer, storage.nbytes, context)
     threads = context.kernel.threads
-    added = [Role("producer", Threads(threads, WARP), registers.producer, producer)] if producer else []
-    if "issuer_warp" in context.taken:
+    loaders = Threads(threads, WARPGROUP if has_gathers(producer) else WARP)
+    added = [Role("producer", loaders, registers.producer, producer)] if producer else []
+    if has_issuer:
         issuer, consumer = split_issuer(consumer)
         context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
         added.append(Role("issuer", Threads(threads + WARP, WARP), registers.producer, issuer))
-    dependent_launch = demands.dependent_launch or (bool(producer) and _starts_early(grid.work, storage, context))
+    places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(consumer))
+    awaits_at_start = bool(producer) and not places_own and _starts_early(grid.work, storage, context)
     plan = Plan(
         work=grid.work,
         threads=threads + registers.producer_threads,
         roles=(Role("consumer", context.block, registers.consumer, consumer), *added),
         storage=storage,
         registers=registers,
-        dependent_launch=dependent_launch,
+        dependent_launch=demands.dependent_launch or awaits_at_start,
         cooperative=demands.cooperative,
-        decisions=frozenset(context.taken),
+        decisions=context.decisions,
     )
     remark_on(plan, context)
     return plan

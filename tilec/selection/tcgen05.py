@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.analysis.by_hand import synchronises_by_hand
+from tilec.analysis.by_hand import forbids_roles
 from tilec.analysis.uniformity import divergence
 from tilec.dtypes import uint8
 from tilec.hardware import tcgen05, tmem
@@ -58,7 +58,7 @@ class Tcgen05Selector:
     """Hands out the columns of tensor memory to a kernel's GEMMs, first come first served."""
 
     def __init__(self, body: Block, context: Context) -> None:
-        self._context, self._by_hand = context, synchronises_by_hand(body, context)
+        self._context, self._by_hand = context, forbids_roles(body, context)
         self._divergence = divergence(body, context.kernel.thread)
         self._columns: dict[tuple[Buffer, bool], int] = {}  # by the fragment, and whether it is an operand
         self._kinds: dict[Buffer, tuple[str, int]] = {}

@@ -1,7 +1,7 @@
 """Pairs neighbouring blocks into clusters, in which each loads half of a tile that both need.
 
-Legal where a load's address, and all that decides whether its channel moves, ignore one block index. If the grid is odd
-that way, the spare block repeats its partner's work, which must then be harmless.
+Legal where a load's address, and all that decides whether its channel moves, are equal in two neighbouring blocks. If
+the grid is odd that way, the spare block repeats its partner's work, which must then be harmless.
 
 >>> from tests.passes import show
 >>> show("form_clusters", '''
@@ -26,6 +26,7 @@ that way, the spare block repeats its partner's work, which must then be harmles
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilec.analysis.by_hand import waits_for_other_blocks
@@ -34,7 +35,7 @@ from tilec.hardware import tma
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Region
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_expr
+from tilec.ir.expr import Expr, Var, as_expr, cast
 from tilec.ir.scheduled import ChannelOp, TensorCopy
 from tilec.ir.stmt import (
     LOOPS,
@@ -43,7 +44,9 @@ from tilec.ir.stmt import (
     Extern,
     For,
     Gemm,
+    Let,
     Print,
+    Stmt,
     Store,
     read,
     replace_statements,
@@ -60,7 +63,8 @@ LEAST_SAVING = 0.15  # of the bytes loaded
 # A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few iterations.
 STARVED_FLOPS_A_BYTE = 48
 FEW_ITERATIONS = 32
-_NOTHING_SHARED = "no load ignores one of the block's indices; give blocks that share a tile an axis of their own"
+LARGEST_FORMULA = 50  # nodes
+_NOTHING_SHARED = "no two neighbouring blocks load the same tile; give blocks that share one adjacent indices"
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,10 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
         obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
     names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))
     benefit = f"pairs of blocks along {'xyz'[axis]} each load half of {names} for both"
-    if not context.decide("multicast", loop.loc, benefit, obstacle, _doubt(looped, list(halves), axis, context)):
+    doubt = _doubt(looped, list(halves), axis, context)
+    if not doubt and any(map(Taint(body, context.kernel.block, lambda buffer: False).steers, looped.values())):
+        doubt = "the tiles differ in length, and the blocks of a cluster cannot draw them from a counter"
+    if not context.decide("multicast", loop.loc, benefit, obstacle, doubt):
         return body, None
     body = replace_statements(body, {load: [half] for load, half in halves.items()})
     for channel in dict.fromkeys(load.channel for load in halves if load.channel):
@@ -99,12 +106,31 @@ def _halves(
 ) -> dict[TensorCopy, TensorCopy]:
     if context.kernel.grid[axis].hi < BLOCKS:
         return {}
-    taint = Taint(body, [context.kernel.block[axis]], lambda buffer: False)
-    out_of_step = {
-        s.channel for s in walk(body) if isinstance(s, ChannelOp) and s.kind == "acquire" and taint.controls(s)
-    }
-    shared = [load for load in loads if load.channel not in out_of_step and not taint.in_operands(load)]
+    paired = _in_terms_of_pairs(body, context.kernel.block[axis], rank)
+    twins, taint = (
+        dict(zip(walk(body), walk(paired), strict=True)),
+        Taint(paired, [rank, context.kernel.block[axis]], lambda buffer: False),
+    )
+    acquires = (stmt for stmt in walk(paired) if isinstance(stmt, ChannelOp) and stmt.kind == "acquire")
+    out_of_step = {stmt.channel for stmt in acquires if taint.controls(stmt)}
+    shared = [load for load in loads if load.channel not in out_of_step and not taint.in_operands(twins[load])]
     return {load: half for load in shared if (half := _half(load, rank, context))}
+
+
+def _in_terms_of_pairs(body: Block, index: Var, rank: Var) -> Block:
+    """The same statements with `2 * pair + rank` for a block index. The rank drops out of what neighbours share."""
+    pair = Var("pair", index.dtype, 0, index.hi if math.isinf(index.hi) else index.hi // BLOCKS)
+    formulas: dict[Var, Expr] = {index: pair * BLOCKS + cast(rank, index.dtype)}
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            stmt = stmt.map_operands(lambda expr: expr.substitute(formulas))
+            is_formula = isinstance(stmt, Let) and not stmt.value.reads_memory and stmt.value.size <= LARGEST_FORMULA
+            if isinstance(stmt, Let) and is_formula and rank in stmt.value.variables:
+                formulas[stmt.var] = stmt.value
+            yield stmt.map_blocks(visit)
+
+    return tuple(visit(body))
 
 
 def _half(load: TensorCopy, rank: Var, context: Context) -> TensorCopy | None:

@@ -9,19 +9,19 @@ import numpy as np
 
 from tilec.analysis.by_hand import waits_for_other_blocks
 from tilec.analysis.uniformity import Taint
+from tilec.cost.workload import LIKELY_SIZE
 from tilec.dtypes import int32
 from tilec.hardware.targets import L2_SHARE
 from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate, is_enumerable
 from tilec.ir.expr import Expr, as_expr, as_int, cast, op
 from tilec.ir.program import Kernel
-from tilec.ir.scheduled import TensorCopy
+from tilec.ir.scheduled import Gather, TensorCopy
 from tilec.ir.stmt import Block, For, walk
 from tilec.plan.order import LongestFirst, Order, Panels, RowMajor
 
 DEFAULT_PANEL = 8
 LARGEST_SECTION = 1024
-LIKELY_SIZE = 4096  # stands for a size that only the launch knows
 
 
 def choose_order(producer: Block, context: Context) -> Order:
@@ -33,7 +33,7 @@ def choose_order(producer: Block, context: Context) -> Order:
             obstacle = "the program's own clusters fix which blocks run together"
         is_taken = context.decide("tile_order", asked.loc, f"blocks walk panels of {asked.panel}", obstacle)
         return Panels(asked.panel, int(asked.order != "row")) if is_taken else RowMajor()
-    loads = [stmt for stmt in walk(producer) if isinstance(stmt, TensorCopy)]
+    loads = [stmt for stmt in walk(producer) if isinstance(stmt, TensorCopy | Gather)]
     if not loads:
         return RowMajor()
     obstacle = waits_for_other_blocks(context)
@@ -42,7 +42,7 @@ def choose_order(producer: Block, context: Context) -> Order:
         benefit = f"the longest tiles start first, in sections of {size}"
         return order if context.decide("tile_order", kernel.loc, benefit, obstacle) else RowMajor()
     taints = [Taint(producer, [var], lambda buffer: False) for var in kernel.block[:2]]
-    uses = {tuple(taint.in_operands(load) for taint in taints) for load in loads}
+    uses = {tuple(any(map(taint.in_operands, walk([load]))) for taint in taints) for load in loads}
     doubt = None if {(True, False), (False, True)} <= uses and not is_flat else "neighbours along x already share most"
     benefit = f"blocks walk panels of {DEFAULT_PANEL}, since rows and columns of the grid each share an operand"
     is_taken = context.decide("tile_order", kernel.loc, benefit, obstacle, doubt)

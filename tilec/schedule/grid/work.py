@@ -17,7 +17,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from tilec.analysis.by_hand import synchronises_by_hand, waits_for_other_blocks
+from tilec.analysis.by_hand import forbids_persistence
 from tilec.analysis.slicing import without_dead_code
 from tilec.analysis.uniformity import Taint
 from tilec.dtypes import int32, int64
@@ -27,7 +27,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, le, lt, op, select
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
-from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, channels_of, warp_uniform
+from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, channels_of, has_gathers, warp_uniform
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
 from tilec.layout.shared import SharedLayout
 from tilec.plan import Dealing, Work
@@ -37,7 +37,7 @@ from tilec.schedule.grid.clusters import BLOCKS, Cluster
 from tilec.schedule.grid.order import choose_order
 from tilec.schedule.memory.registers import two_blocks_fit
 from tilec.schedule.memory.shared import plan_storage, spare_shared_bytes
-from tilec.schedule.stores.deferred import defer_stores
+from tilec.schedule.pipelining.tiles import defer_stores
 
 ONE = as_expr(1)
 MOST_TILES = 2**31 - 2**20  # which leaves room to count past the last by a launch's blocks
@@ -186,7 +186,7 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
     kernel, limit = context.kernel, context.options.max_sms
     if not producer and not limit and context.options.persistent is None:
         return False
-    obstacle = synchronises_by_hand(consumer, context) or waits_for_other_blocks(context)
+    obstacle = forbids_persistence(consumer, context)
     if _least_blocks(context) >= MOST_TILES:
         obstacle = "the grid's blocks are too many to number in 32 bits"
     doubt = None
@@ -197,6 +197,8 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
             doubt = "two blocks share each SM, so that one's loop already covers the other's epilogue"
     except ResourceError:
         obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"
+    if has_gathers(producer) and _is_uneven(producer, context) and not limit:
+        doubt = "its tiles differ in length, and a producer that gathers cannot draw them from a counter"
     fits_one_wave = math.prod(extent.hi for extent in kernel.grid) <= (limit or context.target.sms)
     doubt = "all blocks run at once anyway" if fits_one_wave else doubt
     is_taken = context.decide(
@@ -222,12 +224,19 @@ def _double_single_stages(grid: Grid, context: Context) -> None:
             )
 
 
-def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:
+def _is_uneven(producer: Block, context: Context) -> bool:
+    """Whether some tiles may be longer than others."""
     taint = Taint(producer, context.kernel.block, lambda buffer: False)
-    is_uneven = any(taint.steers(stmt) for stmt in walk(producer) if isinstance(stmt, For | Forever | If))
-    obstacle = (
-        "the blocks of a cluster take tiles together" if cluster else None if producer else "there is no producer"
-    )
+    return any(taint.steers(stmt) for stmt in walk(producer) if isinstance(stmt, For | Forever | If))
+
+
+def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:
+    obstacle = None if producer else "there is no producer"
+    if cluster:
+        obstacle = "the blocks of a cluster take their tiles together; with multicast=False each draws its own"
+    elif has_gathers(producer):
+        obstacle = "the producer's four warps would each need the number; with producer_gathers=False one thread draws"
+    is_uneven = _is_uneven(producer, context)
     benefit = "blocks draw their tiles from a counter, so that short and long ones even out"
     return context.decide(
         "tile_counter", context.kernel.loc, benefit, obstacle, None if is_uneven else "all tiles are equally long"

@@ -9,11 +9,17 @@ from tilec.hardware.registers import RegisterPlan, consumer_registers, with_prod
 from tilec.hardware.targets import RESERVED_SHARED, WARP, WARPGROUP
 from tilec.hardware.tmem import COLUMNS, aligned
 from tilec.ir.context import Context
+from tilec.ir.scheduled import has_gathers
 from tilec.ir.stmt import Block, For, Gemm, walk
 
 # A kernel that shares its SM has few registers, and gains little if it then spills. So it must have these to spare.
 SPARE_WITH_WGMMA = 16
 SPARE_WITH_MMA = 36
+
+
+def register_budget(body: Block, context: Context, blocks: int = 1) -> int:
+    """What each of the program's threads gets beside a producer, with so many blocks on an SM."""
+    return consumer_registers(context.kernel.threads, blocks, has_gathers(body))
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
@@ -31,17 +37,19 @@ def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
     at_launch = with_producer(threads, 2).at_launch or 0
     wgmma_fits = all(width // 2 + SCALAR_REGISTERS + SPARE_WITH_WGMMA <= at_launch for width in widths)
     fits = two_blocks_fit(shared_bytes, context) and threads <= 3 * WARPGROUP
-    return fits and wgmma_fits and needed <= consumer_registers(threads, 2)
+    return fits and wgmma_fits and needed <= register_budget(consumer, context, 2)
 
 
-def plan_registers(consumer: Block, has_producer: bool, shared_bytes: int, context: Context) -> RegisterPlan:
+def plan_registers(
+    consumer: Block, has_producer: bool, has_issuer: bool, shared_bytes: int, context: Context
+) -> RegisterPlan:
     kernel, blocks = context.kernel, 1
     if not has_producer:
         return RegisterPlan(0, kernel.min_blocks_per_sm)
     if context.options.share_sm:
         blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
-    plan = with_producer(kernel.threads, blocks, context.options.lean_producer)
-    if "issuer_warp" in context.taken:
+    plan = with_producer(kernel.threads, blocks, context.options.lean_producer, has_gathers(consumer))
+    if has_issuer:
         plan = replace(plan, producer_threads=max(plan.producer_threads, 2 * WARP))
     if plan.consumer:
         split = f"the producer keeps {plan.producer} registers and the other threads get {plan.consumer}"

@@ -1,1 +1,5 @@
-"""Software pipelining: work of one iteration of a loop runs beside that of another."""
+"""Software pipelining: the statements of a loop get stages, and work on different iterations at once.
+
+`loads` gives stages to what can start early, `modulo` to the GEMMs and to the release of their tiles, and `tiles` to a
+persistent block's stores. `copies` gives a second copy to each value that crosses stages, and `expand` writes the code.
+"""

@@ -40,7 +40,7 @@ def take_turns(body: Block, context: Context) -> Block:
         )
         if not isinstance(loop, For) or not issues or groups < 2 or threads != context.block:
             continue
-        if len(issues) > 1 and "rotate" in context.taken:
+        if len(issues) > 1 and loop.is_scheduled:
             turns = [(issues[0], issues[-1] + 1)]
         elif _is_promoted(loop, issues):
             firsts, ends = ([n for n in issues if n + side not in issues] for side in (-1, 1))

@@ -33,14 +33,19 @@ from typing import TypeGuard
 from tilec.analysis.slicing import escapes
 from tilec.ir.context import Context
 from tilec.ir.scheduled import ChannelOp, ProxyFence, WarpStore
-from tilec.ir.stmt import LOOPS, Barrier, Block, Gemm, Let, Parallel, Stmt, accesses, touched, walk
+from tilec.ir.stmt import LOOPS, Barrier, Block, For, Gemm, Let, Parallel, Stmt, accesses, touched, walk
 
 
 def sink_releases(body: Block, context: Context) -> Block:
     """A release must wait for the wgmma that reads the stage, so it goes after the work that can run meanwhile."""
-    if "rotate" in context.taken:  # which has put each statement in its place
-        return body
-    block = [s if isinstance(s, Parallel) else s.map_blocks(lambda inner: sink_releases(inner, context)) for s in body]
+    block = [
+        stmt
+        if isinstance(stmt, Parallel) or _is_scheduled(stmt)
+        else stmt.map_blocks(lambda b: sink_releases(b, context))
+        for stmt in body
+    ]
+    if any(map(_is_scheduled, block)):  # this is its prologue and its epilogue
+        return tuple(block)
     for release in [stmt for stmt in block if _is_release(stmt)]:
         start = block.index(release)
         if (gemm := _last_wgmma(block[:start], release)) is None:
@@ -51,6 +56,10 @@ def sink_releases(body: Block, context: Context) -> Block:
         if hidden and context.decide("defer_release", gemm.loc, benefit):
             block[start:end] = [*block[start + 1 : end], release]
     return tuple(block)
+
+
+def _is_scheduled(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.is_scheduled
 
 
 def _last_wgmma(before: Sequence[Stmt], release: ChannelOp) -> Gemm | None:

@@ -11,13 +11,15 @@ from tilec.ir.stmt import LOOPS, Block, For, Gemm, OnThreads, Stmt, transform, w
 
 
 def drops_result_of(stmt: Stmt, running: Stmt) -> bool:
-    """Whether a GEMM clears the accumulator of a running wgmma, or will once nvcc has unrolled this loop.
+    """Whether a GEMM clears the accumulator of a running wgmma, or this loop may.
 
     Unless a wait comes first, ptxas takes the running wgmma's result for dead, and gives its registers to other values.
     """
     if not isinstance(running, Gemm) or running.queue != "gemm":
         return False
     gemms = (x for x in walk([stmt]) if isinstance(x, Gemm) and x.c.buffer is running.c.buffer)
+    if isinstance(stmt, For) and stmt.is_scheduled:  # its prologue may have started one whose result nothing reads
+        return True
     if isinstance(stmt, For):
         return any(gemm.clear.variables == {stmt.var} for gemm in gemms)
     return isinstance(stmt, Gemm) and any(gemm.clear == TRUE for gemm in gemms)

@@ -10,7 +10,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilec.analysis.slicing import backward_slice
+from tilec.analysis.slicing import backward_slice, escapes
 from tilec.analysis.uniformity import Taint
 from tilec.dtypes import int32, uint32
 from tilec.inference.warp_reductions import butterfly, lane_masks
@@ -69,7 +69,10 @@ def _guarded_use(reduce: Reduce, block: Block, context: Context) -> _Guarded | N
     """Follows the result through the loops in its layout that come next, to one that needs it only if a test holds."""
     parts, layout, feeds = {reduce.dst.buffer}, context.fragments.get(reduce.dst.buffer), list[Stmt]()
     for loop in block[block.index(reduce) + 1 :]:
-        if not isinstance(loop, Parallel) or loop.layout != layout or not _is_elementwise(loop, context):
+        is_alike = isinstance(loop, Parallel) and loop.layout == layout and _is_elementwise(loop, context)
+        if not is_alike or not isinstance(loop, Parallel):
+            if _is_unrelated(loop, parts, feeds):
+                continue
             return None
         lets = tuple(itertools.takewhile(lambda stmt: isinstance(stmt, Let), loop.body))
         for at, stmt in enumerate(loop.body[: len(lets) + 1]):
@@ -77,12 +80,19 @@ def _guarded_use(reduce: Reduce, block: Block, context: Context) -> _Guarded | N
                 without = _given(loop.body, at, test, outcome)
                 if parts & read([loop]) and parts.isdisjoint(touched(without)):
                     return _Guarded(tuple(feeds), loop, lets[:at], test if outcome == FALSE else negate(test), without)
+        if _is_unrelated(loop, parts, feeds):
+            continue
         feeds.append(loop)
         # They will run twice, and must set all of what they write each time.
         if not all(isinstance(stmt, Let | Store) for stmt in loop.body) or written([loop]) & (parts | read(feeds)):
             return None
         parts |= written([loop])
     return None
+
+
+def _is_unrelated(stmt: Stmt, parts: set[Buffer], feeds: list[Stmt]) -> bool:
+    """Whether it may stay between the reduction and its test, though the loops that lead there run again."""
+    return parts.isdisjoint(touched([stmt])) and written([stmt]).isdisjoint(touched(feeds)) and not escapes((stmt,))
 
 
 def _is_elementwise(loop: Parallel, context: Context) -> bool:

@@ -17,11 +17,26 @@
 
 from __future__ import annotations
 
+from tilec.analysis.moves import only_store
 from tilec.dtypes import int32, uint32
 from tilec.ir.buffer import Buffer
-from tilec.ir.context import Context
+from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load, Var, all_of, const, eq, is_op
-from tilec.ir.stmt import LOOPS, Block, Collective, If, Parallel, Stmt, Store, read, replace_statements, walk, written
+from tilec.ir.stmt import (
+    LOOPS,
+    Block,
+    Collective,
+    If,
+    Parallel,
+    Stmt,
+    Store,
+    read,
+    reads_of,
+    replace_statements,
+    walk,
+    written,
+)
+from tilec.passes.fission import distributed
 
 MOST_FACTORS = 8  # registers to test
 LEAST_SCALED = 32  # registers, below which the vote and the branch cost as much as they save
@@ -30,24 +45,47 @@ LEAST_SCALED = 32  # registers, below which the vote and the branch cost as much
 def skip_unit_scaling(body: Block, context: Context) -> Block:
     changed: dict[Stmt, list[Stmt]] = {}
     for loop, parents, threads in context.walk(body):
-        stmt = loop.body[0] if isinstance(loop, Parallel) and len(loop.body) == 1 else None
-        if not isinstance(stmt, Store) or not is_op(stmt.value, "mul") or stmt.place not in stmt.value.args:
-            continue
-        factor = stmt.value.args[stmt.value.args[0] == stmt.place]
-        if not isinstance(factor, Load) or not factor.buffer.scope == stmt.place.buffer.scope == "fragment":
-            continue
-        factors, scaled = (context.registers_of(element.buffer) for element in (factor, stmt.place))
-        if factors.size > MOST_FACTORS or not any(isinstance(parent, LOOPS) for parent in parents):
-            continue
-        obstacle = None if threads.are_whole() else "its threads are not whole warps"
-        doubt = f"each thread scales only {scaled.size} values" if scaled.size < LEAST_SCALED else None
-        if not _is_chosen(factor.buffer, [parent for parent in parents if isinstance(parent, LOOPS)][-1]):
-            doubt = "no test in the loop holds the factors still, so they are seldom all 1"
-        if context.decide("skip_ones", loop.loc, "skipped by a warp whose factors are all 1", obstacle, doubt):
-            all_one, are_ones = Var("all_one", int32), all_of(eq(factors[r,], 1) for r in range(factors.size))
-            vote = Collective("all", (const(-1, uint32), are_ones), all_one, loc=loop.loc)
-            changed[loop] = [vote, If(eq(all_one, 0), (loop.map_blocks(tuple),), loc=loop.loc)]
+        loops = [parent for parent in parents if isinstance(parent, LOOPS)]
+        if isinstance(loop, Parallel) and loops and any(_multiplies_in_place(stmt) for stmt in loop.body):
+            parts = distributed(loop, context)
+            steps = [step for part in parts for step in _skipped(part, loops[-1], threads, context)]
+            if len(steps) > len(parts):
+                changed[loop] = steps
     return replace_statements(body, changed)
+
+
+def skips_scaling(loop: Stmt) -> bool:
+    """Whether this pass has put a vote into a loop."""
+    return any(isinstance(stmt, Collective) and stmt.name == "all" for stmt in walk([loop]))
+
+
+def _multiplies_in_place(stmt: Stmt) -> bool:
+    return isinstance(stmt, Store) and stmt.place.buffer.scope == "fragment" and is_op(stmt.value, "mul")
+
+
+def _skipped(scaling: Parallel, loop: Stmt, threads: Threads, context: Context) -> list[Stmt]:
+    stmt, loc = only_store(scaling.body), scaling.loc
+    if stmt is None or not _multiplies_in_place(stmt) or stmt.place not in stmt.value.args:
+        return [scaling]
+    factor = stmt.value.args[stmt.value.args[0] == stmt.place]
+    if not isinstance(factor, Load) or factor.buffer.scope != "fragment":
+        if any(
+            node.buffer.size < stmt.place.buffer.size for node in reads_of(factor) if node.buffer.scope == "fragment"
+        ):
+            context.remarks.declined("skip_ones", loc, "the factor is a formula; put each row's in a fragment first")
+        return [scaling]
+    factors, scaled = (context.registers_of(element.buffer) for element in (factor, stmt.place))
+    if factors.size > MOST_FACTORS:
+        return [scaling]
+    obstacle = None if threads.are_whole() else "its threads are not whole warps"
+    doubt = f"each thread scales only {scaled.size} values" if scaled.size < LEAST_SCALED else None
+    if not _is_chosen(factor.buffer, loop):
+        doubt = "no test in the loop holds the factors still, so they are seldom all 1"
+    if not context.decide("skip_ones", loc, "skipped by a warp whose factors are all 1", obstacle, doubt):
+        return [scaling]
+    all_one, are_ones = Var("all_one", int32), all_of(eq(factors[r,], 1) for r in range(factors.size))
+    vote = Collective("all", (const(-1, uint32), are_ones), all_one, loc=loc)
+    return [vote, If(eq(all_one, 0), (scaling.map_blocks(tuple),), loc=loc)]
 
 
 def _is_chosen(factors: Buffer, loop: Stmt) -> bool:

@@ -31,7 +31,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tilec.analysis.moves import only_store
+from tilec.analysis.moves import inlined, only_store
 from tilec.analysis.uniformity import divergence
 from tilec.hardware.targets import VECTOR_BYTES, WARP
 from tilec.ir.buffer import Buffer
@@ -42,7 +42,6 @@ from tilec.ir.stmt import (
     LOOPS,
     Block,
     If,
-    Let,
     Parallel,
     Stmt,
     Store,
@@ -101,9 +100,7 @@ def _cut_of(loop: Parallel) -> _Cut | None:
     stmt, condition, (row, column) = only_store((*loop.body[:-1], *last.then)), last.condition, loop.vars
     if stmt is None or stmt.place.buffer.scope != "global":
         return None
-    for binding in reversed(bindings):
-        assert isinstance(binding, Let)
-        condition = condition.substitute({binding.var: binding.value})
+    condition = inlined(condition, bindings)
     if not (is_op(condition, "lt") or is_op(condition, "le")) or condition.reads_memory:
         return None
     left, right = condition.args

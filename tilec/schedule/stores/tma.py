@@ -31,7 +31,7 @@ SMALLEST_STORE = 2048  # bytes; below this, fetching the tensor map costs more t
 
 
 def store_by_tma(body: Block, context: Context) -> Block:
-    if not context.target.has(Feature.TMA) or not context.options.insert_barriers:
+    if not context.target.has(Feature.TMA):
         return body
     taint = divergence(body, context.kernel.thread)
     stores: dict[Stmt, TensorCopy] = {}

@@ -186,7 +186,9 @@ def _stored_by_warps(
     box = _box_of(sink, target.place, context)
     obstacle = box if isinstance(box, str) else other_user(tensor, [sink], body, context)
     if context.memory(tensor) in Effects([value], context).reads:
-        obstacle = f"the loop also reads `{tensor.name}`"
+        obstacle = f"the loop also reads `{tensor.name}`; T.atomic_add of the result would become TMA's own sum"
+    elif sink.vars[0] in target.place.args[-1].variables and sink.vars[1] not in target.place.args[-1].variables:
+        obstacle = "it transposes, which TMA cannot; swap the GEMM's operands, to compute the transposed product"
     elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N or (adds and share % width):
         obstacle = obstacle or f"the warps' shares of {rows} x {columns} do not divide into pieces"
     elif adds and tensor.dtype.storage not in tma.SUM_CODES:

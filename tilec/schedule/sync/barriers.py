@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilec.analysis.by_hand import synchronises_by_hand
+from tilec.analysis.by_hand import forbids_roles
 from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.analysis.uniformity import divergence
 from tilec.errors import Loc, ProgramError
@@ -80,7 +80,7 @@ class _Placer(ForwardFlow[Pending]):
     def __init__(self, body: Block, storage: Storage, context: Context) -> None:
         super().__init__()
         self.context = context
-        self.is_by_hand = synchronises_by_hand(body, context) is not None
+        self.is_by_hand = not context.options.insert_barriers or forbids_roles(body, context) is not None
         self.taint = divergence(body, context.kernel.thread)
         self.hazards = Hazards(body, self.taint, storage, context)
         self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
@@ -220,7 +220,9 @@ class _Placer(ForwardFlow[Pending]):
                         return old, new
                 is_ordered = any(both.contains(old.threads) and both.contains(new.threads) for both in meetings)
                 is_ordered |= buffer in self.between_roles and not old.threads.overlaps(new.threads)
-                is_ordered |= buffer in self.left_to_user and not (old.by_tile_op or new.by_tile_op)
+                # The program cannot know which of its tiles lie over each other.
+                is_overlaid = buffer.scope == "shared" and new.access.buffer.root is not buffer
+                is_ordered |= buffer in self.left_to_user and not (old.by_tile_op or new.by_tile_op or is_overlaid)
                 if not is_ordered and self.hazards.between(old, new):
                     return old, new
         return None
@@ -266,8 +268,9 @@ class _Placer(ForwardFlow[Pending]):
             return (leaf,)
 
         def rule(stmt: Stmt) -> Block:
-            fence = (ProxyFence(loc=stmt.loc),)
-            return fence * (stores and _hands_over(stmt)) + (stmt,) + fence * (stmt in self.fenced_waits)
+            before = [ProxyFence(loc=stmt.loc)] if stores and _hands_over(stmt) else []
+            after = [ProxyFence(loc=stmt.loc)] if stmt in self.fenced_waits else []
+            return *before, stmt, *after
 
         return transform([leaf], rule)
 

@@ -33,7 +33,7 @@ from tilec.inference.operands import PRESCRIBED
 from tilec.ir.buffer import Access, Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import as_expr
-from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channels_of
+from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channels_of, has_gathers
 from tilec.ir.stmt import LOOPS, Block, Gemm, If, Jump, Stmt, accesses, redirect, touched, transform, walk
 from tilec.ir.tmem import ByIssuer, TmemMove, is_tcgen05
 from tilec.plan.storage import Storage
@@ -43,27 +43,27 @@ from tilec.schedule.sync.hazards import may_clash
 ISSUER, THREADS = True, False
 
 
-def choose_issuer(body: Block, context: Context) -> Block:
-    """Legal if the added warp can follow the GEMMs' control flow and find their operands by itself."""
+def choose_issuer(body: Block, context: Context) -> bool:
+    """Whether an added warp issues the MMAs. Legal if it can follow their control flow and find their operands."""
     gemms = [stmt for stmt in walk(body) if _is_automatic(stmt)]
     if not gemms:
-        return body
+        return False
     taint = producers_view(body, context)
     hidden = next((gemm for gemm in gemms if taint.controls(gemm) or taint.in_operands(gemm)), None)
     obstacle = None if hidden is None else f"the block's own results steer the GEMM of line {hidden.loc.line}"
     obstacle = obstacle if channels_of(body) else "there is no producer beside which it could run"
+    obstacle = "the producer's gathers take all of the added warps" if has_gathers(body) else obstacle
     reason = obstacle and f"the program's first warp issues the MMAs, since {obstacle}"
-    context.decide("issuer_warp", gemms[0].loc, "an added warp issues the MMAs", reason)
-    return body
+    return context.decide("issuer_warp", gemms[0].loc, "an added warp issues the MMAs", reason)
 
 
-def hand_over(body: Block, storage: Storage, context: Context) -> Block:
+def hand_over(body: Block, storage: Storage, has_issuer: bool, context: Context) -> Block:
     gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm) and _is_automatic(stmt)]
     if not gemms:
         return body
-    body = _with_stages_freed_by_commits(body, gemms, storage, context)
+    body = _with_stages_freed_by_commits(body, gemms, storage, has_issuer, context)
     for accumulator in dict.fromkeys(gemm.c.buffer for gemm in gemms):
-        body = _with_turns(body, accumulator, storage, context)
+        body = _with_turns(body, accumulator, storage, has_issuer, context)
     return _merged(transform(body, lambda s: [ByIssuer((s,), loc=s.loc) if _is_automatic(s) else s]))
 
 
@@ -71,9 +71,11 @@ def _is_automatic(stmt: Stmt) -> bool:
     return is_tcgen05(stmt) and not stmt.by_hand
 
 
-def _with_stages_freed_by_commits(body: Block, gemms: list[Gemm], storage: Storage, context: Context) -> Block:
+def _with_stages_freed_by_commits(
+    body: Block, gemms: list[Gemm], storage: Storage, is_added: bool, context: Context
+) -> Block:
     """The threads stay among a ring's readers if they touch its memory, or one of them is the issuer."""
-    operands, is_added = touched(gemms), "issuer_warp" in context.taken
+    operands = touched(gemms)
     by_threads = [b for b in touched(s for s in walk(body) if not s.blocks and s not in gemms) if b.scope == "shared"]
     by_threads += [a.buffer for s in walk(body) if s.blocks for a in s.accesses() if a.buffer.scope == "shared"]
 
@@ -87,10 +89,10 @@ def _with_stages_freed_by_commits(body: Block, gemms: list[Gemm], storage: Stora
     return transform(body, rule)
 
 
-def _with_turns(body: Block, accumulator: Buffer, storage: Storage, context: Context) -> Block:
+def _with_turns(body: Block, accumulator: Buffer, storage: Storage, has_issuer: bool, context: Context) -> Block:
     def placed(stages: int) -> tuple[Block, _Handoffs]:
         channel = replace(empty_channel(accumulator.name, stages, accumulator.loc), is_accumulator=True)
-        turns = _Handoffs(channel, gemms, effects, storage, context)
+        turns = _Handoffs(channel, gemms, effects, storage, has_issuer, context)
         block, holder = turns.block(body, ISSUER, ISSUER)
         return (*block, *turns.passed(holder, ISSUER, context.kernel.loc)), turns
 
@@ -106,7 +108,7 @@ def _with_turns(body: Block, accumulator: Buffer, storage: Storage, context: Con
     total = layout.columns + sum(tmem.aligned(context.tmem[b].columns) for b in touched(body) if b.scope == "tmem")
     if total > tmem.COLUMNS:
         obstacle = obstacle or f"the kernel would need {total} columns of tensor memory, which has {tmem.COLUMNS}"
-    doubt = None if "issuer_warp" in context.taken else "the issuer is among the threads, so it cannot run ahead"
+    doubt = None if has_issuer else "the issuer is among the threads, so it cannot run ahead"
     benefit = f"`{accumulator.name}` has two stages, so the next GEMMs run while the threads read it"
     if not context.decide("double_sums", accumulator.loc, benefit, obstacle, doubt):
         return single
@@ -125,6 +127,7 @@ class _Handoffs:
     gemms: set[Gemm]
     effects: list[Access]
     storage: Storage
+    has_issuer: bool
     context: Context
     empty: int = 0  # turns in which a side does nothing
     repeats: bool = False  # the sides take turns within a loop
@@ -143,7 +146,7 @@ class _Handoffs:
             return tuple(ChannelOp(kind, self.channel, loc=loc) for kind in kinds)
 
         if side == ISSUER:
-            moves_on: list[Step] = ["advance"] if "issuer_warp" in self.context.taken else []
+            moves_on: list[Step] = ["advance"] if self.has_issuer else []
             claim, finish = steps(first, "claim"), steps(last, "finish", *moves_on)
             return ByIssuer(claim, loc=first), *statements, ByIssuer(finish, loc=last)
         stores = (a for s in walk(statements) if self.clashes(s) for a in s.accesses() if a.mode != "read")

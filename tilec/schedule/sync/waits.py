@@ -25,7 +25,7 @@ from tilec.errors import Loc
 from tilec.ir.buffer import Access
 from tilec.ir.context import Context
 from tilec.ir.explicit import is_meeting
-from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait
+from tilec.ir.scheduled import Channel, ChannelOp, Commit, SelfOrdered, Wait, channels_of
 from tilec.ir.stmt import (
     Block,
     For,
@@ -37,6 +37,7 @@ from tilec.ir.stmt import (
     Queue,
     Stmt,
     accesses,
+    touched,
     walk,
     written,
 )
@@ -68,7 +69,7 @@ def insert_waits(body: Block, storage: Storage, context: Context) -> Block:
         by_hand = {stmt.by_hand for stmt in walk(body) if stmt.queue == queue}
         if False in by_hand:
             # Among the program's own wgmmas, T.gemm must be over when it returns, and so must all before it.
-            waits = _Waits(queue, storage, context, queue == "gemm" and True in by_hand, _hand_overs(body, context))
+            waits = _Waits(queue, body, storage, context, at_once=queue == "gemm" and True in by_hand)
             body, left = waits.block(body, {})
             body += tuple(replace(wait, reads_only=True) for wait in waits.drain(left, body[-1].loc))
     return body
@@ -88,15 +89,14 @@ def _hand_overs(body: Block, context: Context) -> Callable[[Stmt], bool]:
 class _Waits(ForwardFlow[InFlight]):
     """Nothing is in flight at a jump, since `_must_finish` ends all work before one."""
 
-    def __init__(
-        self, queue: Queue, storage: Storage, context: Context, at_once: bool, hands_over: Callable[[Stmt], bool]
-    ) -> None:
+    def __init__(self, queue: Queue, body: Block, storage: Storage, context: Context, at_once: bool) -> None:
         super().__init__()
         self.queue: Queue = queue
         self.storage = storage
         self.context = context
         self.at_once = at_once
-        self.hands_over = hands_over
+        self.hands_over = _hand_overs(body, context)
+        self.channels = channels_of(body)
 
     def join(self, a: InFlight, b: InFlight) -> InFlight:
         return {group: min(a.get(group, OLDEST), b.get(group, OLDEST)) for group in (*a, *b)}
@@ -169,7 +169,8 @@ class _Waits(ForwardFlow[InFlight]):
             return marked
         if self._issues(stmt) or (isinstance(stmt, Commit) and self.queue == "cp_async"):
             state = {group: min(age + 1, OLDEST) for group, age in state.items()}
-            return state | {_Group(stmt): 0} if stmt.queue else state
+            behind = frozenset(channel for channel in self.channels if channel.previous in touched([stmt]))
+            return state | {_Group(stmt, behind): 0} if stmt.queue else state
         return state
 
     def _wait(self, wait: Wait, state: InFlight) -> tuple[Wait, InFlight]:
