@@ -96,12 +96,18 @@ def test_a_planted_fault_is_found():
     assert finder(fault, QUICK[fault.target][0])
 
 
-def test_a_failure_shrinks():
+def test_a_failure_shrinks(monkeypatch):
+    lengths = []
+
     def fails(source):
+        if "T.atomic_add" in source:
+            lengths.append(len(source.splitlines()))
         return "T.atomic_add" in source
 
-    seed = next(seed for seed in range(100) if fails(source_of(seed)) and len(source_of(seed).splitlines()) > 70)
-    source = shrunk(seed, fails, seconds=float("inf"))
+    seed = next(seed for seed in range(100) if fails(source_of(seed)) and lengths[-1] > 70)
+    # Time is up as soon as it is short enough, since the last few lines take by far the longest.
+    monkeypatch.setattr("tests.fuzz.seeds.time", types.SimpleNamespace(monotonic=lambda: int(lengths[-1] < 40)))
+    source = shrunk(seed, fails, seconds=0.5)
     assert fails(source) and len(source.splitlines()) < 40
 
 

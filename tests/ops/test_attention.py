@@ -133,7 +133,7 @@ def test_any_rank_and_stride_is_taken_and_new_lengths_build_nothing(monkeypatch)
     q, k, v = (x.detach() for x in tensors(batch=2, queries=40))
     wanted = exact(q, k, v)[0]
     assert_near(ops.attention(q, k, v), wanted)
-    monkeypatch.setattr("tilec.ops.blocks.compile", None)
+    monkeypatch.setattr("tilec.ops.blocks.JITKernel", None)
     assert_near(ops.attention(q[0], k[0], v[0]), wanted[0])
     assert_near(ops.attention(q[None], k.mT.contiguous().mT[None], v[None]), wanted[None])
     assert_near(ops.attention(q[:, :, 3:30], k[:1], v[:1]), exact(q[:, :, 3:30], k[:1], v[:1])[0])

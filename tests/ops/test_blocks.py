@@ -24,6 +24,14 @@ def test_the_cost_model_picks_unless_the_first_is_within_the_margin(margin, winn
     assert chosen(Family(double, lambda target, n: DELAYS, margin=margin)) == [DELAYS[winner]]
 
 
+def test_only_the_variant_that_a_call_needs_is_built():
+    family = Family(double, lambda target, n: DELAYS[1:])
+    x, out = normal(65, dtype=torch.float32)[1:], torch.empty(64, device=DEVICE)
+    family((64,), {}, x, out)
+    ((candidate,),) = family._candidates.values()
+    assert [facts.alignments for facts in candidate.kernel._variants.built] == [((0, 4),)]
+
+
 def test_a_stored_tuning_result_wins_over_the_cost_model(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "this_machine", a_card)
     for tune in (True, False):

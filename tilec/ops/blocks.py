@@ -15,14 +15,16 @@ import torch
 from tilec.autotuner import CostModel, autotune
 from tilec.autotuner.cases import bind
 from tilec.autotuner.estimates import variables_of
-from tilec.errors import PerformanceWarning, ResourceError
+from tilec.errors import PerformanceWarning, Remark, ResourceError
 from tilec.hardware.targets import Target
 from tilec.math import round_up
 from tilec.runtime import driver
-from tilec.runtime.api import JITKernel, compile
+from tilec.runtime.api import JITKernel
+from tilec.runtime.configs import make_options
 from tilec.runtime.jit import jit
 from tilec.runtime.signature import Signature
 from tilec.runtime.targets import parse_target, target_of
+from tilec.runtime.variants import Variants
 
 Config = Mapping[str, Any]  # keywords of a factory, and perhaps "pass_configs"
 _STEPS_IN_AN_OCTAVE = 4
@@ -75,6 +77,17 @@ def bucket(size: int) -> int:
     """
     step = max(1, (1 << max(size - 1, 1).bit_length() - 1) // _STEPS_IN_AN_OCTAVE)
     return round_up(size, step)
+
+
+class _VariantsOnDemand(Variants):
+    """Builds only what calls ask for. With an odd length, the variant for aligned sizes would never run."""
+
+    def _build_hopeful(self) -> None:
+        pass
+
+    def _announce(self, remarks: tuple[Remark, ...]) -> None:
+        """A warning of a slow path would name a line that the user never wrote."""
+        super()._announce(tuple(remark for remark in remarks if remark.verdict != "slow"))
 
 
 @dataclass
@@ -149,7 +162,10 @@ class Family:
 
             best = stored or min(candidates, key=time_of)
         if best.kernel is None:
-            best.kernel = compile(best.program, target=target, pass_configs=best.config.get("pass_configs"))
+            program = best.program.program
+            options = make_options(program, best.config.get("pass_configs"), None)
+            variants = _VariantsOnDemand(program, target, options, strict=False)
+            best.kernel = JITKernel(best.program, Signature(program, None), variants)
         return best.kernel
 
     def _tuned(

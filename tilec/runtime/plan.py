@@ -70,7 +70,7 @@ class Plan:
         ]
         self._divisors = tuple(
             (position, divisor)
-            for position, (variable, hoped) in enumerate(variants.hopeful.hoped_divisors)
+            for position, (variable, hoped) in enumerate(variants.hoped_divisors)
             if (divisor := math.gcd(int(call.values.get(variable, 0)), hoped)) < hoped
         )
         self._tile_room = self._room_for_tiles()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import warnings
@@ -22,6 +23,7 @@ from tilec.errors import (
     ToolchainError,
 )
 from tilec.hardware.targets import Target
+from tilec.ir.expr import Var
 from tilec.ir.launch import Compiled
 from tilec.ir.program import Program
 from tilec.options import Facts, Options
@@ -97,6 +99,10 @@ class Builds(Protocol):
     @property
     def hopeful(self) -> Compiled: ...
 
+    @property
+    def hoped_divisors(self) -> tuple[tuple[Var, int], ...]:
+        """Those of `hopeful`, which need not be compiled to tell."""
+
     def get(self, facts: Facts) -> Variant: ...
 
     def needs_variant(self, overlap: Overlap) -> bool:
@@ -129,13 +135,22 @@ class Variants:
         self._compiled: dict[tuple[Options, Facts], Compiled] = {}
         self._built: dict[Facts, Variant] = {}
         self._rebuilt: dict[tuple[Variant, str], Binary] = {}
+        self._build_hopeful()
+        self.hopeful_remarks = tuple(self.remarks)
+
+    def _build_hopeful(self) -> None:
         try:
             self.get(HOPEFUL)
         except MissingToolError:
-            if strict:
+            if self.strict:
                 raise
             self._announce(self.hopeful.remarks)  # the source and the interpreter serve; a launch will raise again
-        self.hopeful_remarks = tuple(self.remarks)
+
+    @functools.cached_property
+    def hoped_divisors(self) -> tuple[tuple[Var, int], ...]:
+        from tilec.compiler import hoped_divisors
+
+        return hoped_divisors(self.program)
 
     @property
     def hopeful_build(self) -> Variant | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -247,6 +248,7 @@ def translates(*names: str, floats: bool = False, blocking: bool = False) -> Cal
     return register
 
 
+@functools.cache  # all are registered before the first is looked for
 def find_translator(opcode: str) -> tuple[str, Translator | None]:
     """The longest registered name with which `opcode` begins."""
     words = opcode.split(".")

@@ -140,6 +140,7 @@ class _StoredVariants:
             slow_paths = [words for words in entry["slow_paths"] if words not in first["slow_paths"]]
             self._variants.append(_Stored(assumed, pairs(entry, "in_place"), slow_paths, variant))
         self.hopeful = self._variants[0].variant.compiled
+        self.hoped_divisors = self.hopeful.hoped_divisors
 
     def needs_variant(self, overlap: Overlap) -> bool:
         params, first, second = self._signature.program.params, overlap.first, overlap.second
@@ -152,7 +153,7 @@ class _StoredVariants:
         raise self._signature.error(problem, SEPARATE, _WHAT_MAY_OVERLAP)
 
     def get(self, facts: Facts) -> Variant:
-        known, unmet = assumptions(self._signature, facts, self.hopeful.hoped_divisors), []
+        known, unmet = assumptions(self._signature, facts, self.hoped_divisors), []
         for assumed, in_place, slow_paths, variant in self._variants:
             if not in_place.issuperset(facts.overlaps):
                 continue

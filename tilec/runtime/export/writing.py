@@ -64,7 +64,7 @@ def _obstacle(variants: Variants, facts: Facts) -> ProgramError | ResourceError 
 
 def _least_facts(signature: Signature, variants: Variants) -> Facts:
     """Those that assume nothing, or as little as a program that asks for TMA by name can do with."""
-    hoped = variants.hopeful.hoped_divisors
+    hoped = variants.hoped_divisors
     hopes = assumptions(signature, HOPEFUL, hoped)
 
     def without(dropped: Collection[Buffer | Var]) -> Facts:

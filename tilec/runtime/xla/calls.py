@@ -146,7 +146,7 @@ class _JaxCall:
         """XLA aligns its buffers. Of a traced scalar nothing is known."""
         variants = self._kernel._variants
         facts = Plan(self._signature, variants, self._call).facts(dict.fromkeys(self._geometries, 0))
-        hoped = enumerate(variants.hopeful.hoped_divisors)
+        hoped = enumerate(variants.hoped_divisors)
         divisors = dict(facts.divisors) | {at: 1 for at, (variable, _) in hoped if variable in self._passed}
         return Facts(facts.alignments, tuple(sorted(divisors.items())), tile_room=facts.tile_room)
 
