@@ -65,6 +65,26 @@ def test_a_loop_reads_a_fragment_that_other_lanes_hold(run, dtype):
     assert "shuffles" in conversion.message
 
 
+@pytest.mark.parametrize(("columns", "shuffles"), [(64, 8 + 4 + 2), swept(24, 6 + 6 + 6), swept(16, 2 + 1 + 1)])
+def test_lanes_share_out_the_results_that_go_on_to_other_warps(run, columns, shuffles):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Sums: T.Tensor((columns,))):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, columns), "float32")
+            sums = T.alloc_fragment((columns,), "float32")
+            T.copy(A, a)
+            T.gemm(a, a[0:columns, :], acc, transpose_B=True, policy=ROWS, clear_accum=True)
+            T.reduce_sum(acc, sums, dim=0)
+            T.copy(sums, Sums)
+
+    a = Draw().integers(64, 64)
+    assert count(check(run, "sm_80", main, a, Out(product(a, a[:columns].T).sum(axis=0))), "shfl") == shuffles
+
+
+def test_32_bit_operands_come_by_ldmatrix():
+    assert "ldmatrix_x4(&tiles_step" in translated(chained("float32", ROWS, 128), "sm_80").source
+
+
 def test_a_whole_warp_joins_in_one_instruction(run):
     lanes = T.Fragment((4, 64), lambda i, j: (i * 32 + j // 2, j % 2))
     kinds = {

@@ -88,9 +88,12 @@ def lower(schedule: Plan, context: Context) -> Lowered:
 
     thread: Expr = library.THREAD_INDEX()
     feeds_descriptors = bool(producer or context.columns) or any(s.queue == "gemm" for s in walk(schedule.consumer))
+    # Under a test that may differ between lanes, ptxas gives each shuffle a second, slow copy.
+    ranges = [stmt for stmt in walk(schedule.consumer) if isinstance(stmt, OnThreads)]
+    is_uniform = feeds_descriptors or any(isinstance(stmt, Reduce | Scan) for stmt in walk(ranges))
     head: list[Stmt] = [
         Let(kernel.thread, thread, loc=loc),
-        Let(warp, library.UNIFORM(thread // WARP) if feeds_descriptors else thread // WARP, loc=loc),
+        Let(warp, library.UNIFORM(thread // WARP) if is_uniform else thread // WARP, loc=loc),
         Let(lane, thread % WARP, loc=loc),
         *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.work.indices)),
         Let(schedule.work.blocks, clusters.GRID_SIZE(), loc=loc),

@@ -12,7 +12,7 @@ from tilec.backends.state import Site, unrolled
 from tilec.backends.vectors import vectorise
 from tilec.hardware.targets import WARP, Feature
 from tilec.ir.buffer import Buffer
-from tilec.ir.expr import Expr, Load, Var, is_op
+from tilec.ir.expr import ZERO, Expr, Load, Var, is_op
 from tilec.ir.stmt import Block, Parallel, Store, reads_of
 from tilec.layout.shared import CHUNK
 
@@ -36,7 +36,8 @@ def lower_as_matrices(loop: Parallel, body_at: Callable[[Expr, Expr], Block], si
     words = loop.layout.registers // per_word
     row, column = Var.counter("row", 8), Var.counter("column", 4)
     word, part = Var.counter("word", words), Var.counter("part", per_word)
-    generic = body_at(site.warp * WARP + row * 4 + column, word * per_word + part)
+    within = part if per_word > 1 else ZERO
+    generic = body_at(site.warp * WARP + row * 4 + column, word * per_word + within)
     if (
         len(generic) != 1
         or not isinstance(generic[0], Store)
@@ -54,7 +55,7 @@ def lower_as_matrices(loop: Parallel, body_at: Callable[[Expr, Expr], Block], si
         return is_still and site.context.multiple(start) * tile.dtype.bytes % CHUNK == 0
 
     lane, zero = site.lane, site.lane * 0
-    if runs_along(column * per_word + part):
+    if runs_along(column * per_word + within):
         transposed, row_start = False, {row: lane % 8, column: zero, part: zero}
     elif per_word == 2 and runs_along(row):
         transposed, row_start = True, {row: zero, column: lane % 8 // 2, part: lane % 2}

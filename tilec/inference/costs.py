@@ -17,7 +17,7 @@ from tilec.analysis.moves import tile_load
 from tilec.cost.arithmetic import instructions
 from tilec.hardware.targets import VECTOR_BYTES, WARP
 from tilec.inference.patterns import Pattern, Touch, touches
-from tilec.inference.warp_reductions import joins_at_once, lane_groups, lane_masks
+from tilec.inference.warp_reductions import lane_groups, shuffles_of
 from tilec.inference.warp_scans import scan_levels
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
@@ -199,8 +199,7 @@ def is_pipelined(tile: Buffer, context: Context) -> bool:
 
 def reduction_cost(reduce: Reduce, layout: FragmentLayout, threads: Threads) -> Cost:
     results = layout.without(reduce.dim).registers
-    masks = lane_masks(layout, reduce.dim, threads) if reduce.across_lanes else []
-    joins: float = results * (2 * SHUFFLE if joins_at_once(reduce, masks) else len(masks) * (SHUFFLE + 1))
+    joins: float = shuffles_of(reduce, layout, threads) * (SHUFFLE + 1)
     if (groups := lane_groups(layout, reduce.dim, threads)) > 1:
         joins += 2 * BARRIER + results * ((1 + groups / 2) * (1 + WAVEFRONT) + groups)
     return _spread(layout) + Cost(joins=joins)

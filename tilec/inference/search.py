@@ -42,6 +42,8 @@ from tilec.ir.stmt import Block, Collective, Draw, Extern, For, Parallel, Reduce
 from tilec.layout.fragment import FragmentLayout, coalesced
 
 MARGIN = 0.06  # of a group's cost, which other layouts must save
+WIDE_MARGIN = 0.2  # where registers are tight, and any change may make ptxas spill
+TIGHT = 0.5  # of the most registers that a thread may have
 MOST_TRIALS = 24  # for each group
 MOST_GROWTH = 4  # of the iterations that a thread runs of a loop
 CROWDING = 0.002  # of the cost, for each register: fewer warps fit an SM
@@ -91,6 +93,7 @@ class _Trial:
     pins: Pins
     assignment: Assignment
     cost: Cost
+    registers: int
     score: float
 
 
@@ -104,6 +107,7 @@ class _Search:
         self.context = context
         self.costs = functools.cache(lambda loop: LoopCosts(loop.stmt, loop.parents, named, context))
         self.trials_left = MOST_TRIALS
+        self.most_registers = min(MAX_REGISTERS, REGISTERS_PER_SM // context.kernel.threads)
 
     def improve(self, start: Assignment) -> Assignment | None:
         """None if no other layouts are clearly cheaper."""
@@ -117,7 +121,8 @@ class _Search:
         for loop in self._torn(best.assignment):
             for layout in self._layouts_of_fragments(loop, best.assignment):
                 best = self._better(best, loop, layout)
-        if best.score > first.score * (1 - MARGIN):
+        is_tight = best.registers > TIGHT * self.most_registers
+        if best.score > first.score * (1 - (WIDE_MARGIN if is_tight else MARGIN)):
             return None
         for loop in best.pins:
             saved = f"saves an estimated {1 - best.score / first.score:.0%} of the instructions that depend on it"
@@ -199,9 +204,8 @@ class _Search:
             if isinstance(node, Loop):
                 cost += Cost(conversions=self._conversions(node, assignment, mirrors)) * node.threads.size
         registers = SCALAR_REGISTERS + self._live_registers(assignment)
-        limit = min(MAX_REGISTERS, REGISTERS_PER_SM // self.context.kernel.threads)
-        score = cost.slots * (1 + CROWDING * registers + SPILLING * max(registers - limit, 0))
-        return _Trial(pins, assignment, cost, score)
+        score = cost.slots * (1 + CROWDING * registers + SPILLING * max(registers - self.most_registers, 0))
+        return _Trial(pins, assignment, cost, registers, score)
 
     def _cost_of(self, node: Node, assignment: Assignment) -> Cost:
         if isinstance(node, Loop):

@@ -24,7 +24,7 @@ from tilec.inference.conversions import exchange_of
 from tilec.inference.patterns import Pattern, Touch, named_values, touches
 from tilec.inference.swizzles import read_as_matrices
 from tilec.inference.uses import is_unrolled
-from tilec.inference.warp_reductions import joins_at_once, lane_masks
+from tilec.inference.warp_reductions import shuffles_of
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load, Var
@@ -146,12 +146,9 @@ class _Prices:
         conversion = self.noted.get(("conversion", stmt.loc))
         if conversion and isinstance(stmt, Parallel) and (found := exchange_of(stmt, threads, self.context)):
             yield conversion, len(found[2].shuffles) * (costs.WAVEFRONT + 2)
-        is_repeated = isinstance(stmt, Reduce) and stmt.across_lanes and costs.trips(parents) > 1
-        if isinstance(stmt, Reduce) and is_repeated:
+        if isinstance(stmt, Reduce) and costs.trips(parents) > 1:
             layout = self.context.fragment_layout(stmt.src.buffer, threads.size)
-            masks = lane_masks(layout, stmt.dim, threads) if layout else []
-            count = len(masks) * self.context.fragments[stmt.dst.buffer].registers
-            if count >= MANY_SHUFFLES and not joins_at_once(stmt, masks):
+            if layout and (count := shuffles_of(stmt, layout, threads)) >= MANY_SHUFFLES:
                 message = f"reducing `{stmt.src.buffer.name}` takes {count} shuffles a thread on every iteration"
                 yield Waste("reduction", stmt.loc, message), count * (costs.WAVEFRONT + 2)
 

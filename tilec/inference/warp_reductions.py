@@ -15,6 +15,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -57,6 +58,34 @@ def joins_at_once(reduce: Reduce, masks: list[int]) -> bool:
     return sum(masks) == WARP - 1 and (dtype in (int32, uint32) or is_extreme)
 
 
+def halvings(reduce: Reduce, layout: FragmentLayout, threads: Threads) -> list[Digit]:
+    """For the first steps of the butterfly, the digit of the results that each moves from the registers to a lane bit.
+
+    A partial result on its way to shared memory is needed in one lane only. So two lanes can each keep half of their
+    results and send the other half, which halves the shuffles of this step and of all that follow.
+    """
+    masks = lane_masks(layout, reduce.dim, threads)
+    if lane_groups(layout, reduce.dim, threads) == 1 or joins_at_once(reduce, masks):
+        return []
+    halves = []
+    for extent, dim, step in reversed(layout.without(reduce.dim).register_digits):
+        while extent % 2 == 0:
+            extent //= 2
+            halves.append(Digit(2, dim, step * extent))
+        if extent > 1:
+            break
+    return halves[: len(masks)]
+
+
+def shuffles_of(reduce: Reduce, layout: FragmentLayout, threads: Threads) -> int:
+    """For each thread. A redux.sync counts as two."""
+    masks = lane_masks(layout, reduce.dim, threads) if reduce.across_lanes else []
+    results, halved = layout.without(reduce.dim).registers, len(halvings(reduce, layout, threads))
+    if joins_at_once(reduce, masks):
+        return 2 * results
+    return sum(results >> min(step + 1, halved) for step in range(len(masks)))
+
+
 def _redux(place: Load, reduce: Reduce) -> list[Stmt]:
     """A float is compared as an integer of the same order. A thread's own extreme is never NaN."""
 
@@ -94,11 +123,13 @@ def _split(reduce: Reduce, threads: Threads, context: Context) -> list[Stmt]:
     source, result, loc = context.fragment_layout(reduce.src.buffer, threads.size), reduce.dst.buffer, reduce.loc
     assert source is not None
     joined = source.without(reduce.dim)
+    halves = [digit._replace(dim=digit.dim + 1) for digit in halvings(reduce, source, threads)]
+    lane_bits = itertools.chain(halves, itertools.repeat(Digit(2)))
     thread: list[Digit] = []
     groups = 1
     for digit, (_, lanes) in zip(source.thread_digits, shuffled_extents(source, reduce.dim, threads), strict=True):
         if digit.step and digit.dim == reduce.dim:
-            thread += [Digit(lanes), Digit(digit.extent // lanes, 0, groups)]
+            thread += [*itertools.islice(lane_bits, lanes.bit_length() - 1), Digit(digit.extent // lanes, 0, groups)]
             groups *= digit.extent // lanes
         else:
             thread.append(digit._replace(dim=digit.dim + (digit.dim < reduce.dim)))
@@ -109,6 +140,9 @@ def _split(reduce: Reduce, threads: Threads, context: Context) -> list[Stmt]:
     partial = Buffer.new(f"{result.name}_part", (groups, *result.extents), result.dtype, "fragment", loc)
     scratch = replace(partial, name=f"{result.name}_parts", scope="shared")
     registers = [digit._replace(dim=digit.dim + 1) for digit in joined.register_digits]
+    for _ in halves:
+        last = registers.pop()
+        registers += [last._replace(extent=last.extent // 2)] if last.extent > 2 else []
     context.fragments[partial] = FragmentLayout.of(partial.extents, thread, registers, (0, *joined.origin))
 
     def gather(at: tuple[Var, ...]) -> list[Stmt]:
