@@ -43,6 +43,7 @@ from tilec.layout.fragment import FragmentLayout, coalesced
 
 MARGIN = 0.06  # of a group's cost, which other layouts must save
 WIDE_MARGIN = 0.2  # where registers are tight, and any change may make ptxas spill
+MEMORY_MARGIN = 0.04  # of that cost and the time of memory together, for layouts with worse accesses
 TIGHT = 0.5  # of the most registers that a thread may have
 MOST_TRIALS = 24  # for each group
 MOST_GROWTH = 4  # of the iterations that a thread runs of a loop
@@ -121,13 +122,18 @@ class _Search:
         for loop in self._torn(best.assignment):
             for layout in self._layouts_of_fragments(loop, best.assignment):
                 best = self._better(best, loop, layout)
-        is_tight = best.registers > TIGHT * self.most_registers
-        if best.score > first.score * (1 - (WIDE_MARGIN if is_tight else MARGIN)):
+        if not self._clearly_beats(best, first):
             return None
         for loop in best.pins:
             saved = f"saves an estimated {1 - best.score / first.score:.0%} of the instructions that depend on it"
             self.context.remarks.applied("layout", loop.stmt.loc, f"this layout {saved}: {best.pins[loop]}")
         return best.assignment
+
+    def _clearly_beats(self, trial: _Trial, first: _Trial) -> bool:
+        saved = first.score - trial.score
+        if trial.cost.scatter > first.cost.scatter and saved < MEMORY_MARGIN * (first.score + first.cost.memory):
+            return False
+        return saved > first.score * (WIDE_MARGIN if trial.registers > TIGHT * self.most_registers else MARGIN)
 
     def _sees_its_threads(self, loop: Loop) -> bool:
         """Such a loop may count on the plain layout."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilec.inference.uses import LARGEST_TABLE, Use, elements_used, linear_in
+from tilec.inference.uses import LARGEST_TABLE, Use, elements_used, linear_in, projected
 from tilec.ir.evaluate import evaluate_indices, grid
 from tilec.ir.expr import TRUE, Expr
 from tilec.ir.stmt import Parallel
@@ -82,6 +82,8 @@ def fragment_layout_from(use: Use, loop: Parallel, layout: FragmentLayout) -> Fr
         return None
     if use.indices == loop.vars and shape == layout.shape:
         return layout
+    if (broadcast := projected(use, loop, layout)) is not None:
+        return broadcast
     elements, flat = elements_used(replace(use, condition=TRUE), loop, layout)
     _, firsts = np.unique(
         flat_index(elements[0] - elements[0].min(axis=0), np.ptp(elements[0], axis=0) + 1), return_index=True

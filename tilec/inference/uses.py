@@ -92,12 +92,31 @@ def elements_used(use: Use, loop: Parallel, layout: FragmentLayout) -> tuple[Tab
     return indices, np.where(active, flat_index(indices, use.buffer.extents), -1)
 
 
+def projected(use: Use, loop: Parallel, layout: FragmentLayout) -> FragmentLayout | None:
+    """For the usual broadcast, indexed by some of the loop's variables in order: the layout that suits, with no table."""
+    kept = [dim for dim, var in enumerate(loop.vars) if var in use.indices]
+    if use.indices != tuple(loop.vars[dim] for dim in kept) or use.buffer.extents != tuple(loop.shape[d] for d in kept):
+        return None
+    if not layout.is_exact:
+        return None
+    for dim in reversed(range(len(loop.vars))):
+        layout = layout if dim in kept else layout.without(dim)
+    return layout
+
+
 def registers_used(use: Use, loop: Parallel, layout: FragmentLayout, held: FragmentLayout) -> Table | None:
     """The fragment's register for each iteration (-1: unused), if every thread finds its elements at the same ones."""
     if use.counters is None or layout.threads * layout.registers * math.prod(use.counters.values()) > LARGEST_TABLE:
         return None
     if use.indices == loop.vars and layout == held:
         return np.arange(layout.registers)
+    if not use.is_write and use.condition == TRUE and held == projected(use, loop, layout):
+        digits = layout.register_digits
+        values = digit_values(np.arange(layout.registers), digits)
+        table = np.zeros(layout.registers, np.int64)
+        for value, digit in zip(values[::-1], digits[::-1], strict=True):
+            table = table * digit.extent + value if loop.vars[digit.dim] in use.indices else table
+        return table
     _, flat = elements_used(use, loop, layout)
     active, threads = flat >= 0, np.arange(layout.threads)[:, None]
     registers = held.register_of(flat)

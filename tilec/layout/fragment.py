@@ -160,6 +160,11 @@ class FragmentLayout:
         return flat_index(self.elements, self.shape)
 
     @property
+    def is_exact(self) -> bool:
+        """Whether a layout that covers its shape has no place to spare."""
+        return self.threads * self.registers == math.prod(self.shape) * self.replicas
+
+    @property
     def overhangs(self) -> bool:
         return bool((self.flat < 0).any())
 
