@@ -53,7 +53,8 @@ def lower_reduce(reduce: Reduce, site: Site) -> Block:
 
     def total(register: Expr, step: int) -> Expr:
         """A result before this step of the butterfly. The first step joins its chains."""
-        return functools.reduce(joined, (running[register, chain] for chain in range(1 if step else chains)))
+        parts: list[Expr] = [running[register, chain] for chain in range(1 if step else chains)]
+        return functools.reduce(joined, parts)
 
     def halve(step: int) -> Block:
         half = results >> step + 1

@@ -93,7 +93,7 @@ def elements_used(use: Use, loop: Parallel, layout: FragmentLayout) -> tuple[Tab
 
 
 def projected(use: Use, loop: Parallel, layout: FragmentLayout) -> FragmentLayout | None:
-    """For the usual broadcast, indexed by some of the loop's variables in order: the layout that suits, with no table."""
+    """The layout that suits the usual broadcast, which some of the loop's variables index in order."""
     kept = [dim for dim, var in enumerate(loop.vars) if var in use.indices]
     if use.indices != tuple(loop.vars[dim] for dim in kept) or use.buffer.extents != tuple(loop.shape[d] for d in kept):
         return None
