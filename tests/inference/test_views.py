@@ -50,6 +50,21 @@ def test_a_narrow_view_of_an_accumulator_is_written(run):
     check(run, HOPPER, main, a, Out(abs(product(a, a))))
 
 
+def test_a_loop_over_bytes_follows_the_words_that_are_loaded():
+    @T.prim_func
+    def main(A: T.Tensor((16, 128), "int32")):
+        with T.Kernel(1):
+            words, halved = T.alloc_fragment((16, 128), "int32"), T.alloc_fragment((16, 128), "int32")
+            T.copy(A, words)
+            old, new = T.view(words, (16, 512), "uint8"), T.view(halved, (16, 512), "uint8")
+            for i, j in T.Parallel(16, 512):
+                new[i, j] = old[i, j] >> 1
+            for i, j in T.Parallel(16, 128):
+                A[i, j] = words[i, j] ^ halved[i, j]
+
+    assert not said(translated(main), "conversion")
+
+
 def test_groups_of_a_row_are_reduced_in_place():
     @T.prim_func
     def main(X: T.Tensor((8, 512), "float16"), Top: T.Tensor((8, 16))):

@@ -46,6 +46,7 @@ WIDE_MARGIN = 0.2  # where registers are tight, and any change may make ptxas sp
 MEMORY_MARGIN = 0.04  # of that cost and the time of memory together, for layouts with worse accesses
 TIGHT = 0.5  # of the most registers that a thread may have
 MOST_TRIALS = 24  # for each group
+MOST_STARTS = 2  # other loops that are tried as the first of a group
 MOST_GROWTH = 4  # of the iterations that a thread runs of a loop
 CROWDING = 0.002  # of the cost, for each register: fewer warps fit an SM
 SPILLING = 0.02  # of the cost, for each register too many
@@ -116,8 +117,11 @@ class _Search:
         if not (seeds or self._torn(start)) or any(map(self._sees_its_threads, self.loops)):
             return None
         first = best = self._scored({}, start)
-        for loop in seeds:
-            if self._is_wasteful(best) and loop in best.assignment.seeds:
+        if seeds and (first.cost.conversions or not seeds[0].memory) and self._is_wasteful(first):
+            best = self._started_elsewhere(first)
+        for loop in dict.fromkeys((*best.pins, *seeds)):
+            is_free = loop in best.pins or loop in best.assignment.seeds
+            if is_free and self._is_wasteful(best):
                 best = self._spread_anew(loop, best)
         for loop in self._torn(best.assignment):
             for layout in self._layouts_of_fragments(loop, best.assignment):
@@ -145,6 +149,14 @@ class _Search:
 
     def _is_wasteful(self, trial: _Trial) -> bool:
         return trial.cost.waste > MARGIN * trial.cost.slots
+
+    def _started_elsewhere(self, first: _Trial) -> _Trial:
+        """The largest loop need not be the best to start from, so this tries others that access memory."""
+        others = {x.stmt.shape: x for x in reversed(self.loops) if x.memory and x.order and not x.given}
+        largest = sorted(others.values(), key=lambda loop: -loop.size)[:MOST_STARTS]
+        plain = {loop: loop.default_layout(self.context) for loop in largest}
+        trials = (self._better(first, x, layout) for x, layout in plain.items() if layout != first.assignment.loops[x])
+        return min(trials, key=lambda trial: trial.score, default=first)
 
     def _spread_anew(self, loop: Loop, best: _Trial) -> _Trial:
         """Takes the best leap, and then steps downhill."""
