@@ -225,4 +225,7 @@ def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context:
 def _layouts(context: Context) -> list[tuple[str, str]]:
     named = dict.fromkeys(access.buffer.root for access in accesses(context.kernel.body))
     layouts = {**context.tiles, **context.fragments}
-    return [(tile.name, str(layouts[tile])) for tile in named if tile in layouts]
+    # A tile that is stored as one of its views has kept only its name and its line.
+    alike = {(tile.name, tile.loc): layout for tile, layout in layouts.items()}
+    found = ((tile.name, layouts.get(tile) or alike.get((tile.name, tile.loc))) for tile in named)
+    return [(name, str(layout)) for name, layout in found if layout is not None]

@@ -72,6 +72,22 @@ def test_a_detour_is_slow_only_beside_little_other_work(topic):
     assert all(x.verdict != "slow" for x in said(translated(with_gemms(DETOURS[topic], gemms=5000)), topic))
 
 
+def test_conflicts_count_for_each_step_of_a_loop_inside_a_parallel_one():
+    @T.prim_func
+    def main(A: T.Tensor((128, 64)), B: T.Tensor((128,))):
+        with T.Kernel(1000):
+            tile, total = T.alloc_shared((128, 64), "float32"), T.alloc_fragment((128,), "float32")
+            T.annotate_layout({tile: make_linear_layout(tile)})
+            T.copy(A, tile)
+            T.clear(total)
+            for i in T.Parallel(128):
+                for j in T.serial(0, 64, 3):
+                    total[i] += tile[i, j]
+            T.copy(total, B)
+
+    assert [remark.verdict for remark in said(translated(main), "banks")] == ["slow"]
+
+
 def test_lanes_that_sit_out_meet_no_conflicts():
     @T.macro
     def by_one_lane(a, acc):

@@ -102,4 +102,5 @@ def test_a_gemm_reads_a_reshaped_tile_where_it_was_loaded(run, target, depth):
     patch = np.pad(wide(x[1:, 8:]), ((0, 0), (0, 4), (0, 0)))
     kernel = check(run, target, main, x, w, Out(product(patch.reshape(64, -1), w.T)))
     assert not said(kernel, "view") and not count(kernel, r"ld\.shared\.v4")
+    assert "swizzle" in kernel.layouts["patch"]
     assert target == "sm_80" or "tma_load_3d" in kernel.get_kernel_source()

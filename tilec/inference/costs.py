@@ -137,7 +137,7 @@ class LoopCosts:
                 own, even = self._shares(dims, layout)
                 cost += Cost(work=even, repeats=own - even) * count
             for touch in self.touches:
-                cost += self.access(touch, layout) * trips(touch.parents[self._depth :])
+                cost += self.access(touch, layout)
             self._known[layout] = cost
         return self._known[layout]
 
@@ -145,7 +145,8 @@ class LoopCosts:
         dims = self._dims_of(touch.element)
         own, even = self._shares(dims, layout)
         is_broadcast = touch.mode == "read" and any(n > 1 and dim not in dims for dim, n in enumerate(layout.shape))
-        return access_cost(touch, layout, own / touch.run(layout), even, is_broadcast)
+        once = access_cost(touch, layout, own / touch.run(layout), even, is_broadcast)
+        return once * trips(touch.parents[self._depth :])
 
 
 def access_cost(

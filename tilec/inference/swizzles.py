@@ -39,7 +39,8 @@ def choose_swizzles(body: Block, context: Context) -> Block:
     copies: defaultdict[Buffer, list[Parallel]] = defaultdict(list)
     issued: defaultdict[Buffer, list[TmaCopy]] = defaultdict(list)
     pinned: dict[Buffer, Stmt] = {}  # tiles whose address escapes: code that we cannot see expects them row-major
-    viewed = {access.buffer.root for access in accesses(body) if access.buffer.base is not None}
+    # The engines address only the hardware's layouts, and the conflicts of a view in another type are not known.
+    standard = {a.buffer.root for a in accesses(body) if a.async_proxy or a.buffer.base is not None}
     for tile, use in _uses(body, context):
         patterns[tile].append(use)
     for stmt, parents, _ in context.walk(body):
@@ -76,7 +77,7 @@ def choose_swizzles(body: Block, context: Context) -> Block:
         """A swizzle of the compiler's own, if it saves a third of the wavefronts with threads doing the copies too."""
         uses = by_threads(tile, chosen)
         taken, ideal = (sum(use.weight * use.wavefronts(chosen)[side] for use in uses) for side in (0, 1))
-        if taken <= 1.5 * ideal or issued[tile] or tile in context.panels or tile in pinned or tile in viewed:
+        if taken <= 1.5 * ideal or tile in standard or tile in context.panels or tile in pinned or issued[tile]:
             return chosen
         options = [] if is_pipelined(tile, context) else strided_swizzles(tile.extents, tile.dtype.bytes)
         totals = {x: sum(use.weight * use.wavefronts(x)[0] for use in patterns[tile]) for x in options}

@@ -61,7 +61,7 @@ def _stored_as_needed(body: Block, root: Buffer, context: Context) -> Block:
             return body
     else:
         return body
-    new = replace(wanted, name=root.name, base=None)
+    new = replace(wanted, name=root.name, loc=root.loc, base=None)
     buffers = dict.fromkeys(access.buffer for access, _ in uses)
     return redirect(body, {old: new if old is wanted else replace(old, base=new) for old in buffers})
 
