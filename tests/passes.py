@@ -1,10 +1,13 @@
 """Small programs as the passes see them, for the examples that open the passes and for the tests of the plan."""
 
 import difflib
+import itertools
 import textwrap
 import warnings
+from unittest import mock
 
 from tests.fuzz.trial import load
+from tilec.backends import lowering
 from tilec.explain.replay import Replay
 from tilec.hardware.targets import TARGETS
 from tilec.ir import scheduled
@@ -54,12 +57,35 @@ def show(name, body, **settings):
     """Prints an outline of the program, in which `-` marks what the pass removes and `+` what it adds."""
     old, new = (_outline_of(roles) for roles in _around(name, replay(body, **settings).kernels[0]))
     assert old != new, f"{name} leaves this program alone"
+    print(*_differences(old, new), sep="\n")
+
+
+def _differences(old, new):
     matcher = difflib.SequenceMatcher(None, *([line.strip() for line in side] for side in (old, new)), autojunk=False)
     for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         if kind != "equal":
-            print(*(f"- {line}\n" for line in old[old_start:old_end]), sep="", end="")
-        for line in new[new_start:new_end]:
-            print(f"{' ' if kind == 'equal' else '+'} {line}")
+            yield from (f"- {line}" for line in old[old_start:old_end])
+        yield from (f"{' ' if kind == 'equal' else '+'} {line}" for line in new[new_start:new_end])
+
+
+def kernel_lines(source):
+    """The lines of a file's kernels, without their comments and directives."""
+    lines = (line.split("//")[0].rstrip() for line in source[source.index('extern "C"') :].splitlines())
+    return [line for line in lines if line and not line.lstrip().startswith("#")]
+
+
+def show_cuda(name, body, **settings):
+    """Prints how a step of the lowering, or an option, changes the CUDA of a kernel, from its first change on."""
+
+    def lines(**options):
+        return [line[2:] for line in kernel_lines(replay(body, **settings, **options).compiled.source)[:-1]]
+
+    if hasattr(Options(), name):
+        old = lines(**{name: False})
+    else:
+        with mock.patch.object(lowering, name, lambda block, _: block):
+            old = lines()
+    print(*itertools.dropwhile(lambda line: line[0] == " ", _differences(old, lines())), sep="\n")
 
 
 def _around(name, watched):

@@ -11,7 +11,7 @@ from tilec.backends.calls import Helper
 from tilec.backends.cuda.names import identifier
 from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
 from tilec.backends.float_rules import FloatRules
-from tilec.backends.lowering import Lowered, lower
+from tilec.backends.lowering import Lowered, in_registers, lower
 from tilec.errors import Remarks, ResourceError
 from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Feature, Target
 from tilec.inference.conversions import convert_clashes
@@ -33,6 +33,7 @@ from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
+from tilec.passes.assumptions import refined_by_assumptions, with_requirements
 from tilec.passes.compaction import compact_loops
 from tilec.passes.fission import split_tile_loads
 from tilec.passes.launch_limits import launch_limits
@@ -110,7 +111,7 @@ def compile_program(
         new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
         plan, context = schedule_that_fits(new_context, options)
         remark_on_slow_paths(plan, context)
-        lowered = floats.apply(lower(plan, context))
+        lowered = in_registers(floats.apply(lower(plan, context)), context)
         if watch:
             lowered = watch(plan, lowered, context)
         suffix = f"_{number}" if number > 0 else ""
@@ -130,6 +131,7 @@ def context_for(
     program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS, journal: bool = False
 ) -> Context:
     kernel = _with_overlaps(with_room(program.kernels[number], program, facts.tile_room), program, facts)
+    kernel = with_requirements(kernel, program)
     if kernel.threads > MAX_THREADS:
         raise ResourceError(
             f"the block has {kernel.threads} threads; a GPU allows {MAX_THREADS}", kernel.loc, "Use fewer threads."
@@ -142,6 +144,7 @@ def context_for(
         var: Var(var.name, var.dtype, max(var.lo, 1) if var in positive else var.lo, var.hi, divisors.get(var, 1))
         for var in (*divisors, *positive)
     }
+    refined = refined_by_assumptions(refined, kernel)
     tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
     kept = Journal() if journal else None
     return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles, journal=kept)

@@ -18,6 +18,7 @@ class Options:
     tcgen05: bool = True
     tma: bool = True
     warp_specialize: bool = True
+    hoist_loads: bool = True  # out of the loops that do not change them, as far as registers allow
     share_sm: bool = True  # limit registers so that two blocks fit an SM
     lean_producer: bool = False  # off unless the other threads would spill: it gives them all that it can
     reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilec.backends.lowering import lower
 from tilec.compiler import context_for, schedule_that_fits
 from tilec.cost.cycles import duration
 from tilec.cost.rates import FITTED, rates_of
@@ -54,6 +55,8 @@ def ranked_candidates(
 ) -> Iterator[Options]:
     """Those that are likely to cure the fault first, and among them the fastest. With no spills it is serialisation."""
     plans = _plans(program, target, options, facts)
+    if spill_bytes and options.hoist_loads and any(_holds_loads(plan, context) for plan, context in plans):
+        yield replace(options, hoist_loads=False)  # those loads then hit in L1, as a spill would at best
     if not options.lean_producer and any(_may_grow(plan, context) for plan, context in plans):
         yield replace(options, lean_producer=True)  # this costs the consumers nothing
     base = replace(options, lean_producer=False)
@@ -77,6 +80,11 @@ def ranked_candidates(
 def _plans(program: Program, target: Target, options: Options, facts: Facts) -> list[tuple[Plan, Context]]:
     contexts = (functools.partial(context_for, program, n, target, facts=facts) for n in range(len(program.kernels)))
     return [schedule_that_fits(new_context, options) for new_context in contexts]
+
+
+def _holds_loads(plan: Plan, context: Context) -> bool:
+    lower(plan, context)
+    return any((remark.topic, remark.verdict) == ("hoist_loads", "applied") for remark in context.remarks)
 
 
 def _may_grow(plan: Plan, context: Context) -> bool:

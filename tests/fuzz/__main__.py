@@ -13,6 +13,7 @@ from tests.fuzz.jumps import jump_program
 from tests.fuzz.packed import packed_program
 from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.programs import program
+from tests.fuzz.scalars import scalar_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.trial import judge
@@ -26,6 +27,7 @@ FAMILIES = {
     "jumps": jump_program,
     "packed": packed_program,
     "pipelines": pipeline_program,
+    "scalars": scalar_program,
 }
 
 

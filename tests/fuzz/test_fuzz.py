@@ -13,6 +13,7 @@ from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
 from tests.fuzz.faults import FAULTS, finder, planted
 from tests.fuzz.jumps import jump_program
+from tests.fuzz.scalars import scalar_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.trial import Outcome, compare, inputs, judge, load, reached
@@ -52,6 +53,11 @@ def test_built_code_keeps_the_meaning(target):
 def test_programs_that_share_memory_or_jump(family, seed):
     outcome = judge(source_of(seed, family), "sm_90a")
     assert outcome.verdict in ("simulated", "ran on the GPU"), outcome.detail
+
+
+@pytest.mark.parametrize(("seed", "target"), [(0, "sm_80"), (1, "sm_90a")])
+def test_programs_without_gemms(seed, target):
+    compare(load(source_of(seed, scalar_program)), target)
 
 
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)

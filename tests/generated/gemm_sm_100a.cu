@@ -400,7 +400,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
           if (elect_one()) {
             #pragma unroll
             for (int k = 0; k < 4; ++k) {
-              tcgen05mma_ss_f16(tensor_memory + acc_tmem_stage * 256, descriptor_at(a_descriptor, k * 32), descriptor_at(b_descriptor, k * 32), 138413200u, step != 0 || 0 < k);
+              tcgen05mma_ss_f16(tensor_memory + acc_tmem_stage * 256, descriptor_at(a_descriptor, k * 32), descriptor_at(b_descriptor, k * 32), 0x8400490u, step != 0 || 0 < k);
             }
           }
           a_b_previous = a_b_stage;

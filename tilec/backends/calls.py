@@ -59,6 +59,11 @@ class Comment(Stmt):
     note: str = ""
 
 
+def is_pure(expr: Expr) -> bool:
+    """Whether it is a function of its variables alone."""
+    return not expr.reads_memory and not any(isinstance(node, Call) for node in expr.walk())
+
+
 def run(call: Expr, loc: Loc) -> Evaluate:
     return Evaluate(call, loc=loc)
 

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilec.backends.addresses import is_inside
+from tilec.backends.digits import RegisterDigits
+from tilec.backends.divisions import may_divide_by_zero
 from tilec.backends.matrices import lower_as_matrices
+from tilec.backends.preloads import Preloader, spare_registers
 from tilec.backends.shuffles import lower_as_shuffles
 from tilec.backends.state import Site, lower_instruction, unrolled
-from tilec.backends.vectors import WIDEST, vectorise
+from tilec.backends.vectors import WIDEST, lower_vectorised, vectorise
 from tilec.inference.uses import fragment_uses, registers_used, table_lookup
 from tilec.ir.explicit import CpAsync
 from tilec.ir.expr import TRUE, Expr, Load, Var, all_of, cast, conjuncts, eq, le, lt
@@ -19,18 +22,24 @@ from tilec.ir.stmt import (
     Block,
     Extern,
     For,
+    If,
+    Let,
     Parallel,
     Print,
     Stmt,
     Store,
     guarded,
+    read,
+    reads_of,
     substitute,
     touched,
     transform,
+    walk,
     written,
 )
 
 MOST_UNROLLED = 32  # iterations of a loop that names no registers
+_Body = Callable[[Expr, Expr], Block]  # of a thread, and of a register of the layout
 
 
 def lower_parallel(loop: Parallel, site: Site) -> Block:
@@ -45,34 +54,95 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
     width = math.gcd(first.extent, WIDEST) if first and first.step == 1 else 1
     iterations = layout.registers // width
 
-    def vector(iteration: Expr) -> Block:
-        lane = Var.counter("v", width)
-        block = vectorise(body_at(site.thread, iteration * width + lane), lane, width, site, loc, loop.asynchronous)
-        return transform(
-            block, lambda s: lower_instruction(s, site, lambda inner, _: inner) if isinstance(s, CpAsync) else [s]
-        )
+    is_unrolled = iterations <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop]))
+    loads: Block = ()
+    if is_unrolled and any(buffer.scope in ("global", "shared") for buffer in read([loop])):
+        loads, body_at = _preloaded(loop, body_at, site, iterations)
 
-    if iterations <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop])):
-        lowered = unrolled("r", iterations, vector, loc)
-        return guarded(_common_bounds(loop, body_at, site), lowered, loc)
-    (rolled,) = unrolled("r", iterations, vector, loc, "serial")
+    def inner(stmt: Stmt) -> Block:
+        if isinstance(stmt, CpAsync):
+            return lower_instruction(stmt, site, lambda block, _: block)
+        return lower_vectorised(stmt, site) if isinstance(stmt, For) and stmt.kind == "vectorized" else (stmt,)
+
+    def vector(first: Expr) -> Block:
+        lane = Var.counter("v", width)
+        block = vectorise(body_at(site.thread, first + lane), lane, width, site, loc, loop.asynchronous)
+        return transform(block, inner)
+
+    if is_unrolled:
+        grouped = _by_common_tests(loop, body_at, site, width, vector) if iterations > 1 else None
+        return *loads, *(grouped or unrolled("r", iterations, lambda number: vector(number * width), loc))
+    (rolled,) = unrolled("r", iterations, lambda number: vector(number * width), loc, "serial")
     assert isinstance(rolled, For)
     return (replace(rolled, unroll_factor=8),)
 
 
-def _common_bounds(loop: Parallel, body_at: Callable[[Expr, Expr], Block], site: Site) -> Expr:
-    """The bounds tests that all of a thread's atomics share. ptxas would branch around each atomic by itself."""
-    if not (len(loop.body) == 1 and isinstance(loop.body[0], Atomic) and loop.layout and loop.layout.registers > 1):
-        return TRUE
+def _preloaded(loop: Parallel, body_at: _Body, site: Site, iterations: int) -> tuple[Block, _Body]:
+    """The loads that run before all iterations, and the body that uses them."""
+    assert loop.layout is not None
     register = Var.counter("register", loop.layout.registers)
-    match body_at(site.thread, register):
-        case (Atomic(place=place),):
-            tests = conjuncts(is_inside(place))
-            return all_of(test for test in tests if register not in test.variables and not test.reads_memory)
-    return TRUE
+    spare = spare_registers(loop, site) if iterations > 1 else 0
+    preloader = Preloader(body_at(site.thread, register), register, site, loop.loc, spare, loop.asynchronous)
+    if not preloader.arrays:
+        return (), body_at
+    return tuple(preloader.loads), lambda _, number: substitute(preloader.body, {register: number})
 
 
-def _thread_body(loop: Parallel, site: Site) -> Callable[[Expr, Expr], Block]:
+def _by_common_tests(loop: Parallel, body_at: _Body, site: Site, width: int, vector: Callable[[Expr], Block]) -> Block:
+    """Runs together the atomics or scattered stores that pass the same tests. ptxas would branch around each by itself.
+
+    Legal since iterations may run in any order. Each keeps its own tests, which the common ones then make needless.
+    """
+    assert loop.layout is not None
+    if not any(buffer.scope == "global" for buffer in written([loop])):
+        return ()
+    register = Var.counter("register", loop.layout.registers)
+    digits = RegisterDigits(register)
+    lanes = digits.used_by(register % width)
+    has_atomics = any(isinstance(stmt, Atomic) for stmt in walk(loop.body))
+    body = body_at(site.thread, register)
+    changed = written(body)
+    common: list[Expr] = []
+    outer: set[int] = set()
+    for test in _needed_for_effects(body):
+        is_steady = all(x.buffer.scope == "local" and x.buffer.root not in changed for x in reads_of(test))
+        used = outer | digits.used_by(test)
+        is_shared = used.isdisjoint(lanes) and (not used or digits.count(used | lanes) * 4 <= loop.layout.registers)
+        if (
+            is_steady
+            and is_shared
+            and (has_atomics or test.reads_memory)
+            and not may_divide_by_zero(test, site.context)
+        ):
+            common.append(test)
+            outer = used
+    inner = digits.all - outer - lanes
+
+    def group(number: Expr) -> Block:
+        first = digits.register_at(outer, number)
+        members = unrolled("r", digits.count(inner), lambda r: vector(first + digits.register_at(inner, r)), loop.loc)
+        return guarded(all_of(common).substitute({register: first}), members, loop.loc)
+
+    return unrolled("group", digits.count(outer), group, loop.loc) if all_of(common) != TRUE else ()
+
+
+def _needed_for_effects(body: Block) -> list[Expr]:
+    """Conditions without which the body does nothing, in terms of none of its own variables."""
+    *bindings, last = body or (None,)
+    if not all(isinstance(stmt, Let) for stmt in bindings):
+        return []
+    tests: list[Expr] = []
+    if isinstance(last, If) and not last.otherwise:
+        tests = [*conjuncts(last.condition), *_needed_for_effects(last.then)]
+    elif isinstance(last, Store | Atomic):
+        tests = conjuncts(is_inside(last.place))
+    for binding in reversed(bindings):
+        assert isinstance(binding, Let)
+        tests = [test.substitute({binding.var: binding.value}) for test in tests if test.size < 100]
+    return tests
+
+
+def _thread_body(loop: Parallel, site: Site) -> _Body:
     """The loop's body as a function of the thread and of the register of its layout."""
     layout, context = loop.layout, site.context
     assert layout is not None

@@ -8,19 +8,22 @@ from typing import TypeVar
 from tilec.backends import clusters, explicit, library, map_updates, mma, roles, sync, tcgen05, wgmma
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
+from tilec.backends.bounds import drop_known_tests
 from tilec.backends.calls import Comment, run
-from tilec.backends.divisions import divide_by_reciprocals, round_up_safely
+from tilec.backends.divisions import divide_once, round_up_safely
 from tilec.backends.lane_reads import reread_lane
 from tilec.backends.loops import lower_parallel
 from tilec.backends.meetings import unmet_releases
+from tilec.backends.pairs import pair_up
+from tilec.backends.preloads import free_registers, without_invariant_loads
+from tilec.backends.private_arrays import choose_registers, unroll_for_registers
 from tilec.backends.reductions import lower_reduce
 from tilec.backends.scans import lower_scan
-from tilec.backends.state import Emitter, Site, lower_instruction
+from tilec.backends.state import Emitter, Preheader, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.backends.tma import lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
 from tilec.hardware.targets import WARP, WARPGROUP
-from tilec.inference.uses import is_unrolled
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Expr, Load, Var, all_of, eq, is_op, le, lt, select
@@ -41,11 +44,13 @@ from tilec.ir.scheduled import (
     has_gathers,
 )
 from tilec.ir.stmt import (
+    LOOPS,
     Atomic,
     Barrier,
     Block,
     Collective,
     For,
+    Forever,
     Gemm,
     Let,
     OnThreads,
@@ -62,7 +67,7 @@ from tilec.ir.stmt import (
 )
 from tilec.ir.tmem import ByIssuer
 from tilec.math import cdiv
-from tilec.passes.gathers import name_nested_gathers
+from tilec.passes.gathers import name_loads
 from tilec.plan import Plan
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
@@ -80,11 +85,15 @@ def lower(schedule: Plan, context: Context) -> Lowered:
     warp, lane = Var.counter("warp", cdiv(kernel.threads, WARP)), Var.counter("lane", WARP)
     site = Site(context, context.block, warp, lane)
     lowering = _Lowering(schedule, context)
-    producer, body = lowering.producer(schedule.producer, site), lowering.block(schedule.consumer, site)
+
+    def site_of(role: Block, registers: int | None) -> Site:
+        return replace(site, free_registers=free_registers(role, registers, schedule, context))
+
+    producer = lowering.producer(schedule.producer, site_of(schedule.producer, schedule.registers.producer))
+    body = lowering.block(schedule.consumer, site_of(schedule.consumer, schedule.registers.consumer))
     issuer = lowering.block(schedule.issuer, site)
-    producer, body, issuer = (round_up_safely(role, schedule.work, context) for role in (producer, body, issuer))
-    producer, body, issuer = (divide_by_reciprocals(role, context) for role in (producer, body, issuer))
     body = reread_lane(body, lane, schedule.work, context)
+    producer, body, issuer = (_for_one_thread(role, schedule, context) for role in (producer, body, issuer))
 
     thread: Expr = library.THREAD_INDEX()
     feeds_descriptors = bool(producer or context.columns) or any(s.queue == "gemm" for s in walk(schedule.consumer))
@@ -102,8 +111,19 @@ def lower(schedule: Plan, context: Context) -> Lowered:
         *map_updates.prologue(schedule.producer + schedule.consumer, site),
     ]
     body = roles.joined(schedule, site, body, producer, issuer)
-    body = transform((*head, *body), lambda stmt: _lower_thread_op(stmt, context))
-    return Lowered(guard_global_accesses(name_nested_gathers(body, context), context), site.tensor_maps)
+    return Lowered((*_for_one_thread(tuple(head), schedule, context), *body), site.tensor_maps)
+
+
+def _for_one_thread(role: Block, schedule: Plan, context: Context) -> Block:
+    """Spells out the atomics and the bounds tests, and then saves what it can of the integer arithmetic."""
+    role = transform(name_loads(role, context), lambda stmt: _lower_thread_op(stmt, context))
+    role = drop_known_tests(guard_global_accesses(role, context), context)
+    return divide_once(round_up_safely(role, schedule.work, context), context)
+
+
+def in_registers(lowered: Lowered, context: Context) -> Lowered:
+    """The last steps. They hide floats in calls, and so follow the fusing of products."""
+    return replace(lowered, body=choose_registers(pair_up(lowered.body, context), context))
 
 
 class _Lowering:
@@ -191,12 +211,17 @@ class _Lowering:
                 return self.block(stmt.body, site.inside(stmt))
             case OnThreads():
                 return self.on_threads(stmt, site)
-        lowered = _on_registers(stmt, site.context).map_blocks(lambda inner: self.block(inner, site.inside(stmt)))
+        inside = site.inside(stmt)
+        own = [Preheader(stmt, site.context)] if isinstance(stmt, LOOPS) and _may_lose_loads(stmt) else []
+        inside = replace(inside, preheaders=(*site.preheaders, *own))
+        lowered = without_invariant_loads(_on_registers(stmt, site.context), site)
+        lowered = lowered.map_blocks(lambda inner: self.block(inner, inside))
+        loads = [load for preheader in own for load in preheader.statements]
         if isinstance(lowered, For) and lowered.kind == "vectorized":
-            return lower_vectorised(lowered, site)
+            return *loads, *lower_vectorised(lowered, site)
         if isinstance(lowered, For) and lowered.kind == "serial" and any(isinstance(s, Gemm) for s in walk([stmt])):
-            return (replace(lowered, unroll_factor=1),)
-        return (lowered,)
+            lowered = replace(lowered, unroll_factor=1)
+        return *loads, lowered
 
     def on_threads(self, stmt: OnThreads, site: Site) -> Block:
         threads, loc = Threads(stmt.first, stmt.count), stmt.loc
@@ -207,8 +232,12 @@ class _Lowering:
             warp = site.warp - (threads.first - site.threads.first) // WARP
             inside = all_of([le(0, warp), lt(warp, threads.size // WARP)])
         own = Var.counter("own_warp", cdiv(threads.size, WARP))
-        body = self.block(stmt.body, replace(site.inside(stmt), threads=threads, warp=own))
+        body = self.block(stmt.body, replace(site.inside(stmt), threads=threads, warp=own, preheaders=()))
         return guarded(inside, [Let(own, warp, loc=loc), *body], loc)
+
+
+def _may_lose_loads(loop: For | Forever) -> bool:
+    return isinstance(loop, Forever) or loop.extent.hi > 1
 
 
 def _note(stmt: Stmt) -> str:
@@ -239,10 +268,4 @@ def _lower_thread_op(stmt: Stmt, context: Context) -> Block:
         return lower_atomic(stmt, context.target)
     if isinstance(stmt, Collective):
         return (sync.lower_collective(stmt),)
-    if isinstance(stmt, For) and stmt.kind != "unrolled" and stmt.extent.hi > 0 and is_unrolled(stmt):
-        # An array stays in registers only if its indices are constants.
-        loads = (element for inner in walk(stmt.body) for element in inner.elements())
-        picks = any(e.buffer.scope == "local" and any(stmt.var in index.variables for index in e.args) for e in loads)
-        if picks:
-            return (replace(stmt, kind="unrolled", unroll_factor=None),)
-    return (stmt,)
+    return (unroll_for_registers(stmt) if isinstance(stmt, For) else stmt,)

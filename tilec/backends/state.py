@@ -7,13 +7,33 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
+from tilec.analysis.effects import Effects
 from tilec.errors import Loc
 from tilec.hardware.targets import WARP
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import ZERO, Expr, Var, as_expr
+from tilec.ir.expr import ZERO, Expr, Load, Var, as_expr
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.scheduled import Instruction
-from tilec.ir.stmt import Block, For, Gemm, Stmt
+from tilec.ir.stmt import Block, For, Forever, Gemm, Stmt, walk
+
+
+class Preheader:
+    """The loads that have left a loop, and run just before it."""
+
+    def __init__(self, loop: For | Forever, context: Context) -> None:
+        self.loop, self._context = loop, context
+        self.statements: list[Stmt] = []
+        self.arrays: dict[Load, Buffer] = {}
+        self.held = 0  # registers, for all that has left this loop or one around it
+
+    @functools.cached_property
+    def bound(self) -> set[Var]:
+        return {var for stmt in walk([self.loop]) for var in stmt.binds}
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        return Effects([self.loop], self._context)
 
 
 @dataclass(frozen=True)
@@ -26,6 +46,8 @@ class Site:
     lane: Var
     parents: tuple[Stmt, ...] = ()
     tensor_maps: dict[TensorMapSpec, Var] = field(default_factory=dict)
+    free_registers: Callable[[Stmt], int] = lambda _: 0  # of each thread, while a scheduled statement runs
+    preheaders: tuple[Preheader, ...] = ()  # of the loops that a load may leave, outermost first
 
     @property
     def thread(self) -> Expr:

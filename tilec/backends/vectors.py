@@ -16,12 +16,15 @@ from tilec.backends.addresses import is_inside
 from tilec.backends.atomics import vector_add
 from tilec.backends.calls import pointer, run
 from tilec.backends.cuda.conversions import pair_converter
+from tilec.backends.cuda.narrow import has_instruction, narrowed
+from tilec.backends.distribution import distribute, lanes_are_apart
 from tilec.backends.state import Site, unrolled
 from tilec.dtypes import float32
 from tilec.errors import Loc
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import (
     TRUE,
+    ZERO,
     Expr,
     Load,
     Op,
@@ -53,6 +56,7 @@ from tilec.ir.stmt import (
     walk,
 )
 from tilec.selection.copies import SMALLEST_CP_ASYNC, has_plain_edges
+from tilec.selection.spans import Span, span_of
 
 WIDEST = 16  # iterations
 
@@ -87,13 +91,26 @@ def vectorise(body: Block, lane: Var, width: int, site: Site, loc: Loc, asynchro
     if not body:
         return ()
     vector = _Vector(lane, width, site, loc, body)
+
+    def part(block: Block) -> Block:
+        return vectorise(block, lane, width, site, loc, asynchronous)
+
+    for at, stmt in enumerate(body):
+        if isinstance(stmt, Let) and lane not in stmt.value.variables and vector.is_ready(stmt.value):
+            return stmt, *part((*body[:at], *body[at + 1 :]))
     first = body[0]
-    if isinstance(first, Let) and lane not in first.value.variables and vector.is_ready(first.value):
-        return first, *vectorise(body[1:], lane, width, site, loc, asynchronous)
     if len(body) == 1 and isinstance(first, If) and (condition := vector.for_all_lanes(first.condition)) is not None:
-        then, otherwise = (vectorise(branch, lane, width, site, loc, asynchronous) for branch in first.blocks)
-        return guarded(condition, then, first.loc, otherwise)
-    return (asynchronous and vector.as_cp_async()) or vector.lowered()
+        return guarded(condition, part(first.then), first.loc, part(first.otherwise))
+    if asynchronous and (copies := vector.as_cp_async()):
+        return copies
+    if width > 1 and (parts := distribute(body, lane, width, vector.starts_of_parts(), vector.effects)):
+        return tuple(stmt for block in parts for stmt in part(block))
+    if width > 1 and len(body) == 1 and vector.gains_alone(first):
+        if isinstance(first, For) and lanes_are_apart(body, lane, width):
+            return (replace(first, body=part(first.body)),)
+        if isinstance(first, If) and (condition := vector.for_both_ends(first.condition)) is not None:
+            return guarded(condition, part(first.then), first.loc, vector.lowered())
+    return vector.lowered()
 
 
 class _Vector:
@@ -103,12 +120,14 @@ class _Vector:
         self.effects = Effects(body, site.context)
         self.loads: list[Stmt] = []
         self.stores: list[Stmt] = []
-        self.loaded: dict[tuple[Load, Expr], Load] = {}
+        self.loaded: dict[tuple[Load, int, Expr], tuple[Buffer, Span]] = {}  # by first element, length and guard
 
     def is_ready(self, expr: Expr) -> bool:
         """Whether an expression has the same value before the body as anywhere in it."""
-        changes = any(self.effects.may_change(access.buffer) for access in reads_of(expr))
-        return self.bound.isdisjoint(expr.variables) and not changes
+        buffers = [access.buffer for access in reads_of(expr)]
+        parts = (expr, *(part for buffer in buffers for part in buffer.geometry))
+        is_bound_here = any(not self.bound.isdisjoint(part.variables) for part in parts)
+        return not is_bound_here and not any(map(self.effects.may_change, buffers))
 
     def is_addressable(self, element: Load) -> bool:
         return all(map(self.is_ready, (*element.args, *element.buffer.geometry)))
@@ -139,6 +158,56 @@ class _Vector:
         ]
         rest = linear(loose, offset, gap.dtype)
         return math.isfinite(rest.hi - rest.lo) and rest.lo // self.width == rest.hi // self.width
+
+    def for_both_ends(self, condition: Expr) -> Expr | None:
+        """A condition without the lane under which `condition` holds in all, if it is linear in the lane."""
+        tests = []
+        for test in conjuncts(condition):
+            if self.lanes_agree(test):
+                tests.append(self.at(test, 0))
+            elif (slope := self.slope(test)) is not None:
+                tests.append(self.at(test, self.width - 1 if slope > 0 else 0))
+            else:
+                return None
+        return all_of(tests) if self.is_ready(condition) else None
+
+    def slope(self, test: Expr) -> int | None:
+        """Of a test that fails from some lane on, or if negative, up to some lane."""
+        if not (is_op(test, "lt") or is_op(test, "le")) or test.args[0].dtype not in ("int32", "int64"):
+            return None
+        gap = test.args[0] - test.args[1]
+        slope = as_int(self.at(gap, 1) - self.at(gap, 0))
+        return slope if slope and self.lane not in (gap - cast(self.lane, gap.dtype) * slope).variables else None
+
+    def starts_of_parts(self) -> list[int]:
+        """Where to cut the body: around what gains by standing alone, and after a wide store that cannot wait."""
+        starts = {0}
+        for at, stmt in enumerate(self.body if len(self.body) > 1 else ()):
+            if self.gains_alone(stmt):
+                starts |= {at, at + 1}
+            elif isinstance(stmt, Store | Atomic) and self.run_of(stmt.place) > 1 and not self.may_wait(stmt, at):
+                starts.add(at + 1)
+        return sorted(starts - {len(self.body)})
+
+    def may_wait(self, stmt: Store | Atomic, position: int) -> bool:
+        return not Effects(self.body[position + 1 :], self.context).may_observe(stmt.place.buffer)
+
+    def gains_alone(self, stmt: Stmt) -> bool:
+        """Whether it is a branch or a loop that could go around the lanes, with wide accesses or pairs inside."""
+        if isinstance(stmt, For):
+            is_uniform = stmt.kind != "vectorized" and self.lane not in stmt.extent.variables
+        elif isinstance(stmt, If):
+            is_uniform = self.lanes_agree(stmt.condition)
+        else:
+            return False
+        inside = list(walk([stmt]))
+        if not all(isinstance(inner, Let | Store | Atomic | If | For) for inner in inside):
+            return False
+        elements = (element for inner in inside for element in inner.elements() if element.buffer.scope != "local")
+        wide = {x.buffer.scope for x in elements if self.context.run_length(x, self.lane, self.width) > 1}
+        if not is_uniform:  # the code is written twice, once for the vector that the edge cuts
+            return isinstance(stmt, If) and "global" in wide and self.width > 2
+        return bool(wide) or any(isinstance(inner, Store) and has_instruction(inner.value) for inner in inside)
 
     def run_of(self, element: Load) -> int:
         if element.buffer.scope not in ("global", "shared") or not self.is_addressable(element):
@@ -173,8 +242,7 @@ class _Vector:
             earlier = Effects(self.body[:position], self.context)
             if isinstance(stmt, Let | Store | Atomic):
                 stmt = replace(stmt, value=self.with_wide_loads(stmt.value, TRUE, earlier))
-            later = Effects(self.body[position + 1 :], self.context)
-            if isinstance(stmt, Store | Atomic) and not later.may_observe(stmt.place.buffer):
+            if isinstance(stmt, Store | Atomic) and self.may_wait(stmt, position):
                 stmt = self.with_wide_store(stmt)
             scalar.append(stmt)
         direct = self.as_direct_move(scalar)
@@ -184,7 +252,8 @@ class _Vector:
     def as_direct_move(self, scalar: list[Stmt]) -> Block:
         """A plain copy from one array to another is left out: the loads write the array that the stores read."""
         stmt = scalar[0]
-        if len(scalar) > 1 or not isinstance(stmt, Store) or stmt.value not in self.loaded.values() or not self.stores:
+        whole = [array[self.lane,] for array, _ in self.loaded.values() if array.size == self.width]
+        if len(scalar) > 1 or not isinstance(stmt, Store) or stmt.value not in whole or not self.stores:
             return ()
         assert isinstance(stmt.value, Load)
         return (*self.loads, *redirect(self.stores, {stmt.place.buffer: stmt.value.buffer}))
@@ -201,8 +270,10 @@ class _Vector:
         return expr.with_args([self.with_wide_loads(arg, op("and", condition, test), earlier) for arg, test in sides])
 
     def wide_load(self, element: Load, condition: Expr) -> Load | None:
-        count = self.run_of(element)
-        if count == 1 or not has_plain_edges(element, self.context):
+        if element.buffer.scope == "local" or not self.is_addressable(element):
+            return None
+        span = span_of(element, self.lane, self.width, self.context)
+        if span is None or not has_plain_edges(element, self.context):
             return None
         shared_tests = [self.for_all_lanes(test) for test in conjuncts(condition)]
         guard = all_of(test for test in shared_tests if test is not None)
@@ -211,19 +282,22 @@ class _Vector:
             in_tile = all_of(test for index, extent in bounds for test in (le(0, index), lt(index, extent))) == TRUE
             if not (element.buffer.root.address is None if element.buffer.scope == "global" else in_tile):
                 return None
-        if (element, guard) not in self.loaded:
-            array = self.array(f"{element.buffer.name}_in", element)
-            vector_type = library.VECTOR_TYPES[count * element.dtype.bytes]
+        first = span.at(ZERO)
+        if (first, span.length, guard) not in self.loaded:
+            array = Buffer.new(f"{element.buffer.name}_in", (span.length,), element.dtype, "local")
+            vector_type = library.VECTOR_TYPES[span.run * element.dtype.bytes]
 
             def piece(number: Expr) -> Block:
-                src, dst = self.element_at(element, number * count), pointer(array[number * count,])
+                src, dst = span.at(number * span.run), pointer(array[number * span.run,])
                 if (inside := all_of([guard, is_inside(src)])) == TRUE:
                     return (run(library.COPY_VECTOR(dst, pointer(src), template=vector_type), self.loc),)
                 return (run(library.LOAD_VECTOR(dst, pointer(src), inside, template=vector_type), self.loc),)
 
-            self.loads += unrolled("piece", self.width // count, piece, self.loc)
-            self.loaded[element, guard] = array[self.lane,]
-        return self.loaded[element, guard]
+            self.loads += unrolled("piece", span.length // span.run, piece, self.loc)
+            self.loaded[first, span.length, guard] = array, span
+        array, loaded = self.loaded[first, span.length, guard]
+        is_same = loaded.element.substitute({loaded.position: span.position}) == span.element
+        return array[span.own,] if is_same else None
 
     def with_wide_store(self, stmt: Store | Atomic) -> Stmt:
         place, count = stmt.place, self.run_of(stmt.place)
@@ -249,7 +323,7 @@ class _Vector:
 
     def with_paired_conversion(self, stmt: Store) -> Stmt:
         """Narrows two floats at once, into neighbouring halves of a register."""
-        place, value = stmt.place, stmt.value
+        place, value = stmt.place, narrowed(stmt.value)
         narrows = (
             isinstance(value, Op) and value.name == "cast" and not value.mode and value.args[0].dtype.storage is float32
         )

@@ -41,6 +41,7 @@ class Scope:
     other_arm: Scope | None = None  # the `else` of a branch's first arm
     is_continued: bool = False
     owner: object = None  # the `T.If` whose arms may stand here
+    condition: Expr | None = None  # under which it runs, if it is an arm of an `if` statement
 
     def lineage(self) -> Iterator[Scope]:
         """This scope, then those around it."""
@@ -78,6 +79,7 @@ class KernelDraft:
     padded_tiles: set[Buffer] = field(default_factory=set)  # whose rows have a run-time length
     all_reducer: Any = None  # from the latest `T.attr(..., "reduce_scope", ...)`
     random: Any = None  # the stream, once `T.rng_init` has started one
+    assumptions: list[Expr] = field(default_factory=list)
 
     @property
     def threads(self) -> int:

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Literal
 
 from tilec.dtypes import bool_
+from tilec.frontend.assumptions import note_assumption
 from tilec.frontend.builder import Builder, Scope, active, current
 from tilec.frontend.diagnostics import FailedAssertion, error, here, operation
 from tilec.frontend.scalar import Scalar, condition, is_scalar, is_static, operand, to_expr, unify
@@ -46,13 +47,14 @@ class DeviceBranch:
         self._then: Block = ()
 
     def enter_then(self) -> bool:
-        self._builder.open("branch")
+        self._builder.open("branch").condition = self._test
         return True
 
     def enter_else(self) -> bool:
         first = self._builder.scope
         self._then = self._builder.close()
         first.other_arm = self._builder.open("branch")
+        first.other_arm.condition = negate(self._test)
         return True
 
     def close(self) -> None:
@@ -267,13 +269,15 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
 
 @operation
 def assume(condition: Any) -> None:
-    """A promise. One about sizes and scalar parameters alone is checked at each launch."""
+    """A promise, which removes bounds tests. One about sizes and scalar parameters alone is checked at each launch."""
     builder, promised = current(), to_expr(bool_(condition))
-    if builder.in_control_flow or promised == TRUE:
-        return
-    if promised == FALSE:
+    if promised == FALSE and not builder.in_control_flow:
         raise error("this assumption never holds")
-    if builder.is_known_at_launch(promised):
+    if promised in (TRUE, FALSE):
+        return
+    if builder.in_control_flow or not builder.is_known_at_launch(promised):
+        note_assumption(promised, builder)
+    else:
         for extent in builder.draft.grid if builder.draft else ():
             promised = op("or", promised, op("le", extent, 0))  # a kernel that does not run promises nothing
         builder.requirements.append((promised, here().text or repr(promised), here()))

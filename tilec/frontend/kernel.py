@@ -89,6 +89,7 @@ class _Launch(Context):
             role_registers=draft.role_registers,
             prelude=tuple(dict.fromkeys(draft.prelude)),
             sized_tiles=draft.sized_tiles,
+            assumptions=tuple(draft.assumptions),
         )  # fmt: skip
         builder.kernels.append(kernel)
 

@@ -145,7 +145,7 @@ class LoopCosts:
         dims = self._dims_of(touch.element)
         own, even = self._shares(dims, layout)
         is_broadcast = touch.mode == "read" and any(n > 1 and dim not in dims for dim, n in enumerate(layout.shape))
-        once = access_cost(touch, layout, own / touch.run(layout), even, is_broadcast)
+        once = access_cost(touch, layout, own / touch.reach(layout)[1], even, is_broadcast)
         return once * trips(touch.parents[self._depth :])
 
 

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tilec.hardware.targets import WARP
+from tilec.hardware.targets import VECTOR_BYTES, WARP
 from tilec.inference.uses import guarded_accesses
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate, is_enumerable
-from tilec.ir.expr import Expr, Load, Sum, Var, as_int
+from tilec.ir.expr import Expr, Load, Sum, Var, as_int, cast
 from tilec.ir.stmt import Atomic, Block, Let, Parallel, Stmt, walk
 from tilec.layout.banks import wavefronts
 from tilec.layout.fragment import FragmentLayout, Table, flat_index
 from tilec.layout.shared import CHUNK, SharedLayout
 from tilec.selection.atomics import atomic_width
+from tilec.selection.spans import span_of
 
 _LARGEST_INDEX = 200  # nodes, beyond which a variable is not replaced by its value
 _FAR = 1 << 20  # elements, for a pitch that only the launch knows
@@ -92,6 +93,20 @@ class Touch:
         extent, dim, step = layout.register_digits[0]
         return math.gcd(extent, self.run_along(dim)) if step == 1 else 1
 
+    def reach(self, layout: FragmentLayout | None) -> tuple[int, float]:
+        """The elements that one instruction moves, and the iterations that it serves. A load's may differ."""
+        run = self.run(layout)
+        if run > 1 or self.mode != "read" or not (self.loop and layout and layout.register_digits):
+            return run, run
+        extent, dim, step = layout.register_digits[0]
+        var, width = self.loop.vars[dim], math.gcd(extent, self.loop.shape[dim], VECTOR_BYTES)
+        if step != 1 or width == 1 or var not in self.element.args[-1].variables:
+            return 1, 1
+        vector, lane = Var.counter("vector", self.loop.shape[dim] // width), Var.counter("lane", width)
+        indices = [index.substitute({var: cast(vector * width + lane, var.dtype)}) for index in self.element.args]
+        span = span_of(self.element.buffer[indices], lane, width, self.context)
+        return (span.run, width * span.run / span.length) if span else (1, 1)
+
     def pattern(self, layout: FragmentLayout | None, register: int = 0) -> Pattern:
         """Of the first warp, in the first iteration of each serial loop."""
         threads = self.context.threads_of(self.parents)
@@ -111,7 +126,7 @@ class Touch:
             table[:, dim] = evaluate(index, values) if is_exact else _guess(index, values)
         if self.element.buffer.scope == "global":  # the corner of a tile is not known
             table -= np.minimum(table.min(axis=0), 0)
-        return Pattern(np.where(active[:, None], table, -1), self.run(layout) * self.element.dtype.bytes)
+        return Pattern(np.where(active[:, None], table, -1), self.reach(layout)[0] * self.element.dtype.bytes)
 
 
 def _guess(expr: Expr, values: defaultdict[Var, Any]) -> Any:
@@ -144,6 +159,7 @@ def touches(
 ) -> Iterator[Touch]:
     """Each once, for every statement that makes it."""
     seen = set()
+    plain = {var: value for var, value in named.items() if var not in context.refined}  # those know their divisors
     for access, stmt, around, conditions in guarded_accesses(block, parents):
         key = access, stmt
         if access.buffer.scope not in scopes or not access.indices or key in seen:
@@ -151,5 +167,5 @@ def touches(
         seen.add(key)
         spelt_out = (condition.substitute(named) for condition in conditions)
         tests = [test for test in spelt_out if is_enumerable(test, test.variables)]
-        element = Load(access.buffer, [index.substitute(named) for index in access.indices])
+        element = Load(access.buffer, [index.substitute(plain) for index in access.indices])
         yield Touch(element, access.mode, tests, stmt, around, context)

@@ -350,6 +350,10 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [part for arg in condition.args for part in conjuncts(arg)] if is_op(condition, "and") else [condition]
 
 
+def disjuncts(condition: Expr) -> list[Expr]:
+    return [part for arg in condition.args for part in disjuncts(arg)] if is_op(condition, "or") else [condition]
+
+
 def lazy_conditions(expr: Expr, first: Expr) -> list[Expr]:
     """For each operand of `expr`, where it is evaluated, if `first` stands for the first."""
     if is_op(expr, "select"):

@@ -69,6 +69,7 @@ class Kernel:
     role_registers: RoleRegisters | None = None
     prelude: tuple[str, ...] = ()
     sized_tiles: Mapping[Buffer, tuple[Expr, ...]] = field(default_factory=dict)  # their run-time shapes
+    assumptions: tuple[Expr, ...] = ()  # each holds wherever its variables have values, and reads no memory
 
     @functools.cached_property
     def stored(self) -> frozenset[Buffer]:

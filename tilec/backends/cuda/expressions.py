@@ -9,6 +9,7 @@ from tilec.backends.addresses import offset_of
 from tilec.backends.calls import UNSWIZZLED, Call, Helper
 from tilec.backends.cuda.conversions import spelled_out
 from tilec.backends.cuda.functions import BIT_CAST, as_call
+from tilec.backends.cuda.narrow import has_instruction, instruction
 from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS, literal
 from tilec.ir.context import Context
 from tilec.ir.expr import COMPARISONS, PREDICATES, Const, Expr, Load, Op, Sum, Var, as_int, cast, const, is_op, op
@@ -105,6 +106,8 @@ class ExpressionPrinter:
         if node.name == "cast":
             steps = spelled_out(first, node.dtype, node.mode)
             return (f"({C_TYPES[node.dtype]}){self.text(first, UNARY)}", UNARY) if steps is None else self._print(steps)
+        if has_instruction(node):
+            return self._print(instruction(node.name, node.dtype, False)(*node.args, dtype=node.dtype))
         is_logic = first.dtype is t.bool_ and node.name in ("and", "or", "not", "eq", "ne")
         if first.dtype.bits < 32 and not is_logic:  # computed in 32 bits, and rounded or wrapped back
             wide = t.float32 if first.dtype.is_float else t.int32

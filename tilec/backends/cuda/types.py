@@ -38,6 +38,8 @@ def literal(constant: Const) -> str:
         return f"{'__uint_as_float' if dtype is t.float32 else '__longlong_as_double'}({dtype.to_bits(value):#x})"
     if dtype.bits >= 32 and value == dtype.lowest != 0:  # its magnitude alone would not fit the type
         return f"({value + 1}{_SUFFIXES.get(dtype, '')} - 1)"
+    if dtype.kind == "uint" and 0xFFFF < value < dtype.highest:  # most likely a mask
+        return f"{value:#x}{_SUFFIXES[dtype]}"
     return f"{value}{_SUFFIXES.get(dtype, '')}"
 
 
