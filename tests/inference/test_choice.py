@@ -91,6 +91,23 @@ def test_atomic_sums_keep_their_vectors():
     assert "red.global.add.v4.f32" in translated(main).source
 
 
+def test_an_accumulator_is_stored_from_its_own_layout():
+    @T.prim_func
+    def main(X: T.Tensor((128, 64), "float16"), Y: T.Tensor((128, 128), "float16")):
+        with T.Kernel(1, threads=256):
+            a, acc = T.alloc_shared((128, 64), "float16"), T.alloc_fragment((128, 128), "float32")
+            x, top = T.alloc_fragment((128, 64), "float32"), T.alloc_fragment((128,), "float32")
+            T.copy(X, x)
+            T.reduce_max(x, top, dim=1)
+            T.copy(x, a)
+            T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(128, 128):
+                acc[i, j] -= top[i]
+            T.copy(acc, Y)
+
+    assert not [remark for remark in said(translated(main), "conversion") if "`acc`" in remark.message]
+
+
 def test_a_loop_that_asks_for_its_thread_keeps_the_plain_layout():
     @T.prim_func
     def main(X: T.Tensor((128, 32), "int32")):

@@ -45,6 +45,7 @@ MARGIN = 0.06  # of a group's cost, which other layouts must save
 WIDE_MARGIN = 0.2  # where registers are tight, and any change may make ptxas spill
 MEMORY_MARGIN = 0.04  # of that cost and the time of memory together, for layouts with worse accesses
 TIGHT = 0.5  # of the most registers that a thread may have
+SPARE_SHARED = 2048  # bytes that new conversions may take; more might cost a stage, or a block on each SM
 MOST_TRIALS = 24  # for each group
 MOST_STARTS = 2  # other loops that are tried as the first of a group
 MOST_GROWTH = 4  # of the iterations that a thread runs of a loop
@@ -118,7 +119,7 @@ class _Search:
             return None
         first = best = self._scored({}, start)
         if seeds and (first.cost.conversions or not seeds[0].memory) and self._is_wasteful(first):
-            best = self._started_elsewhere(first)
+            best = self._started_elsewhere(first, seeds[0])
         for loop in dict.fromkeys((*best.pins, *seeds)):
             is_free = loop in best.pins or loop in best.assignment.seeds
             if is_free and self._is_wasteful(best):
@@ -135,9 +136,16 @@ class _Search:
 
     def _clearly_beats(self, trial: _Trial, first: _Trial) -> bool:
         saved = first.score - trial.score
+        if self._mirror_bytes(trial) > self._mirror_bytes(first) + SPARE_SHARED:
+            return False
         if trial.cost.scatter > first.cost.scatter and saved < MEMORY_MARGIN * (first.score + first.cost.memory):
             return False
         return saved > first.score * (WIDE_MARGIN if trial.registers > TIGHT * self.most_registers else MARGIN)
+
+    def _mirror_bytes(self, trial: _Trial) -> int:
+        """Of the largest fragment that is converted."""
+        clashing = (use.buffer for loop in self.loops for use in self._clashing(loop, trial.assignment))
+        return max((fragment.size * fragment.dtype.bytes for fragment in clashing), default=0)
 
     def _sees_its_threads(self, loop: Loop) -> bool:
         """Such a loop may count on the plain layout."""
@@ -150,9 +158,11 @@ class _Search:
     def _is_wasteful(self, trial: _Trial) -> bool:
         return trial.cost.waste > MARGIN * trial.cost.slots
 
-    def _started_elsewhere(self, first: _Trial) -> _Trial:
+    def _started_elsewhere(self, first: _Trial, seed: Loop) -> _Trial:
         """The largest loop need not be the best to start from, so this tries others that access memory."""
-        others = {x.stmt.shape: x for x in reversed(self.loops) if x.memory and x.order and not x.given}
+        settled = list(first.assignment.loops)
+        followers = set(settled[settled.index(seed) :])  # the others follow a GEMM or an annotation
+        others = {x.stmt.shape: x for x in reversed(self.loops) if x in followers and x.memory and x.order}
         largest = sorted(others.values(), key=lambda loop: -loop.size)[:MOST_STARTS]
         plain = {loop: loop.default_layout(self.context) for loop in largest}
         trials = (self._better(first, x, layout) for x, layout in plain.items() if layout != first.assignment.loops[x])
