@@ -123,6 +123,20 @@ def test_a_loop_that_asks_for_its_thread_keeps_the_plain_layout():
     assert layout_of(translated(main), "x") == str(coalesced((128, 32), 128, 4))
 
 
+def test_a_value_of_each_row_is_loaded_once_under_a_test(run):
+    @T.prim_func
+    def main(X: T.Tensor((4, 128)), Scale: T.Tensor((4,)), n: T.int32, Y: T.Tensor((4, 128))):
+        with T.Kernel(1, threads=128):
+            scale = T.alloc_shared((4,), "float32")
+            T.copy(Scale, scale)
+            for i, j in T.Parallel(4, 128):
+                Y[i, j] = T.if_then_else(i < n, scale[i] * X[i, j], -1.0)
+
+    x, scale = Draw().integers(4, 128, dtype="float32"), np.float32([2, 3, 5, 7])
+    kernel = check(run, HOPPER, main, x, scale, 3, Out(np.where(np.arange(4)[:, None] < 3, scale[:, None] * x, -1)))
+    assert count(kernel, r"ld\.shared") == 1
+
+
 def test_a_thread_transposes_its_own_block(run):
     @T.prim_func
     def main(X: T.Tensor((64, 64)), Y: T.Tensor((64, 64))):

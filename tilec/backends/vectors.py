@@ -33,12 +33,14 @@ from tilec.ir.expr import (
     as_int,
     cast,
     conjuncts,
+    const,
     is_op,
     lazy_conditions,
     le,
     linear,
     lt,
     op,
+    select,
     terms_of,
 )
 from tilec.ir.stmt import (
@@ -120,6 +122,7 @@ class _Vector:
         self.effects = Effects(body, site.context)
         self.loads: list[Stmt] = []
         self.stores: list[Stmt] = []
+        self.common: dict[Expr, Var] = {}
         self.loaded: dict[tuple[Load, int, Expr], tuple[Buffer, Span]] = {}  # by first element, length and guard
 
     def is_ready(self, expr: Expr) -> bool:
@@ -264,10 +267,24 @@ class _Vector:
         fresh = expr if isinstance(expr, Load) and not earlier.may_change(expr.buffer) else None
         if fresh is not None and (wide := self.wide_load(fresh, condition)) is not None:
             return wide
+        if fresh is not None and (common := self.common_load(fresh, condition)) is not None:
+            return common
         if not expr.args:
             return expr
         sides = zip(expr.args, lazy_conditions(expr, expr.args[0]), strict=True)
         return expr.with_args([self.with_wide_loads(arg, op("and", condition, test), earlier) for arg, test in sides])
+
+    def common_load(self, element: Load, condition: Expr) -> Var | None:
+        """Loads once what all lanes load under one test. nvcc would load it again for each."""
+        if condition == TRUE or element.buffer.scope == "local" or self.lane in element.variables:
+            return None
+        if (guard := self.for_all_lanes(condition)) is None or not self.is_addressable(element):
+            return None
+        value = select(guard, element, const(0, element.dtype))
+        if value not in self.common:
+            self.common[value] = Var(f"{element.buffer.name}_in", element.dtype)
+            self.loads.append(Let(self.common[value], value, loc=self.loc))
+        return self.common[value]
 
     def wide_load(self, element: Load, condition: Expr) -> Load | None:
         if element.buffer.scope == "local" or not self.is_addressable(element):
