@@ -84,14 +84,14 @@ USUAL = {
         "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=True, double_sums=True
     ),
     "GEMM, sm_100a, first warp issues after cp.async": lambda: _gemm(
-        "sm_100a", 128, 64, 224, 128, 128, tma=False, fold_clears=False
+        "sm_100a", 128, 64, 224, 128, 128, tma=False, warp_specialize=False, fold_clears=False
     ),
 }
 SWEEP = {
     "attention, one tile": lambda: _attention("sm_90a", 1, 352, False),
     "attention, causal, tile counter": lambda: _attention("sm_90a", 17, 128, True, persistent=True, tile_counter=True),
     "GEMM, persistent, staged": lambda: _gemm("sm_90a", 128, 320, 128, 128, 256, persistent=True, warp_stores=False),
-    "GEMM, wgmma after cp.async": lambda: _gemm("sm_90a", 128, 64, 224, 128, 256, tma=False),
+    "GEMM, wgmma after cp.async": lambda: _gemm("sm_90a", 128, 64, 224, 128, 256, tma=False, warp_specialize=False),
     "GEMM, mma.sync after TMA": lambda: _gemm("sm_90a", 64, 64, 224, 64, 128, wgmma=False),
     "attention, sm_80": lambda: _attention("sm_80", 1, 128, False),
     "GEMM, sm_100a, one tile, staged": lambda: _gemm("sm_100a", 128, 64, 512, 128, 128, warp_stores=False),

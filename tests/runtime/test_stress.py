@@ -1,6 +1,5 @@
 """The runtime under many processes, threads, launches and compiles."""
 
-import functools
 import gc
 import multiprocessing
 import os
@@ -18,6 +17,7 @@ import pytest
 
 import tilec
 import tilec.language as T
+from tilec.ir import expr
 from tilec.toolchain import nvcc
 
 
@@ -101,8 +101,8 @@ def test_compiles_leave_nothing_behind(monkeypatch, count):
     def compile_many(amounts):
         for amount in amounts:
             tilec.compile(adding(amount), target="sm_80")
-        for cache in [x for x in gc.get_objects() if type(x) is functools._lru_cache_wrapper]:
-            if cache.cache_info().maxsize and cache.__module__.startswith("tilec.ir"):  # bounded, but slow to fill
+        for cache in vars(expr).values():
+            if hasattr(cache, "cache_info") and cache.cache_info().maxsize:  # bounded, but slow to fill
                 cache.cache_clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]

@@ -126,4 +126,4 @@ def test_the_simulator_imports_nothing_of_the_compiler():
         "importlib.util.find_spec('tilec')); import tilec.sim;"
         "print(*sorted({name.split('.')[1] for name in sys.modules if name.startswith('tilec.')}))"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "errors sim\n"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "errors math sim\n"

@@ -25,7 +25,7 @@ from tilec.inference.patterns import Pattern, Touch, named_values, touches
 from tilec.inference.swizzles import read_as_matrices
 from tilec.inference.uses import is_unrolled
 from tilec.inference.warp_reductions import shuffles_of
-from tilec.ir.buffer import Buffer
+from tilec.ir.buffer import PRIVATE_SCOPES, Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load, Var
 from tilec.ir.scheduled import SelfOrdered
@@ -168,7 +168,7 @@ class _Prices:
         for stmt, parents in walk_paths(self.body):
             for access in stmt.accesses():
                 array = access.buffer.root
-                if array.scope not in ("local", "fragment") or not access.indices:
+                if array.scope not in PRIVATE_SCOPES or not access.indices:
                     continue
                 if self.is_late(access.buffer[access.indices], parents):
                     message = f"only the running kernel knows this index, so `{array.name}` lies in a stack frame"

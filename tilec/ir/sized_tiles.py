@@ -14,6 +14,7 @@ from tilec.ir.expr import Expr, as_expr, as_int, le
 from tilec.ir.launch import Requirement
 from tilec.ir.program import Kernel, Program
 from tilec.ir.stmt import redirect
+from tilec.math import round_up
 
 USUAL_BYTES = 16 << 10  # that a kernel's tiles of run-time size share, until a call needs more
 _KEPT_BITS = 4  # of a rounded extent, so that at most an eighth of the room is wasted
@@ -45,7 +46,7 @@ def rounded_up(extent: int) -> int:
     (104, 4608, 1)
     """
     unit = 1 << max(extent.bit_length() - _KEPT_BITS, 0)
-    return max(-(-extent // unit) * unit, 1)
+    return max(round_up(extent, unit), 1)
 
 
 def with_room(kernel: Kernel, program: Program, room: Sequence[int] = ()) -> Kernel:

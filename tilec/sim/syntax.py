@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from tilec.errors import Loc
+from tilec.errors import Loc, lines_of
 from tilec.sim.faults import UnsupportedError
 
 TYPE_BITS = {
@@ -106,7 +106,6 @@ _DECLARATION = re.compile(r"\s*((?:\.[\w:]+(?:\s+\d+\b|\([^)]*\))?\s*)+)([^=]*)(
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _ADDRESS = re.compile(r"([^+,-]+)(?:\+?(-?\w+))?(?:,\{?([^}]*)\}?)?")
 _SPACES = ("reg", "param", "local", "shared", "global", "const")
-_CUDA_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
 
 
 def integer_literal(text: str) -> int:
@@ -217,6 +216,7 @@ class _SourceLines:
         self.files = files
         self.chains: dict[tuple[int, ...], Loc] = {}
         self.current: Loc | None = None
+        self._is_readable: dict[str, bool] = {}
 
     def advance(self, directive: str) -> None:
         place = tuple(map(int, directive.partition(",")[0].split()[1:4]))
@@ -229,9 +229,9 @@ class _SourceLines:
 
     def _loc(self, place: tuple[int, ...], caller: Loc | None) -> Loc:
         file = self.files.get(place[0], "<ptx>")
-        if file.endswith(_CUDA_SUFFIXES) and "/" not in file:  # it is long gone, and the search for it is slow
-            return Loc(file, place[1], caller, text="")
-        return Loc(file, place[1], caller)
+        if file not in self._is_readable:  # the search for a file that is not there is slow, and nothing else remembers
+            self._is_readable[file] = bool(lines_of(file))
+        return Loc(file, place[1], caller) if self._is_readable[file] else Loc(file, place[1], caller, text="")
 
 
 def _python_frames(loc: Loc | None) -> Loc | None:
@@ -239,6 +239,8 @@ def _python_frames(loc: Loc | None) -> Loc | None:
     if loc is None:
         return None
     caller = _python_frames(loc.caller)
-    if loc.file.endswith(_CUDA_SUFFIXES) or not loc.line:
+    if loc.file.endswith((".cu", ".cuh", ".h", ".hpp")) or not loc.line:
         return caller
-    return caller if caller and (caller.file, caller.line) == (loc.file, loc.line) else Loc(loc.file, loc.line, caller)
+    if caller and (caller.file, caller.line) == (loc.file, loc.line):
+        return caller
+    return Loc(loc.file, loc.line, caller, loc.text)
