@@ -8,6 +8,7 @@ import pytest
 import tilec.language as T
 from tests.backends.support import cuda, split_at
 from tests.checking import Draw, Out, check, product, wide
+from tests.passes import replay
 from tilec.hardware.targets import TARGETS
 from tilec.options import Facts, Options
 from tilec.ranking import ranked_candidates
@@ -50,6 +51,23 @@ def test_a_gather_loads_its_indices_once_and_before_its_first_copy(run, moves):
     _, loop = split_at(built.get_kernel_source(), "for (int k = 0; k < 4;")
     before, copies = split_at(loop, "cp_async<16>(")
     assert before.count("Rows[") == int(moves) and "Rows[" not in copies
+
+
+def test_a_producer_loads_the_indices_of_a_gather_while_it_waits_for_a_stage():
+    source = replay(
+        """
+        T.clear(acc)
+        for k in T.Pipelined(8, num_stages=2):
+            for i, j in T.Parallel(64, 64):
+                a[i, j] = A[I[k * 64 + i], j]
+            T.copy(B[k * 64, 0], b)
+            T.gemm(a, b, acc)
+        T.copy(acc, C[0, 0])
+        """,
+        producer_gathers=True,
+    ).compiled.source
+    before, waiting = split_at(source[source.index("// the producer") :], "_empty[")
+    assert "= I[" in before and "cp_async<16>(" in waiting and "= I[" not in waiting
 
 
 def scaled_rows(change=None, columns=256):

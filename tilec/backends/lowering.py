@@ -152,14 +152,18 @@ class _Lowering:
 
     def block(self, block: Block, site: Site) -> Block:
         result: list[Stmt] = []
+        waits = 0  # where the steps of channels start that end `result`
         for stmt in block:
-            lowered = self.statement(stmt, site)
+            loads: list[Stmt] = []
+            lowered = self.statement(stmt, replace(site, before_waits=loads) if isinstance(stmt, Gather) else site)
+            result[waits:waits] = loads
             if site.context.journal:
                 site.context.journal.lowered[stmt] = lowered
             is_announced = isinstance(stmt, Parallel | Gemm | Reduce | Scan | TensorCopy) or (
                 isinstance(stmt, For) and stmt.stages
             )
             result += [Comment(_note(stmt), loc=stmt.loc), *lowered] if is_announced and lowered else lowered
+            waits = waits if isinstance(stmt, ChannelOp) else len(result)
         return tuple(result)
 
     def statement(self, stmt: Stmt, site: Site) -> Block:

@@ -9,11 +9,20 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tilec import dtypes as t
+from tilec.backends.calls import helper
 from tilec.ir.expr import Const, Expr, Op, Sum, Var, as_int, cast, const, is_op, op
 
 HALF = 16  # bits
 FULL = (1 << HALF) - 1
 Halves = tuple[Expr, Expr]  # a value in the even iteration, and in the odd one
+
+_MASK_AND_FLIP = helper("""
+    // (x & mask) ^ flip. From the two operators ptxas makes the same instruction, but sets up the mask again for each.
+    DEVICE unsigned mask_and_flip(unsigned x, unsigned mask, unsigned flip) {
+      asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flip));
+      return x;
+    }
+""")
 
 
 class Word(NamedTuple):
@@ -23,6 +32,16 @@ class Word(NamedTuple):
 
 def twice(bits: int) -> Expr:
     return const(bits << HALF | bits, t.uint32)
+
+
+def flipped(word: Expr, bits: int) -> Expr:
+    """With these bits of each half inverted."""
+    flip = twice(bits)
+    if is_op(word, "xor") and isinstance(word.args[1], Const):
+        word, flip = word.args[0], op("xor", word.args[1], flip)
+    if is_op(word, "and") and isinstance(word.args[1], Const):
+        return _MASK_AND_FLIP(*word.args, flip, dtype=t.uint32)
+    return op("xor", word, flip)
 
 
 def _is_small(number: Expr) -> bool:

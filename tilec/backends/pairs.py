@@ -29,7 +29,7 @@ from tilec.backends.calls import Call
 from tilec.backends.cuda.narrow import HALVES, JOIN, fits, has_instruction, instruction, narrowed, pair_conversion
 from tilec.backends.cuda.types import NARROW_FLOATS
 from tilec.backends.divisions import may_divide_by_zero
-from tilec.backends.paired_integers import Halves, PairedIntegers, twice
+from tilec.backends.paired_integers import Halves, PairedIntegers, flipped, twice
 from tilec.ir.buffer import Buffer, flatten
 from tilec.ir.context import Context
 from tilec.ir.expr import (
@@ -265,7 +265,7 @@ class _Pairs:
             fraction, bits = reinterpret(number, t.uint8), bits | -lowest
         else:
             fraction = cast(number, t.int32) - lowest
-        biased = op("xor", self._integers.word(fraction).bits, twice(bits))
+        biased = flipped(self._integers.word(fraction).bits, bits)
         return instruction("sub", dtype, True)(biased, twice(dtype.to_bits(base - lowest)), dtype=t.uint32)
 
     def _from_fp8_pair(self, value: Expr) -> Expr | None:

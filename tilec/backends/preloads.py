@@ -172,11 +172,16 @@ class Preloader:
                 self._hoist(element, count, words, level)
             elif words <= self._spare and self._pays(element, count, is_certain, steers):
                 self._spare -= words
-                self.arrays[element] = self._loaded(element, count, self.loads)
+                self.arrays[element] = self._loaded(element, count, self._earliest(element))
                 self._levels[self.arrays[element]] = len(self._site.preheaders)
             else:
                 return None
         return self.arrays[element][self._digits.position(used),]
+
+    def _earliest(self, element: Load) -> list[Stmt]:
+        """No wait changes a tensor that the kernel never writes, so its latency can pass during one."""
+        is_free = self._context.is_constant(element.buffer) and not any(index.reads_memory for index in element.args)
+        return self._site.before_waits if is_free and self._site.before_waits is not None else self.loads
 
     def _pays(self, element: Load, count: int, is_certain: bool, steers: bool) -> bool:
         iterations, tensor = int(self._register.hi) + 1, element.buffer
