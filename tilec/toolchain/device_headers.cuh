@@ -28,7 +28,6 @@ BUILTIN __cudart_builtin__ void* memcpy(void*, const void*, size_t) noexcept;
 BUILTIN __cudart_builtin__ int printf(const char*, ...);
 extern "C" __host__ __device__ __cudart_builtin__ __attribute__((noreturn))
 void __assert_fail(const char*, const char*, unsigned, const char*) noexcept;
-__device__ __device_builtin__ __cudart_builtin__ __attribute__((noreturn)) void __trap();
 
 #define UNARY(name) \
   BUILTIN float name##f(float) noexcept; BUILTIN double name(double) noexcept; NO_OTHER(name)
