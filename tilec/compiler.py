@@ -35,6 +35,7 @@ from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
 from tilec.passes.assumptions import refined_by_assumptions, with_requirements
 from tilec.passes.compaction import compact_loops
+from tilec.passes.converting_loads import split_converting_loads
 from tilec.passes.fission import split_tile_loads
 from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
@@ -68,6 +69,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     check_parallel_stores,
     unroll_tile_loops,
     split_tile_loads,
+    split_converting_loads,
     forward_tables,
     assign_thread_ranges,
     select_tensor_memory,

@@ -5,7 +5,7 @@ import re
 _LINE = re.compile(r"^ */\*\w+\*/ +(@!?U?P\w+)? *([^\s;]+) *(.*?) *;", re.MULTILINE)
 _INSTRUCTION_BYTES = 16
 _WRITES_NO_REGISTER = re.compile("ST|RED|R2UR|BAR|WARPSYNC|NANOSLEEP|LDGSTS|BRX|RET")
-_MOST_GROUPS = 3  # older ones are merged, so that loops reach a fixed point
+_MOST_GROUPS = 8  # older ones are merged, so that loops reach a fixed point
 _OPERAND_REGISTERS = 4
 
 

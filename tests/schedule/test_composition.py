@@ -32,7 +32,7 @@ def under(head, *lines):
     return "\n".join([head, *(textwrap.indent(line, "    ") for line in lines)])
 
 
-def kernel(*lines, stages=2, count=5, before="", after=STORE):
+def kernel(*lines, stages=3, count=5, before="", after=STORE):
     return "\n".join(
         [before, "T.clear(acc)", under(f"for k in T.Pipelined({count}, num_stages={stages}):", *lines), after]
     )
@@ -215,6 +215,31 @@ CASES = {
     "a store under a branch": Case(
         kernel(*PRODUCT, after=f"if bx != 2: {STORE}"), stores_in_the_loop, {"grid": 6, "max_sms": 2}
     ),
+    "fewer rows than a warp holds": Case(
+        kernel(*PRODUCT, after=under(EACH, "if i < 4: C[bx * 4 + i, j] = acc[i, j]")), stores_in_the_loop, PERSISTENT
+    ),
+    "a corner that may be negative": Case(
+        kernel(*PRODUCT, after="T.copy(acc, C[bx * 100 - 20 - I[bx], 0])"), stores_in_the_loop, PERSISTENT
+    ),
+    "such a corner, and a bound on the rows": Case(
+        kernel(*PRODUCT, after="top = bx * 100 - 20 - I[bx]\n" + under(EACH, "if i < n: C[top + i, j] = acc[i, j]")),
+        stored_by_warps("C"),
+        PERSISTENT,
+    ),
+    "a shared tile at such a corner": Case(
+        "t = T.alloc_shared((64, 64), 'float32'); T.copy(A[0, 0], t); T.copy(t, C[bx * 100 - 20 - I[bx], 0])",
+        lambda plan: count(TensorCopy, plan.consumer) == 1,
+        {"grid": 2},
+    ),
+    "a sum through a shared tile": Case(
+        kernel(
+            *PRODUCT, after="t = T.alloc_shared((64, 64), 'float32'); T.copy(acc, t); T.atomic_add(C[0:64, 0:64], t)"
+        ),
+        stored_by_warps("C"),
+    ),
+    "a converting load": Case(
+        kernel("T.copy(D[k * 64, 0], a)", *PRODUCT[1:]), lambda plan: count(TensorCopy, plan.producer) == 2
+    ),
     "a flat grid": Case(
         kernel(*PRODUCT, before="top = bx // 4 * 64").replace("A[k * 64", "A[top + k").replace("B[k * 64", "B[bx + k"),
         shares_loads,
@@ -258,7 +283,7 @@ DECLINED = {
         kernel(*PRODUCT), "tile_counter", "multicast=False", {"grid": 8, "max_sms": 2, "multicast": True},
     ),
     "one tile for both GEMMs, in two stages": (
-        kernel(LOAD_A, SCORE, NARROW, "T.gemm(p, a, acc)"), "rotate", "as written it takes", {},
+        kernel(LOAD_A, SCORE, NARROW, "T.gemm(p, a, acc)", stages=2), "rotate", "as written it takes", {},
     ),
     "a gather by the threads": (
         kernel(LOAD_A, SCORE, NARROW, GATHER_B, SUM), "rotate", "cp.async", {"producer_gathers": False},
@@ -267,6 +292,7 @@ DECLINED = {
         kernel(under("if go > 0:", *PRODUCT, "go = I[k]"), before="go = T.alloc_var('int32', init=1)"),
         "compact_loops", "may change `go`", {},
     ),
+    "two short stages": (kernel(*PRODUCT, stages=2), "defer_release", "num_stages=3", {}),
     "a jump": (kernel(*PRODUCT, "if I[k] > 0: break"), "defer_release", "a break or a continue", {}),
 }  # fmt: skip
 
@@ -285,6 +311,13 @@ def test_what_is_declined_has_a_reason_and_a_way_out(name):
     body, decision, words, settings = DECLINED[name]
     said = [remark for remark in replay(body, **settings).compiled.remarks if remark.topic == decision]
     assert [(remark.verdict, words in remark.message) for remark in said] == [("declined", True)], said
+
+
+@pytest.mark.quick
+def test_a_lost_pipeline_is_a_slow_path():
+    carried = kernel(LOAD_B, PRODUCT[-1], LOAD_A, before="T.clear(a)")
+    assert [x.topic for x in replay(carried, "sm_80").compiled.remarks if x.verdict == "slow"] == ["prefetch"]
+    assert not [x for x in replay(kernel(*PRODUCT), "sm_80").compiled.remarks if x.verdict == "slow"]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tilec.analysis.moves import only_store
+from tilec.analysis.moves import only_store, tile_load
 from tilec.analysis.slicing import escapes
 from tilec.ir.buffer import Buffer
 from tilec.ir.evaluate import evaluate_indices, grid, is_enumerable
 from tilec.ir.stmt import Block, For, Parallel, Stmt, accesses, read, touched, walk, written
 from tilec.layout.fragment import flat_index
+
+ROOM_FOR_PADDING = 2048  # bytes, with the barriers and the compiler's small tiles
 
 
 @dataclass(eq=False)
@@ -83,6 +85,18 @@ def _scan(tile: Buffer, block: Block, parents: tuple[Stmt, ...], versions: list[
         else:
             current.users.append(stmt)
     return stray
+
+
+def loaded_tiles(body: Block) -> list[Buffer]:
+    return list(dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))))
+
+
+def bytes_with_rings(body: Block) -> int:
+    """About the shared memory that is taken once each tile that a pipelined loop loads has that loop's stages."""
+    depths = {tile: 1 for tile in touched(body) if tile.scope == "shared"}
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.stages):
+        depths.update(dict.fromkeys(loaded_tiles(loop.body), loop.stages))
+    return ROOM_FOR_PADDING + sum(tile.size * tile.dtype.bytes * depth for tile, depth in depths.items())
 
 
 def filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:

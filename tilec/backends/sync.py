@@ -127,8 +127,7 @@ def by_one_loader(block: Block, site: Site) -> Block:
 
 
 def lower_hold(hold: Hold, site: Site) -> Block:
-    is_words = site.context.fragments[hold.fragment].registers * hold.fragment.dtype.bits % 32 == 0
-    pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if is_words else []
+    pins = [wgmma.pin(hold.fragment, site.context, hold.loc)] if hold.fragment.dtype.bits == 32 else []
     return *pins, *lower_channel_op(ChannelOp("wait", hold.channel, loc=hold.loc), site)
 
 

@@ -28,6 +28,8 @@ def format_plan(name: str, plan: Plan) -> str:
         for loop in role.loops:
             # One line of the program often becomes several operations in a row.
             lines += [f"    {line}" for line, _ in itertools.groupby(_loop(loop))]
+            if role is plan.roles[0]:
+                lines += [f"      {r.topic} {r.verdict}: {r.message}" for r in plan.pipelining if r.loc == loop.loc]
     return "\n".join(lines) + "\n"
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilec.analysis.dependence import Unit, unit_of
-from tilec.errors import Loc
+from tilec.errors import Loc, Remark
 from tilec.hardware.registers import RegisterPlan
 from tilec.ir.context import Threads
 from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WaitGroups, WgmmaAtom
@@ -123,6 +123,7 @@ class Plan:
     dependent_launch: bool
     cooperative: bool
     decisions: frozenset[str]  # the options of those that were taken
+    pipelining: tuple[Remark, ...] = ()  # why each loop of GEMMs has the stages that it has
 
     def body_of(self, name: RoleName) -> Block:
         """Empty if the kernel has no such role."""

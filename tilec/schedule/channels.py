@@ -33,7 +33,7 @@ from tilec.analysis.by_hand import forbids_roles
 from tilec.analysis.effects import acquires_before, releases_after
 from tilec.analysis.moves import only_store, tile_load
 from tilec.analysis.uniformity import Taint
-from tilec.analysis.versions import Version, find_versions
+from tilec.analysis.versions import Version, bytes_with_rings, find_versions, loaded_tiles
 from tilec.dtypes import int32, uint64
 from tilec.errors import Loc
 from tilec.hardware.targets import MAX_THREADS, WARPGROUP, Feature
@@ -53,13 +53,11 @@ from tilec.ir.stmt import (
     Stmt,
     read,
     redirect,
-    touched,
     transform,
     walk,
     written,
 )
 from tilec.schedule.memory.registers import two_blocks_fit
-from tilec.schedule.memory.shared import ROOM_FOR_BARRIERS
 from tilec.selection.copies import cp_async_obstacle, tensor_copy
 
 TileLoad = TensorCopy | Gather
@@ -86,7 +84,7 @@ def form_channels(body: Block, context: Context) -> Block:
     acquired = acquires_before(body, is_shared=awaits_last_kernel)
     copies: dict[Stmt, TileLoad] = {}
     fed: dict[Buffer, list[Version]] = {}
-    for tile in _loaded_tiles(body):
+    for tile in loaded_tiles(body):
         versions = find_versions(tile, body)
         for version in versions if not isinstance(versions, str) else ():
             obstacle = _ordering_obstacle(version, acquired) or _version_obstacle(version, taint, changed, context)
@@ -111,13 +109,9 @@ def form_channels(body: Block, context: Context) -> Block:
     return edits.apply(body)
 
 
-def _loaded_tiles(body: Block) -> list[Buffer]:
-    return list(dict.fromkeys(move.dst.buffer.root for stmt in walk(body) if (move := tile_load(stmt))))
-
-
 def _with_a_tile_for_each_version(body: Block, context: Context) -> Block:
     """An iteration may fill one tile twice, as with K and then V. Its GEMMs can overlap only if these are two tiles."""
-    for tile in _loaded_tiles(body):
+    for tile in loaded_tiles(body):
         versions = find_versions(tile, body)
         if isinstance(versions, str) or len(versions) != 2 or versions[0].block is not versions[1].block:
             continue
@@ -125,7 +119,7 @@ def _with_a_tile_for_each_version(body: Block, context: Context) -> Block:
         loop = versions[0].loop
         if loop is None or not first or not second or first[-1].c.buffer is second[0].c.buffer:
             continue
-        taken = _bytes_with_rings(body, context)
+        taken = bytes_with_rings(body)
         more = taken + context.tiles[tile].nbytes * loop.stages
         fits = more <= context.target.shared_bytes and two_blocks_fit(more, context) == two_blocks_fit(taken, context)
         if fits and first[-1].is_asynchronous and context.options.rotate is not False:
@@ -136,14 +130,6 @@ def _with_a_tile_for_each_version(body: Block, context: Context) -> Block:
             context.remarks.applied("storage", versions[1].fills[0].loc, f"`{tile.name}` gets a second ring for this")
             body = edits.apply(body)
     return body
-
-
-def _bytes_with_rings(body: Block, context: Context) -> int:
-    """The shared memory that is taken if each tile that a pipelined loop loads has that loop's stages."""
-    depths = {tile: 1 for tile in touched(body) if tile in context.tiles}
-    for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.stages):
-        depths.update(dict.fromkeys(_loaded_tiles(loop.body), loop.stages))
-    return ROOM_FOR_BARRIERS + sum(context.tiles[tile].nbytes * depth for tile, depth in depths.items())
 
 
 def producers_view(body: Block, context: Context) -> Taint:
@@ -216,8 +202,10 @@ def _loads(version: Version, context: Context) -> list[TileLoad] | str:
         obstacle = f"a block of {context.kernel.threads} threads leaves no whole warpgroup to add"
     elif context.mapped or any(buffer.address is not None for buffer in read(version.fills)):
         obstacle = "the producer would have to follow tensors made from pointers"
-    has_gemm = any(isinstance(stmt, Gemm) and stmt.is_asynchronous for stmt in walk(version.loop.body))
-    doubt = None if has_gemm else "no GEMM of the loop runs by itself, so the threads may as well load their own tiles"
+    # The threads' own cp.async needs a barrier in each iteration, which ends all overlap of their GEMMs.
+    gemms = [stmt for stmt in walk(version.loop.body) if isinstance(stmt, Gemm) and stmt.is_asynchronous]
+    is_wanted = len(gemms) > 1 or version.tile in read(gemms)
+    doubt = None if is_wanted else "only the threads read this tile, and they may as well prefetch it themselves"
     benefit = f"the producer's four warps load this tile by cp.async, since TMA cannot: {reason}"
     if not context.decide("producer_gathers", version.fills[0].loc, benefit, obstacle, doubt):
         return reason

@@ -5,6 +5,9 @@ Whether a loop's wgmmas overlap is settled only once its waits are placed, long 
 
 from __future__ import annotations
 
+import math
+
+from tilec.analysis.moves import tile_load
 from tilec.analysis.slicing import escapes
 from tilec.ir.context import Context
 from tilec.ir.scheduled import ChannelOp, SelfOrdered
@@ -12,6 +15,8 @@ from tilec.ir.stmt import For, Gemm, If, Parallel, Store, walk, walk_paths, writ
 from tilec.plan import Drain, Loop, Plan
 from tilec.schedule.pipelining.loads import first_prefetched
 from tilec.schedule.stores.warp import suits_warp_stores
+
+SMALLEST_LOST_TILE = 2048  # bytes
 
 
 def remark_on(plan: Plan, context: Context) -> None:
@@ -25,6 +30,7 @@ def remark_on(plan: Plan, context: Context) -> None:
             topic = "rotate" if len({gemm.c.buffer for gemm in gemms}) > 1 else "defer_release"
             cause = _why_drained(loop, gemms, plan)
             context.remarks.declined(topic, loop.loc, f"each iteration waits for all of its wgmmas, since {cause}")
+    _remark_on_lost_pipelines(plan, context)
     if plan.producer:
         _remark_on_plain_stores(plan, context)
 
@@ -57,6 +63,26 @@ def _why_drained(loop: Loop, gemms: list[Gemm], plan: Plan) -> str:
         return f"the next sets `{operand.name}`, which they read from registers; a shared tile would not hold them up"
     drain = next(step for step in loop.steps if isinstance(step, Drain) and (step.queue, step.pending) == ("gemm", 0))
     return f"line {drain.loc.line} needs them to be over"
+
+
+def _remark_on_lost_pipelines(plan: Plan, context: Context) -> None:
+    """A tile that a loop of GEMMs loads in the iteration that needs it, though the loop asks for stages."""
+    warned = {remark.loc for remark in context.remarks if remark.verdict == "slow"}
+    reasons = {x.loc: x.message for x in context.remarks if (x.topic, x.verdict) == ("prefetch", "declined")}
+    asked = {stmt.loc for stmt in walk(context.kernel.body) if isinstance(stmt, For) and stmt.stages > 1}
+    for load, parents in walk_paths(plan.consumer):
+        loop = next((parent for parent in reversed(parents) if isinstance(parent, For) and parent.loc in asked), None)
+        if loop is None or load.loc in warned or any(isinstance(parent, SelfOrdered) for parent in parents):
+            continue
+        move = tile_load(load)
+        if move is None or load.by_hand or not isinstance(load, Parallel) or not context.is_constant(move.src.buffer):
+            continue
+        is_large = math.prod(load.shape) * move.dst.dtype.bytes >= SMALLEST_LOST_TILE
+        reason = reasons.get(load.loc) or reasons.get(loop.loc)
+        if reason and is_large and any(isinstance(stmt, Gemm) for stmt in walk(loop.body)):
+            context.remarks.slow(
+                "prefetch", load.loc, f"each iteration waits for this load, in spite of its stages: {reason}"
+            )
 
 
 def _remark_on_plain_stores(plan: Plan, context: Context) -> None:

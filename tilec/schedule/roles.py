@@ -3,7 +3,7 @@
 >>> from tests.passes import show
 >>> show("split_roles", '''
 ... T.clear(acc)
-... for k in T.Pipelined(8, num_stages=2):
+... for k in T.Pipelined(8, num_stages=3):
 ...     T.copy(A[bx * 64, k * 64], a)
 ...     T.gemm(a, a, acc)
 ... ''')

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import DependentLaunch
@@ -123,7 +125,8 @@ def schedule(body: Block, context: Context) -> Plan:
         decisions=context.decisions,
     )
     remark_on(plan, context)
-    return plan
+    pipelining = tuple(remark for remark in context.remarks if remark.topic in ("rotate", "defer_release"))
+    return replace(plan, decisions=context.decisions, pipelining=pipelining)
 
 
 def _starts_early(work: Work, storage: Storage, context: Context) -> bool:

@@ -9,7 +9,7 @@ from tilec.hardware import tma
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer, Region, flatten
 from tilec.ir.context import Context
-from tilec.ir.expr import TRUE, Expr, Load, Var, as_int, linear, terms_of
+from tilec.ir.expr import TRUE, Expr, Load, Var, all_of, as_int, le, linear, terms_of
 from tilec.ir.map_updates import MapUpdate
 from tilec.ir.scheduled import TensorCopy
 from tilec.ir.stmt import Parallel, walk
@@ -38,8 +38,13 @@ def cp_async_obstacle(loop: Parallel, context: Context) -> str | None:
     return None
 
 
-def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context, by_hand: bool = False) -> TensorCopy | str:
-    """The loop as a TMA copy to or from a tile of this layout, or else why it cannot be one."""
+def tensor_copy(
+    loop: Parallel, layout: SharedLayout, context: Context, by_hand: bool = False, tests_corner: bool = False
+) -> TensorCopy | str:
+    """The loop as a TMA copy to or from a tile of this layout, or else why it cannot be one.
+
+    A store faults at a negative coordinate. A caller that `tests_corner` runs it only where `corner_test` holds.
+    """
     if not context.target.has(Feature.TMA):
         return f"{context.target} has no TMA"
     if not (context.options.tma and loop.allow_tma):
@@ -61,6 +66,8 @@ def tensor_copy(loop: Parallel, layout: SharedLayout, context: Context, by_hand:
         return f"`{outer.buffer.name}` has a safe value other than zero"
     if obstacle := _map_obstacle(outer.buffer, by_hand, context) or _tensor_obstacle(tensor[0], is_load, context):
         return obstacle
+    if not (is_load or tests_corner) and any(_least(at, context) < 0 for at in tensor[0].start):
+        return f"its corner in `{outer.buffer.name}` may be negative"
     box = _instruction_box(tile[0], [dim for _, dim in pairs], layout)
     if box is not None and len(set(tile[1].values())) < len(pairs):
         box = _split_sides(box, tensor[0], tile[0], pairs)
@@ -131,12 +138,15 @@ def _tensor_obstacle(region: Region, is_load: bool, context: Context) -> str | N
         return f"the pitch of `{name}` is no multiple of {tma.GLOBAL_ALIGNMENT} bytes"
     if context.multiple(region.start[-1]) % unit:
         return f"its first column in `{name}` is not known to be a multiple of {tma.GLOBAL_ALIGNMENT} bytes"
-    # A store clips its rows only to 16 bytes, and a negative coordinate makes it fault.
+    # A store clips its rows only to 16 bytes.
     if not is_load and context.multiple(tensor.shape[-1]) % unit:
         return f"the rows of `{name}` do not end at a multiple of {tma.GLOBAL_ALIGNMENT} bytes"
-    if not is_load and any(_least(at, context) < 0 for at in region.start):
-        return f"its corner in `{name}` may be negative"
     return None
+
+
+def corner_test(store: TensorCopy, context: Context) -> Expr:
+    """Holds where no coordinate of the store is negative."""
+    return all_of(le(0, at) for at in store.tensor.start if _least(at, context) < 0)
 
 
 def _least(index: Expr, context: Context) -> float:

@@ -6,7 +6,7 @@ the grid is odd that way, the spare block repeats its partner's work, which must
 >>> from tests.passes import show
 >>> show("form_clusters", '''
 ... T.clear(acc)
-... for k in T.Pipelined(8, num_stages=2):
+... for k in T.Pipelined(8, num_stages=3):
 ...     T.copy(A[0, k * 64], a)
 ...     T.gemm(a, a, acc)
 ... ''', grid=2, multicast=True)

@@ -51,6 +51,7 @@ of each tile a stage later (`defer_release`).
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -59,9 +60,11 @@ from tilec.analysis.liveness import Live, Liveness, fragment_registers
 from tilec.analysis.slicing import binds_geometry, escapes
 from tilec.cost.iterations import OperationCycles, iteration_cycles
 from tilec.cost.rates import FITTED, LANES
+from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import Context
+from tilec.ir.expr import TRUE
 from tilec.ir.scheduled import ChannelOp, SelfOrdered, Wait, channel_of, channels_of
-from tilec.ir.stmt import Barrier, Block, For, Gemm, Let, Parallel, Stmt, touched, walk_paths
+from tilec.ir.stmt import Barrier, Block, For, Gemm, Parallel, Stmt, touched, walk_paths
 from tilec.schedule.memory.registers import register_budget
 from tilec.schedule.pipelining.copies import Split, renameable, renamed, split_body
 from tilec.schedule.pipelining.expand import expand, expand_peeled
@@ -70,6 +73,7 @@ from tilec.schedule.pipelining.loads import first_prefetched
 MOST_GEMMS = 7
 # The model knows neither barriers nor ptxas, so a pipeline must save this share of the time to replace a simpler one.
 LEAST_GAIN = 0.1
+LEAST_SHARE = 0.03  # of an iteration's work, in either stage
 _NO_CUT = "all of an iteration's work needs the last one's result, or the next iteration needs all of its own"
 _NO_SECOND_GEMM = "on tcgen05 only a GEMM that follows another one is put a stage later"
 
@@ -116,7 +120,13 @@ def _release_late(loop: For, context: Context) -> Block:
     nested = channels_of(tuple(stmt for stmt in loop.body if stmt.blocks))
     channels = [channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested]
     benefit = "one K step stays in flight: each stage is freed an iteration late"
-    if not context.decide("defer_release", loop.loc, benefit, None if channels else "that needs two stages or more"):
+    obstacle = None if channels else "that needs two stages or more"
+    doubt = None
+    if any(channel.stages == 2 for channel in channels):
+        cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
+        if cycles < FITTED.latency / 2:
+            doubt = "of two stages only one would be loading, and a step is over long before a load; use num_stages=3"
+    if not context.decide("defer_release", loop.loc, benefit, obstacle, doubt):
         return (loop,)
     steps = [stmt for stmt in loop.body if isinstance(stmt, ChannelOp) and stmt.channel in channels]
     last = {stmt.channel: stmt for stmt in steps if stmt.kind == "release"}
@@ -151,53 +161,69 @@ class _Search:
         if obstacle or self.context.options.rotate is False:
             decide("rotate", loop.loc, "", obstacle)
             return (loop,)
-        usual = self._usual()
-        pipelines = [*([usual] if usual else []), *(self._others() if self.is_wgmma else [])]
-        if not pipelines:
+        usual, staged = self._usual(), list(self._staged()) if self.is_wgmma else []
+        if usual is None and not staged:
             decide("rotate", loop.loc, "", next(iter(self.refusals), _NO_CUT if self.is_wgmma else _NO_SECOND_GEMM))
             return (loop,)
 
         serial = iteration_cycles(self.graph, self.cycles)
-        fitting = [pipeline for pipeline in pipelines if pipeline.registers <= budget]
-        best = usual if usual in fitting else None
-        for pipeline in fitting:
-            if pipeline.cycles < (1 - LEAST_GAIN) * min(best.cycles if best else serial, serial):
-                best = pipeline
+        single = self._scheduled(Split(list(loop.body), []))
+        best = self._best(usual, single, staged, serial, budget)
         doubt = None
-        if best is None:
-            staged = (pipeline for pipeline in pipelines if pipeline.split.late)
-            best = min(staged, key=lambda p: (round(p.cycles), not p.split.moves), default=pipelines[0])
+        if best is None or (best is single and self.context.options.rotate):
+            best = min(filter(None, (usual, *staged)), key=lambda p: (round(p.cycles), not p.split.moves))
             doubt = _doubt(best, serial, budget)
         if not decide("rotate", loop.loc, _benefit(best, serial), doubt=doubt):
             return (loop,)
         body = (*best.split.early, *best.split.late)
         return expand_peeled(replace(loop, body=body), dict.fromkeys(best.split.late, 1), best.order)
 
+    def _best(
+        self, usual: _Pipeline | None, single: _Pipeline, staged: list[_Pipeline], serial: float, budget: int
+    ) -> _Pipeline | None:
+        """None if the loop is best left as it is."""
+        best = None
+        if usual and usual.registers <= budget:
+            best = usual
+        elif self.is_wgmma and single.registers <= budget and single.cycles < (1 - LEAST_GAIN) * serial:
+            best = single
+        # Two warpgroups drift apart, and so hide each other's work without help.
+        gain = LEAST_GAIN * (2 if self.context.kernel.threads > WARPGROUP else 1)
+        bar = min(serial, single.cycles, best.cycles if best else serial)
+        for pipeline in staged:
+            if pipeline.registers <= budget and pipeline.cycles < (1 - gain) * bar:
+                best, bar = pipeline, pipeline.cycles
+        return best
+
     def _usual(self) -> _Pipeline | None:
-        """The last GEMM a stage after another, if that needs no second tile or fragment. On a card it always paid."""
-        users = self._users_of(self.gemms[-1])
+        """The last GEMM's running sum a stage after another GEMM, with no second copy. On a card this always paid."""
+        last = self.gemms[-1]
+        users = self._users_of(last)
         late = self._closure(users)
         if extra := [stmt for stmt in self.loop.body if stmt in late - users and isinstance(stmt, Parallel | Gemm)]:
             self.refusals.append(f"line {extra[0].loc.line} must follow the last GEMM's work within an iteration")
             return None
-        if not self.gemms[-1].is_asynchronous or all(gemm in late or not gemm.is_asynchronous for gemm in self.gemms):
+        others = [gemm for gemm in self.gemms if gemm.is_asynchronous and gemm not in late]
+        if not others or not last.is_asynchronous or last.clear == TRUE:
             return None
         split = self._split(late)
         return self._scheduled(split) if split and not split.held else None
 
-    def _others(self) -> Iterator[_Pipeline]:
+    def _staged(self) -> Iterator[_Pipeline]:
         """The simplest first."""
-        reordered = self._scheduled(Split(list(self.loop.body), []))
-        if reordered.order != self.loop.body:
-            yield reordered
         cuts = [self._closure(self._users_of(gemm)) for gemm in reversed(self.gemms)]
         cuts += [self._closure({gemm}) - {gemm} for gemm in self.gemms]
-        work = {stmt for stmt in self.loop.body if not channel_of(stmt) and not isinstance(stmt, Let)}
-        splits = [split for late in dict.fromkeys(cuts) if late and work - late and (split := self._split(late))]
+        splits = [split for late in dict.fromkeys(cuts) if self._divides(late) and (split := self._split(late))]
         yield from map(self._scheduled, splits)
         for split in splits:
             if fragments := renameable(split):
                 yield self._scheduled(renamed(split, fragments, self.context))
+
+    def _divides(self, late: frozenset[Stmt]) -> bool:
+        """Whether each stage has work worth the name."""
+        work = {stmt: self.cycles(stmt) for stmt in self.loop.body if not channel_of(stmt)}
+        share = sum(cycles for stmt, cycles in work.items() if stmt in late) / sum(work.values())
+        return LEAST_SHARE < share < 1 - LEAST_SHARE
 
     def _users_of(self, gemm: Gemm) -> set[Stmt]:
         return {stmt for stmt in self.loop.body if gemm.c.buffer in touched([stmt])}
@@ -233,7 +259,7 @@ class _Search:
             registers = fragment_registers(next(iter(touched([stmt]))), threads, self.context)
             return FITTED.issue * registers * threads / LANES
 
-        order = _list_scheduled(self._steady_graph((*split.late, *split.early), split), cycles)
+        order = _list_scheduled(self._steady_graph((*split.late, *split.early), split), split, cycles)
         time = iteration_cycles(self._steady_graph(order, split), cycles, split.held)
         nest = (replace(self.loop, body=order), *split.late)
         return _Pipeline(split, order, time, Liveness(nest, self.context, self.live_after).registers(nest[:1]))
@@ -283,29 +309,37 @@ def _benefit(pipeline: _Pipeline, serial: float) -> str:
         what = "the GEMMs run an iteration ahead of the work on their results"
     else:
         what = "each GEMM starts as soon as its operands are ready, and runs under the other work"
+    if pipeline.cycles >= serial:  # the usual pipeline is taken on the evidence of a card
+        return what
     return f"{what}: about {pipeline.cycles:.0f} cycles an iteration in place of {serial:.0f}"
 
 
 def _doubt(pipeline: _Pipeline, serial: float, budget: int) -> str:
-    if pipeline.cycles < (1 - LEAST_GAIN) * serial:
+    if pipeline.cycles < serial and pipeline.registers > budget:
         return f"it would need about {pipeline.registers} registers, and a thread has {budget}; use smaller tiles"
     doubt = (
         f"pipelined, an iteration would take about {pipeline.cycles:.0f} cycles, and as written it takes {serial:.0f}"
     )
+    if pipeline.cycles < serial:
+        doubt += ", which is too small a gain to count on; rotate=True takes it"
     if tight := next((channel for channel in pipeline.split.held if channel.stages == 2), None):
         return f"{doubt}; the GEMMs would hold both stages of `{tight.name}`, so try num_stages=3"
     return doubt
 
 
-def _list_scheduled(graph: Graph, cycles: Callable[[Stmt], float]) -> Block:
-    """Asynchronous GEMMs as early as they can go, the readiest first. The rest follows as they finish."""
+def _list_scheduled(graph: Graph, split: Split, cycles: Callable[[Stmt], float]) -> Block:
+    """Asynchronous GEMMs as early as they can go, and then the rest, in the order in which those finish.
+
+    The readier stage goes first. Within a stage the GEMMs keep the author's order, which a card has always preferred.
+    """
     statements, ancestors = graph.statements, graph.ancestors
 
     def work_before(gemm: Stmt) -> float:
         return sum(cycles(stmt) for stmt in statements if stmt in ancestors[gemm] and not channel_of(stmt))
 
     order: list[Stmt] = []
-    for gemm in sorted((s for s in statements if isinstance(s, Gemm) and s.is_asynchronous), key=work_before):
+    stages = ([s for s in side if isinstance(s, Gemm) and s.is_asynchronous] for side in (split.late, split.early))
+    for gemm in heapq.merge(*stages, key=work_before):
         order += [stmt for stmt in statements if (stmt is gemm or stmt in ancestors[gemm]) and stmt not in order]
     issued = [stmt for stmt in order if isinstance(stmt, Gemm)]
 

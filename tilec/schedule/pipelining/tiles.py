@@ -6,7 +6,7 @@ the pieces read only their packed fragment and their bounds, which registers car
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tilec.analysis.effects import releases_after
@@ -32,6 +32,7 @@ from tilec.ir.stmt import (
     substitute,
     walk,
     walk_paths,
+    written,
 )
 from tilec.schedule.memory.registers import register_budget
 from tilec.schedule.pipelining.copies import carrier
@@ -75,17 +76,24 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
 
 
 def _tensors(pieces: list[WarpStore]) -> set[Buffer]:
-    return {stmt.tensor.buffer for stmt in walk(pieces) if isinstance(stmt, TensorCopy)}
+    return {buffer for buffer in written(pieces) if buffer.scope == "global"}
 
 
-def _corners(pieces: list[WarpStore]) -> list[Expr]:
-    return [at for stmt in walk(pieces) if isinstance(stmt, TensorCopy) for at in stmt.tensor.start]
+def _places(pieces: list[WarpStore]) -> Iterator[Expr]:
+    """All that says where they go in their tensors, and which of their rows."""
+    for stmt in walk(pieces):
+        if isinstance(stmt, TensorCopy):
+            yield from stmt.tensor.start
+        elif isinstance(stmt, Store) and stmt.place.buffer.scope == "global":
+            yield from stmt.place.args
+        elif isinstance(stmt, If):
+            yield stmt.condition
 
 
 def _obstacle(pieces: list[WarpStore], tile: Block, context: Context) -> str | None:
     if any(tensor.root.address is not None for tensor in _tensors(pieces)):
         return "its tensor may change from tile to tile"
-    if any(at.reads_memory for at in _corners(pieces)):
+    if any(at.reads_memory for at in _places(pieces)):
         return "its corner is read from memory; give that value a name first"
     if release := releases_after(tile).get(pieces[0]):
         return f"it must be over before the release of line {release.loc.line}"
@@ -97,8 +105,7 @@ def _obstacle(pieces: list[WarpStore], tile: Block, context: Context) -> str | N
 def _deferred(pieces: list[WarpStore], loop: For, tile: Block, context: Context) -> tuple[Block, Block, Block]:
     loc = pieces[0].loc
     bound = {context.kernel.thread, *(var for stmt in walk(pieces) for var in stmt.binds)}
-    cuts = [stmt.condition for stmt in walk(pieces) if isinstance(stmt, If)]
-    nodes = (node for at in (*_corners(pieces), *cuts) for node in at.walk())
+    nodes = (node for at in _places(pieces) for node in at.walk())
     saved = {var: carrier(var, loc) for var in dict.fromkeys(nodes) if isinstance(var, Var) and var not in bound}
     values: dict[Var, Expr] = dict(saved)
     left = Buffer.new("next_piece", (), int32, "local", loc)[()]

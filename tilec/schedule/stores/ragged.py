@@ -33,11 +33,10 @@ from dataclasses import dataclass, replace
 
 from tilec.analysis.moves import inlined, only_store
 from tilec.analysis.uniformity import divergence
-from tilec.hardware.targets import VECTOR_BYTES, WARP
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, cast, is_op
-from tilec.ir.scheduled import TensorCopy, Wait, WarpStore
+from tilec.ir.expr import Expr, Var, all_of, cast, is_op
+from tilec.ir.scheduled import TensorCopy, WarpStore
 from tilec.ir.stmt import (
     LOOPS,
     Block,
@@ -46,16 +45,15 @@ from tilec.ir.stmt import (
     Stmt,
     Store,
     guarded,
-    parallel,
     reads_of,
     replace_statements,
-    store,
     walk,
     walk_paths,
 )
-from tilec.layout.fragment import FragmentLayout
 from tilec.schedule.skipping.idle_gemms import idle_gemms
+from tilec.schedule.stores.lanes import copied_by_lanes
 from tilec.schedule.stores.warp import ROWS, store_by_warps
+from tilec.selection.copies import corner_test
 
 
 @dataclass(frozen=True)
@@ -85,12 +83,17 @@ def store_ragged_rows(body: Block, context: Context) -> Block:
             continue
         whole = store_by_warps(replace_statements(body, {loop: [replace(loop, body=(cut.store,))]}), context)
         steps = (step for piece in walk(whole) if isinstance(piece, WarpStore) for step in piece.body)
-        copies = [step for step in steps if isinstance(step, TensorCopy) and step.tensor.buffer is tensor]
+        # A copy that already stands under a test of its corner gets a new one.
+        copies = {step: copy for step in steps if (copy := _copy_in(step)) and copy.tensor.buffer is tensor}
         if copies:
             context.remarks.applied("warp_stores", loop.loc, "the lanes copy a piece that this condition cuts")
             idle = idle_gemms(loop, cut.condition, body, context)
-            cut_copies: dict[Stmt, Block] = {copy: _copied_above_cut(copy, cut, context) for copy in copies}
+            cut_copies: dict[Stmt, Block] = {step: _copied_above_cut(x, cut, context) for step, x in copies.items()}
             body = replace_statements(whole, {**cut_copies, **idle})
+
+
+def _copy_in(step: Stmt) -> TensorCopy | None:
+    return next((stmt for stmt in walk([step]) if isinstance(stmt, TensorCopy)), None)
 
 
 def _cut_of(loop: Parallel) -> _Cut | None:
@@ -113,23 +116,7 @@ def _cut_of(loop: Parallel) -> _Cut | None:
 
 
 def _copied_above_cut(copy: TensorCopy, cut: _Cut, context: Context) -> Block:
-    (row_dim, _), (column_dim, _) = copy.pairs
-    thread, width, loc = context.kernel.thread, copy.box[1], copy.loc
-    run, warps = VECTOR_BYTES // copy.tile.buffer.dtype.bytes, context.kernel.threads // WARP
-    rows_at_once = WARP * run // width
-    layout = FragmentLayout.of(
-        (warps, ROWS, width),
-        [(width // run, 2, run), (rows_at_once, 1, 1), (warps, 0, 1)],
-        [(run, 2, 1), (ROWS // rows_at_once, 1, rows_at_once)],
-    )
-
-    def element(at: tuple[Var, ...]) -> tuple[Stmt, ...]:
-        warp, i, j = at
-        offsets = [{row_dim: i, column_dim: j}.get(dim, i * 0) for dim in range(len(copy.tensor.start))]
-        place, value = (x.substitute({thread: warp * WARP}) for x in (copy.tensor.at(offsets), copy.tile.at((i, j))))
-        target = copy.tensor.buffer[place.args]
-        return guarded(cut.keeps(target.args[row_dim], row_dim), [store(target, value, loc)], loc)
-
-    # The next piece takes it that this one left a store in flight, and would not wait for the one before.
-    by_lanes = replace(parallel(layout.shape, element, loc), layout=layout), Wait("tma_store", 0, (), True, loc=loc)
-    return guarded(cut.keeps(copy.tensor.start[row_dim] + ROWS - 1, row_dim), [copy], loc, by_lanes)
+    (row_dim, _), _ = copy.pairs
+    by_lanes = copied_by_lanes(copy, context, lambda element: cut.keeps(element.args[row_dim], row_dim))
+    is_whole = cut.keeps(copy.tensor.start[row_dim] + ROWS - 1, row_dim)
+    return guarded(all_of([is_whole, corner_test(copy, context)]), [copy], copy.loc, by_lanes)

@@ -24,8 +24,8 @@ from tilec.hardware.targets import L2_SHARE, Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.scheduled import TensorCopy
-from tilec.ir.stmt import Block, Parallel, Stmt, replace_statements, transform, walk
-from tilec.selection.copies import tensor_copy
+from tilec.ir.stmt import LOOPS, Block, Parallel, Stmt, guarded, replace_statements, transform, walk, walk_paths
+from tilec.selection.copies import corner_test, tensor_copy
 
 SMALLEST_STORE = 2048  # bytes; below this, fetching the tensor map costs more than it saves
 
@@ -35,7 +35,7 @@ def store_by_tma(body: Block, context: Context) -> Block:
         return body
     taint = divergence(body, context.kernel.thread)
     stores: dict[Stmt, TensorCopy] = {}
-    for loop in walk(body):
+    for loop, parents in walk_paths(body):
         move = move_of(loop.body) if isinstance(loop, Parallel) else None
         if (
             not isinstance(loop, Parallel)
@@ -43,7 +43,11 @@ def store_by_tma(body: Block, context: Context) -> Block:
             or (move.src.buffer.scope, move.dst.buffer.scope) != ("shared", "global")
         ):
             continue
-        store = tensor_copy(loop, context.tiles[move.src.buffer.root], context)
+        # The threads' stores keep no order with TMA's, so they may stand in for it only where nothing is stored twice.
+        is_once = not any(isinstance(x, LOOPS) for x in parents) and not other_user(
+            move.dst.buffer, [loop], body, context
+        )
+        store = tensor_copy(loop, context.tiles[move.src.buffer.root], context, tests_corner=is_once)
         if isinstance(store, str):
             context.remarks.declined("tma", loop.loc, f"this store cannot use TMA: {store}")
         elif math.prod(loop.shape) * move.src.dtype.bytes >= SMALLEST_STORE and not taint.in_operands(store):
@@ -55,7 +59,7 @@ def store_by_tma(body: Block, context: Context) -> Block:
             context.remarks.declined("tma", loop.loc, f"this store cannot use TMA: {obstacle}")
         else:
             context.remarks.applied("tma", loop.loc, "stored by TMA")
-            chosen[loop] = [store]
+            chosen[loop] = guarded(corner_test(store, context), [store], loop.loc, [replace(loop)])
     return replace_statements(body, chosen)
 
 

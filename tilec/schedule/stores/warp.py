@@ -28,12 +28,13 @@ nothing can tell when it lands.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilec.analysis.effects import Effects, releases_after
-from tilec.analysis.moves import move_of, only_store
+from tilec.analysis.moves import only_store
 from tilec.analysis.versions import find_versions
 from tilec.dtypes import int32, uint32
 from tilec.hardware import tma
@@ -42,7 +43,7 @@ from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Access, Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
-from tilec.ir.expr import Expr, Load, Var, const
+from tilec.ir.expr import TRUE, Expr, Load, Var, const
 from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore, channels_of
 from tilec.ir.stmt import (
     LOOPS,
@@ -54,6 +55,7 @@ from tilec.ir.stmt import (
     Parallel,
     Stmt,
     Store,
+    guarded,
     parallel,
     store,
     walk,
@@ -61,8 +63,9 @@ from tilec.ir.stmt import (
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 from tilec.schedule.memory.shared import spare_shared_bytes
+from tilec.schedule.stores.lanes import copied_by_lanes
 from tilec.schedule.stores.tma import other_user
-from tilec.selection.copies import tensor_copy
+from tilec.selection.copies import corner_test, tensor_copy
 
 ROWS = 16  # of a warp's piece
 PIECE_WIDTHS = (128, 64, 32)  # bytes
@@ -152,10 +155,12 @@ def _corner(layout: FragmentLayout, warp: Expr) -> tuple[Expr, ...]:
 
 def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
     """The loop that fills the tile which `sink` copies out, if the tile does nothing else."""
-    move = move_of(sink.body)
-    if move is None or move.src.buffer.scope != "shared" or move.src.args != sink.vars:
+    copy = _store_of(sink)
+    if copy is None or not isinstance(staged := copy.value, Load):
         return None
-    versions = find_versions(move.src.buffer.root, body)
+    if staged.buffer.scope != "shared" or staged.args != sink.vars:
+        return None
+    versions = find_versions(staged.buffer.root, body)
     version = None if isinstance(versions, str) else next((s for s in versions if s.users == [sink]), None)
     if version is None or len(version.fills) != 1 or not version.filled.all():
         return None
@@ -183,7 +188,8 @@ def _stored_by_warps(
     kind = tensor.dtype, width  # stores of one kind take turns in the same buffers
     room = spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size)
     buffers = rings[kind][0].extents[0] // warps if kind in rings else min(2, room)
-    box = _box_of(sink, target.place, context)
+    # The lanes' stores keep no order with TMA's, so they may stand in for it only where nothing is stored twice.
+    box = _box_of(sink, target.place, context, tests_corner=not (adds or result.in_loop))
     obstacle = box if isinstance(box, str) else other_user(tensor, [sink], body, context)
     if context.memory(tensor) in Effects([value], context).reads:
         obstacle = f"the loop also reads `{tensor.name}`; T.atomic_add of the result would become TMA's own sum"
@@ -215,7 +221,7 @@ def _stored_by_warps(
     layout = FragmentLayout.of((warps, ROWS, width), thread, [(2, 2, 1), (2, 1, 8), (width // MMA_N, 2, MMA_N)])
     sync_warp = Collective("sync_warp", (const(-1, uint32),), loc=loc)
 
-    def piece(top: int, left: int, slot: Expr) -> tuple[Stmt, Stmt]:
+    def piece(top: int, left: int, slot: Expr) -> tuple[Stmt, Block]:
         """Its loop into the buffer, and its copy out."""
 
         def stage(at: tuple[Var, ...]) -> list[Stmt]:
@@ -239,7 +245,9 @@ def _stored_by_warps(
             by_each_warp=True,
             adds=adds,
         )
-        return replace(parallel(layout.shape, stage, loc), layout=layout), copy
+        is_legal = TRUE if corner_test(box, context) == TRUE else corner_test(copy, context)
+        by_lanes = () if is_legal == TRUE else copied_by_lanes(copy, context)
+        return replace(parallel(layout.shape, stage, loc), layout=layout), guarded(is_legal, [copy], loc, by_lanes)
 
     def batch(corners: list[tuple[int, int]]) -> Stmt:
         loops, copies = zip(*(piece(*corner, turn ^ 1 if n else turn) for n, corner in enumerate(corners)), strict=True)
@@ -260,7 +268,7 @@ def _stored_by_warps(
             *loops,
             ProxyFence(loc=loc),
             replace(sync_warp),
-            *copies,
+            *itertools.chain.from_iterable(copies),
             *([store(turn, turn ^ 1, loc)] if buffers > len(corners) else []),
         )
         return WarpStore(steps, loc=loc)
@@ -281,10 +289,10 @@ def _stored_by_warps(
     return edits.apply(body)
 
 
-def _box_of(sink: Parallel, place: Load, context: Context) -> TensorCopy | str:
+def _box_of(sink: Parallel, place: Load, context: Context, tests_corner: bool) -> TensorCopy | str:
     """The tensor's side of the store, as that of a copy from a plain tile."""
     tile = Buffer.new(place.buffer.name, sink.shape, place.dtype, "shared")
     copy = replace(sink, body=(store(place, tile[sink.vars], sink.loc),))
     layouts = SharedLayout.candidates(tile.extents, place.dtype.bytes)
-    attempts = [tensor_copy(copy, layout, context) for layout in layouts]
+    attempts = [tensor_copy(copy, layout, context, tests_corner=tests_corner) for layout in layouts]
     return next((attempt for attempt in attempts if isinstance(attempt, TensorCopy)), attempts[0])
