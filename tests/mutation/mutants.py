@@ -9,7 +9,7 @@ from tilec.toolchain.nvcc import build
 # Everything that waits, signals, fences or claims tensor memory. One of these without a row in CHANGES is an error.
 SYNCHRONISES = re.compile(
     r"(bar|barrier|mbarrier|fence|membar)\b|.*\.(wait|wait_group|wait_all|commit_group|fence)\b"
-    r"|tcgen05\.(commit|alloc|dealloc|ld|st)\b"
+    r"|tcgen05\.(commit|alloc|dealloc|ld|st)\b|cp\.async\.mbarrier\b"
 )
 
 
@@ -77,6 +77,7 @@ CHANGES = [
     (r"mbarrier\.init", 2, counts("arrivals", 1)),
     (r"mbarrier\.(arrive\.)?expect_tx", 2, REMOVED | counts("bytes", 16)),
     (r"mbarrier\.arrive", 2, REMOVED | {"repeated": repeated}),
+    (r"cp\.async\.mbarrier", 1, REMOVED | {"repeated": repeated}),
     (r"mbarrier\.try_wait", 3, {"removed": passes_at_once}),
     (r"bar(rier)?(\.cta)?\.(sync|arrive)", 2, REMOVED | counts("threads", 32)),
     (r".*\.wait_group", 1, REMOVED | {"groups +1": one_more_pending}),

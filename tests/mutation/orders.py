@@ -13,7 +13,8 @@ from tests.mutation.traces import BARRIERS
 
 _LAUNCH = "launch"
 _ASYNCHRONOUS_PROXY = ("cp.async.bulk.tensor", "wgmma.mma_async", "tcgen05.mma")
-_ASYNCHRONOUS = (*_ASYNCHRONOUS_PROXY, "tcgen05.ld", "tcgen05.st", "tcgen05.commit")
+_ASYNCHRONOUS = (*_ASYNCHRONOUS_PROXY, "tcgen05.ld", "tcgen05.st", "tcgen05.commit", "cp.async.mbarrier")
+_SIGNALS = ("mbarrier.arrive", "mbarrier.expect", "cp.async.bulk", "cp.async.mbarrier", "tcgen05.commit")
 _WAITS = ("mbarrier.try_wait", *BARRIERS)
 
 
@@ -36,7 +37,7 @@ def _end(event):
 
 
 def _signals(event):
-    return event.phases if event.is_a("mbarrier.arrive", "mbarrier.expect", "cp.async.bulk", "tcgen05.commit") else ()
+    return event.phases if event.is_a(*_SIGNALS) else ()
 
 
 def unmet_needs(trace, changed=frozenset(), made_plain=False):

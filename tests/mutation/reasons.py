@@ -229,6 +229,17 @@ def nothing_pending(mutant, trace):
 
 
 @rule(r"cp\.async\.(wait|commit)_group", "removed", "groups")
+def landed_already(mutant, trace):
+    """The producer waits, before it ends, for copies whose arrival on an mbarrier other warps have waited for."""
+    awaited = _awaited(trace)
+    for earlier, _, _ in _runs(mutant, trace):
+        last = next((x for x in earlier if x.is_a("cp.async.ca", "cp.async.cg", "cp.async.mbarrier")), None)
+        if last is None or not last.is_a("cp.async.mbarrier") or awaited.isdisjoint(last.phases):
+            return False
+    return True
+
+
+@rule(r"cp\.async\.(wait|commit)_group", "removed", "groups")
 def later_wait(mutant, trace):
     """A later wait and barrier cover the same copies before anything else touches shared memory."""
     return _same_progress(mutant, trace, lambda e: not e.is_a("cp.async") and any(t.is_shared for t in e.touches))

@@ -51,6 +51,40 @@ def _attention(target, heads, seq, causal, block_M=128, threads=256, **options):
     return Subject(_compile(program, target, options), (q, k, v), expected, tolerance=0.02)
 
 
+def _latent(target, blocks=11, steps=3, **options):
+    """One gathered tile serves both GEMMs."""
+    Rows = T.Tensor((blocks * 64, 32), BF16)
+
+    @T.prim_func
+    def latent(Q: Rows, KV: Rows, Chosen: T.Tensor((steps, 32), "int32"), Out: T.Tensor((blocks * 64, 32), "float32")):
+        with T.Kernel(blocks, threads=128) as bx:
+            q, kv = T.alloc_shared((64, 32), BF16), T.alloc_shared((32, 32), BF16)
+            score, acc = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
+            weight = T.alloc_fragment((64, 32), BF16)
+            T.copy(Q[bx * 64, 0], q)
+            T.clear(acc)
+            for k in T.Pipelined(steps, num_stages=5):
+                for i, j in T.Parallel(32, 32):
+                    kv[i, j] = KV[Chosen[k, i], j]
+                T.gemm(q, kv, score, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 32):
+                    score[i, j] = T.min(T.max(score[i, j] * score[i, j] - 9, -5), 5) + T.abs(score[i, j])
+                T.copy(score, weight)
+                for i, j in T.Parallel(64, 32):
+                    acc[i, j] *= 2
+                T.gemm(weight, kv, acc)
+            T.copy(acc, Out[bx * 64, 0])
+
+    draw = Draw()
+    q, kv = draw.integers(2, blocks * 64, 32, dtype=BF16, low=-1, high=1)
+    chosen = draw.integers(steps, 32, dtype="int32", low=0, high=255)
+    expected = 0
+    for rows in chosen:
+        score = product(q, kv[rows].T)
+        expected = 2 * expected + product(np.clip(score * score - 9, -5, 5) + abs(score), kv[rows])
+    return Subject(_compile(latent, target, options), (q, kv, chosen), expected)
+
+
 def _reduction(target, rows=3, columns=256):
     @T.prim_func
     def subtract_peak_and_sum(X: T.Tensor((rows, columns)), Y: T.Tensor((rows, columns))):
@@ -88,6 +122,11 @@ USUAL = {
     ),
 }
 SWEEP = {
+    "GEMM, the producer gathers": lambda: _gemm("sm_90a", 128, 64, 416, 128, 256, tma=False, producer_gathers=True),
+    "one gathered tile for two GEMMs, persistent": lambda: _latent(
+        "sm_90a", rotate=True, producer_gathers=True, persistent=True
+    ),
+    "GEMM, sm_100a, the producer gathers": lambda: _gemm("sm_100a", 128, 64, 416, 128, 128, tma=False),
     "attention, one tile": lambda: _attention("sm_90a", 1, 352, False),
     "attention, causal, tile counter": lambda: _attention("sm_90a", 17, 128, True, persistent=True, tile_counter=True),
     "GEMM, persistent, staged": lambda: _gemm("sm_90a", 128, 320, 128, 128, 256, persistent=True, warp_stores=False),

@@ -171,7 +171,7 @@ class _Search:
         best = self._best(usual, single, staged, serial, budget)
         doubt = None
         if best is None or (best is single and self.context.options.rotate):
-            best = min(filter(None, (usual, *staged)), key=lambda p: (round(p.cycles), not p.split.moves))
+            best = min(filter(None, (usual, *staged)), key=_preference)
             doubt = _doubt(best, serial, budget)
         if not decide("rotate", loop.loc, _benefit(best, serial), doubt=doubt):
             return (loop,)
@@ -278,6 +278,13 @@ class _Search:
             or not (edge.value in rings or _is_only_position(edge.value, {edge.source, edge.sink} & acquires))
         )
         return Graph(statements, tuple(edges))
+
+
+def _preference(pipeline: _Pipeline) -> tuple[bool, int, bool]:
+    """For one that must be taken, or named in a remark: with a GEMM in each stage, fast, and overlapping the most."""
+    split = pipeline.split
+    is_even = all(any(isinstance(stmt, Gemm) for stmt in stage) for stage in (split.early, split.late))
+    return not is_even, round(pipeline.cycles), not split.moves
 
 
 def _is_only_position(value: object, acquires: set[Stmt]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from tilec.sim.barriers import MBarrier
 from tilec.sim.clocks import Unit, learn
 from tilec.sim.decode import Op, translates
-from tilec.sim.faults import AccessError
+from tilec.sim.faults import AccessError, ProtocolError
 from tilec.sim.global_races import Visit
 from tilec.sim.instructions.loads import check_access, observe
 from tilec.sim.instructions.mbarrier import barrier_finder
@@ -153,6 +153,9 @@ def _arrive_when_done(op: Op) -> Step:
             for copy in copies:
                 copy.work.land()
             np.maximum(barrier.gathering, clock, out=barrier.gathering)
+            if copies and 0 < barrier.pending < mask.bit_count():
+                problem = f"a phase of {barrier} can end while lanes of {warp} have yet to land their copies"
+                raise ProtocolError(f"{problem}: {barrier.state()}", None, *barrier.history())
             for _ in lanes_of(mask):
                 barrier.update(1)
 
