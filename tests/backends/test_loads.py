@@ -191,6 +191,27 @@ def test_vectors_pass_through_inner_loops_edges_and_packed_or_interleaved_tensor
     assert not re.search(r"[^&]\b[XQY]\[", by_vectors) and re.search(r"Y\[.*\] = X\[", cut_by_the_edge)
 
 
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_short_serial_loop_loads_a_vector_unless_it_writes_the_tensor(run, is_written):
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 4), I32), Counts: T.Tensor((8,), I32)):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            for j in T.serial(4):
+                if t + j > 9:
+                    T.atomic_add(Counts[X[t, j]], 1)
+                if is_written:
+                    X[t, (j + 1) % 4] = 7
+
+    x = Draw().integers(32, 4, dtype=I32, low=0, high=6)
+    t, j = np.indices(x.shape)
+    counts = np.bincount(np.where(is_written & (j > 0), 7, x)[t + j > 9], minlength=8)
+    after = Out(np.full_like(x, 7) if is_written else x, I32, initial=x)
+    check(run, "sm_80", kernel, after, Out(counts, I32, initial=0))
+    guarded_vector = re.search(r"if \(9 < thread \+ 3\) \{[^}]*copy_vector<uint4>\(&X_in", cuda(kernel))
+    assert bool(guarded_vector) != is_written
+
+
 def test_a_sum_over_a_vector_keeps_its_order(run):
     @T.prim_func
     def kernel(X: T.Tensor((32, 2, 4), I32), Y: T.Tensor((32,), I32)):

@@ -147,6 +147,9 @@ class ScalarWriter(Draft):
         block.add(each, f"    {array}[r, c] = {picks}[{TX}] + r * 5 + c")
         block.add(f"for r in T.serial({dice.pick(rows, f'{TX} % {rows + 1}')}):", f"    for c in T.serial({columns}):")
         block.add(f"        {element()} = {element()} + r + {picks}[c]")
+        counts = self.tensor("In", (self.threads - dice.pick(0, 3), dice.pick(8, 4, 6)), "int32", 0, 9)
+        block.add(f"for c in T.serial({dice.pick(4, 8, 6)}):", f"    if ({TX} + c) % 3 > 0:")
+        block.add(f"        {array}[0, 0] = {array}[0, 0] * 2 + {counts}[{TX}, c]")
         block.add(each, f"    {out}[bx, {TX}, r, c] = {element()}")
 
     def program(self):

@@ -15,7 +15,7 @@ from tilec.backends.lane_reads import reread_lane
 from tilec.backends.loops import lower_parallel
 from tilec.backends.meetings import unmet_releases
 from tilec.backends.pairs import pair_up
-from tilec.backends.preloads import free_registers, without_invariant_loads
+from tilec.backends.preloads import free_registers, preloaded
 from tilec.backends.private_arrays import choose_registers, unroll_for_registers
 from tilec.backends.reductions import lower_reduce
 from tilec.backends.scans import lower_scan
@@ -218,9 +218,9 @@ class _Lowering:
         inside = site.inside(stmt)
         own = [Preheader(stmt, site.context)] if isinstance(stmt, LOOPS) and _may_lose_loads(stmt) else []
         inside = replace(inside, preheaders=(*site.preheaders, *own))
-        lowered = without_invariant_loads(_on_registers(stmt, site.context), site)
+        first, lowered = preloaded(_on_registers(stmt, site.context), site)
         lowered = lowered.map_blocks(lambda inner: self.block(inner, inside))
-        loads = [load for preheader in own for load in preheader.statements]
+        loads = [*first, *(load for preheader in own for load in preheader.statements)]
         if isinstance(lowered, For) and lowered.kind == "vectorized":
             return *loads, *lower_vectorised(lowered, site)
         if isinstance(lowered, For) and lowered.kind == "serial" and any(isinstance(s, Gemm) for s in walk([stmt])):

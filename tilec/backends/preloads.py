@@ -33,12 +33,12 @@ from tilec.backends.addresses import is_inside
 from tilec.backends.digits import RegisterDigits
 from tilec.backends.divisions import may_divide_by_zero
 from tilec.backends.state import Preheader, Site, unrolled
-from tilec.backends.vectors import WIDEST, vectorise
+from tilec.backends.vectors import WIDEST, slope_of, vectorise
 from tilec.errors import Loc
 from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import TRUE, Expr, Load, Var, as_int, is_op, lazy_conditions
+from tilec.ir.expr import TRUE, Expr, Load, Var, all_of, as_int, cast, conjuncts, is_op, lazy_conditions, negate
 from tilec.ir.stmt import (
     Atomic,
     Block,
@@ -50,6 +50,7 @@ from tilec.ir.stmt import (
     Reduce,
     Stmt,
     Store,
+    guarded,
     reads_of,
     touched,
     walk,
@@ -62,7 +63,7 @@ MARGIN = 24  # beyond what liveness counts
 MOST_HELD = 16  # through a loop
 MOST_BATCHED = 32  # through one parallel loop, if fragments leave them free
 LEAST_BATCHED = 16
-FEW = 8  # elements that are worth an array just to save their bounds tests
+FEW = 8  # that are worth an array just to save bounds tests, or to widen loads
 
 
 def free_registers(role: Block, registers: int | None, plan: Plan, context: Context) -> Callable[[Stmt], int]:
@@ -79,18 +80,29 @@ def free_registers(role: Block, registers: int | None, plan: Plan, context: Cont
     return free
 
 
-def without_invariant_loads(stmt: Stmt, site: Site) -> Stmt:
-    """For a statement outside any parallel loop. A vectorised loop's body counts as its own."""
-    if not site.preheaders or not isinstance(stmt, Let | Store | Atomic | If | For):
-        return stmt
+def preloaded(stmt: Stmt, site: Site) -> tuple[Block, Stmt]:
+    """For a statement outside any parallel loop: the loads to run first, and the statement that uses them."""
     if isinstance(stmt, For):
-        if stmt.kind != "vectorized" or (as_int(stmt.extent) or 0) < 1 or not all(map(_is_plain, walk(stmt.body))):
-            return stmt
-        return replace(stmt, body=Preloader(stmt.body, stmt.var, site, stmt.loc).body)
+        return _with_loads_ahead(stmt, site)
+    if not site.preheaders or not isinstance(stmt, Let | Store | Atomic | If):
+        return (), stmt
     if all(access.buffer.scope == "local" or access.mode != "read" for access in stmt.accesses()):
-        return stmt
+        return (), stmt
     (head,) = Preloader((stmt.map_blocks(lambda _: ()),), Var.counter("only", 1), site, stmt.loc).body
-    return replace(head, **{name: getattr(stmt, name) for name in stmt.block_fields})
+    return (), replace(head, **{name: getattr(stmt, name) for name in stmt.block_fields})
+
+
+def _with_loads_ahead(loop: For, site: Site) -> tuple[Block, For]:
+    """A vectorised loop's wide loads may leave the loops around it. A short serial loop's loads may become wide."""
+    extent = as_int(loop.extent) or 0
+    if extent < 2 or not all(isinstance(stmt, Let | Store | Atomic | If | For) for stmt in walk(loop.body)):
+        return (), loop
+    if loop.kind == "vectorized":
+        return (), replace(loop, body=Preloader(loop.body, loop.var, site, loop.loc).body)
+    if extent > WIDEST or loop.unroll_factor:
+        return (), loop
+    preloader = _SerialPreloader(loop, site)
+    return tuple(preloader.loads), replace(loop, body=preloader.body)
 
 
 class Preloader:
@@ -129,8 +141,14 @@ class Preloader:
             stmt = replace(stmt, place=place, value=self._visit(stmt.value, is_certain, False))
         if any(buffer.scope in ("global", "shared") for buffer in written([stmt])):
             self._unwritten = False
+        if isinstance(stmt, If):
+            then, otherwise = self._arm(stmt.then, stmt.condition), self._arm(stmt.otherwise, negate(stmt.condition))
+            return replace(stmt, then=then, otherwise=otherwise)
         runs = isinstance(stmt, For) and stmt.extent.lo > 0
         return stmt.map_blocks(lambda inner: self._block(inner, is_certain and runs))
+
+    def _arm(self, block: Block, condition: Expr) -> Block:
+        return self._block(block, is_certain=False)
 
     def _visit(self, expr: Expr, is_certain: bool, steers: bool) -> Expr:
         """`steers` says that an address or a branch waits for the value."""
@@ -245,6 +263,50 @@ class Preloader:
 
         statements += unrolled("r", count // width, vector, self._loc)
         return array
+
+
+class _SerialPreloader(Preloader):
+    """For iterations that keep their order. nvcc does not know how a tensor is aligned, and so cannot join loads.
+
+    A vector that no iteration would read is not loaded, as far as the conditions around the load tell.
+    """
+
+    def __init__(self, loop: For, site: Site) -> None:
+        self._tests: list[Expr] = []  # each holds if any iteration reaches the present statement
+        self._loaded_under: dict[Buffer, set[Expr]] = {}
+        super().__init__(loop.body, loop.var, site, loop.loc, min(site.free_registers(loop), FEW))
+
+    def _arm(self, block: Block, condition: Expr) -> Block:
+        outer = self._tests
+        tests = (test.substitute(self._formulas) for test in conjuncts(condition))
+        self._tests = [*outer, *(self._in_any_iteration(test) for test in tests)]
+        block = super()._arm(block, condition)
+        self._tests = outer
+        return block
+
+    def _in_any_iteration(self, test: Expr) -> Expr:
+        counter = self._register
+        is_own = any(access.buffer in self._levels for access in reads_of(test))
+        if is_own or not self._is_ready(test) or may_divide_by_zero(test, self._context):
+            return TRUE
+        if (slope := slope_of(test, counter)) is not None:
+            return test.substitute({counter: cast(0 if slope > 0 else int(counter.hi), counter.dtype)})
+        return TRUE if counter in test.variables else test
+
+    def _from_array(self, load: Load, is_certain: bool, steers: bool) -> Load | None:
+        if not self._context.is_constant(load.buffer):
+            return None
+        start = len(self.loads)
+        element = super()._from_array(load, is_certain, steers)
+        if element is None:
+            return None
+        if new := self.loads[start:]:
+            self.loads[start:] = guarded(all_of(self._tests), new, self._loc)
+            self._loaded_under[element.buffer] = set(self._tests)
+        return element if self._loaded_under.get(element.buffer, set()) <= {TRUE, *self._tests} else None
+
+    def _pays(self, element: Load, count: int, is_certain: bool, steers: bool) -> bool:
+        return self._context.run_length(element, _position(count), count) > 1
 
 
 def spare_registers(loop: Parallel, site: Site) -> int:

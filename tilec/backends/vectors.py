@@ -115,6 +115,15 @@ def vectorise(body: Block, lane: Var, width: int, site: Site, loc: Loc, asynchro
     return vector.lowered()
 
 
+def slope_of(test: Expr, var: Var) -> int | None:
+    """Positive for a comparison that fails from some value of `var` on, and negative if it fails up to some value."""
+    if not (is_op(test, "lt") or is_op(test, "le")) or test.args[0].dtype not in ("int32", "int64"):
+        return None
+    gap = test.args[0] - test.args[1]
+    slope = as_int(gap.substitute({var: var * 0 + 1}) - gap.substitute({var: var * 0}))
+    return slope if slope and var not in (gap - cast(var, gap.dtype) * slope).variables else None
+
+
 class _Vector:
     def __init__(self, lane: Var, width: int, site: Site, loc: Loc, body: Block) -> None:
         self.lane, self.width, self.context, self.loc, self.body = lane, width, site.context, loc, body
@@ -168,19 +177,11 @@ class _Vector:
         for test in conjuncts(condition):
             if self.lanes_agree(test):
                 tests.append(self.at(test, 0))
-            elif (slope := self.slope(test)) is not None:
+            elif (slope := slope_of(test, self.lane)) is not None:
                 tests.append(self.at(test, self.width - 1 if slope > 0 else 0))
             else:
                 return None
         return all_of(tests) if self.is_ready(condition) else None
-
-    def slope(self, test: Expr) -> int | None:
-        """Of a test that fails from some lane on, or if negative, up to some lane."""
-        if not (is_op(test, "lt") or is_op(test, "le")) or test.args[0].dtype not in ("int32", "int64"):
-            return None
-        gap = test.args[0] - test.args[1]
-        slope = as_int(self.at(gap, 1) - self.at(gap, 0))
-        return slope if slope and self.lane not in (gap - cast(self.lane, gap.dtype) * slope).variables else None
 
     def starts_of_parts(self) -> list[int]:
         """Where to cut the body: around what gains by standing alone, and after a wide store that cannot wait."""
