@@ -53,6 +53,8 @@ from tilec.schedule.scheduler import schedule
 from tilec.selection.clears import fold_clears
 from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
+from tilec.selection.operands import place_operands
+from tilec.selection.scales import stage_scales
 from tilec.selection.tmem import select_tensor_memory
 
 Pass = Callable[[Block, Context], Block]
@@ -73,6 +75,8 @@ TILE_PASSES: tuple[Pass, ...] = (
     forward_tables,
     assign_thread_ranges,
     select_tensor_memory,
+    stage_scales,
+    place_operands,
     select_gemms,
     adopt_own_gemms,
     compact_loops,

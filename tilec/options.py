@@ -25,6 +25,10 @@ class Options:
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
     swap_operands: bool | None = None
+    register_operands: bool | None = None
+    transpose_tiles: bool | None = None
+    permute_k: bool | None = None
+    stage_scales: bool | None = None
     fold_clears: bool | None = None
     guard_masks: bool | None = None
     compact_loops: bool | None = None

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from tilec.analysis.moves import only_store, tile_load
 from tilec.analysis.slicing import escapes
+from tilec.hardware.targets import RESERVED_SHARED, Target
 from tilec.ir.buffer import Buffer
 from tilec.ir.evaluate import evaluate_indices, grid, is_enumerable
 from tilec.ir.stmt import Block, For, Parallel, Stmt, accesses, read, touched, walk, written
 from tilec.layout.fragment import flat_index
 
+MOST_BLOCKS = 2  # on an SM. A loop of GEMMs gains little from more.
 ROOM_FOR_PADDING = 2048  # bytes, with the barriers and the compiler's small tiles
 
 
@@ -97,6 +99,12 @@ def bytes_with_rings(body: Block) -> int:
     for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.stages):
         depths.update(dict.fromkeys(loaded_tiles(loop.body), loop.stages))
     return ROOM_FOR_PADDING + sum(tile.size * tile.dtype.bytes * depth for tile, depth in depths.items())
+
+
+def blocks_with_rings(body: Block, target: Target) -> int:
+    """How many blocks then fit an SM, as far as that matters."""
+    room = target.shared_bytes + RESERVED_SHARED
+    return min(room // (bytes_with_rings(body) + RESERVED_SHARED), MOST_BLOCKS)
 
 
 def filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:

@@ -13,6 +13,7 @@ from tilec.backends.matrices import lower_as_matrices
 from tilec.backends.preloads import Preloader, spare_registers
 from tilec.backends.shuffles import lower_as_shuffles
 from tilec.backends.state import Site, lower_instruction, unrolled
+from tilec.backends.transposed import lower_as_transposed_bytes
 from tilec.backends.vectors import WIDEST, lower_vectorised, vectorise
 from tilec.inference.uses import fragment_uses, registers_used, table_lookup
 from tilec.ir.explicit import CpAsync
@@ -47,6 +48,8 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
     assert layout is not None
     if (shuffles := lower_as_shuffles(loop, site)) is not None:
         return shuffles
+    if (transposed := lower_as_transposed_bytes(loop, site)) is not None:
+        return transposed
     body_at = _thread_body(loop, site)
     if (matrices := lower_as_matrices(loop, body_at, site)) is not None:
         return matrices

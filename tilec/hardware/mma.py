@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from tilec import dtypes as t
 from tilec.dtypes import DType
@@ -17,6 +18,8 @@ TF32_BITS = 0xFFFFE000  # of a float32, which the tensor cores read
 WGMMA_M = 64
 WGMMA_K_BYTES = 32
 WGMMA_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
+# Of [K, rows] bytes: what a warp holds after four transposing ldmatrix and four byte permutes.
+TRANSPOSED_BYTES = FragmentLayout.of((32, 16), [(4, 0, 4), (8, 1, 2)], [(4, 0, 1), (2, 1, 1), (2, 0, 16)])
 
 PTX_TYPES: dict[DType, str] = {
     t.float16: "f16", t.bfloat16: "bf16", t.float32: "f32", t.tfloat32: "f32", t.float64: "f64",
@@ -51,17 +54,19 @@ class Atom:
         (9, 18)
         """
         steps_m, steps_n = self.steps(rows, columns, warps_m, warps_n)
-        down, across = (2 if is_paired else 1 for is_paired in paired)
-        thread = [(4, COLUMN, 2 * across), (8, ROW, down), (warps_m, ROW, self.m), (warps_n, COLUMN, steps_n * MMA_N)]
-        register = [(2, COLUMN, across), (self.m // 8, ROW, 1 if paired[ROW] else 8), (across, COLUMN, 1)]
+        across = 2 if paired[COLUMN] else 1
+        down, within = self._rows(warps_m, paired[ROW])
+        thread = [(4, COLUMN, 2 * across), *down, (warps_n, COLUMN, steps_n * MMA_N)]
+        register = [(2, COLUMN, across), within, (across, COLUMN, 1)]
         register += [(steps_n // across, COLUMN, MMA_N * across), (steps_m, ROW, self.m * warps_m)]
         return FragmentLayout.of((rows, columns), thread, register)
 
-    def operand_a(self, rows: int, k: int, warps_m: int, warps_n: int) -> FragmentLayout:
+    def operand_a(self, rows: int, k: int, warps_m: int, warps_n: int, paired: bool = False) -> FragmentLayout:
         """Of an [M, K] tile."""
         p, steps_m = self.per_register, self.steps(rows, 1, warps_m, 1)[0]
-        thread = [(4, COLUMN, p), (8, ROW, 1), (warps_m, ROW, self.m), (warps_n, 0, 0)]
-        register = [(p, COLUMN, 1), (self.m // 8, ROW, 8), self._along_k(k), (steps_m, ROW, self.m * warps_m)]
+        down, within = self._rows(warps_m, paired)
+        thread = [(4, COLUMN, p), *down, (warps_n, 0, 0)]
+        register = [(p, COLUMN, 1), within, self._along_k(k), (steps_m, ROW, self.m * warps_m)]
         return FragmentLayout.of((rows, k), thread, register)
 
     def operand_b(self, columns: int, k: int, warps_m: int, warps_n: int) -> FragmentLayout:
@@ -92,6 +97,27 @@ class Atom:
     def steps(self, rows: int, columns: int, warps_m: int, warps_n: int) -> tuple[int, int]:
         """Atoms for each warp along M and along N."""
         return cdiv(rows, self.m * warps_m), cdiv(columns, MMA_N * warps_n)
+
+    def k_as_accumulated(self, position: Any) -> Any:
+        """The column of an accumulator that lies in the thread which holds this column of a left operand.
+
+        >>> [ATOMS[3].k_as_accumulated(position) for position in range(8)]
+        [0, 1, 8, 9, 2, 3, 10, 11]
+        """
+        if self.per_register == 1:
+            return position // 8 * 8 + position % 4 * 2 + position // 4 % 2
+        if self.per_register == 2:
+            return position
+        return position // 16 * 16 + position // 2 % 2 * 8 + position // 4 % 4 * 2 + position % 2
+
+    def _rows(self, warps_m: int, paired: bool) -> tuple[list[tuple[int, int, int]], tuple[int, int, int]]:
+        """The digits that run down the rows: those of the lane and the warp, and the register's."""
+        if not paired:
+            return [(8, ROW, 1), (warps_m, ROW, self.m)], (self.m // 8, ROW, 8)
+        if self.per_register > 1:
+            return [(8, ROW, 2), (warps_m, ROW, self.m)], (2, ROW, 1)
+        # Two warps share 32 rows, so that loads of 8 bytes from a swizzled [K, M] tile meet no bank conflicts.
+        return [(2, ROW, 2), (2, ROW, 16), (2, ROW, 4), (2, ROW, 8), (warps_m // 2, ROW, 32)], (2, ROW, 1)
 
     def _along_k(self, k: int) -> tuple[int, int, int]:
         span = 4 * self.per_register

@@ -65,9 +65,17 @@ def _with_pairs(gemm: Gemm, gemms: list[Gemm], context: Context) -> Gemm:
         return gemm
     own = [other for other in gemms if other.c.buffer is acc]
     # Other accumulators would meet paired rows in the vectors that they share, such as attention's maxima.
-    rows = len(own) == len(gemms) and all(_has_bytes_to_transpose(other, ROW, context) for other in own)
+    rows = len(own) == len(gemms) and all(_gains_by_paired_rows(other, context) for other in own)
     columns = all(_has_bytes_to_transpose(other, COLUMN, context) for other in own)
     return replace(gemm, plan=replace(gemm.plan, paired=(rows, columns))) if rows or columns else gemm
+
+
+def _gains_by_paired_rows(gemm: Gemm, context: Context) -> bool:
+    """A wgmma's left operand in registers may have its rows in any order, and a [K, M] one is loaded along them."""
+    left = gemm.a.buffer
+    if gemm.queue and left.scope == "fragment" and not (gemm.by_hand or gemm.metadata):
+        return gemm.transpose_a and left.dtype.bits != 16 and left not in context.fragments
+    return _has_bytes_to_transpose(gemm, ROW, context)
 
 
 def _has_bytes_to_transpose(gemm: Gemm, side: int, context: Context) -> bool:
@@ -113,7 +121,8 @@ def _with_operand_layouts(gemm: Gemm, threads: int, context: Context) -> list[St
             after.append(copy(tile.whole(), region, gemm.loc))
         return tile.whole()
 
-    a, b = atom.operand_a(m, k // gemm.sparsity, *warps), atom.operand_b(n, k, *warps)
+    a = atom.operand_a(m, k // gemm.sparsity, *warps, gemm.plan.paired[ROW])
+    b = atom.operand_b(n, k, *warps)
     c = atom.accumulator(m, n, *warps, gemm.plan.paired)
     if gemm.plan.emitter == "tcgen05":
         c, stored = fragment_layouts(gemm, threads)

@@ -21,6 +21,7 @@ from tilec.math import cdiv
 from tilec.selection.copies import tensor_copy
 from tilec.selection.panels import shared_operands
 from tilec.selection.tma_copies import plan_tma_copy
+from tilec.selection.transposes import transposing_load
 
 SAMPLES = 4  # of a loop's registers
 
@@ -141,13 +142,14 @@ def _report(tile: Buffer, patterns: list[_Use], context: Context) -> None:
 
 
 def _uses(body: Block, context: Context) -> Iterator[tuple[Buffer, _Use]]:
+    transposing = {stmt: move for stmt in walk(body) if (move := transposing_load(stmt, context))}
     for stmt, parents in walk_paths(body):
-        for region in read_as_matrices(stmt):
+        for region in [transposing[stmt].src.buffer.whole()] if stmt in transposing else read_as_matrices(stmt):
             weight = trips(parents) * math.prod(region.extents) * region.buffer.dtype.bytes / LINE
             yield region.buffer, _Use(Pattern.of_matrix(len(region.extents)), weight, stmt)
     for touch in touches(body, (), named_values(body), context, ("shared",)):
         tile, layout = touch.element.buffer, touch.loop.layout if touch.loop else None
-        if tile.base is not None or not touch.is_exact:
+        if tile.base is not None or not touch.is_exact or touch.loop in transposing:
             continue
         run = touch.run(layout)
         count = layout.registers // run if layout else 1

@@ -20,15 +20,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.analysis.moves import only_store
-from tilec.analysis.versions import bytes_with_rings
-from tilec.hardware.targets import RESERVED_SHARED
+from tilec.analysis.versions import blocks_with_rings
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Load, is_op
 from tilec.ir.stmt import Block, For, Gemm, Parallel, Stmt, replace_statements, store, walk
 from tilec.selection.copies import cp_async_obstacle
-
-MOST_BLOCKS = 2  # on an SM. A loop of GEMMs gains little from more.
 
 
 def split_converting_loads(body: Block, context: Context) -> Block:
@@ -38,7 +35,7 @@ def split_converting_loads(body: Block, context: Context) -> Block:
         for load in loop.body:
             if isinstance(load, Parallel) and (parts := _split(load, context)):
                 changed = replace_statements(body, {load: parts})
-                if _blocks(changed, context) == _blocks(body, context):
+                if blocks_with_rings(changed, context.target) == blocks_with_rings(body, context.target):
                     body = changed
                 else:
                     reason = "it converts the type, and a ring for the values as stored would take too much memory"
@@ -58,8 +55,3 @@ def _split(load: Parallel, context: Context) -> list[Stmt]:
     if cp_async_obstacle(plain, context):
         return []
     return [plain, replace(load, body=(replace(stmt, value=stmt.value.with_args([stored])),))]
-
-
-def _blocks(body: Block, context: Context) -> int:
-    room = context.target.shared_bytes + RESERVED_SHARED
-    return min(room // (bytes_with_rings(body) + RESERVED_SHARED), MOST_BLOCKS)

@@ -15,7 +15,7 @@ from tilec.dtypes import float16, float32, uint32
 from tilec.errors import ProgramError
 from tilec.hardware.mma import MMA_N, TF32_BITS, WGMMA_M, Atom, atom_for
 from tilec.hardware.targets import WARP, WARPGROUP, Feature
-from tilec.ir.buffer import Buffer, Region
+from tilec.ir.buffer import Buffer, Region, Scope
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import TRUE, Expr, Var, as_expr, cast, op, reinterpret
 from tilec.ir.stmt import (
@@ -41,6 +41,7 @@ from tilec.selection.sparse import as_dense, sparse_obstacle
 from tilec.selection.tcgen05 import Tcgen05Selector
 
 Split = tuple[int, int]  # warps along M and along N
+ROWS_ACROSS_WARPS = "its rows would lie across warps, which pays only in a loop that just accumulates"
 _CUT_TO_TF32 = 'float32 operands are cut to TF32, with 10 bits of fraction; T.gemm(..., precision="float32") keeps them'
 _COMPENSATED = "three TF32 products give float32's precision"
 
@@ -84,19 +85,34 @@ def _oriented(gemm: Gemm, parents: tuple[Stmt, ...], threads: Threads, context: 
     """wgmma takes rows by 64 but columns by 8, so a tile of other rows may run as the transposed product."""
     if gemm.mnk[0] % WGMMA_M == 0 or gemm.by_hand or gemm.metadata or not context.target.has(Feature.WGMMA):
         return gemm
-    swapped = replace(gemm, a=gemm.b, b=gemm.a, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
-    swapped, atom = replace(swapped, transpose_c=True), atom_of(gemm, context)
-    obstacle = _wgmma_obstacle(swapped, atom, threads, context)
+    turned = swapped(gemm)
+    obstacle = _wgmma_obstacle(turned, atom_of(gemm, context), threads, context)
     if not obstacle and gemm.b.buffer.scope != "shared":
         obstacle = f"`{gemm.b.buffer.name}` is a fragment"
-    if not obstacle and not _wgmma_splits(swapped, atom, threads, context)[1]:
+    if not obstacle and not wgmma_splits(turned, threads, context):
         obstacle = f"wgmma cannot divide {gemm.mnk[1]} x {gemm.mnk[0]} either"
+    doubt = None if only_accumulates(gemm, parents) else ROWS_ACROSS_WARPS
+    benefit = f"its {gemm.mnk[0]} rows become the columns of a wgmma"
+    return turned if context.decide("swap_operands", gemm.loc, benefit, obstacle, doubt) else gemm
+
+
+def swapped(gemm: Gemm) -> Gemm:
+    """The same sums, as the transposed product."""
+    turned = replace(gemm, a=gemm.b, b=gemm.a, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
+    return replace(turned, transpose_c=True)
+
+
+def only_accumulates(gemm: Gemm, parents: tuple[Stmt, ...]) -> bool:
+    """Whether it stands in a loop in which only GEMMs touch its accumulator."""
     loop = next((parent for parent in reversed(parents) if isinstance(parent, LOOPS)), None)
     others = (stmt for stmt in walk([loop] if loop else []) if not isinstance(stmt, Gemm) or stmt.c != gemm.c)
-    is_alone = loop and not any(access.buffer is gemm.c.buffer for stmt in others for access in stmt.accesses())
-    doubt = None if is_alone else "its rows would lie across warps, which pays only in a loop that just accumulates"
-    benefit = f"its {gemm.mnk[0]} rows become the columns of a wgmma"
-    return swapped if context.decide("swap_operands", gemm.loc, benefit, obstacle, doubt) else gemm
+    return bool(loop) and not any(access.buffer is gemm.c.buffer for stmt in others for access in stmt.accesses())
+
+
+def wgmma_splits(gemm: Gemm, threads: Threads, context: Context) -> list[Split]:
+    """The ways in which wgmma can run a GEMM as it stands."""
+    atom = atom_of(gemm, context)
+    return [] if _wgmma_obstacle(gemm, atom, threads, context) else _wgmma_splits(gemm, atom, threads, context)[1]
 
 
 def atom_of(gemm: Gemm, context: Context) -> Atom:
@@ -116,20 +132,23 @@ def atom_of(gemm: Gemm, context: Context) -> Atom:
 def _chained(body: Block) -> set[Gemm]:
     """GEMMs where one's result reaches the other's left operand. Whole rows in a warp keep that in registers."""
     gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm)]
-    flows = [
-        ({b for b in read([stmt]) if b.scope == "fragment"}, {b for b in written([stmt]) if b.scope == "fragment"})
-        for stmt in walk(body)
-        if isinstance(stmt, Parallel)
-    ]
     chained = set()
     for first in gemms:
-        reached = {first.c.buffer}
-        while more := {out for ins, outs in flows if ins & reached for out in outs} - reached:
-            reached |= more
+        reached = derived_from({first.c.buffer}, body)
         for second in gemms:
             if second.a.buffer in reached and not second.transpose_a and second.mnk[0] == first.mnk[0]:
                 chained |= {first, second}
     return chained
+
+
+def derived_from(sources: set[Buffer], body: Block, scopes: tuple[Scope, ...] = ("fragment",)) -> set[Buffer]:
+    """These buffers, and those in `scopes` that parallel loops compute from them."""
+    loops = (stmt for stmt in walk(body) if isinstance(stmt, Parallel))
+    flows = [(read([loop]), {buffer for buffer in written([loop]) if buffer.scope in scopes}) for loop in loops]
+    reached = set(sources)
+    while more := {out for ins, outs in flows if ins & reached for out in outs} - reached:
+        reached |= more
+    return reached
 
 
 def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], context: Context) -> list[Stmt]:

@@ -10,8 +10,8 @@ from tilec import dtypes as t
 from tilec.backends import library
 from tilec.backends.calls import Helper, helper, pointer, run
 from tilec.backends.loops import lower_parallel
-from tilec.backends.mma.transposed import ROWS, load_transposed_bytes
 from tilec.backends.state import Site, unrolled
+from tilec.backends.transposed import ROWS, load_transposed_bytes
 from tilec.hardware.mma import COLUMN, MMA_N, PTX_TYPES, ROW, Atom, operand_type
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Buffer, Region
@@ -43,7 +43,11 @@ def emit(gemm: Gemm, site: Site) -> Block:
         to = Buffer.new(f"{region.buffer.name}_step", (layout.registers,), region.buffer.dtype, "local")
         first = site.warp % warps[0] * atom.m if is_left else site.warp // warps[0] * steps_n * MMA_N
         apart = ROWS * warps[0] if is_left else ROWS
-        loads = load_transposed_bytes(region, step * atom.k, first, apart, to, is_left, site, loc)
+
+        def source(band: Expr, within: Expr) -> Load:
+            return region.at((step * atom.k + within, first + band * apart))
+
+        loads = load_transposed_bytes(source, to, is_left, site, loc)
         return loads, lambda number: to[number * (layout.registers // atoms),]
 
     if gemm.plan.paired[ROW]:

@@ -1,0 +1,113 @@
+"""Gives a load of its own to the values that many elements of a computed operand share, such as the scales of weights.
+
+The pipeline can then start that load early, as it does the tiles'. Where TMA can load the values they go through a
+ring, and otherwise through registers. Legal since the kernel does not write the tensor, and a load outside it is
+harmless.
+
+>>> from tests.passes import show
+>>> show("stage_scales", '''
+... for k in T.Pipelined(8, num_stages=2):
+...     for i, j in T.Parallel(64, 64):
+...         p[i, j] = a[i, j] * A[k * 2 + j // 32, i]
+...     T.gemm(p, b, s, clear_accum=True)
+... ''')
+  for k in range(8):
+-   parallel p[i, j] = a[i, j] * A[k * 2 + j // 32, i]
++   parallel A_staged[j, i] = A[k * 2 + j, i]
++   parallel p[i, j] = a[i, j] * A_staged[j // 32, i]
+    gemm s = p @ b
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from tilec.analysis.moves import inlined, move_of
+from tilec.analysis.slicing import escapes
+from tilec.analysis.versions import blocks_with_rings
+from tilec.ir.buffer import Buffer, Scope
+from tilec.ir.context import Context
+from tilec.ir.expr import Const, Expr, Load, Op, Var, as_expr, cast
+from tilec.ir.stmt import Block, For, Gemm, Let, Parallel, Stmt, Store, read, replace_statements, store, walk, written
+from tilec.layout.shared import SharedLayout
+from tilec.selection.copies import tensor_copy
+from tilec.selection.gemms import derived_from
+
+LEAST_SHARERS = 8  # iterations that read one element
+
+
+def stage_scales(body: Block, context: Context) -> Block:
+    results = derived_from({stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Gemm)}, body)
+    for loop, _, threads in list(context.walk(body)):
+        if not isinstance(loop, For) or loop.stages < 2 or threads != context.block or escapes(loop.body):
+            continue
+        operands = {x.buffer for stmt in loop.body if isinstance(stmt, Gemm) for x in (stmt.a, stmt.b)}
+        for user in loop.body:
+            if not isinstance(user, Parallel) or not _only_computes(user) or not results.isdisjoint(read([user])):
+                continue
+            if not operands.isdisjoint(derived_from(written([user]), loop.body, ("fragment", "shared"))):
+                body = _staged(user, loop, body, context)
+    return body
+
+
+def _only_computes(loop: Parallel) -> bool:
+    return move_of(loop.body) is None and all(type(stmt) in (Let, Store) for stmt in loop.body)
+
+
+def _staged(user: Parallel, loop: For, body: Block, context: Context) -> Block:
+    formulas = [stmt for stmt in (*loop.body, *user.body) if type(stmt) is Let and not stmt.value.reads_memory]
+    own = {var for stmt in user.body for var in stmt.binds}
+    for load in dict.fromkeys(element for stmt in user.body for element in stmt.elements()):
+        plain = inlined(load, formulas)
+        if not isinstance(plain, Load) or loop.var not in plain.variables or not own.isdisjoint(plain.variables):
+            continue
+        sharers = {var: _sharers(plain, var, extent) for var, extent in zip(user.vars, user.shape, strict=True)}
+        if not LEAST_SHARERS <= math.prod(sharers.values()) < math.prod(user.shape) or not _may_move(plain, context):
+            continue
+        fill, changed = _through("shared", load, plain, sharers, user)
+        layout = SharedLayout(fill.shape, load.dtype.bytes)
+        fits = blocks_with_rings(replace_statements(body, {user: [fill, changed]}), context.target)
+        if fits < blocks_with_rings(body, context.target) or isinstance(tensor_copy(fill, layout, context), str):
+            fill, changed = _through("fragment", load, plain, sharers, user)
+        benefit = f"`{load.buffer.name}` has a load of its own, which can start early"
+        if context.decide("stage_scales", user.loc, benefit):
+            body = replace_statements(body, {user: [fill, changed]})
+            user = changed
+    return body
+
+
+def _may_move(element: Load, context: Context) -> bool:
+    """Whether it has the same value before its loop, and does no harm where the loop would have skipped it."""
+    tensor = element.buffer
+    nodes = (node for node in element.walk() if isinstance(node, Op))
+    may_fault = any(node.name.endswith(("div", "mod")) and not isinstance(node.args[1], Const) for node in nodes)
+    is_indirect = tensor.root.address is not None or any(index.reads_memory for index in element.args)
+    return context.is_constant(tensor) and not (may_fault or is_indirect or context.kernel.thread in element.variables)
+
+
+def _sharers(element: Load, var: Var, extent: int) -> int:
+    """The longest runs of a variable's values that each read one element."""
+    for run in (n for n in range(extent, 1, -1) if extent % n == 0):
+        group = Var.counter("group", extent // run) if run < extent else as_expr(0)
+        within = Var.counter("within", run)
+        if within not in element.substitute({var: cast(group * run + within, var.dtype)}).variables:
+            return run
+    return 1
+
+
+def _through(
+    scope: Scope, load: Load, plain: Load, sharers: dict[Var, int], user: Parallel
+) -> tuple[Parallel, Parallel]:
+    """The loop that loads each element once, in the tensor's order, and the user as it then reads them."""
+    counts = {var: extent // sharers[var] for var, extent in zip(user.vars, user.shape, strict=True)}
+    moving = sorted((var for var in user.vars if counts[var] > 1), key=lambda var: var in plain.args[-1].variables)
+    groups = {var: Var.counter(var.name, counts[var]) for var in moving}
+    firsts = {var: cast(groups.get(var, as_expr(0)) * sharers[var], var.dtype) for var in user.vars}
+    staged = Buffer.new(f"{load.buffer.name}_staged", [counts[var] for var in moving], load.dtype, scope, user.loc)
+    at = tuple(groups.values())
+    fill = Parallel(at, staged.shape, (store(staged[at], plain.substitute(firsts), user.loc),), loc=user.loc)
+    change = partial(Expr.replaced, old=load, new=staged[[var // sharers[var] for var in moving]])
+    steps: list[Stmt] = [stmt.map_operands(change) for stmt in user.body]
+    return fill, replace(user, body=tuple(steps))
