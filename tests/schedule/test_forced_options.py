@@ -13,6 +13,7 @@ from examples.gemm import gemm
 from examples.lazy_attention import lazy_attention
 from tests.checking import Draw, Out, agree, product, wide
 from tests.schedule.decisions import BF16, DECISIONS, applied, attend
+from tests.schedule.test_operands import FP8, chain, chain_arguments, quantised, quantised_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
 
@@ -23,6 +24,7 @@ SHAPE = (1, 200, 2, 32)
 BLOCK_ROWS = {"gemm": 64, "thin": 32}
 CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")]
 CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
+SWEPT = [("chain", "sm_90a"), ("quantised", "sm_90a")]
 
 
 def covering_set(seed):
@@ -40,6 +42,10 @@ def build(name, target, seed, row):
     factors = covering_set(seed)[row]
     if name in BLOCK_ROWS:
         program = gemm(M, N, K, BLOCK_ROWS[name], 64, 32, 3, 128, b_is_nk=factors["variant"])
+    elif name == "chain":
+        program = chain(FP8)
+    elif name == "quantised":
+        program = quantised(64, 32, factors["variant"])
     elif name == "scaled":
         program = fp8_block_scaled(M, N, 2 * K - 48, 64, out_dtype="float32")
     else:
@@ -55,6 +61,10 @@ def arguments(name, variant):
         draw = Draw()
         a, b = draw.integers(M, K, dtype=BF16), draw.integers(K, N, dtype=BF16)
         return a, b.T.copy() if variant else b, Out(product(a, b), BF16)
+    if name == "chain":
+        return chain_arguments(FP8)
+    if name == "quantised":
+        return quantised_arguments(64, 32, variant)
     if name == "scaled":
         draw, depth = Draw(), 2 * K - 48
         a, b = (draw.integers(rows, depth, dtype="float8_e4m3fn") for rows in (M, N))
@@ -72,7 +82,7 @@ def test_the_set_covers_every_pair():
 
 
 @pytest.mark.parametrize("row", range(ROWS))
-@pytest.mark.parametrize(("name", "target"), CASES)
+@pytest.mark.parametrize(("name", "target"), [*CASES, *(pytest.param(*x, marks=pytest.mark.sweep) for x in SWEPT)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])
 def test_forced_options_change_no_result(run, name, target, seed, row):
     kernel, factors = build(name, target, seed, row), covering_set(seed)[row]
@@ -82,5 +92,6 @@ def test_forced_options_change_no_result(run, name, target, seed, row):
 
 
 def test_every_decision_is_taken_somewhere_in_the_set():
-    kernels = (build(*case, 0, row) for case in CASES for row in range(ROWS))
+    kernels = [build(*case, 0, row) for case in CASES for row in range(ROWS)]
+    kernels += [build(*case, 0, 0) for case in SWEPT]
     assert set(DECISIONS) - set().union(*map(applied, kernels)) == set()

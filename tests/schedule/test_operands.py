@@ -116,16 +116,20 @@ def chain(dtype):
     return main
 
 
+def chain_arguments(dtype):
+    draw = Draw()
+    q, k, v = (draw.integers(*shape, dtype=dtype, low=-1, high=1) for shape in [(128, 32), (192, 32), (192, 64)])
+    weights = np.clip(product(q, k.T), -2, 2) * (np.arange(192) % 64 <= np.arange(128)[:, None])
+    return q, k, v, Out(product(weights, v), sums_of(dtype))
+
+
 @pytest.mark.parametrize("dtype", [FP8, "float32", pytest.param("int8", marks=pytest.mark.sweep)])
 def test_permuted_k_needs_no_shuffles(run, dtype):
     program = chain(dtype)
     assert taken(program) == ({"transpose_tiles", "permute_k"}, True)
     assert "conversion" not in applied(planned(program))
     assert "conversion" in applied(planned(program, permute_k=False))
-    draw = Draw()
-    q, k, v = (draw.integers(*shape, dtype=dtype, low=-1, high=1) for shape in [(128, 32), (192, 32), (192, 64)])
-    weights = np.clip(product(q, k.T), -2, 2) * (np.arange(192) % 64 <= np.arange(128)[:, None])
-    check(run, "sm_90a", program, q, k, v, Out(product(weights, v), sums_of(dtype)))
+    check(run, "sm_90a", program, *chain_arguments(dtype))
 
 
 def quantised(rows, group, scales_by_row, scope="shared"):
@@ -158,6 +162,16 @@ def quantised(rows, group, scales_by_row, scope="shared"):
     return main
 
 
+def quantised_arguments(rows, group, scales_by_row):
+    draw = Draw()
+    x, packed = draw.integers(rows, 256, low=-1, high=1), draw.integers(72, 128, dtype="uint8", low=0, high=255)
+    scales = draw.integers(72, 256 // group)
+    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(72, 256)
+    weights = (wide(codes) - 8) * wide(scales).repeat(group, axis=1)
+    stored = scales if scales_by_row else scales.T.copy()
+    return x, packed, stored, Out(product(x, weights.T), "float16")
+
+
 @pytest.mark.parametrize(
     ("target", "rows", "group", "scales_by_row", "scope"),
     [
@@ -167,13 +181,8 @@ def quantised(rows, group, scales_by_row, scope="shared"):
     ],
 )
 def test_quantised_weights(run, target, rows, group, scales_by_row, scope):
-    program, draw = quantised(rows, group, scales_by_row, scope), Draw()
-    x, packed = draw.integers(rows, 256, low=-1, high=1), draw.integers(72, 128, dtype="uint8", low=0, high=255)
-    scales = draw.integers(72, 256 // group)
-    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(72, 256)
-    weights = (wide(codes) - 8) * wide(scales).repeat(group, axis=1)
-    stored = scales if scales_by_row else scales.T.copy()
-    check(run, target, program, x, packed, stored, Out(product(x, weights.T), "float16"))
+    program = quantised(rows, group, scales_by_row, scope)
+    check(run, target, program, *quantised_arguments(rows, group, scales_by_row))
 
 
 def test_a_computed_tile_disappears_and_its_scales_start_early():
