@@ -7,11 +7,12 @@ import pytest
 import tilec
 from examples.attention import attention
 from examples.gemm import gemm
-from tests.passes import FIRST_LINE, replay
+from tests.passes import FIRST_LINE, plan_of, replay
 from tilec.analysis.dependence import Unit
 from tilec.explain.plans import format_plan
 from tilec.explain.replay import Replay
 from tilec.hardware.targets import TARGETS
+from tilec.ir.scheduled import Wait
 from tilec.ir.stmt import For
 from tilec.options import Options
 
@@ -93,3 +94,21 @@ def test_a_loop_that_keeps_a_wgmma_in_flight_says_so():
     built = replay(PRODUCT)
     assert gemm_loop(built.kernels[0].plan).pending("gemm") == [1]
     assert [r.verdict for r in built.compiled.remarks if r.topic == "defer_release"] == ["applied"]
+
+
+def test_no_wgmma_runs_into_a_loop_of_others():
+    body = """
+    T.clear(s)
+    T.clear(acc)
+    for k in T.serial(8):
+        T.copy(A[k * 64, 0], a)
+        T.gemm(a, a, s)
+    for k in T.serial(8):
+        T.copy(B[k * 64, 0], b)
+        T.gemm(b, b, acc)
+    T.copy(s, C[0, 0])
+    T.copy(acc, D[0, 0])
+    """
+    consumer = plan_of(body).consumer
+    first, second = (at for at, stmt in enumerate(consumer) if isinstance(stmt, For))
+    assert any(isinstance(stmt, Wait) and (stmt.on, stmt.pending) == ("gemm", 0) for stmt in consumer[first:second])

@@ -25,6 +25,17 @@ def drops_result_of(stmt: Stmt, running: Stmt) -> bool:
     return isinstance(stmt, Gemm) and any(gemm.clear == TRUE for gemm in gemms)
 
 
+def is_stranger_to(loop: Stmt, running: Stmt) -> bool:
+    """Whether a running wgmma would enter a loop of other wgmmas, which has no use for its accumulator.
+
+    nvcc may set that loop's accumulators at its very entry, and ptxas would then serialise all the kernel's wgmmas.
+    """
+    if not isinstance(loop, LOOPS) or not isinstance(running, Gemm) or running.queue != "gemm":
+        return False
+    sums = {stmt.c.buffer for stmt in walk(loop.body) if isinstance(stmt, Gemm) and stmt.queue == "gemm"}
+    return bool(sums) and running.c.buffer not in sums
+
+
 def pins_before(loop: Stmt, running_before: Iterable[Stmt], running_after: Iterable[Stmt]) -> list[Stmt]:
     """Pins the accumulators that a loop leaves in flight, if it may have no iterations.
 

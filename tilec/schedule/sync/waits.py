@@ -42,7 +42,7 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.plan.storage import Storage
-from tilec.schedule.ptxas.accumulators import drops_result_of, pins_before
+from tilec.schedule.ptxas.accumulators import drops_result_of, is_stranger_to, pins_before
 from tilec.schedule.sync.hazards import may_clash
 
 OLDEST = 7  # ages stop here, so that loops reach a fixed point
@@ -105,7 +105,11 @@ class _Waits(ForwardFlow[InFlight]):
         result: list[Stmt] = []
         descends = stmt.blocks and not isinstance(stmt, Parallel | SelfOrdered) and self._changes_queue(stmt)
         own = stmt.map_blocks(lambda _: ()) if descends and not isinstance(stmt, OnThreads) else stmt
-        due = (group for group in state if self._must_finish(group, own) or drops_result_of(stmt, group.stmt))
+        due = (
+            group
+            for group in state
+            if self._must_finish(group, own) or drops_result_of(stmt, group.stmt) or is_stranger_to(stmt, group.stmt)
+        )
         if ages := [state[group] for group in due]:
             wait, state = self._wait(Wait(self.queue, min(ages), loc=stmt.loc), state)
             result.append(wait)
