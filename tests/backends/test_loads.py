@@ -49,7 +49,7 @@ def test_a_gather_loads_its_indices_once_and_before_its_first_copy(run, moves):
     expected = sum(product(picked[k if moves else 0, :, k * 32 : k * 32 + 32], b) for k in range(4))
     built = check(run, "sm_80", gathered_product(moves), a, rows, b, Out(expected))
     _, loop = split_at(built.get_kernel_source(), "for (int k = 0; k < 4;")
-    before, copies = split_at(loop, "cp_async<16>(")
+    before, copies = split_at(loop, "cp_async_gather(")
     assert before.count("Rows[") == int(moves) and "Rows[" not in copies
 
 
@@ -67,7 +67,7 @@ def test_a_producer_loads_the_indices_of_a_gather_while_it_waits_for_a_stage():
         producer_gathers=True,
     ).compiled.source
     before, waiting = split_at(source[source.index("// the producer") :], "_empty[")
-    assert "= I[" in before and "cp_async<16>(" in waiting and "= I[" not in waiting
+    assert "= I[" in before and "cp_async_gather(" in waiting and "= I[" not in waiting
 
 
 def scaled_rows(change=None, columns=256):

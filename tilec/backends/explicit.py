@@ -13,6 +13,7 @@ from tilec.backends.calls import Comment, Helper, helper, pointer, run
 from tilec.backends.election import elected
 from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.tma import fence_for, issue_boxes
+from tilec.backends.vectors import cp_async
 from tilec.hardware.targets import Feature
 from tilec.hardware.tcgen05 import PAIR
 from tilec.ir import explicit as ir
@@ -181,7 +182,7 @@ def _cp_async(stmt: ir.CpAsync, site: Site, _: Any) -> Block:
     count = stmt.nbytes // stmt.src.dtype.bytes
     last = stmt.src.buffer[(*stmt.src.args[:-1], stmt.src.args[-1] + count - 1)] if stmt.src.args else stmt.src
     inside = all_of(dict.fromkeys([stmt.condition, is_inside(stmt.src), is_inside(last)]))
-    return (run(library.CP_ASYNC(pointer(stmt.dst), pointer(stmt.src), inside, template=stmt.nbytes), stmt.loc),)
+    return (run(cp_async(stmt.dst, stmt.src, inside, stmt.nbytes), stmt.loc),)
 
 
 @lower_instruction.register

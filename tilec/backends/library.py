@@ -78,6 +78,16 @@ CP_ASYNC = helper(
     """,
     SHARED_ADDRESS,
 )
+# With no hint to prefetch. A gather's masked rows often share one address, and all SMs might ask for its line.
+CP_ASYNC_GATHER = helper(
+    """
+    DEVICE void cp_async_gather(void* to, const void* from, bool is_inside) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   :: "r"(shared_address(to)), "l"(from), "r"(is_inside ? 16 : 0) : "memory");
+    }
+    """,
+    SHARED_ADDRESS,
+)
 CP_ASYNC_COMMIT = helper('DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }')
 CP_ASYNC_WAIT = helper("""
     template <int PENDING> DEVICE void cp_async_wait() {

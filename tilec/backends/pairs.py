@@ -26,8 +26,17 @@ from dataclasses import replace
 
 from tilec import dtypes as t
 from tilec.backends.calls import Call
-from tilec.backends.cuda.narrow import HALVES, JOIN, fits, has_instruction, instruction, narrowed, pair_conversion
-from tilec.backends.cuda.types import NARROW_FLOATS
+from tilec.backends.cuda.narrow import (
+    HALVES,
+    JOIN,
+    SECOND,
+    fits,
+    has_instruction,
+    instruction,
+    narrowed,
+    pair_conversion,
+)
+from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS
 from tilec.backends.divisions import may_divide_by_zero
 from tilec.backends.paired_integers import Halves, PairedIntegers, flipped, twice
 from tilec.ir.buffer import Buffer, flatten
@@ -209,7 +218,8 @@ class _Pairs:
     def _halves(self, expr: Expr) -> Halves:
         """Still to be evaluated, but for the parts that are computed as pairs."""
         if self._is_packed(expr):
-            return _split(self._named("both", self._word(expr)), expr.dtype)
+            both = self._named("both", self._word(expr))
+            return _split(both, expr.dtype)[0], SECOND(both, dtype=expr.dtype, template=C_TYPES[expr.dtype])
         if is_op(expr, "cast") and (word := self._from_fp8_pair(expr.args[0])) is not None:
             args = [[half] for half in _split(self._named("both", word), t.float16)]
         elif expr.args and not isinstance(expr, Load) and _may_run_eagerly(expr, self._context):

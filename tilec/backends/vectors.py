@@ -21,6 +21,7 @@ from tilec.backends.distribution import distribute, lanes_are_apart
 from tilec.backends.state import Site, unrolled
 from tilec.dtypes import float32
 from tilec.errors import Loc
+from tilec.hardware.targets import VECTOR_BYTES
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import (
     TRUE,
@@ -113,6 +114,12 @@ def vectorise(body: Block, lane: Var, width: int, site: Site, loc: Loc, asynchro
         if isinstance(first, If) and (condition := vector.for_both_ends(first.condition)) is not None:
             return guarded(condition, part(first.then), first.loc, vector.lowered())
     return vector.lowered()
+
+
+def cp_async(dst: Load, src: Load, inside: Expr, nbytes: int) -> Expr:
+    if nbytes == VECTOR_BYTES and any(part.reads_memory for part in (*src.args, inside)):
+        return library.CP_ASYNC_GATHER(pointer(dst), pointer(src), inside)
+    return library.CP_ASYNC(pointer(dst), pointer(src), inside, template=nbytes)
 
 
 def slope_of(test: Expr, var: Var) -> int | None:
@@ -232,9 +239,7 @@ class _Vector:
         def piece(number: Expr) -> Block:
             src, dst = (self.element_at(side, number * count) for side in (move.src, move.dst))
             inside = all_of([self.at(move.condition, 0), is_inside(src)])
-            return (
-                run(library.CP_ASYNC(pointer(dst), pointer(src), inside, template=count * src.dtype.bytes), self.loc),
-            )
+            return (run(cp_async(dst, src, inside, count * src.dtype.bytes), self.loc),)
 
         return unrolled("piece", self.width // count, piece, self.loc)
 

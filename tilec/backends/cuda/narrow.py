@@ -32,6 +32,14 @@ JOIN = helper("""
       return pair;
     }
 """)
+# ptxas makes this a part of the instruction that uses it, where a shift would be one of its own.
+SECOND = helper("""
+    template <class Half> DEVICE Half second(unsigned pair) {
+      Half y;
+      asm("{ .reg .b16 first; mov.b32 {first, %0}, %1; }" : "=h"(y.bits) : "r"(pair));
+      return y;
+    }
+""")
 
 
 def has_instruction(expr: Expr) -> bool:
