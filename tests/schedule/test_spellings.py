@@ -2,8 +2,10 @@
 
 import functools
 
+import numpy as np
 import pytest
 
+import tilec.language as T
 from examples.attention import attention
 from examples.attention_spellings import attention_dynamic, attention_seeded, attention_window
 from examples.gemm import gemm
@@ -76,3 +78,23 @@ def test_gemm_takes_the_plain_decisions(spelling, excused, size):
 def test_attention_takes_the_plain_decisions(spelling, excused):
     assert attention_decisions("plain") >= {"rotate", "guard_masks", "tile_counter", "warp_stores"}
     assert attention_decisions(spelling) - excused == attention_decisions("plain") - excused
+
+
+def test_the_producer_works_out_the_entries_of_a_computed_table(run):
+    @T.prim_func
+    def main(A: T.Tensor((512, 64), "float16"), Pages: T.Tensor((3,), "int32"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            tops = T.alloc_shared((3,), "int32")
+            for i in T.Parallel(3):
+                tops[i] = T.max(Pages[i], 0) * 64 + i
+            T.clear(acc)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[tops[k], 0], a)
+                T.gemm(a, a, acc)
+            T.copy(acc, C)
+
+    a = Draw().integers(512, 64)
+    expected = sum(product(a[top : top + 64], a[top : top + 64]) for top in (320, 1, 130))
+    kernel = check(run, "sm_90a", main, a, np.array([5, -1, 2], "int32"), Out(expected))
+    assert "tma_load" in kernel.get_kernel_source()

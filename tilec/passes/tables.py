@@ -1,7 +1,7 @@
-"""Reads a table that steers a pipeline's loads from the tensor of which it is a copy.
+"""Reads a table that steers a pipeline's loads from the tensor from which it is computed.
 
 The producer cannot see the consumers' registers, nor wait for their stores, but it can read the tensor itself. Legal if
-one whole copy is all that writes the table, and the kernel never changes what that copy reads.
+one loop sets the whole table by a formula, nothing else writes it, and the kernel never changes what the formula reads.
 
 >>> from tests.passes import show
 >>> show("forward_tables", '''
@@ -26,8 +26,8 @@ from tilec.analysis.uniformity import Taint
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Load, cast, is_op
-from tilec.ir.stmt import Block, For, Parallel, Stmt, Store, accesses, read, reads_of, transform, walk, written
+from tilec.ir.expr import Expr, Load, cast
+from tilec.ir.stmt import Block, Draw, For, Parallel, Stmt, Store, accesses, read, reads_of, transform, walk, written
 
 
 def forward_tables(body: Block, context: Context) -> Block:
@@ -39,7 +39,7 @@ def forward_tables(body: Block, context: Context) -> Block:
             continue
         table, rest = copy.place.buffer, body[position + 1 :]
         if _steers_loads(table, rest):
-            reason = f"the pipeline reads its entries of `{table.name}` from the tensor that this line copies"
+            reason = f"the pipeline works out its entries of `{table.name}` as this line does"
             context.remarks.applied("table", fill.loc, reason)
             rest = tuple(_forwarded(rest, fill, copy))
             body = (*body[:position], *([fill] if table in read(rest) else []), *rest)
@@ -51,8 +51,9 @@ def _whole_copy(fill: Parallel, body: Block, context: Context) -> Store | None:
     if copy is None or copy.place.buffer.scope not in ("shared", "fragment") or copy.place.dtype.is_float:
         return None
     table = copy.place.buffer
-    source = copy.value.args[0] if is_op(copy.value, "cast") else copy.value
-    if not isinstance(source, Load) or copy.place.args != fill.vars or fill.shape != table.extents:
+    if any(isinstance(stmt, Draw) for stmt in walk(fill.body)) or context.kernel.thread in copy.value.variables:
+        return None
+    if copy.place.args != fill.vars or fill.shape != table.extents:
         return None
     is_constant = all(x.buffer.scope == "global" and context.is_constant(x.buffer) for x in reads_of(copy.value))
     others = [stmt for stmt in body if stmt is not fill]
