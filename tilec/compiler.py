@@ -40,7 +40,9 @@ from tilec.passes.fission import split_tile_loads
 from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
 from tilec.passes.masks import guard_masks
+from tilec.passes.more_threads import with_more_threads
 from tilec.passes.own_gemms import adopt_own_gemms
+from tilec.passes.own_rings import deepen_own_rings
 from tilec.passes.reductions import normalise_reductions
 from tilec.passes.scans import normalise_scans
 from tilec.passes.store_conflicts import check_parallel_stores
@@ -74,6 +76,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     split_converting_loads,
     forward_tables,
     assign_thread_ranges,
+    deepen_own_rings,
     select_tensor_memory,
     stage_scales,
     place_operands,
@@ -138,6 +141,8 @@ def context_for(
 ) -> Context:
     kernel = _with_overlaps(with_room(program.kernels[number], program, facts.tile_room), program, facts)
     kernel = with_requirements(kernel, program)
+    if options.more_threads and options.insert_barriers:
+        kernel = with_more_threads(kernel)
     if kernel.threads > MAX_THREADS:
         raise ResourceError(
             f"the block has {kernel.threads} threads; a GPU allows {MAX_THREADS}", kernel.loc, "Use fewer threads."

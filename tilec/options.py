@@ -22,6 +22,7 @@ class Options:
     share_sm: bool = True  # limit registers so that two blocks fit an SM
     lean_producer: bool = False  # off unless the other threads would spill: it gives them all that it can
     reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile
+    more_threads: bool = False  # off unless the fragments cannot fit in registers: a small block gets twice the threads
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
     swap_operands: bool | None = None
@@ -34,10 +35,12 @@ class Options:
     compact_loops: bool | None = None
     hold_operands: bool | None = None
     producer_gathers: bool | None = None
+    own_rings: bool | None = None
     defer_release: bool | None = None
     early_loads: bool | None = None
     rotate: bool | None = None
     warp_stores: bool | None = None
+    tile_sums: bool | None = None
     multicast: bool | None = None
     persistent: bool | None = None
     defer_stores: bool | None = None

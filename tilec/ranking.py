@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilec.analysis.liveness import Liveness
 from tilec.backends.lowering import lower
 from tilec.compiler import context_for, schedule_that_fits
 from tilec.cost.cycles import duration
@@ -24,6 +25,7 @@ from tilec.ir.expr import Var
 from tilec.ir.program import Program
 from tilec.ir.scheduled import has_gathers
 from tilec.options import Facts, Options
+from tilec.passes.more_threads import may_have_more_threads
 from tilec.plan import Plan
 
 # The decisions that hold registers, with about how many of those are scalars, which liveness does not count.
@@ -55,6 +57,8 @@ def ranked_candidates(
 ) -> Iterator[Options]:
     """Those that are likely to cure the fault first, and among them the fastest. With no spills it is serialisation."""
     plans = _plans(program, target, options, facts)
+    if spill_bytes and not options.more_threads and any(_needs_more_threads(*planned) for planned in plans):
+        yield replace(options, more_threads=True)
     if spill_bytes and options.hoist_loads and any(_holds_loads(plan, context) for plan, context in plans):
         yield replace(options, hoist_loads=False)  # those loads then hit in L1, as a spill would at best
     if not options.lean_producer and any(_may_grow(plan, context) for plan, context in plans):
@@ -80,6 +84,13 @@ def ranked_candidates(
 def _plans(program: Program, target: Target, options: Options, facts: Facts) -> list[tuple[Plan, Context]]:
     contexts = (functools.partial(context_for, program, n, target, facts=facts) for n in range(len(program.kernels)))
     return [schedule_that_fits(new_context, options) for new_context in contexts]
+
+
+def _needs_more_threads(plan: Plan, context: Context) -> bool:
+    """Whether the live fragments alone are more than any thread can hold."""
+    if not context.options.insert_barriers or not may_have_more_threads(context.kernel):
+        return False
+    return Liveness(plan.consumer, context).registers(plan.consumer) > MAX_REGISTERS
 
 
 def _holds_loads(plan: Plan, context: Context) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tilec.language as T
-from tests.checking import Draw, Out, check, product
+from tests.checking import Draw, Out, check, product, wide
+from tests.schedule.decisions import planned
 
 TMA_SUM = "cp.reduce.async.bulk.tensor"
 M, K, STEPS = 100, 32, 3
@@ -84,3 +85,35 @@ def test_releases_move_past_independent_work_and_share_a_fence(run, stages, orde
     kernel = check(run, "sm_90a", main, a, x, expected, pass_configs={"tilec.rotate": False})
     reasons = " ".join(remark.message for remark in kernel.remarks if remark.topic == "defer_release")
     assert "`a` is freed later" in reasons and "behind the next fence" in reasons
+
+
+def summed_tiles(dtype, reads_back=False):
+    """Two blocks each add three tiles, which overlap and hang over the tensor's edge."""
+
+    @T.prim_func
+    def main(X: T.Tensor((2, STEPS, 32, 64), dtype), Y: T.Tensor((1,), dtype), C: T.Tensor((40, 64), dtype)):
+        with T.Kernel(2) as part:
+            tile = T.alloc_shared((32, 64), dtype)
+            for step in T.serial(STEPS):
+                for i, j in T.Parallel(32, 64):
+                    tile[i, j] = X[part, step, i, j] + Y[0]
+                T.atomic_add(C[step * 8, 0], tile)
+            if reads_back:
+                Y[0] = C[0, 0]
+
+    return main
+
+
+@pytest.mark.parametrize("order", ["late", "early"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_tma_adds_a_shared_tile(run, dtype, order):
+    x, total = Draw().integers(2, STEPS, 32, 64, dtype=dtype), np.ones((48, 64))
+    for step in range(STEPS):
+        total[step * 8 : step * 8 + 32] += wide(x[:, step]).sum(0) + 2
+    expected = Out(total[:40], dtype, initial=1)
+    kernel = check(functools.partial(run, order=order), "sm_90a", summed_tiles(dtype), x, np.ones(1, dtype), expected)
+    assert TMA_SUM in kernel.get_ptx()
+
+
+def test_threads_add_a_tile_to_a_tensor_that_they_also_read():
+    assert TMA_SUM not in planned(summed_tiles("float32", reads_back=True)).source

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilec.ir.expr import TRUE, Const, Expr, Load, is_op, negate, select
-from tilec.ir.stmt import Block, If, Let, Parallel, Stmt, Store
+from tilec.ir.stmt import Atomic, Block, If, Let, Parallel, Stmt, Store
 
 LARGEST_INLINED = 1000  # nodes
 
@@ -39,6 +39,19 @@ def only_store(body: Block) -> Store | None:
         if last.value.size > LARGEST_INLINED:
             return None
     return last
+
+
+def is_plain(atomic: Atomic) -> bool:
+    """Whether nothing can tell when it takes effect."""
+    return atomic.result is None and not (atomic.acquires or atomic.releases)
+
+
+def only_sum(body: Block) -> Store | None:
+    """For a body that amounts to one plain atomic sum, the store of what it adds."""
+    *bindings, last = body or (None,)
+    if not isinstance(last, Atomic) or last.kind != "add" or not is_plain(last):
+        return None
+    return only_store((*body[: len(bindings)], Store(last.place, last.value, loc=last.loc)))
 
 
 def inlined(expr: Expr, bindings: Sequence[Stmt]) -> Expr:

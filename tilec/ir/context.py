@@ -59,6 +59,7 @@ class Context:
     panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
     scratch: list[Buffer] = field(default_factory=list)  # global buffers that the launch must allocate
     mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one
+    own_rings: list[Buffer] = field(default_factory=list)  # tiles that the program orders itself, given their stages
     counters: list[Load] = field(default_factory=list)  # scalars of the schedule's, which are 0 at launch
     journal: Journal | None = None
     _registers: dict[Buffer, Buffer] = field(default_factory=dict)

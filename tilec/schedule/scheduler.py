@@ -36,7 +36,7 @@ from tilec.schedule.skipping.lane_reduce import skip_joins
 from tilec.schedule.skipping.unit_scaling import skip_unit_scaling
 from tilec.schedule.stores.canonical import separate_stores
 from tilec.schedule.stores.ragged import store_ragged_rows
-from tilec.schedule.stores.tma import hint_streaming_stores, store_by_tma
+from tilec.schedule.stores.tma import add_by_tma, hint_streaming_stores, store_by_tma
 from tilec.schedule.stores.warp import store_by_warps
 from tilec.schedule.sync.barriers import insert_barriers
 from tilec.schedule.sync.handoffs import choose_issuer, hand_over
@@ -54,6 +54,7 @@ BEFORE_ROLES = (
     store_by_warps,
     store_ragged_rows,
     store_by_tma,
+    add_by_tma,
     hint_streaming_stores,
     pipeline_gemms,
     sink_releases,

@@ -18,13 +18,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tilec.analysis.moves import move_of
+from tilec.analysis.moves import is_plain, move_of, only_sum
 from tilec.analysis.uniformity import divergence
+from tilec.hardware import tma
 from tilec.hardware.targets import L2_SHARE, Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
+from tilec.ir.expr import Load
 from tilec.ir.scheduled import TensorCopy
-from tilec.ir.stmt import LOOPS, Block, Parallel, Stmt, guarded, replace_statements, transform, walk, walk_paths
+from tilec.ir.stmt import LOOPS, Atomic, Block, Parallel, Stmt, guarded, replace_statements, transform, walk, walk_paths
 from tilec.selection.copies import corner_test, tensor_copy
 
 SMALLEST_STORE = 2048  # bytes; below this, fetching the tensor map costs more than it saves
@@ -61,6 +63,39 @@ def store_by_tma(body: Block, context: Context) -> Block:
             context.remarks.applied("tma", loop.loc, "stored by TMA")
             chosen[loop] = guarded(corner_test(store, context), [store], loop.loc, [replace(loop)])
     return replace_statements(body, chosen)
+
+
+def add_by_tma(body: Block, context: Context) -> Block:
+    """Likewise for the atomic sum of a shared tile into a tensor."""
+    if not context.target.has(Feature.TMA):
+        return body
+    taint = divergence(body, context.kernel.thread)
+    chosen: dict[Stmt, list[Stmt]] = {}
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, Parallel)):
+        added = only_sum(loop.body)
+        if added is None or not isinstance(added.value, Load):
+            continue
+        tile, tensor = added.value.buffer, added.place.buffer
+        if (tile.scope, tensor.scope) != ("shared", "global"):
+            continue
+        copy = tensor_copy(replace(loop, body=(added,)), context.tiles[tile.root], context)
+        if isinstance(copy, str):
+            context.remarks.declined("tile_sums", loop.loc, f"this sum cannot use TMA: {copy}")
+        elif not taint.in_operands(copy):
+            obstacle = other_user(tensor, [loop], body, context) or sum_obstacle(tensor, body)
+            doubt = "the tile is too small to pay for a tensor map" if copy.nbytes < SMALLEST_STORE else None
+            if context.decide("tile_sums", loop.loc, f"TMA adds `{tile.name}` to `{tensor.name}`", obstacle, doubt):
+                chosen[loop] = [replace(copy, adds=True)]
+    return replace_statements(body, chosen)
+
+
+def sum_obstacle(tensor: Buffer, body: Block) -> str | None:
+    """Why TMA may not make the atomic sums into a tensor."""
+    if tensor.dtype.storage not in tma.SUM_CODES:
+        return f"TMA does not add {tensor.dtype}"
+    if not all(is_plain(stmt) for stmt in walk(body) if isinstance(stmt, Atomic)):
+        return "other atomics may order these sums among blocks"
+    return None
 
 
 def other_user(tensor: Buffer, stores: Iterable[Stmt], body: Block, context: Context) -> str | None:

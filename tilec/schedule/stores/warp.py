@@ -34,10 +34,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilec.analysis.effects import Effects, releases_after
-from tilec.analysis.moves import only_store
+from tilec.analysis.moves import only_store, only_sum
 from tilec.analysis.versions import find_versions
 from tilec.dtypes import int32, uint32
-from tilec.hardware import tma
 from tilec.hardware.mma import ATOMS, MMA_N
 from tilec.hardware.targets import WARP
 from tilec.ir.buffer import Access, Buffer, Region
@@ -47,7 +46,6 @@ from tilec.ir.expr import TRUE, Expr, Load, Var, const
 from tilec.ir.scheduled import ProxyFence, TensorCopy, Wait, WarpStore, channels_of
 from tilec.ir.stmt import (
     LOOPS,
-    Atomic,
     Barrier,
     Block,
     Collective,
@@ -58,13 +56,12 @@ from tilec.ir.stmt import (
     guarded,
     parallel,
     store,
-    walk,
 )
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import SharedLayout
 from tilec.schedule.memory.shared import spare_shared_bytes
 from tilec.schedule.stores.lanes import copied_by_lanes
-from tilec.schedule.stores.tma import other_user
+from tilec.schedule.stores.tma import other_user, sum_obstacle
 from tilec.selection.copies import corner_test, tensor_copy
 
 ROWS = 16  # of a warp's piece
@@ -105,19 +102,9 @@ def suits_warp_stores(loop: Parallel) -> bool:
     return _share_of(loop.layout) is not None
 
 
-def _adds(loop: Parallel) -> bool:
-    return bool(loop.body) and isinstance(last := loop.body[-1], Atomic) and last.kind == "add" and _is_plain(last)
-
-
-def _is_plain(atomic: Atomic) -> bool:
-    return atomic.result is None and not (atomic.acquires or atomic.releases)
-
-
 def _store_of(loop: Parallel) -> Store | None:
     """For a sum, the store of what it adds."""
-    if not _adds(loop) or not isinstance(last := loop.body[-1], Atomic):
-        return only_store(loop.body)
-    return only_store((*loop.body[:-1], Store(last.place, last.value, loc=last.loc)))
+    return only_sum(loop.body) or only_store(loop.body)
 
 
 def _tensor(sink: Parallel) -> Buffer:
@@ -179,7 +166,7 @@ def _stored_by_warps(
     assert value is not None and target is not None and source.layout is not None
     tensor, (rows, columns), size = target.place.buffer, source.shape, target.place.dtype.bytes
     held, warps = source.layout, source.layout.threads // WARP
-    adds = _adds(sink)  # then no two pieces may overlap
+    adds = only_sum(sink.body) is not None  # then no two pieces may overlap
     fitting = (n for n in PIECE_WIDTHS if n <= share * size and not (adds and share * size % n))
     width = next(fitting, PIECE_WIDTHS[-1]) // size
 
@@ -197,10 +184,8 @@ def _stored_by_warps(
         obstacle = "it transposes, which TMA cannot; swap the GEMM's operands, to compute the transposed product"
     elif source.layout.overhangs or width > share or share * size % 16 or width % MMA_N or (adds and share % width):
         obstacle = obstacle or f"the warps' shares of {rows} x {columns} do not divide into pieces"
-    elif adds and tensor.dtype.storage not in tma.SUM_CODES:
-        obstacle = obstacle or f"TMA does not add {tensor.dtype}"
-    elif adds and not all(_is_plain(stmt) for stmt in walk(body) if isinstance(stmt, Atomic)):
-        obstacle = obstacle or "other atomics may order these sums among blocks"
+    elif adds and (reason := sum_obstacle(tensor, body)):
+        obstacle = obstacle or reason
     elif buffers < 1:
         obstacle = obstacle or "no shared memory is left for the warps' buffers"
     verb = "adds" if adds else "stores"

@@ -86,11 +86,12 @@ class _Placer(ForwardFlow[Pending]):
         self.engine_tiles = {access.buffer.root for access in accesses(body) if access.async_proxy}
         # Even a program that places its own barriers cannot order the compiler's scratch tiles, nor know which of a
         # role's threads a tile operation uses.
-        self.left_to_user = {} if context.options.insert_barriers else touched(context.kernel.body)
+        own = touched(context.kernel.body) | dict.fromkeys(context.own_rings)
+        self.left_to_user = {} if context.options.insert_barriers else own
         # Ranges that share no thread are roles. A program that orders them itself gets no barrier between them.
-        self.between_roles = touched(context.kernel.body) if orders_roles(body) else self.left_to_user
+        self.between_roles = own if orders_roles(body) else self.left_to_user
         if not context.options.insert_fences:
-            self.engine_tiles -= touched(context.kernel.body).keys()
+            self.engine_tiles -= own.keys()
         self.loaded_by_hand = written(stmt for stmt in walk(body) if isinstance(stmt, TmaCopy)) & self.engine_tiles
         self.fenced_waits = _fenced_waits(body, self.engine_tiles)
         # Statements that need a barrier inside, where not all threads would reach it, and what to run instead.

@@ -1,0 +1,73 @@
+"""Gives a block twice the threads that the program asks for, so that each holds half as much of every fragment.
+
+Legal if nothing in the program can tell how many threads there are: it shares out all its work by tile operations.
+
+>>> from tests.passes import program_of
+>>> (kernel,) = program_of("T.copy(A[0, 0], p); T.copy(p, B[0, 0])").program.kernels
+>>> kernel.threads, with_more_threads(kernel).threads
+(128, 256)
+>>> (kernel,) = program_of("I[tx] = 1").program.kernels
+>>> with_more_threads(kernel).threads
+128
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.hardware.targets import WARPGROUP
+from tilec.ir.buffer import PRIVATE_SCOPES
+from tilec.ir.expr import Var
+from tilec.ir.program import Kernel
+from tilec.ir.stmt import (
+    LOOPS,
+    TILE_OPS,
+    Atomic,
+    Barrier,
+    Draw,
+    If,
+    Jump,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    walk_paths,
+)
+from tilec.layout.fragment import FragmentLayout
+
+
+def may_have_more_threads(kernel: Kernel) -> bool:
+    """Beyond two warpgroups, each thread's share of the SM's registers shrinks as fast as its fragments do."""
+    if kernel.threads > WARPGROUP or kernel.min_blocks_per_sm or kernel.role_registers or kernel.mbarriers:
+        return False
+    if any(isinstance(layout, FragmentLayout) for layout, _ in kernel.layouts.values()):
+        return False
+    return all(
+        _ignores_threads(stmt, any(isinstance(parent, Parallel) for parent in parents))
+        and not any(kernel.thread in expr.variables for expr in stmt.expressions())
+        for stmt, parents in walk_paths(kernel.body)
+    )
+
+
+def with_more_threads(kernel: Kernel) -> Kernel:
+    if not may_have_more_threads(kernel):
+        return kernel
+    threads = 2 * kernel.threads
+    return replace(kernel, threads=threads, thread=Var.counter(kernel.thread.name, threads))
+
+
+def _ignores_threads(stmt: Stmt, is_shared_out: bool) -> bool:
+    """Outside a parallel loop every thread runs a statement. Inside, a thread's own arrays see only its iterations."""
+    match stmt:
+        case Store():
+            scope = stmt.place.buffer.scope
+            return scope != "local" if is_shared_out else scope in PRIVATE_SCOPES
+        case Atomic():
+            return is_shared_out
+        case Barrier():
+            return stmt.number is None
+        case Parallel() if stmt.layout is not None:
+            return False
+        case Draw():
+            return False
+    return isinstance(stmt, (Let, If, Jump, *LOOPS, *TILE_OPS)) and not stmt.by_hand
