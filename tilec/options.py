@@ -22,9 +22,9 @@ class Options:
     share_sm: bool = True  # limit registers so that two blocks fit an SM
     lean_producer: bool = False  # off unless the other threads would spill: it gives them all that it can
     reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile
-    more_threads: bool = False  # off unless the fragments cannot fit in registers: a small block gets twice the threads
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
+    more_threads: bool | None = None
     swap_operands: bool | None = None
     register_operands: bool | None = None
     transpose_tiles: bool | None = None

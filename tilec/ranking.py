@@ -57,7 +57,7 @@ def ranked_candidates(
 ) -> Iterator[Options]:
     """Those that are likely to cure the fault first, and among them the fastest. With no spills it is serialisation."""
     plans = _plans(program, target, options, facts)
-    if spill_bytes and not options.more_threads and any(_needs_more_threads(*planned) for planned in plans):
+    if spill_bytes and options.more_threads is None and any(_needs_more_threads(*planned) for planned in plans):
         yield replace(options, more_threads=True)
     if spill_bytes and options.hoist_loads and any(_holds_loads(plan, context) for plan, context in plans):
         yield replace(options, hoist_loads=False)  # those loads then hit in L1, as a spill would at best
