@@ -30,6 +30,7 @@ class Options:
     transpose_tiles: bool | None = None
     permute_k: bool | None = None
     stage_scales: bool | None = None
+    decode_tables: bool | None = None
     fold_clears: bool | None = None
     guard_masks: bool | None = None
     compact_loops: bool | None = None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilec.backends.addresses import is_inside
+from tilec.backends.decoding import decode_by_tables
 from tilec.backends.digits import RegisterDigits
 from tilec.backends.divisions import may_divide_by_zero
 from tilec.backends.matrices import lower_as_matrices
@@ -59,8 +60,11 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
 
     is_unrolled = iterations <= MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched([loop]))
     loads: Block = ()
+    if is_unrolled and any(buffer.dtype.bits == 8 and buffer.dtype.is_integer for buffer in read([loop])):
+        loads, body_at = _decoded(loop, body_at, site)
     if is_unrolled and any(buffer.scope in ("global", "shared") for buffer in read([loop])):
-        loads, body_at = _preloaded(loop, body_at, site, iterations)
+        preloads, body_at = _preloaded(loop, body_at, site, iterations)
+        loads += preloads
 
     def inner(stmt: Stmt) -> Block:
         if isinstance(stmt, CpAsync):
@@ -78,6 +82,15 @@ def lower_parallel(loop: Parallel, site: Site) -> Block:
     (rolled,) = unrolled("r", iterations, lambda number: vector(number * width), loc, "serial")
     assert isinstance(rolled, For)
     return (replace(rolled, unroll_factor=8),)
+
+
+def _decoded(loop: Parallel, body_at: _Body, site: Site) -> tuple[Block, _Body]:
+    """The lookups that run before all iterations, and the body that uses them."""
+    assert loop.layout is not None
+    register = Var.counter("register", loop.layout.registers)
+    plain = body_at(site.thread, register)
+    lookups, body = decode_by_tables(plain, register, site, loop.loc)
+    return lookups, body_at if body is plain else lambda _, number: substitute(body, {register: number})
 
 
 def _preloaded(loop: Parallel, body_at: _Body, site: Site, iterations: int) -> tuple[Block, _Body]:

@@ -39,6 +39,7 @@ from tilec.backends.cuda.narrow import (
 from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS
 from tilec.backends.divisions import may_divide_by_zero
 from tilec.backends.paired_integers import Halves, PairedIntegers, flipped, twice
+from tilec.backends.shuffles import BYTE_PERM
 from tilec.ir.buffer import Buffer, flatten
 from tilec.ir.context import Context
 from tilec.ir.expr import (
@@ -265,18 +266,32 @@ class _Pairs:
     def _from_integers(self, number: Expr, dtype: t.DType) -> Expr | None:
         """In the fraction of 2 ** mantissa, a small integer adds itself. A subtraction is then all the conversion."""
         base, lowest = 1 << dtype.mantissa, int(min(number.lo, 0))
-        if number.hi - lowest >= base:
+        span = max(number.hi, 0) - lowest  # with 0 inside it, what is subtracted is exact too
+        if span > max(base - 1, t.uint8.highest):
             return None
         number = self._definitions.get(number, number)
         while is_op(number, "cast") and (number.args[0].lo, number.args[0].hi) == (number.lo, number.hi):
             number = number.args[0]
-        bits = dtype.to_bits(base)
         if number.dtype is t.int8 and lowest == t.int8.lowest:  # adding 128 flips the top bit
-            fraction, bits = reinterpret(number, t.uint8), bits | -lowest
+            fraction, flip = reinterpret(number, t.uint8), -lowest
         else:
-            fraction = cast(number, t.int32) - lowest
-        biased = flipped(self._integers.word(fraction).bits, bits)
-        return instruction("sub", dtype, True)(biased, twice(dtype.to_bits(base - lowest)), dtype=t.uint32)
+            fraction, flip = cast(number, t.int32) - lowest, 0
+        bits, subtract = dtype.to_bits(base), instruction("sub", dtype, True)
+        word = self._bytes_at(number) if flip or lowest == 0 else None
+        word = self._integers.word(fraction).bits if word is None else word
+        if span < base:
+            return subtract(flipped(word, bits | flip), twice(dtype.to_bits(base - lowest)), dtype=t.uint32)
+        # bfloat16 has room for seven bits. The eighth falls into the exponent of what is subtracted, and doubles it.
+        word = self._named("both", word)
+        low = flipped(op("and", word, twice(base - 1)), bits)
+        top = flipped(op("and", word, twice(base)), bits | base ^ flip)
+        centred = subtract(low, top, dtype=t.uint32)
+        return centred if lowest == -base else subtract(centred, twice(dtype.to_bits(-base - lowest)), dtype=t.uint32)
+
+    def _bytes_at(self, number: Expr) -> Expr | None:
+        """The bits of two neighbouring bytes of a thread's array, one in each half of a word."""
+        both = self._word_at(number) if isinstance(number, Load) and number.dtype.bits == 8 else None
+        return None if both is None else BYTE_PERM(cast(both, t.uint32), 0, 0x4140, dtype=t.uint32)
 
     def _from_fp8_pair(self, value: Expr) -> Expr | None:
         """An 8-bit float as a word of float16, which holds all its values."""
