@@ -202,6 +202,9 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
         if options.producer_gathers is None:
             own = replace(options, producer_gathers=False)
             retreats = {"tma": ("the threads gather for themselves, since otherwise", own), **retreats}
+        if options.transpose_tiles is not False and new_context(options).target.has(Feature.WGMMA):
+            as_stored = replace(options, transpose_tiles=False)
+            retreats = {"wgmma": ("mma.sync runs, since with a transposed tile", as_stored), **retreats}
         if new_context(options).target.has(Feature.TCGEN05):
             retreats["tcgen05"] = "mma.sync runs, since with tcgen05", replace(options, tcgen05=False)
         for topic, (words, fewer) in retreats.items():

@@ -31,6 +31,7 @@ from tilec.plan import Plan
 # The decisions that hold registers, with about how many of those are scalars, which liveness does not count.
 _SCALARS = {
     "hold_operands": 0,
+    "register_operands": 0,
     "early_loads": 2,
     "defer_stores": 8,
     "persistent": 16,

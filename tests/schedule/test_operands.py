@@ -5,6 +5,7 @@ import pytest
 
 import tilec.language as T
 from tests.checking import Draw, Out, check, product, wide
+from tests.passes import kernel_lines
 from tests.schedule.decisions import applied, planned
 
 FP8 = "float8_e4m3fn"
@@ -192,3 +193,32 @@ def test_a_computed_tile_disappears_and_its_scales_start_early():
     assert "* const w =" in planned(program, register_operands=False).source
     assert "Scale_map" not in planned(program, stage_scales=False).source
     assert "early_loads" in applied(planned(quantised(64, 32, scales_by_row=True)))
+
+
+def test_each_operand_gets_its_scales_and_offsets_early(run):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 128), "float16"),
+        B: T.Tensor((64, 128), "float16"),
+        Factors: T.Tensor((3, 128), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b, x, y = (T.alloc_shared((64, 64), "float16") for _ in range(4))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, step * 64], a)
+                T.copy(B[0, step * 64], b)
+                for i, j in T.Parallel(64, 64):
+                    x[i, j] = a[i, j] * Factors[0, step * 64 + j] + Factors[1, step * 64 + j]
+                for i, j in T.Parallel(64, 64):
+                    y[i, j] = b[i, j] * Factors[2, step * 64 + j]
+                T.gemm(x, y, acc, transpose_B=True)
+            T.copy(acc, C)
+
+    draw = Draw()
+    (a, b), factors = draw.integers(2, 64, 128), draw.integers(3, 128)
+    expected = product(a * factors[0] + factors[1], (b * factors[2]).T)
+    kernel = check(run, "sm_90a", main, a, b, factors, Out(expected))
+    assert "Factors[" not in "".join(kernel_lines(kernel.get_kernel_source()))

@@ -40,7 +40,8 @@ LEAST_SHARERS = 8  # iterations that read one element
 
 def stage_scales(body: Block, context: Context) -> Block:
     results = derived_from({stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Gemm)}, body)
-    for loop, _, threads in list(context.walk(body)):
+    changes: dict[Stmt, list[Stmt]] = {}
+    for loop, _, threads in context.walk(body):
         if not isinstance(loop, For) or loop.stages < 2 or threads != context.block or escapes(loop.body):
             continue
         operands = {x.buffer for stmt in loop.body if isinstance(stmt, Gemm) for x in (stmt.a, stmt.b)}
@@ -48,15 +49,18 @@ def stage_scales(body: Block, context: Context) -> Block:
             if not isinstance(user, Parallel) or not _only_computes(user) or not results.isdisjoint(read([user])):
                 continue
             if not operands.isdisjoint(derived_from(written([user]), loop.body, ("fragment", "shared"))):
-                body = _staged(user, loop, body, context)
-    return body
+                changes[user] = _staged(user, loop, body, changes, context)
+    return replace_statements(body, changes)
 
 
 def _only_computes(loop: Parallel) -> bool:
     return move_of(loop.body) is None and all(type(stmt) in (Let, Store) for stmt in loop.body)
 
 
-def _staged(user: Parallel, loop: For, body: Block, context: Context) -> Block:
+def _staged(user: Parallel, loop: For, body: Block, earlier: dict[Stmt, list[Stmt]], context: Context) -> list[Stmt]:
+    """The loads, and then the user."""
+    fills: list[Stmt] = []
+    current = user
     formulas = [stmt for stmt in (*loop.body, *user.body) if type(stmt) is Let and not stmt.value.reads_memory]
     own = {var for stmt in user.body for var in stmt.binds}
     for load in dict.fromkeys(element for stmt in user.body for element in stmt.elements()):
@@ -66,16 +70,16 @@ def _staged(user: Parallel, loop: For, body: Block, context: Context) -> Block:
         sharers = {var: _sharers(plain, var, extent) for var, extent in zip(user.vars, user.shape, strict=True)}
         if not LEAST_SHARERS <= math.prod(sharers.values()) < math.prod(user.shape) or not _may_move(plain, context):
             continue
-        fill, changed = _through("shared", load, plain, sharers, user)
-        layout = SharedLayout(fill.shape, load.dtype.bytes)
-        fits = blocks_with_rings(replace_statements(body, {user: [fill, changed]}), context.target)
-        if fits < blocks_with_rings(body, context.target) or isinstance(tensor_copy(fill, layout, context), str):
-            fill, changed = _through("fragment", load, plain, sharers, user)
+        fill, changed = _through("shared", load, plain, sharers, current)
+        with_ring = replace_statements(body, earlier | {user: [*fills, fill, changed]})
+        fits = blocks_with_rings(with_ring, context.target) >= max(blocks_with_rings(body, context.target), 1)
+        if not fits or isinstance(tensor_copy(fill, SharedLayout(fill.shape, load.dtype.bytes), context), str):
+            fill, changed = _through("fragment", load, plain, sharers, current)
         benefit = f"`{load.buffer.name}` has a load of its own, which can start early"
         if context.decide("stage_scales", user.loc, benefit):
-            body = replace_statements(body, {user: [fill, changed]})
-            user = changed
-    return body
+            fills.append(fill)
+            current = changed
+    return [*fills, current]
 
 
 def _may_move(element: Load, context: Context) -> bool:
