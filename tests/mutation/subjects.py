@@ -51,7 +51,7 @@ def _attention(target, heads, seq, causal, block_M=128, threads=256, **options):
     return Subject(_compile(program, target, options), (q, k, v), expected, tolerance=0.02)
 
 
-def _latent(target, blocks=11, steps=3, **options):
+def _latent(target, blocks=11, steps=5, **options):
     """One gathered tile serves both GEMMs."""
     Rows = T.Tensor((blocks * 64, 32), BF16)
 
@@ -63,7 +63,7 @@ def _latent(target, blocks=11, steps=3, **options):
             weight = T.alloc_fragment((64, 32), BF16)
             T.copy(Q[bx * 64, 0], q)
             T.clear(acc)
-            for k in T.Pipelined(steps, num_stages=5):
+            for k in T.Pipelined(steps, num_stages=8):
                 for i, j in T.Parallel(32, 32):
                     kv[i, j] = KV[Chosen[k, i], j]
                 T.gemm(q, kv, score, transpose_B=True, clear_accum=True)
