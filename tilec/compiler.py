@@ -35,7 +35,6 @@ from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
 from tilec.passes.assumptions import refined_by_assumptions, with_requirements
 from tilec.passes.compaction import compact_loops
-from tilec.passes.converting_loads import split_converting_loads
 from tilec.passes.fission import split_tile_loads
 from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
@@ -53,6 +52,7 @@ from tilec.passes.views import resolve_views
 from tilec.plan import Plan
 from tilec.schedule.scheduler import schedule
 from tilec.selection.clears import fold_clears
+from tilec.selection.converting_loads import split_converting_loads
 from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
 from tilec.selection.operands import place_operands

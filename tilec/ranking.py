@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilec.analysis.liveness import Liveness
+from tilec.analysis.liveness import REGISTER_BYTES, Liveness
 from tilec.backends.lowering import lower
 from tilec.compiler import context_for, schedule_that_fits
 from tilec.cost.cycles import duration
@@ -24,6 +24,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.program import Program
 from tilec.ir.scheduled import has_gathers
+from tilec.math import cdiv
 from tilec.options import Facts, Options
 from tilec.passes.more_threads import may_have_more_threads
 from tilec.plan import Plan
@@ -72,7 +73,7 @@ def ranked_candidates(
             changed = replace(base, **change)
             candidate = _priced(program, changed, _plans(program, target, changed, facts))
             candidates.append(replace(candidate, overlaps_less=not change.keys().isdisjoint(_IN_FLIGHT)))
-    missing = min(-(-spill_bytes // 8), _MOST_MISSING)
+    missing = min(cdiv(spill_bytes, 2 * REGISTER_BYTES), _MOST_MISSING)
 
     def rank(candidate: Candidate) -> tuple[bool, int, int]:
         freed = candidate.spare_registers - present.spare_registers

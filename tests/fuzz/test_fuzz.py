@@ -13,6 +13,7 @@ from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
 from tests.fuzz.faults import FAULTS, finder, planted
 from tests.fuzz.jumps import jump_program
+from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.scalars import scalar_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
@@ -49,7 +50,9 @@ def test_built_code_keeps_the_meaning(target):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-@pytest.mark.parametrize("family", [flag_program, alias_program, role_program, jump_program], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "family", [flag_program, alias_program, role_program, jump_program, pipeline_program], ids=lambda f: f.__name__
+)
 def test_programs_that_share_memory_or_jump(family, seed):
     outcome = judge(source_of(seed, family), "sm_90a")
     assert outcome.verdict in ("simulated", "ran on the GPU"), outcome.detail

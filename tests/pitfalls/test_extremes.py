@@ -237,3 +237,17 @@ def main(X: T.Tensor((999, 64), "float16"), Y: T.Tensor((999, 64), "float32")):
         planned(load(head.format(length) + line).main)
         counts.append(len(visits) / length)
     assert counts[1] < 1.1 * counts[0]
+
+
+@pytest.mark.parametrize("bound", [-(2**31), -(2**31) + 40, 5, 2**31 - 1])
+def test_a_mask_is_right_for_any_bound(run, bound):
+    @T.prim_func
+    def masked(Y: T.Tensor((128,), "float32"), n: T.int32):
+        with T.Kernel(1, threads=128):
+            y = T.alloc_fragment((128,), "float32")
+            T.fill(y, 1)
+            for j in T.Parallel(128):
+                y[j] = T.if_then_else(j < n, y[j], 0)
+            T.copy(y, Y)
+
+    check(run, "sm_80", masked, Out(np.arange(128) < bound), bound)

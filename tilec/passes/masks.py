@@ -5,7 +5,7 @@
 ... for i, j in T.Parallel(64, 64):
 ...     s[i, j] = T.if_then_else(j < n, s[i, j], 0)
 ... ''')
-+ if 0 <= 63 - n:
++ if n <= 63:
     parallel s[i, j] = s[i, j] if j < n else 0.0
 """
 
@@ -72,4 +72,9 @@ def _holds_throughout(condition: Expr, loop: Parallel) -> Expr:
     moving = linear(((term, k) for term, k in terms.items() if term not in fixed), offset, gap.dtype)
     if moving.hi >= 2**31:
         return FALSE
-    return op(condition.name, linear(fixed.items(), int(moving.hi), gap.dtype), 0)
+    greatest = linear(fixed.items(), int(moving.hi), gap.dtype)
+    if gap.dtype.lowest <= greatest.lo and greatest.hi <= gap.dtype.highest:
+        return op(condition.name, greatest, 0)
+    # `63 - n` overflows where `j < n` does not, so each term stays on its own side.
+    left = linear(((term, k) for term, k in fixed.items() if k > 0), int(moving.hi), gap.dtype)
+    return op(condition.name, left, linear(((term, -k) for term, k in fixed.items() if k < 0), 0, gap.dtype))

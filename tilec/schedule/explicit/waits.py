@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilec.analysis.dataflow import ForwardFlow, Place
+from tilec.ir.buffer import PRIVATE_SCOPES
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import CommitGroup, CpAsync, WaitGroups, WgmmaAtom
 from tilec.ir.stmt import (
@@ -45,7 +46,7 @@ def complete_own_waits(body: Block, context: Context) -> Block:
 
     def completed(wait: WaitGroups) -> WaitGroups:
         ended, left = ([stmt for stmt in issued if (wait, stmt) in found] for found in (flow.ended, flow.left))
-        busy = {access.buffer for access in accesses(left) if access.buffer.scope in ("fragment", "local")}
+        busy = {access.buffer for access in accesses(left) if access.buffer.scope in PRIVATE_SCOPES}
         effects = (
             replace(access, indices=None)
             for access in accesses(ended)

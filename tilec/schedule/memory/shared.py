@@ -15,6 +15,7 @@ from tilec.ir.scheduled import ChannelOp, WarpStore, channels_of
 from tilec.ir.stmt import LOOPS, Block, For, OnThreads, Parallel, touched, walk, walk_paths
 from tilec.ir.tmem import ReleaseTile
 from tilec.layout.shared import SharedLayout
+from tilec.math import round_up
 from tilec.plan.storage import Storage
 
 MBARRIER_BYTES = 8
@@ -24,7 +25,7 @@ ROOM_FOR_BARRIERS = 512
 def spare_shared_bytes(body: Block, context: Context) -> int:
     """What is left if no tile lies over another."""
     layouts = [context.tiles[tile] for tile in touched(body) if tile in context.tiles]
-    taken = sum(-(-layout.nbytes // layout.alignment) * layout.alignment for layout in layouts)
+    taken = sum(round_up(layout.nbytes, layout.alignment) for layout in layouts)
     return context.target.shared_bytes - taken - ROOM_FOR_BARRIERS
 
 
@@ -38,7 +39,7 @@ def plan_storage(consumer: Block, context: Context) -> Storage:
             (spans[t] for t in spans if live[t][0] <= last and first <= live[t][1]), key=lambda r: r.start
         ):
             if start + layout.nbytes > taken.start:
-                start = max(start, -(-taken.stop // layout.alignment) * layout.alignment)
+                start = max(start, round_up(taken.stop, layout.alignment))
         spans[tile] = range(start, start + layout.nbytes)
     for a, b in itertools.combinations(spans, 2):
         if Storage(spans).overlap(a, b):
@@ -54,7 +55,7 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
         address = Buffer.new("tmem_address", (2,), int32, "shared")
     barriers = [side for channel in channels_of(consumer) for side in (channel.full, channel.empty)]
     for array in (array for array in (*barriers, address) if array is not None and array not in spans):
-        start = -(-Storage(spans).nbytes // MBARRIER_BYTES) * MBARRIER_BYTES
+        start = round_up(Storage(spans).nbytes, MBARRIER_BYTES)
         context.tiles[array] = SharedLayout(array.extents, array.dtype.bytes)
         spans[array] = range(start, start + context.tiles[array].nbytes)
     storage = Storage(spans, columns, address)

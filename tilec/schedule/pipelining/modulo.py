@@ -63,12 +63,13 @@ from tilec.cost.rates import FITTED, LANES
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE
-from tilec.ir.scheduled import ChannelOp, SelfOrdered, Wait, channel_of, channels_of
+from tilec.ir.scheduled import ChannelOp, SelfOrdered, Wait, channel_of
 from tilec.ir.stmt import Barrier, Block, For, Gemm, Parallel, Stmt, touched, walk_paths
 from tilec.schedule.memory.registers import register_budget
 from tilec.schedule.pipelining.copies import Split, renameable, renamed, split_body
-from tilec.schedule.pipelining.expand import expand, expand_peeled
+from tilec.schedule.pipelining.expand import expand_peeled
 from tilec.schedule.pipelining.loads import first_prefetched
+from tilec.schedule.pipelining.releases import release_late
 
 MOST_GEMMS = 7
 # The model knows neither barriers nor ptxas, so a pipeline must save this share of the time to replace a simpler one.
@@ -94,7 +95,7 @@ def pipeline_gemms(body: Block, context: Context) -> Block:
             if not isinstance(inner, For) or not any(gemm.is_asynchronous for gemm in gemms):
                 yield inner
             elif _only_issues(inner, gemms):
-                yield from _release_late(inner, context) if any(gemm.queue for gemm in gemms) else [inner]
+                yield from release_late(inner, context) if any(gemm.queue for gemm in gemms) else [inner]
             else:
                 live_after = Liveness(body, context).after[stmt]
                 yield from _Search(inner, live_after, context).pipelined(register_budget(body, context))
@@ -113,33 +114,6 @@ def _only_issues(loop: For, gemms: list[Gemm]) -> bool:
     running = [gemm for gemm in gemms if gemm.is_asynchronous]
     registers = {buffer for buffer in touched(running) if buffer.scope == "fragment"}
     return all(stmt in running or registers.isdisjoint(touched([stmt])) for stmt in loop.body)
-
-
-def _release_late(loop: For, context: Context) -> Block:
-    """Each release moves down to its channel's next advance, which for the last is in the next iteration."""
-    nested = channels_of(tuple(stmt for stmt in loop.body if stmt.blocks))
-    channels = [channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested]
-    benefit = "one K step stays in flight: each stage is freed an iteration late"
-    obstacle = None if channels else "that needs two stages or more"
-    doubt = None
-    if any(channel.stages == 2 for channel in channels):
-        cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
-        if cycles < FITTED.latency / 2:
-            doubt = "of two stages only one would be loading, and a step is over long before a load; use num_stages=3"
-    if not context.decide("defer_release", loop.loc, benefit, obstacle, doubt):
-        return (loop,)
-    steps = [stmt for stmt in loop.body if isinstance(stmt, ChannelOp) and stmt.channel in channels]
-    last = {stmt.channel: stmt for stmt in steps if stmt.kind == "release"}
-    due = dict(last)
-    steady: list[Stmt] = []
-    for stmt in loop.body:
-        if isinstance(stmt, ChannelOp) and stmt in steps and stmt.kind == "release":
-            due[stmt.channel] = stmt
-        elif isinstance(stmt, ChannelOp) and stmt in steps and stmt.kind == "advance":
-            steady += [due[stmt.channel], stmt]
-        else:
-            steady.append(stmt)
-    return expand(replace(loop, body=tuple(steady)), dict.fromkeys(last.values(), 1))
 
 
 class _Search:

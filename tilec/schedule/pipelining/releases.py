@@ -1,6 +1,7 @@
-"""Moves the release of a stage down its block, to where it costs no wait or fence of its own.
+"""Moves the release of a stage into the next iteration, or down its block, to where it costs no wait of its own.
 
-It never passes a wait for a stage, so the producer cannot be starved of one that it needs first.
+A late release holds two stages of a ring that has at least two. A sunk one never passes a wait for a stage. So the
+producer cannot be starved of one that it needs first.
 
 >>> from tests.passes import show
 >>> show("sink_releases", '''
@@ -31,9 +32,39 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from tilec.analysis.slicing import escapes
+from tilec.cost.iterations import OperationCycles
+from tilec.cost.rates import FITTED
 from tilec.ir.context import Context
-from tilec.ir.scheduled import ChannelOp, ProxyFence, WarpStore
+from tilec.ir.scheduled import ChannelOp, ProxyFence, WarpStore, channels_of
 from tilec.ir.stmt import LOOPS, Barrier, Block, For, Gemm, Let, Parallel, Stmt, accesses, touched, walk
+from tilec.schedule.pipelining.expand import expand
+
+
+def release_late(loop: For, context: Context) -> Block:
+    """Each release moves down to its channel's next advance, which for the last is in the next iteration."""
+    nested = channels_of(tuple(stmt for stmt in loop.body if stmt.blocks))
+    channels = [channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested]
+    benefit = "one K step stays in flight: each stage is freed an iteration late"
+    obstacle = None if channels else "that needs two stages or more"
+    doubt = None
+    if any(channel.stages == 2 for channel in channels):
+        cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
+        if cycles < FITTED.latency / 2:
+            doubt = "of two stages only one would be loading, and a step is over long before a load; use num_stages=3"
+    if not context.decide("defer_release", loop.loc, benefit, obstacle, doubt):
+        return (loop,)
+    steps = [stmt for stmt in loop.body if isinstance(stmt, ChannelOp) and stmt.channel in channels]
+    last = {stmt.channel: stmt for stmt in steps if stmt.kind == "release"}
+    due = dict(last)
+    steady: list[Stmt] = []
+    for stmt in loop.body:
+        if isinstance(stmt, ChannelOp) and stmt in steps and stmt.kind == "release":
+            due[stmt.channel] = stmt
+        elif isinstance(stmt, ChannelOp) and stmt in steps and stmt.kind == "advance":
+            steady += [due[stmt.channel], stmt]
+        else:
+            steady.append(stmt)
+    return expand(replace(loop, body=tuple(steady)), dict.fromkeys(last.values(), 1))
 
 
 def sink_releases(body: Block, context: Context) -> Block:

@@ -18,7 +18,7 @@ to other values. A use after the loop keeps it.
 
 from __future__ import annotations
 
-from tilec.ir.buffer import Buffer
+from tilec.ir.buffer import PRIVATE_SCOPES, Buffer
 from tilec.ir.context import Context
 from tilec.ir.edits import Edits
 from tilec.ir.explicit import WaitGroups
@@ -44,7 +44,7 @@ def _register_operands(stmt: Stmt) -> list[Buffer]:
     if stmt.queue != "gemm":
         return []
     inputs = (buffer for buffer in touched([stmt]) if buffer not in written([stmt]))
-    return [buffer for buffer in inputs if buffer.scope in ("fragment", "local") and buffer.size > 1]
+    return [buffer for buffer in inputs if buffer.scope in PRIVATE_SCOPES and buffer.size > 1]
 
 
 def _waits_for_gemms(loop: Stmt) -> bool:

@@ -30,7 +30,7 @@ from tilec.analysis.slicing import escapes
 from tilec.errors import Loc
 from tilec.hardware import tmem
 from tilec.inference.operands import PRESCRIBED
-from tilec.ir.buffer import Access, Buffer
+from tilec.ir.buffer import PRIVATE_SCOPES, Access, Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import as_expr
 from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channels_of, has_gathers
@@ -97,7 +97,7 @@ def _with_turns(body: Block, accumulator: Buffer, storage: Storage, has_issuer: 
         return (*block, *turns.passed(holder, ISSUER, context.kernel.loc)), turns
 
     gemms = {stmt for stmt in walk(body) if is_tcgen05(stmt) and stmt.c.buffer is accumulator}
-    effects = [access for access in accesses(gemms) if access.buffer.scope not in ("local", "fragment")]
+    effects = [access for access in accesses(gemms) if access.buffer.scope not in PRIVATE_SCOPES]
     single, turns = placed(1)
     if not turns.repeats:
         return single
