@@ -71,7 +71,13 @@ def ranked_candidates(
     for change in _changes(plans, options):
         with contextlib.suppress(ResourceError):
             changed = replace(base, **change)
-            candidate = _priced(program, changed, _plans(program, target, changed, facts))
+            others = _plans(program, target, changed, facts)
+            # Another decision would spend the registers that this one frees.
+            if spenders := [x for x in _SCALARS if x in _taken(others) - _taken(plans) and getattr(base, x) is None]:
+                forbidden: dict[str, Any] = dict.fromkeys(spenders, False)
+                changed = replace(changed, **forbidden)
+                others = _plans(program, target, changed, facts)
+            candidate = _priced(program, changed, others)
             candidates.append(replace(candidate, overlaps_less=not change.keys().isdisjoint(_IN_FLIGHT)))
     missing = min(cdiv(spill_bytes, 2 * REGISTER_BYTES), _MOST_MISSING)
 
@@ -95,6 +101,10 @@ def _needs_more_threads(plan: Plan, context: Context) -> bool:
     return Liveness(plan.consumer, context).registers(plan.consumer) > MAX_REGISTERS
 
 
+def _taken(plans: list[tuple[Plan, Context]]) -> set[str]:
+    return {name for plan, _ in plans for name in plan.decisions}
+
+
 def _holds_loads(plan: Plan, context: Context) -> bool:
     lower(plan, context)
     return any((remark.topic, remark.verdict) == ("hoist_loads", "applied") for remark in context.remarks)
@@ -109,7 +119,7 @@ def _may_grow(plan: Plan, context: Context) -> bool:
 
 def _changes(plans: list[tuple[Plan, Context]], options: Options) -> Iterator[dict[str, Any]]:
     """A decision that the user has forced stays."""
-    taken = {name for plan, _ in plans for name in plan.decisions}
+    taken = _taken(plans)
     if options.share_sm and any(plan.producer and plan.registers.blocks_per_sm != 1 for plan, _ in plans):
         yield {"share_sm": False}
     if "persistent" in taken and not options.reread_lane:

@@ -112,10 +112,10 @@ def test_the_descriptors_that_a_kernel_gets(case):
 
     source = compile_program(kernel.program, TARGETS["sm_100a"]).source
     *fields, mode = re.search(
-        r"= initialize_tcgen05_descriptor<(\d+), (\d+), (\d+)>.*?(?: \| (\d+)ULL)?;", source
+        r"= initialize_tcgen05_descriptor<(\d+), (\d+), (\d+)>.*?(?: \| (\w+)ULL)?;", source
     ).groups("0")
     swizzle, leading, stride = map(int, fields)
-    ours = MatrixDescriptor.from_int(swizzle << 62 | int(mode) | 1 << 46 | stride << 28 | leading << 12)
+    ours = MatrixDescriptor.from_int(swizzle << 62 | int(mode, 0) | 1 << 46 | stride << 28 | leading << 12)
     assert (ours.swizzle, ours.chunk, ours.sbo) == (theirs.swizzle, theirs.chunk, theirs.sbo)
     for step, across, depth, address in case["points"]:
         corner = case["steps"][step][:2][:: 1 if k_major else -1]

@@ -120,10 +120,11 @@ def committed_apart(a, b, sums, step, done):
 
 
 @pytest.mark.parametrize("multiply", [plainly, with_barrier, issued, committed_apart])
-def test_a_pipelined_loop_refills_no_tile_that_an_mma_still_reads(run, no_slow_paths, multiply):
+def test_a_pipelined_loop_refills_no_tile_that_an_mma_still_reads(run, multiply):
     kernel = on_blackwell(run, pipelined(multiply, 7, 3), *operands(200, 40, 224, "float16"))
     starts_early = any("iterations early" in remark.message for remark in kernel.remarks)
-    assert starts_early == (multiply is not committed_apart)
+    is_slow = any(remark.verdict == "slow" for remark in kernel.remarks)
+    assert (starts_early, is_slow) == (multiply is not committed_apart, multiply is committed_apart)
 
 
 def test_the_interpreter_runs_gemms_into_tensor_memory_and_an_unset_one_starts_at_zero(run):

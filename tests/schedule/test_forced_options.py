@@ -24,6 +24,8 @@ SHAPE = (1, 200, 2, 32)
 BLOCK_ROWS = {"gemm": 64, "thin": 32}
 CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")]
 CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
+# test_composition.py, test_more_threads.py, test_sums.py and explicit/test_own_rings.py have those.
+NEED_PROGRAMS_OF_THEIR_OWN = {"compact_loops", "producer_gathers", "more_threads", "own_rings", "tile_sums"}
 SWEPT = [("chain", "sm_90a"), ("quantised", "sm_90a")]
 
 
@@ -94,4 +96,4 @@ def test_forced_options_change_no_result(run, name, target, seed, row):
 def test_every_decision_is_taken_somewhere_in_the_set():
     kernels = [build(*case, 0, row) for case in CASES for row in range(ROWS)]
     kernels += [build(*case, 0, 0) for case in SWEPT]
-    assert set(DECISIONS) - set().union(*map(applied, kernels)) == set()
+    assert set(DECISIONS) - set().union(*map(applied, kernels)) == NEED_PROGRAMS_OF_THEIR_OWN

@@ -176,6 +176,8 @@ def _version_obstacle(version: Version, taint: Taint, changed: set[Buffer | None
     for fill in version.fills:
         if (move := tile_load(fill)) is None:
             return "it does more than copy, or converts the type"
+        if move.src.buffer.root.address is not None and context.memory(move.src.buffer) in changed:
+            return f"`{move.src.buffer.name}` has no tensor map, since a store through another pointer may change it"
         if context.memory(move.src.buffer) in changed:
             return f"the kernel also writes `{move.src.buffer.name}`"
         if taint.controls(fill) or any(map(taint.in_value, (*move.src.args, *move.dst.args, move.condition))):
