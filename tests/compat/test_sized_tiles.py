@@ -36,7 +36,7 @@ def test_a_build_has_the_room_that_its_calls_need(run):
 
 @pytest.mark.sweep
 def test_a_tile_may_take_all_the_shared_memory_and_an_export_keeps_that_room(run, tmp_path):
-    kernel = tilec.compile(reverse, target="sm_80")
+    kernel = tilec.compile(reverse, target="sm_90a")
     check_reverse(run, kernel, length := kernel.target.shared_bytes // 4)
     kernel.export(tmp_path / "kernel")
     loaded = tilec.load(tmp_path / "kernel")

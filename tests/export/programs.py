@@ -72,13 +72,13 @@ def misaligned(array):
 
 @tilec.jit
 def scale_rows(X, W, a: T.float32, block=4):
-    """M may stay symbolic; N sets the size of a tile."""
+    """M may stay symbolic; N sets the size of a fragment."""
     M, N = T.const("M, N")
     X: T.Tensor((M, N), "float32")
     W: T.Tensor((N,), "float32")
     Y = T.empty((M, N), "float32")
     with T.Kernel(T.ceildiv(M, block), threads=32) as b:
-        w = T.alloc_shared((N,), "float32")
+        w = T.alloc_fragment((N,), "float32")
         T.copy(W, w)
         for i, j in T.Parallel(block, N):
             Y[b * block + i, j] = a * X[b * block + i, j] * w[j]

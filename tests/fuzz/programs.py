@@ -9,6 +9,10 @@ DECISIONS = (
     "warp_stores", "multicast", "persistent", "defer_stores", "tile_counter", "tile_order", "cache_hints", "late_sums",
     "skip_ones", "take_turns", "hold_waits", "dependent_launch", "issuer_warp", "double_sums",
 )  # fmt: skip
+NARROW_DECISIONS = (  # which few programs leave open, so they are set more often
+    "more_threads", "register_operands", "transpose_tiles", "permute_k", "stage_scales", "decode_tables",
+    "compact_loops", "producer_gathers", "own_rings", "tile_sums", "skip_joins",
+)  # fmt: skip
 SWITCHES = ("wgmma", "tcgen05", "tma", "warp_specialize", "share_sm")
 OFTEN_FORCED = ("persistent", "multicast", "tile_counter", "take_turns", "skip_ones", "swap_operands", "defer_stores")
 TYPES = [  # of a GEMM's operands, and of its sums
@@ -74,6 +78,8 @@ class Writer(Oddities):
             body.nest(f"for bx, by in T.Persistent([{extents[0]}, {extents[1]}], 2, worker, group_size=2):", each_tile)
         simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": dice.pick(1, 2)}
         settings = {"OPTIONS": self.options(), "SIMULATION": simulation, "SKEW": dice.pick(*[0] * 24, 8)}
+        forced = {f"tilec.{name}": dice.chance(70) for name in NARROW_DECISIONS if dice.chance(25)}
+        settings["OPTIONS"]["pass_configs"] = forced | settings["OPTIONS"]["pass_configs"]
         return self.source(head, body, settings | self.settings)
 
     def begin(self, body):
