@@ -55,7 +55,7 @@ def test_lists_make_the_space(no_card, capsys):
     ("words", "complaint"),
     [
         ("n=32 delai=[1,2]", "Did you mean delay?"),
-        ("n=32 delay=[1,2] thread=64", "Did you mean threads?"),
+        ("n=32 delay=[1,2] thread=64", "Did you mean threads or more_threads?"),
         ("delay=[1,2]", "needs a value for n"),
         ("n=32", "the space is empty"),
         ("n=32 delay=[]", "delay has no values"),

@@ -36,7 +36,7 @@ FAULTS = [
     Fault("A prefetch waits for one group too few", "sm_80", "schedule.pipelining.loads:_through_rings",
           "_landed(rings, depth - 2, loc)", "_landed(rings, depth - 1, loc)"),
     Fault("A mask is skipped one column too soon", "sm_80", "passes.masks:_holds_throughout",
-          "int(moving.hi)", "int(moving.hi) - 1"),
+          "fixed.items(), int(moving.hi)", "fixed.items(), int(moving.hi) - 1"),
     Fault("A loop without iterations loses its clear", "sm_90a", "selection.clears:_cleared",
           "context.least(user.extent) < 1", "False"),
     Fault("A stage is freed while wgmma reads it", "sm_90a", "schedule.sync.waits:_Waits._must_finish",

@@ -88,7 +88,7 @@ def test_atomic_sums_keep_their_vectors():
             T.copy(X, tile)
             T.atomic_add(Total, tile)
 
-    assert "red.global.add.v4.f32" in translated(main).source
+    assert "red.global.add.v4.f32" in translated(main, tile_sums=False).source
 
 
 def test_an_accumulator_is_stored_from_its_own_layout():
