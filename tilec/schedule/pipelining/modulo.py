@@ -156,13 +156,13 @@ class _Search:
         self, usual: _Pipeline | None, single: _Pipeline, staged: list[_Pipeline], serial: float, budget: int
     ) -> _Pipeline | None:
         """None if the loop is best left as it is."""
+        # Two warpgroups drift apart, and so hide each other's work without help.
+        gain = LEAST_GAIN * (2 if self.context.kernel.threads > WARPGROUP else 1)
         best = None
         if usual and usual.registers <= budget:
             best = usual
-        elif self.is_wgmma and single.registers <= budget and single.cycles < (1 - LEAST_GAIN) * serial:
+        elif self.is_wgmma and single.registers <= budget and single.cycles < (1 - gain) * serial:
             best = single
-        # Two warpgroups drift apart, and so hide each other's work without help.
-        gain = LEAST_GAIN * (2 if self.context.kernel.threads > WARPGROUP else 1)
         bar = min(serial, single.cycles, best.cycles if best else serial)
         for pipeline in staged:
             if pipeline.registers <= budget and pipeline.cycles < (1 - gain) * bar:
