@@ -118,9 +118,10 @@ def _deferred(pieces: list[WarpStore], loop: For, tile: Block, context: Context)
     looped = replace(loop, body=(*loop.body[: last_gemm + 1], one_piece, *loop.body[last_gemm + 1 :]))
     may_be_short = loop.extent.lo < len(pieces) or escapes(loop.body)
     changes: dict[Stmt, Block] = dict.fromkeys(pieces, ())
-    changes[loop] = (looped, *(write(le) if may_be_short else ()))
+    all_done = store(left, len(pieces), loc)  # a tile that stores nothing leaves nothing to the next
+    changes[loop] = (looped, *write(le), all_done) if may_be_short else (looped,)
     changes[pieces[-1]] = (*(store(place, var, loc) for var, place in saved.items()), store(left, 0, loc))
-    return (store(left, len(pieces), loc),), replace_statements(tile, changes), write(le)
+    return (replace(all_done),), replace_statements(tile, changes), write(le)
 
 
 def _only_moves(value: Expr) -> bool:
