@@ -58,6 +58,15 @@ def test_tokens_that_nothing_depends_on_may_hold_anything(keys):
         assert_near(gradient, exact_gradient.double(), roundings=5)
 
 
+def test_dropout_does_not_hide_a_spoiled_gradient_of_the_values():
+    """The last query sees no key. Dropout clears the NaN of its gradient on the way to dK, but not to dV."""
+    q, k, v = tensors(heads=1, queries=24, keys=8)
+    out = ops.attention(q, k, v, window=16, dropout_p=1.0)
+    d_out = torch.ones_like(out)
+    d_out[:, :, -1] = torch.nan
+    assert not any(gradient.any() for gradient in torch.autograd.grad(out, (q, k, v), d_out))
+
+
 @pytest.mark.parametrize("spoiled", range(3), ids=list("qkv"))
 def test_nan_in_a_token_that_is_used_shows_in_both_passes(spoiled):
     inputs = [x.detach().clone() for x in small(keys=40)]

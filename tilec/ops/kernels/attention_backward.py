@@ -220,7 +220,9 @@ def attention_backward(
             else:
                 walk(False)
             if variant.hides:
-                report(d_k, Spoiled)  # whatever spoils dV spoils this too
+                report(d_k, Spoiled)
+            if variant.hides and variant.dropout:  # otherwise, whatever spoils dV spoils dK too
+                report(d_v, Spoiled)
             for Gradient, result, factor in ((dK, d_k, kept_gain * scale), (dV, d_v, kept_gain)):
                 for i, j in T.Parallel(*result.shape):
                     if not variant.packed or left + i < at.keys:
