@@ -31,6 +31,7 @@ class Draw:
         self.generator = torch.Generator().manual_seed(self.call.getrandbits(32))
         self.longest = longest
         self.dtype = self.kind.choice([*EXPONENTS])
+        self.out_dtype = torch.float32 if seed % 3 == 1 else self.dtype
         self.exponents = self.call.choice(EXPONENTS[self.dtype])
 
     def sizes(self, count):
@@ -44,9 +45,10 @@ class Draw:
             values.view(-1)[self.call.randrange(values.numel())] = self.call.choice([torch.nan, torch.inf])
         return self.strided(values.to(DEVICE, dtype or self.dtype))
 
-    def strided(self, values):
+    def strided(self, values, is_transposed=None):
         """The same values, in a view of memory whose every other element is NaN."""
-        is_transposed = values.dim() > 1 and self.kind.random() < 0.5
+        if is_transposed is None:
+            is_transposed = values.dim() > 1 and self.kind.random() < 0.5
         values = values.mT if is_transposed else values
         before, step = self.call.choice([(0, 1), (0, 1), (8, 1), (1, 1), (0, 2)])
         *outer, length = values.shape
@@ -56,12 +58,21 @@ class Draw:
         view = memory[(*map(slice, outer), slice(before, end, step))].copy_(values)
         return view.mT if is_transposed else view
 
+    def check_out(self, call, result):
+        """`call(out)` writes the same bits into a tensor with any strides."""
+        out = self.strided(torch.full_like(result.detach(), 7), is_transposed=self.call.random() < 0.3)
+        with torch.no_grad():
+            assert call(out) is out
+        torch.testing.assert_close(out, result, rtol=0, atol=0, equal_nan=True)
+
     def compare(self, ours, theirs, tensors, slack=0):
         """The result and each gradient are float64's, rounded. `slack` is a share of the largest."""
         leaves = [tensor.requires_grad_() for tensor in tensors]
         wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
-        out, wanted = ours(*leaves), theirs(*wide)
-        d_out = self.tensor(*out.shape, least=-1)
+        out, wanted = ours(*leaves, out_dtype=self.out_dtype), theirs(*wide)
+        assert out.dtype == self.out_dtype
+        self.check_out(lambda into: ours(*leaves, out_dtype=self.out_dtype, out=into), out)
+        d_out = self.tensor(*out.shape, least=-1).to(out.dtype)
         results = out, *torch.autograd.grad(out, leaves, d_out)
         references = wanted, *torch.autograd.grad(wanted, wide, d_out.double(), materialize_grads=True)
         for number, (got, reference) in enumerate(zip(results, references, strict=True)):
@@ -97,7 +108,7 @@ def check_matmul(draw):
     def theirs(a, b, bias, gains):
         return kinked(unit, gains)(total := a @ b + bias, *places(total))
 
-    draw.compare(lambda a, b, bias, gains: ops.matmul(a, b, bias, kinked(unit, gains)), theirs, tensors)
+    draw.compare(lambda a, b, bias, gains, **rest: ops.matmul(a, b, bias, kinked(unit, gains), **rest), theirs, tensors)
 
 
 def check_gated(draw):
@@ -105,7 +116,7 @@ def check_gated(draw):
     activation = draw.kind.choice([torch.relu, lambda x: x.clamp(-1, 3)])
     tensors = [draw.tensor(m, k), draw.tensor(k, n), draw.tensor(k, n)]
     draw.compare(
-        lambda a, gate, up: ops.gated_matmul(a, gate, up, activation),
+        lambda a, gate, up, **rest: ops.gated_matmul(a, gate, up, activation, **rest),
         lambda a, gate, up: activation(a @ gate) * (a @ up),
         tensors,
         slack=2 * torch.finfo(draw.dtype).eps,  # a's gradient is two rounded products
@@ -125,7 +136,9 @@ def check_grouped(draw):
     for part in unused:
         part.fill_(torch.nan)
     table = offsets(ends).to(draw.call.choice([torch.int32, torch.int64])).repeat_interleave(2)[::2]
-    draw.compare(lambda a, b: ops.grouped_matmul(a, b, table), lambda a, b: one_by_one(a, b, ends), [a, b])
+    draw.compare(
+        lambda a, b, **rest: ops.grouped_matmul(a, b, table, **rest), lambda a, b: one_by_one(a, b, ends), [a, b]
+    )
 
 
 def check_scaled(draw):
@@ -143,6 +156,7 @@ def check_scaled(draw):
     unit = 2.0 ** sum(draw.exponents)
     bias, gains = draw.tensor(n, exponent=sum(draw.exponents), dtype=torch.float32), draw.tensor(n, is_spoilable=False)
     out = ops.scaled_matmul(a, b, *scales, bias, kinked(unit, gains), out_dtype=draw.dtype)
+    draw.check_out(lambda x: ops.scaled_matmul(a, b, *scales, bias, kinked(unit, gains), out_dtype=x.dtype, out=x), out)
     wanted = kinked(unit, gains)(exact(a, b, *scales) + bias, *places(out))
     torch.testing.assert_close(out, wanted.to(out.dtype), rtol=0, atol=0, equal_nan=True)
 

@@ -13,6 +13,7 @@ from tilec.ops import matmul_op
 from tilec.ops.operands import checked_bias, require_one_device
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
+from tilec.ops.results import is_wide, needs_gradient, prepare_out, result_type
 from tilec.ops.tensors import aligned_sizes, autocast, require, require_halves, require_tensors
 from tilec.ops.transforms import is_transformed
 
@@ -26,10 +27,13 @@ def matmul(
     epilogue: Callable[..., Any] | None = None,
     *,
     deterministic: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`epilogue(torch.matmul(a, b) + bias, row, column)`, rounded once. docs/matmul.md has the rest."""
-    require_tensors(a=a, b=b, bias=bias)
-    a, b = autocast(a), autocast(b)
+    require_tensors(a=a, b=b, bias=bias, out=out)
+    if out is None:
+        a, b = autocast(a), autocast(b)
     require_halves("matmul", {"a": a, "b": b})
     require_one_device("matmul", a, b, bias)
     require(a.dim() > 0 and b.dim() > 0, "a and b need at least one dimension each")
@@ -48,42 +52,49 @@ def matmul(
     bias = checked_bias(bias, shape, (right.shape[0], left.shape[1], n))
     captured: list[Tensor] = []
     text = record(epilogue, 1, 2, captured, a.device)
-    keeps = epilogue is not None and _needs_gradient(a, b, bias, *captured)
+    keeps, wide = epilogue is not None and needs_gradient(a, b, bias, *captured), is_wide(out_dtype, a)
     captured = [tensor.to(a.device) for tensor in captured]
+    if out is not None:
+        prepare_out(out, shape, result_type(a, wide), a, b, bias, *captured)
+        matmul_op.forward_out(out, left, right, bias, captured, text, m, keeps, deterministic, wide)
+        return out
     if is_transformed():
         total = matmul_op.unrounded(left, right)
         total = total if bias is None else total + bias
-        return (replay(text, captured, total, m) if text else total).to(a.dtype).reshape(shape)
-    out: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic)[0]
-    return out.view(shape)
+        return (replay(text, captured, total, m) if text else total).to(result_type(a, wide)).reshape(shape)
+    result: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic, wide)[0]
+    return result.view(shape)
 
 
 def gated_matmul(
-    a: Tensor, gate: Tensor, up: Tensor, activation: Callable[..., Any] | None = None, *, deterministic: bool = False
-) -> Tensor:
+    a: Tensor, gate: Tensor, up: Tensor, activation: Callable[..., Any] | None = None, *, deterministic: bool = False,
+    out_dtype: torch.dtype | None = None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """`activation(a @ gate) * (a @ up)` for two weights of [K, N]. The activation is SiLU unless another is given."""
-    require_tensors(a=a, gate=gate, up=up)
-    a, gate, up = autocast(a), autocast(gate), autocast(up)
+    require_tensors(a=a, gate=gate, up=up, out=out)
+    if out is None:
+        a, gate, up = autocast(a), autocast(gate), autocast(up)
     require_halves("gated_matmul", {"a": a, "gate": gate, "up": up})
     require_one_device("gated_matmul", a, gate, up)
     require(a.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape, "gate and up must be matrices of one shape")
     require_same_depth(a, gate)
     captured: list[Tensor] = []
     text = _SILU if activation is None else record(activation, 1, 0, captured, a.device)
-    keeps, rows = _needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
+    keeps, rows = needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
     captured = [tensor.to(a.device) for tensor in captured]
+    shape, wide = (*a.shape[:-1], gate.shape[1]), is_wide(out_dtype, a)
+    if out is not None:
+        prepare_out(out, shape, result_type(a, wide), a, gate, up, *captured)
+        matmul_op.gated_out(out, rows, gate[None], up[None], captured, text, keeps, deterministic, wide)
+        return out
     if is_transformed():
         of_gate, of_up = matmul_op.unrounded(rows, gate[None]), matmul_op.unrounded(rows, up[None])
-        return (replay(text, captured, of_gate, 1) * of_up).to(a.dtype).reshape(*a.shape[:-1], gate.shape[1])
-    out: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic)[0]
-    return out.view(*a.shape[:-1], gate.shape[1])
+        return (replay(text, captured, of_gate, 1) * of_up).to(result_type(a, wide)).reshape(shape)
+    result: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic, wide)[0]
+    return result.view(shape)
 
 
 def require_same_depth(a: Tensor, b: Tensor) -> None:
     if a.shape[-1] != b.shape[-2]:
         problem = f"rows of {a.shape[-1]} elements cannot be multiplied by columns of {b.shape[-2]}"
         require(False, problem, "Pass a linear layer's weight as `weight.T`.")
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

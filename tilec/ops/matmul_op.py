@@ -1,5 +1,6 @@
 """The custom ops behind `matmul` and `gated_matmul`, on tensors of [batch, rows, columns]."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from tilec.ops.matmul_blocks import GATED_ROWS, MATMUL_ROWS, families, gated_con
 from tilec.ops.operands import loadable_bias, product_type, skew, stored, with_aligned_rows, with_some_depth
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
+from tilec.ops.results import complete, result_type
 from tilec.ops.tensors import described, dtype_name, require, require_order
 from tilec.ops.transforms import bilinear, refuse_tangents
 
@@ -26,40 +28,46 @@ _KEEPING_FLOAT32 = record(torch.abs, 1, 0, [])  # a cheap epilogue whose input i
 @torch.library.custom_op("tilec::matmul", mutates_args=())
 def forward(
     a: Tensor, b: Tensor, bias: Tensor | None, captured: Sequence[Tensor], epilogue: str, rows: int, keeps: bool,
-    deterministic: bool,
+    deterministic: bool, wide: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The result, and if `keeps`, what the epilogue was given. The epilogue counts within each `rows` rows.
 
-    An operand with a batch of one serves the other's whole batch.
+    An operand with a batch of one serves the other's whole batch. If `wide`, the result is float32.
     """
-    out, kept = _outputs(a, b, bias, captured, epilogue, rows, keeps)
+    out, kept = _outputs(a, b, bias, captured, epilogue, rows, keeps, deterministic, wide)
+    _multiply(out, kept if keeps else None, a, b, bias, captured, epilogue, rows)
+    return out, kept
+
+
+def _multiply(
+    out: Tensor, kept: Tensor | None, a: Tensor, b: Tensor, bias: Tensor | None, captured: Sequence[Tensor],
+    epilogue: str, rows: int, *_: Any,
+) -> None:  # fmt: skip
     if out.numel():
         batch, m, n = out.shape
+        keeps, wide = kept is not None, out.dtype != a.dtype
         if a.shape[0] != b.shape[0]:
             a, b = a.expand(batch, -1, -1), b.expand(batch, -1, -1)
         a, b = with_some_depth(a, b)
         k = a.shape[2]
         (a, a_is_km), (b, b_is_nk), (bias, kind) = stored(a), stored(b), loadable_bias(bias)
         Kind = product_type(max(m, n), batch, a, b, bias, *captured)
-        product = Kind(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps)
+        product = Kind(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps, wide)
         work = {"M": m, "N": n, "K": k, "batch": batch, "skew": skew(a) | skew(b)}
-        MATMUL(m)((product,), work, a, b, bias, out, kept if keeps else None, rows, *captured)
-    return out, kept
+        MATMUL(m)((product,), work, a, b, bias, out, kept, rows, *captured)
+
+
+def _shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, int, int]:
+    return (b if a[0] == 1 else a)[0], a[1], b[2]
 
 
 @forward.register_fake
 def _outputs(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    captured: Sequence[Tensor],
-    epilogue: str,
-    rows: int,
-    keeps: bool,
-    *_: Any,
-) -> tuple[Tensor, Tensor]:
-    shape = (b if a.shape[0] == 1 else a).shape[0], a.shape[1], b.shape[2]
-    return a.new_empty(shape), _empty_kept(a, shape, epilogue, keeps)
+    a: Tensor, b: Tensor, bias: Tensor | None, captured: Sequence[Tensor], epilogue: str, rows: int, keeps: bool,
+    deterministic: bool, wide: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    shape = _shape(a.shape, b.shape)
+    return a.new_empty(shape, dtype=result_type(a, wide)), _empty_kept(a, shape, epilogue, keeps)
 
 
 def _empty_kept(a: Tensor, shape: tuple[int, ...], epilogue: str, keeps: bool) -> Tensor:
@@ -70,28 +78,39 @@ def _empty_kept(a: Tensor, shape: tuple[int, ...], epilogue: str, keeps: bool) -
 
 @torch.library.custom_op("tilec::gated_matmul", mutates_args=())
 def gated(
-    a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, deterministic: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+    a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, deterministic: bool,
+    wide: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """For a batch of one. The result, and if `keeps`, the two products."""
-    out, *kept = _gated_outputs(a, gate, up, captured, activation, keeps)
+    out, *kept = _gated_outputs(a, gate, up, captured, activation, keeps, deterministic, wide)
+    _gate(out, kept if keeps else (), a, gate, up, captured, activation)
+    return out, kept[0], kept[1]
+
+
+def _gate(
+    out: Tensor, kept: Sequence[Tensor], a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor],
+    activation: str, *_: Any,
+) -> None:  # fmt: skip
     if out.numel():
+        keeps, wide = bool(kept), out.dtype != a.dtype
         (_, up), (a, gate) = with_some_depth(a, up), with_some_depth(a, gate)
         (_, m, n), k = out.shape, a.shape[2]
         (a, a_is_km), (gate, b_is_nk) = stored(a), stored(gate)
         up = with_aligned_rows(up.mT if b_is_nk else up)
         Kind = product_type(m, 1, a, gate, up, *captured)
-        product = Kind(dtype_name(a), a_is_km, b_is_nk, False, None, activation, described(captured), keeps)
+        product = Kind(dtype_name(a), a_is_km, b_is_nk, False, None, activation, described(captured), keeps, wide)
         work = {"M": m, "N": n, "K": k, "skew": skew(a) | skew(gate)}
-        GATED(m)((product,), work, a, gate, up, out, *(kept if keeps else (None, None)), *captured)
-    return out, kept[0], kept[1]
+        GATED(m)((product,), work, a, gate, up, out, *(kept or (None, None)), *captured)
 
 
 @gated.register_fake
 def _gated_outputs(
-    a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    shape = *a.shape[:2], gate.shape[2]
-    return a.new_empty(shape), _empty_kept(a, shape, activation, keeps), a.new_empty(shape if keeps else (0,))
+    a: Tensor, gate: Tensor, up: Tensor, captured: Sequence[Tensor], activation: str, keeps: bool, deterministic: bool,
+    wide: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    shape = _shape(a.shape, gate.shape)
+    out = a.new_empty(shape, dtype=result_type(a, wide))
+    return out, _empty_kept(a, shape, activation, keeps), a.new_empty(shape if keeps else (0,))
 
 
 @torch.library.custom_op("tilec::epilogue_backward", mutates_args=())
@@ -162,6 +181,16 @@ def _product_like(like: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = No
     return forward(a, b, addend, [], "", 1, False, False)[0]
 
 
+def _narrowed(d_out: Tensor | None, operand: Tensor) -> Tensor | None:
+    """The gradient of a float32 result is an operand of the next products."""
+    return None if d_out is None else d_out.to(operand.dtype)
+
+
+def _no_more(ctx: Any) -> list[None]:
+    """The gradients of the settings. The dispatcher leaves out one that has its default."""
+    return [None for _ in ctx.needs_input_grad[4:]]
+
+
 def _joined(d_kept: Tensor | None, direct: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """A second derivative sends a gradient straight to what was kept."""
     if direct is None:
@@ -176,7 +205,7 @@ def _note(ctx: Any, kept: Sequence[Tensor], captured: Sequence[Tensor], *setting
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    a, b, bias, captured, epilogue, rows, _, deterministic = inputs
+    a, b, bias, captured, epilogue, rows, _, deterministic, _ = inputs
     ctx.save_for_backward(a, b, output[1], *captured)
     ctx.bias = None if bias is None else (bias.dtype, bias.dim())
     _note(ctx, output[1:], captured, epilogue, rows, deterministic)
@@ -186,6 +215,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_kept: Tensor | None) -> tup
     a, b, kept, *captured = ctx.saved_tensors
     d_a = d_b = d_bias = None
     d_captured: list[Tensor | None] = [None] * len(captured)
+    d_out = _narrowed(d_out, a)
     if ctx.settings[0]:
         d_out, _, d_captured = _through_epilogue(ctx, d_out, kept, None, captured)
     d_out = _joined(d_out, d_kept, a.dtype)
@@ -194,18 +224,18 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_kept: Tensor | None) -> tup
         d_b = _product_like(b, a.mT, d_out) if ctx.needs_input_grad[1] else None
         if ctx.needs_input_grad[2]:
             d_bias = (d_out.sum((0, 1), dtype=torch.float32) if ctx.bias[1] == 1 else d_out).to(ctx.bias[0])
-    return d_a, d_b, d_bias, d_captured, None, None, None, None
+    return d_a, d_b, d_bias, d_captured, *_no_more(ctx)
 
 
 def _remember_gated(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    a, gate, up, captured, activation, _, deterministic = inputs
+    a, gate, up, captured, activation, _, deterministic, _ = inputs
     ctx.save_for_backward(a, gate, up, *output[1:], *captured)
     _note(ctx, output[1:], captured, activation, 1, deterministic)
 
 
 def _differentiate_gated(ctx: Any, d_out: Tensor | None, *d_kept: Tensor | None) -> tuple[Any, ...]:
     a, gate, up, kept_gate, kept_up, *captured = ctx.saved_tensors
-    of_gate, of_up, d_captured = _through_epilogue(ctx, d_out, kept_gate, kept_up, captured)
+    of_gate, of_up, d_captured = _through_epilogue(ctx, _narrowed(d_out, a), kept_gate, kept_up, captured)
     of_gate, of_up = _joined(of_gate, d_kept[0], a.dtype), _joined(of_up, d_kept[1], a.dtype)
     d_a = d_gate = d_up = None
     if of_up is not None:
@@ -214,7 +244,7 @@ def _differentiate_gated(ctx: Any, d_out: Tensor | None, *d_kept: Tensor | None)
     if of_gate is not None:
         d_a = _product_like(a, of_gate, gate.mT, d_a) if ctx.needs_input_grad[0] else None
         d_gate = _product_like(gate, a.mT, of_gate) if ctx.needs_input_grad[1] else None
-    return d_a, d_gate, d_up, d_captured, None, None, None
+    return d_a, d_gate, d_up, d_captured, *_no_more(ctx)
 
 
 def _unrounded(a: Tensor, b: Tensor) -> Tensor:
@@ -230,7 +260,30 @@ def _differentiate_unrounded(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ..
     return d_a, unrounded(a.mT, d_out).to(b.dtype) if ctx.needs_input_grad[1] else None
 
 
-unrounded = bilinear(_unrounded, _differentiate_unrounded)
+def _unrounded_at_once(count: int, dims: Sequence[int | None], a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+    """For `vmap`. Its batch joins the rows if all of it has the same `b`, and otherwise the product's own batch."""
+    if dims[0] is not None and dims[1] is None:
+        a = a.movedim(dims[0], 1)
+        return unrounded(a.flatten(1, 2), b).unflatten(1, a.shape[1:3]), 1
+    a, b = (
+        x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip((a, b), dims, strict=True)
+    )
+    return unrounded(a.flatten(0, 1), b.flatten(0, 1)).unflatten(0, a.shape[:2]), 0
+
+
+def _operations(a: Sequence[int], b: Sequence[int], *_: Any) -> int:
+    return 2 * math.prod(_shape(a, b)) * a[2]
+
+
+unrounded = bilinear(_unrounded, _differentiate_unrounded, _unrounded_at_once)
+forward_out = complete(
+    forward, lambda out, a, b, *rest: _multiply(out.view(_shape(a.shape, b.shape)), None, a, b, *rest), _operations
+)
+gated_out = complete(
+    gated,
+    lambda out, a, gate, *rest: _gate(out.view(_shape(a.shape, gate.shape)), (), a, gate, *rest),
+    lambda *shapes: 2 * _operations(*shapes),
+)
 for _op in (forward, gated, backward):
     refuse_tangents(_op)
 forward.register_autograd(_differentiate, setup_context=_remember)

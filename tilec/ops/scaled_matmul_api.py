@@ -21,8 +21,9 @@ from tilec.ops.operands import (
     with_some_depth,
 )
 from tilec.ops.recording import record
+from tilec.ops.results import complete, prepare_out
 from tilec.ops.tensors import HALVES, described, dtype_name, require, require_tensors
-from tilec.ops.transforms import refuse_tangents
+from tilec.ops.transforms import in_turn, refuse_tangents
 
 _EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALED = families(factory, scaled_configs, SCALED_ROWS)
@@ -38,12 +39,13 @@ def scaled_matmul(
     *,
     out_dtype: torch.dtype = torch.bfloat16,
     use_fast_accum: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`(a * scale_a) @ (b * scale_b)` on 8-bit floats of [M, K] and [K, N], as `torch._scaled_mm`; then as `matmul`.
 
     `scale_a` has one element, or the shape [M, 1] or [M, K / 128]. `scale_b` has one, or [1, N] or [K / 128, N / 128].
     """
-    require_tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+    require_tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias, out=out)
     require(a.dtype in _EIGHTS and b.dtype in _EIGHTS, "scaled_matmul takes float8_e4m3fn or float8_e5m2")
     require(out_dtype in (*HALVES, torch.float32), "out_dtype must be float16, bfloat16 or float32")
     require(scale_a.dtype == scale_b.dtype == torch.float32, "the scales must be float32")
@@ -67,7 +69,12 @@ def scaled_matmul(
     captured: list[Tensor] = []
     text, bias = record(epilogue, 1, 2, captured, a.device), checked_bias(bias, (m, n), (1, m, n))
     captured = [tensor.to(a.device) for tensor in captured]
-    out: Tensor = forward(a, b, scale_a, scale_b, bias, captured, text, out_dtype, use_fast_accum)
+    args = a, b, scale_a, scale_b, bias, captured, text, out_dtype, use_fast_accum
+    if out is None:
+        result: Tensor = forward(*args)
+        return result
+    prepare_out(out, (m, n), out_dtype, a, b, scale_a, scale_b, bias, *captured)
+    _forward_out(out, *args)
     return out
 
 
@@ -78,6 +85,14 @@ def forward(
 ) -> Tensor:  # fmt: skip
     """A scale is a matrix if it goes by block, and otherwise a vector."""
     out = _output(a, b, scale_a, scale_b, bias, captured, epilogue, out_dtype)
+    _fill(out, a, b, scale_a, scale_b, bias, captured, epilogue, out_dtype, fast_accum)
+    return out
+
+
+def _fill(
+    out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None,
+    captured: Sequence[Tensor], epilogue: str, out_dtype: torch.dtype, fast_accum: bool,
+) -> None:  # fmt: skip
     if out.numel():
         m, n = out.shape
         if not a.shape[1]:
@@ -92,7 +107,6 @@ def forward(
         product = Kind(dtype_name(out), bias=kind, epilogue=epilogue, captured=described(captured))
         work = {"M": m, "N": n, "K": a.shape[2], "skew": skew(a) | skew(b)}
         SCALED(m)((product, scaling), work, a, b, scale_a, scale_b, bias, out[None], *captured)
-    return out
 
 
 @forward.register_fake
@@ -104,3 +118,5 @@ def _output(
 
 
 refuse_tangents(forward)
+forward.register_vmap(lambda info, dims, *args: in_turn(forward, info.batch_size, dims, *args))
+_forward_out = complete(forward, _fill, lambda a, b, *_: 2 * a[0] * a[1] * b[1])

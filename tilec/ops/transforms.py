@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,10 +45,24 @@ def _has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def bilinear(product: Callable[..., Tensor], differentiate: Callable[..., Any]) -> Callable[..., Tensor]:
+def in_turn(function: Callable[..., Tensor], count: int, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
+    """A rule for `vmap` that makes one call for each element of its batch."""
+
+    def element(x: Any, dim: Any, n: int) -> Any:
+        if isinstance(dim, list | tuple):
+            return [element(*each, n) for each in zip(x, dim, strict=True)]
+        return x if dim is None else x.select(dim, n)
+
+    return torch.stack([function(*element(args, dims, n)) for n in range(count)]), 0
+
+
+def bilinear(
+    product: Callable[..., Tensor], differentiate: Callable[..., Any], at_once: Callable[..., Any] | None = None
+) -> Callable[..., Tensor]:
     """`product(a, b, *tables)` in a form that every transform takes. It must be linear in `a`, and in `b`.
 
-    `differentiate(ctx, d_out)` finds the arguments in `ctx.saved_tensors`.
+    `differentiate(ctx, d_out)` finds the arguments in `ctx.saved_tensors`. `at_once(count, dims, *tensors)` takes the
+    place of `in_turn`.
     """
 
     class Bilinear(torch.autograd.Function):
@@ -71,9 +86,7 @@ def bilinear(product: Callable[..., Tensor], differentiate: Callable[..., Any]) 
 
         @staticmethod
         def vmap(info: Any, dims: tuple[int | None, ...], *tensors: Tensor) -> tuple[Tensor, int]:
-            sides = list(zip(tensors, dims, strict=True))
-            calls = ([x if dim is None else x.select(dim, n) for x, dim in sides] for n in range(info.batch_size))
-            return torch.stack([apply(*call) for call in calls]), 0
+            return (at_once or functools.partial(in_turn, apply))(info.batch_size, dims, *tensors)
 
     def apply(*tensors: Tensor) -> Tensor:
         out: Tensor = Bilinear.apply(*tensors) if is_transformed() else product(*tensors)

@@ -21,7 +21,7 @@ def gated_matmul(
         A: product.matrices("a", 1, (M, K), a_is_km),
         Gate: product.matrices("gate", 1, (K, N), b_is_nk),
         Up: product.matrices("up", 1, (K, N), b_is_nk),
-        C: T.Tensor((1, M, N), dtype),
+        C: T.Tensor((1, M, N), product.out_dtype),
         KeptGate: T.Tensor((1, M, N), product.kept_dtype),
         KeptUp: T.Tensor((1, M, N), dtype),
         *Captured: product.captured_types(),

@@ -30,7 +30,7 @@ def grouped_rows(
         A: product.matrices("a", 1, (M, K)),
         B: product.matrices("b", None, (K, N), b_is_nk),
         Ends: T.Tensor((groups,), "int32"),
-        C: T.Tensor((M, N), dtype),
+        C: T.Tensor((M, N), product.out_dtype),
     ) -> None:
         most, steps = tiles(M, block_M) + T.min(T.min(groups, M), LONGEST), tiles(K, block_K)
         Tiles = T.alloc_global((most, 3), "int32")  # a group, its first row here, and the row after its last
@@ -81,7 +81,7 @@ def grouped_sums(
         A: product.matrices("a", 1, (K, M)),
         B: product.matrices("b", 1, (K, N)),
         Ends: T.Tensor((groups,), "int32"),
-        C: T.Tensor((groups, M, N), dtype),
+        C: T.Tensor((groups, M, N), product.out_dtype),
     ) -> None:
         with T.Kernel(1, threads=LISTED):  # its own, since an assertion would make ptxas serialise the GEMMs
             check_ends(Ends, K)

@@ -27,7 +27,7 @@ def matmul(
         A: product.matrices("a", count, (M, K), a_is_km),
         B: product.matrices("b", count, (K, N), b_is_nk),
         Bias: bias_type(product, batch, M, N),
-        C: T.Tensor((batch, M, N), dtype),
+        C: T.Tensor((batch, M, N), product.out_dtype),
         Kept: T.Tensor((batch, M, N), product.kept_dtype if product.keeps else dtype),
         rows: T.int32,
         *Captured: product.captured_types(),

@@ -26,11 +26,16 @@ class Product:
     epilogue: str = ""
     captured: tuple[tuple[str, int], ...] = ()
     keeps: bool = False  # what the epilogue was given is stored too, for the gradient
+    wide: bool = False  # the result is float32
     is_huge: ClassVar[bool] = False
 
     @property
     def stride_type(self) -> str:
         return "int64" if self.is_huge else "int32"
+
+    @property
+    def out_dtype(self) -> str:
+        return "float32" if self.wide else self.dtype
 
     @property
     def kept_dtype(self) -> str:
