@@ -28,7 +28,8 @@ class Pipeline:
         kind = self.dice.pick("formula", "loaded", "running")
         if kind == "running":
             self.before.append(f"{name} = T.alloc_var('int32', init=1)")
-            self.body.append(f"{name} = ({name} + {old}) % 7")
+            self.body += [f"{name}_before = {name} + 1", f"{name} = ({name} + {old}) % 7"]
+            self.scalars += [f"{name}_before"] * 2  # which a later stage cannot compute again
         else:
             self.body.append(f"{name} = " + (f"({old} * 3 + 1) % 5" if kind == "formula" else f"Table[{old} + k]"))
         self.scalars.append(name)
