@@ -181,6 +181,19 @@ CASES = {
         lambda plan: sorted(gemm_stages(plan)) == [0, 1] and stores_in_the_loop(plan),
         {**PERSISTENT, "rotate": True},
     ),
+    "a small gain for a lone warpgroup": Case(
+        kernel(
+            LOAD_A,
+            SCORE,
+            *[f"{EACH} s[i, j] = {HEAVY.format('s[i, j]')}"] * 4,
+            NARROW,
+            LOAD_B,
+            "T.gemm(p, b, acc, clear_accum=True)",
+            f"{EACH} T.atomic_add(C[j, bx * 64 + i], acc[i, j])",
+            after="",
+        ),
+        lambda plan: sorted(gemm_stages(plan)) == [0, 1],
+    ),
     "a loop before a pipelined one": Case(
         kernel(LOAD_A, SCORE, "T.clear(row)", f"{EACH} acc[i, j] += s[i, j] + row[i]", after="")
         + kernel(*CHAIN).replace("T.clear(acc)", ""),
@@ -291,6 +304,13 @@ DECLINED = {
     "a test that the loop changes": (
         kernel(under("if go > 0:", *PRODUCT, "go = I[k]"), before="go = T.alloc_var('int32', init=1)"),
         "compact_loops", "may change `go`", {},
+    ),
+    "a deferred store beside mma.sync": (
+        kernel(
+            *PRODUCT, "T.gemm(a[:32, :], b[:, :32], low)", after=f"{STORE}; T.copy(low, D[bx * 32, 0])",
+            before="low = T.alloc_fragment((32, 32), 'float32'); T.clear(low)",
+        ),
+        "defer_stores", "no time to spare", PERSISTENT,
     ),
     "two short stages": (kernel(*PRODUCT, stages=2), "defer_release", "num_stages=3", {}),
     "a jump": (kernel(*PRODUCT, "if I[k] > 0: break"), "defer_release", "a break or a continue", {}),

@@ -157,7 +157,8 @@ class _Search:
     ) -> _Pipeline | None:
         """None if the loop is best left as it is."""
         # Two warpgroups drift apart, and so hide each other's work without help.
-        gain = LEAST_GAIN * (2 if self.context.kernel.threads > WARPGROUP else 1)
+        is_alone = self.context.kernel.threads <= WARPGROUP
+        gain = LEAST_GAIN * (1 if is_alone else 2)
         best = None
         if usual and usual.registers <= budget:
             best = usual
@@ -167,6 +168,10 @@ class _Search:
         for pipeline in staged:
             if pipeline.registers <= budget and pipeline.cycles < (1 - gain) * bar:
                 best, bar = pipeline, pipeline.cycles
+        if best is None and is_alone:
+            # Nothing hides the latency of its waits, which the model lacks. So it takes any gain that costs no copy.
+            free = (p for p in staged if p.registers <= budget and not p.split.held and not p.split.moves)
+            best = next((pipeline for pipeline in free if pipeline.cycles < serial), None)
         return best
 
     def _usual(self) -> _Pipeline | None:

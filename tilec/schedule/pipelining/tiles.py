@@ -64,6 +64,9 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
     needed = Liveness(overlapped, context).registers(overlapped) + STORE_REGISTERS
     budget = register_budget(tile, context)
     doubt = f"it would need about {needed} registers, and a thread has {budget}" if needed > budget else None
+    gemms = (stmt for loop in loops[:1] for stmt in loop.body if isinstance(stmt, Gemm))
+    if busy := next((gemm for gemm in gemms if not gemm.is_asynchronous), None):
+        doubt = f"the threads run the GEMM of line {busy.loc.line} themselves, so they have no time to spare there"
     if not context.decide("defer_stores", loc, "the result is stored under the next tile's loop", obstacle, doubt):
         return (), tile, ()
 
