@@ -82,7 +82,7 @@ def test_tilelang_module_paths_lead_to_the_same_objects():
     assert torch_assert_close is tilec.testing.torch_assert_close
     assert get_swizzle_layout is tilec.layout.get_swizzle_layout
     assert driver.get_num_sms() > 0
-    assert nvcc.get_cuda_version() >= (13, 0)
+    assert nvcc.get_cuda_version() >= (12, 8)
     assert nvcc.parse_compute_version(nvcc.get_target_compute_version()) >= (8, 0)
 
 

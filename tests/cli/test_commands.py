@@ -187,7 +187,7 @@ def test_the_cache_is_listed_and_only_its_own_files_are_cleared(tilec, monkeypat
 
 def test_the_doctor_names_what_is_broken(tilec, monkeypatch, tmp_path):
     status, out, _ = tilec("doctor")
-    assert status == 0 and re.search(r"ok +nvcc +13\.", out) and ("card 0" in out) == driver.is_available()
+    assert status == 0 and re.search(r"ok +nvcc +1[23]\.", out) and ("card 0" in out) == driver.is_available()
     monkeypatch.setenv("TILEC_NVCC", str(tmp_path / "absent"))
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "k.py" / "cache"))
     status, out, _ = tilec("doctor")

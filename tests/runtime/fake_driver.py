@@ -37,6 +37,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned lo
   if (status) *status = !*found;
   return 0;
 }
+int cuDriverGetVersion(int *version) { return ((int (*)(int *))find("cuDriverGetVersion"))(version); }
 """
 
 

@@ -292,8 +292,13 @@ def test_the_doctor_lists_the_cards_and_finds_an_old_driver(capsys, monkeypatch)
     report = capsys.readouterr().out
     assert "runs CUDA 13.2" in report and report.count("Fake GPU, sm_90a, 3 SMs") == 2
     monkeypatch.setattr(fake, "version", 12080)
+    monkeypatch.setattr("tilec.toolchain.tools.version", lambda nvcc: "13.0.88")
+    monkeypatch.setattr("tilec.toolchain.tools.wheel_version", lambda name: "13.0.3")
+    monkeypatch.setattr("torch.version.cuda", "13.0")
     assert main(["doctor"]) == 1
-    assert "runs CUDA 12.8, and nvcc builds for CUDA 13" in capsys.readouterr().out
+    report = " ".join(capsys.readouterr().out.split())
+    assert [part.split()[0] for part in report.split("PROBLEM")[1:]] == ["cuda-bindings", "nvcc", "torch"]
+    assert "runs CUDA 12.8" in report and "'cuda-bindings<13'" in report and "cuda-nvcc=12.9" in report
 
 
 def test_a_profile_brings_the_timers_of_one_run_back_from_the_card():

@@ -163,7 +163,9 @@ def test_a_refused_source_is_kept_and_the_complaint_is_shown():
 def test_a_missing_nvcc_says_what_was_searched_and_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setattr("cuda.pathfinder.find_nvidia_binary_utility", lambda name: None)
     monkeypatch.setattr(tools, "_search", tools._search.__wrapped__)
-    monkeypatch.delenv("TILEC_NVCC", raising=False)
+    monkeypatch.setattr(tools, "wheel_version", lambda name: "13.0.2")
+    for variable in ("TILEC_NVCC", *tools._ROOTS):
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(
         tilec.ToolchainError, match=r"(?s)nvcc was not found.*CUDA_HOME.*cuda-toolkit\[nvcc,nvvm,crt,cudart\]"
@@ -179,7 +181,8 @@ def test_parts_of_different_releases_are_named_with_the_requirement_that_aligns_
     with pytest.raises(tilec.ToolchainError, match="NVVM is newer than its ptxas") as raised:
         nvcc.build(SOURCE, "sm_80")
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert shlex.split(str(raised.value).splitlines()[-1])[-1] in project["dependencies"]
+    name_and_extras = shlex.split(str(raised.value).splitlines()[-1])[-1].partition(">=")[0]
+    assert any(requirement.startswith(f"{name_and_extras}>=") for requirement in project["dependencies"])
 
 
 def test_a_missing_gcc_says_what_to_install(monkeypatch, tmp_path):

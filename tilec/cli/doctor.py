@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import importlib
 import platform
 import shutil
 import tempfile
@@ -14,6 +14,7 @@ import tilec
 from tilec.cli import cache as cache_command
 from tilec.errors import DeviceError, TilecError, ToolchainError
 from tilec.explain.tables import Table
+from tilec.hardware.targets import DEFAULT_TARGET
 from tilec.runtime import driver
 from tilec.runtime.targets import target_of
 from tilec.toolchain import cache, nvcc, tools
@@ -31,8 +32,10 @@ def run(args: argparse.Namespace) -> int:
     findings: list[Finding] = [
         ("ok", "tilec", python),
         *_driver(),
+        _bindings(),
         _nvcc(),
-        _disassembler(),
+        _disassembler("nvdisasm", "explain's count of machine code"),
+        _disassembler("cuobjdump", "--stage sass"),
         _torch(),
         _ncu(),
         _cache(),
@@ -48,21 +51,14 @@ def _told(error: TilecError) -> str:
 
 
 def _driver() -> Iterator[Finding]:
+    if known := tools.driver_release():
+        yield "ok", "driver", f"runs CUDA {known[0]}.{known[1]}"
     try:
         driver.bindings()
     except DeviceError as error:
         is_absent = "not found" in error.message or "NO_DEVICE" in error.message
-        yield "absent" if is_absent else "PROBLEM", "driver", _told(error)
+        yield "absent" if is_absent else "PROBLEM", "cards" if known else "driver", _told(error)
         return
-    major, minor = divmod(driver.call("cuDriverGetVersion") // 10, 100)
-    try:
-        needed = int(tools.version(tools.find("nvcc")).partition(".")[0])
-    except ToolchainError:
-        needed = 0
-    if major < needed:
-        yield "PROBLEM", "driver", f"runs CUDA {major}.{minor}, and nvcc builds for CUDA {needed}. Update the driver."
-    else:
-        yield "ok", "driver", f"runs CUDA {major}.{minor}"
     for index in range(driver.call("cuDeviceGetCount")):
         try:
             card = driver.device(index)
@@ -72,28 +68,55 @@ def _driver() -> Iterator[Finding]:
             yield "PROBLEM", f"card {index}", _told(error)
 
 
+def _beside_driver(name: str, what: str, cuda: str, cure: str) -> Finding:
+    """`what` was made for the release `cuda`, and `cure` says how to get one for CUDA 12."""
+    major = int(cuda.partition(".")[0])
+    if tools.driver_runs(major):
+        return "ok", name, what
+    mismatch = f"{what}. It is for CUDA {major}, which the driver is too old to run."
+    return "PROBLEM", name, f"{mismatch} Update the driver to 580 or later, or keep to CUDA 12. {cure}"
+
+
+def _bindings() -> Finding:
+    if (version := tools.wheel_version("cuda-bindings")) is None:
+        return "PROBLEM", "cuda-bindings", "Launching needs it. Install it with: pip install cuda-bindings"
+    return _beside_driver("cuda-bindings", version, version, "Run: pip install 'cuda-bindings<13'")
+
+
 def _nvcc() -> Finding:
     try:
         path = tools.find("nvcc")
-        nvcc.build(_PROBE, "sm_90a")
-        return "ok", "nvcc", f"{tools.version(path)} builds a test kernel: {path}"
-    except ToolchainError as error:
+        version = tools.version(path)
+        if tools.release(path) < tools.OLDEST_NVCC:
+            return "PROBLEM", "nvcc", f"{version} is older than 12.8: {path}. {tools.INSTALL_NVCC_12}"
+        count = driver.call("cuDeviceGetCount") if driver.is_available() else 0
+        cards = (driver.device(index) for index in range(count))
+        for arch in {card.arch for card in cards if card.capability >= (8, 0)} or {DEFAULT_TARGET.name}:
+            nvcc.build(_PROBE, arch)
+    except TilecError as error:
         return "PROBLEM", "nvcc", _told(error)
+    return _beside_driver("nvcc", f"{version} builds a test kernel: {path}", version, tools.INSTALL_NVCC_12)
 
 
-def _disassembler() -> Finding:
+def _disassembler(name: str, user: str) -> Finding:
     try:
-        tools.find("nvdisasm")
-        return "ok", "disassembler", str(tools.find("cuobjdump"))
+        return "ok", name, str(tools.find(name))
     except ToolchainError as error:
-        return "absent", "disassembler", f"{_told(error)} (only --stage sass needs it)"
+        return "absent", name, f"{_told(error)} (only {user} needs it)"
 
 
 def _torch() -> Finding:
+    if (version := tools.wheel_version("torch")) is None:
+        return "absent", "torch", "Timing and tilec.ops need it. Install it with: pip install 'tilec[torch]'"
+    if not tools.driver_release():
+        return "ok", "torch", version
     try:
-        return "ok", "torch", importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        return "absent", "torch", "Timing needs it. Install it with: pip install 'tilec[torch]'"
+        cuda = importlib.import_module("torch").version.cuda
+    except (ImportError, OSError) as error:
+        return "PROBLEM", "torch", f"{version} cannot be imported: {error}. Install it again."
+    if cuda is None:
+        return "absent", "torch", f"{version} has no CUDA. For tensors on the GPU, install a CUDA build."
+    return _beside_driver("torch", version, cuda, "pytorch.org lists its builds for CUDA 12.")
 
 
 def _ncu() -> Finding:

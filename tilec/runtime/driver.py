@@ -13,10 +13,10 @@ from typing import Any
 
 from tilec.errors import DeviceError
 from tilec.hardware.tensor_maps import MAP_BYTES, MapArguments, mended
+from tilec.toolchain.tools import DRIVER_LIBRARY
 
-_LIBRARY = "libcuda.so.1"
 _ON_THE_HOST = "Without a GPU, pass numpy arrays or CPU tensors: the kernel then runs in the simulator."
-_NEWER_DRIVER = "Kernels built by CUDA 13 need NVIDIA's driver 580 or later."
+_NEWER_DRIVER = "CUDA 13 needs NVIDIA's driver 580 or later; with an older one, use nvcc 12 and cuda-bindings 12."
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "No GPU is visible: see CUDA_VISIBLE_DEVICES and nvidia-smi.",
     "CUDA_ERROR_INVALID_IMAGE": _NEWER_DRIVER,
@@ -31,7 +31,7 @@ _ADVICE = {
 @functools.cache
 def _start() -> tuple[Any, DeviceError | None]:
     try:
-        ctypes.CDLL(_LIBRARY)  # much quicker than importing the bindings to learn that it is missing
+        ctypes.CDLL(DRIVER_LIBRARY)  # much quicker than importing the bindings to learn that it is missing
     except OSError as error:
         searched = (
             f"Searched the system's libraries and LD_LIBRARY_PATH ({os.environ.get('LD_LIBRARY_PATH', 'unset')})."

@@ -30,6 +30,7 @@ from tilec.options import Facts, Options
 from tilec.runtime.aliasing.overlaps import Overlap
 from tilec.runtime.aliasing.verdicts import needs_variant
 from tilec.runtime.driver import Device
+from tilec.toolchain import tools
 from tilec.toolchain.nvcc import Binary, CrashError, build
 from tilec.toolchain.tools import MissingToolError
 
@@ -38,6 +39,7 @@ _TOO_FEW_REGISTERS = "Insufficient registers"  # ptxas gives up, where otherwise
 _MANY_BYTES = 1024  # stands for the spills of a build that has far too few registers
 # Lower levels, and -O1, would leave fragments in local memory. Given to ptxas too, this one would cost setmaxnreg.
 _FEWER_PASSES = "-Xcicc=--Ofast-compile=min"
+_UNSET_ACCUMULATOR = "defining accumulator registers"  # why ptxas serialises wgmmas
 SourceHook = Callable[[str, Target], str]
 _source_hook: SourceHook | None = None
 _warning_registry: dict[Any, Any] = {}
@@ -219,7 +221,7 @@ class Variants:
         with contextlib.suppress(ResourceError):
             while any((last := attempts[-1]).badness):
                 spill_bytes = _MANY_BYTES if last.shortfall else last.badness[-1]
-                options = self._next_best(last.options, facts, spill_bytes)
+                options = _with_clears(last) or self._next_best(last.options, facts, spill_bytes)
                 if options is None or any(options == attempt.options for attempt in attempts):
                     break
                 attempts.append(self._attempt(options, facts))
@@ -250,7 +252,7 @@ class Variants:
         try:
             binary = build(compiled.source, self.target.name, compiled.flags)
         except CrashError:
-            if _FEWER_PASSES in options.compile_flags:
+            if _FEWER_PASSES in options.compile_flags or _is_nvcc_before_12_9():  # which brought that flag
                 raise
             gentler = dataclasses.replace(options, compile_flags=(*options.compile_flags, _FEWER_PASSES))
             self._announce((self._step_back_remark(options, gentler, "nvcc crashed"),))
@@ -292,6 +294,18 @@ class Variants:
                 text = f"{remark.topic}: {remark.message}"
                 warnings.warn_explicit(text, category, remark.loc.file, remark.loc.line, registry=_warning_registry)
             self.remarks[remark] = None
+
+
+def _is_nvcc_before_12_9() -> bool:
+    return tools.release(tools.find("nvcc")) < (12, 9)
+
+
+def _with_clears(variant: Variant) -> Options | None:
+    """ptxas 12.8 serialises a loop's wgmmas if their accumulator enters it unset, even though the first ignores it."""
+    is_unset = any(_UNSET_ACCUMULATOR in loss.message for loss in variant.losses())
+    if is_unset and variant.options.fold_clears is None and _is_nvcc_before_12_9():
+        return dataclasses.replace(variant.options, fold_clears=False)
+    return None
 
 
 def _changes(old: Options, new: Options) -> dict[str, Any]:

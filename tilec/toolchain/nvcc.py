@@ -143,6 +143,12 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], status: int, log: 
             f"Searched PATH ({os.environ.get('PATH', 'unset')}).",
             "Install them (on Debian and Ubuntu: apt install g++), or set NVCC_CCBIN to the path of a g++.",
         )  # fmt: skip
+    if "unsupported GNU version" in log:
+        advice = "Set NVCC_CCBIN to the path of an older g++, or install a later nvcc."
+        return ToolchainError(f"g++ is too new for nvcc {tools.version(nvcc)}", None, *lines, advice)
+    if "Unsupported gpu architecture" in log:
+        advice = "Install a later nvcc: sm_100a and sm_120a need 12.8, and sm_103a needs 12.9."
+        return ToolchainError(f"nvcc {tools.version(nvcc)} cannot build for this target", None, *lines, advice)
     if "Unsupported .version" in log:
         advice = f"Bring them to one release with: {tools.INSTALL_NVCC}"
         return ToolchainError("nvcc's parts do not match: its NVVM is newer than its ptxas", None, *lines, advice)
@@ -156,7 +162,9 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], status: int, log: 
     if status in _CRASHES:
         advice = "This is a fault of nvcc's. Another release of it, or other block sizes, may get around it."
         return CrashError(f"nvcc {tools.version(nvcc)} crashed", None, *lines[-_SHOWN_LINES:], advice, again)
-    return ToolchainError(f"nvcc {tools.version(nvcc)} refused the kernel", None, *lines[:_SHOWN_LINES], again)
+    refusal = f"nvcc {tools.version(nvcc)} refused the kernel"
+    age = f"tilec needs nvcc 12.8 or later. {tools.INSTALL_NVCC_12}" if tools.release(nvcc) < tools.OLDEST_NVCC else ""
+    return ToolchainError(refusal, None, *lines[:_SHOWN_LINES], age, again)
 
 
 def disassemble(cubin: bytes) -> str:

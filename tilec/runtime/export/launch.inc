@@ -328,7 +328,7 @@ class Call {
     Handle context = nullptr;
     if (!ok()) return;
     const int status = TILEC_DRIVER(cuCtxGetCurrent, &context);
-    if (status < 0) fail(TILEC_DRIVER_FAILED, "NVIDIA's driver (libcuda.so.1, 580 or later) was not found");
+    if (status < 0) fail(TILEC_DRIVER_FAILED, "NVIDIA's driver (libcuda.so.1) was not found");
     if (!context && (status || TILEC_DRIVER(cuStreamGetCtx, stream_, &context)))
       fail(TILEC_DRIVER_FAILED, "this thread has no CUDA context; call cudaSetDevice first");
     has_entered_ = TILEC_TRY(cuCtxPushCurrent, context);
