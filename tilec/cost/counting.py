@@ -74,6 +74,7 @@ class WorkCounter:
         self._charges = charges or {}
         self._context = context
         self._rates = rates
+        self.guessed: list[ir.Stmt] = []  # the loops whose length the tensors' values decide
         self.samples = Samples(sizes)
         self.grid = tuple(max(self.number(extent, rates.sms), 0) for extent in context.kernel.grid)
         self.samples.spread(context.kernel.block, tuple(max(extent, 1) for extent in self.grid))
@@ -115,9 +116,11 @@ class WorkCounter:
         return {(at.in_loop, what): amount for what, amount in self._amounts(stmt, at).items()}
 
     def _loop(self, loop: ir.For | ir.Forever, at: _Place) -> Tally:
+        iterations = None if isinstance(loop, ir.Forever) else self.samples.value(loop.extent)
+        if iterations is None:
+            self.guessed.append(loop)
         if isinstance(loop, ir.Forever):
             return _add({}, self._block(loop.body, replace(at, in_loop=True)), UNKNOWN_ITERATIONS)
-        iterations = self.samples.value(loop.extent)
         iterations = (
             np.int64(min(UNKNOWN_ITERATIONS, loop.extent.hi)) if iterations is None else np.maximum(iterations, 0)
         )

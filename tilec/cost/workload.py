@@ -66,7 +66,7 @@ class Workload:
 
 def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:
     counter = WorkCounter(context, rates, sizes)
-    tally = counter.tally(tuple(stmt for role in reversed(plan.roles) for stmt in _one_tile(role.body, plan)))
+    tally = counter.tally(tuple(stmt for role in reversed(plan.roles) for stmt in one_tile(role.body, plan)))
     means = {key: float(np.mean(amount)) for key, amount in tally.items()}
     loop, edge = (
         Phase(**{what: x for (in_loop, what), x in means.items() if in_loop is inside and isinstance(what, str)})
@@ -102,7 +102,7 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
     )
 
 
-def _one_tile(role: Block, plan: Plan) -> Block:
+def one_tile(role: Block, plan: Plan) -> Block:
     """Takes away the loop over tiles. Deferred stores are counted as the last tile's, which follow that loop."""
     loops = [stmt for stmt in role if isinstance(stmt, LOOPS)]
     if not plan.work.is_persistent or not loops:

@@ -28,6 +28,7 @@ from tilec.inference.warp_reductions import shuffles_of
 from tilec.ir.buffer import PRIVATE_SCOPES, Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import Load, Var
+from tilec.ir.journal import SlowPath
 from tilec.ir.scheduled import SelfOrdered
 from tilec.ir.stmt import For, Parallel, Reduce, Stmt, touched, walk_paths
 from tilec.layout.shared import LINE
@@ -77,8 +78,12 @@ def remark_on_slow_paths(plan: Plan, context: Context) -> None:
         own = {waste: cycles for waste, cycles in wastes.items() if waste.topic == topic}
         # What happens once must also stand out from the start of the block, which its neighbours partly hide.
         start = FITTED.block / blocks_an_sm if repeated.isdisjoint(own) else 0
-        if own and (share := sum(own.values()) / (total + start or 1)) >= LARGE_SHARE:
-            worst = max(own, key=own.__getitem__)
+        if not own:
+            continue
+        share, worst = sum(own.values()) / (total + start or 1), max(own, key=own.__getitem__)
+        if context.journal:
+            context.journal.slow_paths.append(SlowPath(*worst, advice, share))
+        if share >= LARGE_SHARE:
             others = " with others like it," if own[worst] < 0.9 * sum(own.values()) else ""
             for verdict in ("applied", "declined"):
                 context.remarks.retract(verdict, topic, worst.loc)

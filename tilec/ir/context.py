@@ -85,6 +85,8 @@ class Context:
         """Settles a transformation, with a remark. An obstacle makes it illegal; a doubt says it would not pay."""
         forced = getattr(self.options, option)
         reason = "it is switched off" if forced is False else obstacle or (None if forced else doubt)
+        if self.journal and doubt and not obstacle and forced is None:
+            self.journal.doubted.add(option)
         if reason:
             self.remarks.declined(option, loc, reason)
         else:

@@ -21,11 +21,24 @@ class Snapshot:
     layouts: Mapping[Buffer, object]
 
 
+@dataclass(frozen=True)
+class SlowPath:
+    """All the waste of one kind, such as bank conflicts, told by its worst line."""
+
+    topic: str
+    loc: Loc
+    message: str
+    advice: str
+    share: float  # of the block's time
+
+
 @dataclass
 class Journal:
     snapshots: list[Snapshot] = field(default_factory=list)
     origins: dict[Buffer, tuple[Loc, str]] = field(default_factory=dict)  # the line that decided a layout, and why
     lowered: dict[Stmt, Block] = field(default_factory=dict)  # what each scheduled statement became
+    doubted: set[str] = field(default_factory=set)  # the decisions that are legal, but that a rule spoke against
+    slow_paths: list[SlowPath] = field(default_factory=list)  # also those too small for a warning
 
     def after(self, name: str, roles: Mapping[str, Block], layouts: Mapping[Buffer, object]) -> None:
         """A role that the pass did not name stays as it was."""
