@@ -58,7 +58,7 @@ def _installed(name: str) -> Iterator[Path]:
 
     if first := find_nvidia_binary_utility(name):
         yield Path(first)
-    folders = (Path(root, "bin") for key in _ROOTS if (root := os.environ.get(key)))
+    folders = (os.path.join(root, "bin") for key in _ROOTS if (root := os.environ.get(key)))
     yield from (Path(found) for folder in (*folders, *os.get_exec_path()) if (found := shutil.which(name, path=folder)))
 
 
