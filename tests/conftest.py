@@ -93,7 +93,7 @@ def run():
 
 def _run(kernel, *args, exact=False, **options):
     # Tables of host addresses mean nothing to a GPU.
-    if "memory" in options or not card_runs(kernel.target):
+    if "memory" in options or not card_runs(kernel.target) or _needs_own_card(kernel):
         return kernel.simulate(*args, **options)
     copies = _relocate(args, _copy_on_host) if os.environ.get("TILEC_TEST_BOTH") == "1" else None
     result = _run_on_card(kernel, args)
@@ -104,6 +104,11 @@ def _run(kernel, *args, exact=False, **options):
             if exact and isinstance(on_card, np.ndarray):
                 np.testing.assert_array_equal(_bits(on_card), _bits(in_simulator), f"card and simulator: {position}")
     return result
+
+
+def _needs_own_card(kernel):
+    """Other code for sm_120a runs on a Hopper too."""
+    return ".block_scale" in kernel.get_kernel_source() and driver.current_device().arch != kernel.target.name
 
 
 def card_runs(target):

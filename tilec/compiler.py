@@ -51,6 +51,7 @@ from tilec.passes.unrolling import unroll_tile_loops
 from tilec.passes.views import resolve_views
 from tilec.plan import Plan
 from tilec.schedule.scheduler import schedule
+from tilec.selection.block_scales import select_scalings
 from tilec.selection.clears import fold_clears
 from tilec.selection.converting_loads import split_converting_loads
 from tilec.selection.gemms import select_gemms
@@ -78,6 +79,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     assign_thread_ranges,
     deepen_own_rings,
     select_tensor_memory,
+    select_scalings,
     stage_scales,
     place_operands,
     select_gemms,

@@ -10,6 +10,7 @@ from tilec.frontend.annotate import *
 from tilec.frontend.asynchronous import *
 from tilec.frontend.atomics import *
 from tilec.frontend.barriers import *
+from tilec.frontend.block_scales import *
 from tilec.frontend.collectives import *
 from tilec.frontend.control import *
 from tilec.frontend.copies import *

@@ -16,6 +16,8 @@ class Options:
     # The rest change speed only. These are used wherever they are legal, unless switched off.
     wgmma: bool = True
     tcgen05: bool = True
+    block_scales: bool = True  # instructions that apply a GEMM's scales
+    unit_scales: bool = True  # those for plain fp8 too, on sm_120a
     tma: bool = True
     warp_specialize: bool = True
     hoist_loads: bool = True  # out of the loops that do not change them, as far as registers allow

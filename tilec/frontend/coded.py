@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tilec.dtypes import Coded, int32, uint8
 from tilec.errors import Loc
-from tilec.frontend.codes import decode, encode
+from tilec.frontend.codes import decode, encode, half_of
 from tilec.frontend.diagnostics import error
 from tilec.frontend.scalar import convert
 from tilec.ir.buffer import Buffer
@@ -78,9 +78,7 @@ def is_packed(place: Expr) -> bool:
 
 
 def code_of(place: Load) -> Expr:
-    if not is_packed(place):
-        return byte_of(place)
-    return cast(op("and", op("shr", cast(byte_of(place), int32), _shift(place)), 15), uint8)
+    return half_of(byte_of(place), place.args[-1]) if is_packed(place) else byte_of(place)
 
 
 def _shift(place: Load) -> Expr:

@@ -14,6 +14,11 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E8M0_NAN = 255
 
 
+def half_of(byte: Expr, position: Expr) -> Expr:
+    """The 4-bit code at a position along a row, from the byte that holds it."""
+    return cast(op("and", op("shr", cast(byte, t.int32), cast(position % 2, t.int32) * 4), 15), t.uint8)
+
+
 def decode(code: Expr, dtype: Coded) -> Expr:
     bits = cast(code, t.int32)
     if dtype is t.float4_e2m1fn:

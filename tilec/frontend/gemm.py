@@ -10,6 +10,7 @@ from typing import Any
 from tilec import dtypes
 from tilec.dtypes import Coded, DType
 from tilec.frontend.barriers import as_mbarrier
+from tilec.frontend.block_scales import has_4_bit_floats, with_scales
 from tilec.frontend.buffers import Element, Slice, Tile, as_slice
 from tilec.frontend.builder import current
 from tilec.frontend.copies import copy
@@ -217,11 +218,17 @@ def gemm(
     mbar: Any = None,
     annotations: Mapping[str, Any] | None = None,
     precision: str = "tf32",
+    *,
+    scale_A: Any = None,
+    scale_B: Any = None,
 ) -> None:
     """C += op(A) @ op(B), or C = op(A) @ op(B) where `clear_accum` holds.
 
     float32 operands are cut to TF32, unless `precision` is "float32". If C is in tensor memory, `mbar` gets one arrival
     when it is over.
+
+    `scale_A` and `scale_B` are tiles of [M, blocks] and [N, blocks], or `T.tiled_scales`. Each scale multiplies one
+    block of a row's 8- or 4-bit floats along K.
     """
     hints("gemm", annotations)
     A, B = _widened(A), _widened(B)
@@ -232,6 +239,16 @@ def gemm(
     if is_precise and (in_tmem or pending):
         problem = 'with precision="float32", T.gemm adds up its products in registers before it returns'
         raise error(problem, "Give it a fragment as C, and leave out `wg_wait`.")
+    if scale_A is not None or scale_B is not None or has_4_bit_floats(A) or has_4_bit_floats(B):
+        if in_tmem or pending or mbar is not None:
+            raise error(
+                "with scales or 4-bit floats, T.gemm adds into a fragment, and is over when it returns",
+                "Leave out `wg_wait` and `mbar`. For a C in tensor memory, use T.tcgen05_gemm_blockscaled.",
+            )
+        declared = unchecked_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+        _check_shapes(declared)
+        current().emit(with_scales(declared, (A, B), (scale_A, scale_B)))
+        return
     if in_tmem:
         if pending > 0:
             raise error("tcgen05 has no groups to leave in flight", "Use wg_wait=-1, and wait for `mbar`.")

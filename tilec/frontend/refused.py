@@ -27,7 +27,7 @@ _REASONS = [
         "Use the emitters of tilec.intrinsics, and T.tma_copy.",
     ),
     (r"tcgen05_gemm_sp", _LATER, "Use T.gemm_sp."),
-    (r"(mma_)?gemm_blockscaled", _LATER, "Use T.tcgen05_gemm_blockscaled."),
+    (r"(mma_)?gemm_blockscaled", _LATER, "Use T.gemm with `scale_A` and `scale_B`."),
     (r"\w*tcgen05_\w+|alloc_descriptor", _LATER, "Use T.tcgen05_gemm, or the emitters of tilec.intrinsics."),
     (r"tma_\w+|ptx_\w+|cp_async\w+", _LATER, "Use T.tma_copy, T.async_copy or T.copy."),
     (r"sync_global", _LATER, "Use T.sync_grid."),

@@ -94,6 +94,21 @@ class Atom:
         register = [word, (steps_k, COLUMN, units), (steps_m, ROW, self.m * warps_m)]
         return FragmentLayout.of((rows, steps_k * units), thread, register)
 
+    def scales(self, rows: int, count: int, warps_m: int, warps_n: int, is_left: bool) -> FragmentLayout:
+        """Of [rows, count] block scales. The first two lanes of a quad give two rows' of A, and the first one B's.
+
+        >>> ATOMS[3].scales(16, 4, 1, 1, is_left=True).element(thread=5, register=2)
+        (9, 2)
+        """
+        steps_m, steps_n = self.steps(rows, rows, warps_m, warps_n)
+        if is_left:
+            thread = [(2, ROW, 8), (2, 0, 0), (8, ROW, 1), (warps_m, ROW, self.m), (warps_n, 0, 0)]
+            atoms = steps_m, ROW, self.m * warps_m
+        else:
+            thread = [(4, 0, 0), (8, ROW, 1), (warps_m, 0, 0), (warps_n, ROW, steps_n * MMA_N)]
+            atoms = steps_n, ROW, MMA_N
+        return FragmentLayout.of((rows, count), thread, [(count, COLUMN, 1), atoms])
+
     def steps(self, rows: int, columns: int, warps_m: int, warps_n: int) -> tuple[int, int]:
         """Atoms for each warp along M and along N."""
         return cdiv(rows, self.m * warps_m), cdiv(columns, MMA_N * warps_n)
@@ -136,6 +151,7 @@ ATOMS = (
     Atom((t.int8, t.uint8), (t.int32,), k=32, wgmma_widths=(8, 24, *range(16, 257, 16))),
     Atom((t.float64,), (t.float64,), k=4, m=8, wgmma_widths=()),
 )
+PACKED_FP4 = Atom((t.uint8,), (t.float32,), k=32, needs=Feature.MMA_SCALED, wgmma_widths=())  # K counts pairs
 
 
 # Structured sparsity: how many elements of A are kept, of how many along K. Four bits of metadata say which.

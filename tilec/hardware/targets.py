@@ -27,6 +27,7 @@ class Feature(enum.Flag):
     FAST_MULTICAST = enum.auto()
     TCGEN05 = enum.auto()  # with tensor memory
     TCGEN05_INT8 = enum.auto()
+    MMA_SCALED = enum.auto()  # mma.sync with block scales
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ TARGETS = {
         Target("sm_90a", (9, 0), 227 << 10, _SINCE_HOPPER | Feature.WGMMA | Feature.FAST_MULTICAST, 132),
         Target("sm_100a", (10, 0), 227 << 10, _WITH_TCGEN05 | Feature.TCGEN05_INT8, 148),
         Target("sm_103a", (10, 3), 227 << 10, _WITH_TCGEN05, 160),
-        Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER, 170),
+        Target("sm_120a", (12, 0), 99 << 10, _SINCE_HOPPER | Feature.MMA_SCALED, 170),
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90a"]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilec import dtypes as t
 from tilec.dtypes import DType
 from tilec.hardware.targets import Feature
-from tilec.layout.tmem import CELL, LANES, TmemLayout
+from tilec.layout.tmem import CELL, LANES, QUARTER, TmemLayout
 from tilec.math import cdiv
 
 ROWS = (LANES, LANES // 2)  # of one block's instruction
@@ -18,6 +19,7 @@ WEIGHT_STATIONARY_ROWS, WEIGHT_STATIONARY_COLUMNS = (64, 32), (256, 128, 64)  # 
 PAIR = 2  # blocks that run one instruction together
 # The scales of 128 rows take 4 columns of tensor memory, where each row has 4 of them in one cell.
 SCALED_ROWS, SCALE_COLUMNS, SCALES_IN_CELL = 128, 4, 4
+SCALE_ATOM = SCALED_ROWS * SCALES_IN_CELL  # their bytes in shared memory
 SCALE_BYTE_BITS = (29, 4)  # where the descriptor names the byte of A's first scale, and of B's
 PACKED_E2M1 = t.uint8  # a block-scaled operand of this type has two 4-bit floats in each element, the low bits first
 DESCRIPTOR_VERSION = 1 << 46  # all that tells a tcgen05 matrix descriptor from wgmma's
@@ -58,6 +60,21 @@ class Scaling:
     dtype: str
     depth: int  # the K of one instruction
 
+    @property
+    def count(self) -> int:
+        """The scales that one instruction takes for each row."""
+        return self.depth // self.block
+
+    @property
+    def bits(self) -> int:
+        """Of a value."""
+        return 8 * K_BYTES // self.depth
+
+    @property
+    def one(self) -> int:
+        """The code of the scale 1."""
+        return 127 if self.dtype == E8M0 else t.float8_e4m3fn.to_bits(1.0)
+
     def takes(self, granularity: int) -> bool:
         """An instruction that has one scale a row can share it with the next ones."""
         return granularity == self.block or (self.block == self.depth and granularity % self.block == 0)
@@ -70,6 +87,7 @@ SCALINGS = (
     Scaling(_FINELY_SCALED_FP4, 16, E4M3, 64),
     Scaling(_FINELY_SCALED_FP4, 16, E8M0, 64),
 )
+WITNESSED_SCALINGS = MXFP8, MXFP4, NVFP4 = SCALINGS[:3]  # by other compilers' kernels, for sm_120a's mma.sync too
 
 
 def kind_for(a: DType, b: DType) -> Kind | None:
@@ -174,6 +192,19 @@ def forms_dividing(wanted: Form) -> Iterator[Form]:
 def scale_columns(rows: int) -> int:
     """The columns that hold four scales for each of so many rows."""
     return cdiv(rows, SCALED_ROWS) * SCALE_COLUMNS
+
+
+def tiled_scale(row: Any, number: Any, count: int) -> Any:
+    """The byte of a row's scale of this number, among `count`, in the order that tcgen05.cp copies.
+
+    Each 128 rows by 4 scales make an atom, in which rows 32 apart lie side by side. Atoms run along K first.
+
+    >>> tiled_scale(33, 6, count=8)
+    534
+    """
+    atom = row // SCALED_ROWS * cdiv(count, SCALES_IN_CELL) + number // SCALES_IN_CELL
+    cell = row % QUARTER * SCALE_COLUMNS + row // QUARTER % SCALE_COLUMNS
+    return atom * SCALE_ATOM + cell * SCALES_IN_CELL + number % SCALES_IN_CELL
 
 
 def atom_rows(m: int) -> int | None:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilec.dtypes import DType, float64
+from tilec.dtypes import DType, float8_e4m3fn, float64
 from tilec.hardware.mma import SPARSE_GROUPS
 from tilec.interpreter.arithmetic import Value, combiner, convert, matrix_product
 from tilec.interpreter.lanes import Lanes, evaluate_uniform
 from tilec.interpreter.memory import BlockMemory
 from tilec.ir.buffer import Region
+from tilec.ir.scaled import LEFT, RIGHT, ScaledGemm
 from tilec.ir.stmt import Gemm, Reduce, Scan
 
 
@@ -53,6 +54,25 @@ def _spread_out(packed: Value, metadata: Value, kept: int, group: int) -> Value:
     return dense
 
 
+def _decoded(codes: Value, dtype: DType) -> Value:
+    """In float64. numpy knows the coded types by their names once it has been asked for an 8-bit float."""
+    float8_e4m3fn.as_numpy()
+    return codes.view(str(dtype)).astype(np.float64)
+
+
+def _scaled(op: ScaledGemm, side: int, stored: Value, lanes: Lanes, memory: BlockMemory) -> Value:
+    """The [rows, K] numbers that an operand stands for. A scale's sign is ignored."""
+    encoding, scales = op.encodings[side], op.scales[side]
+    if encoding.packing == 2:
+        stored = np.stack([stored & 15, stored >> 4], axis=-1).reshape(len(stored), -1)
+    values = _decoded(stored, encoding.values)
+    if scales is None or encoding.scale is None:
+        return values
+    factors = np.abs(_decoded(_read(scales, lanes, memory), encoding.scale))
+    scaled: Value = values * factors.reshape(-1)[op.scale_position(side, *np.indices(values.shape))]
+    return scaled
+
+
 def gemm(op: Gemm, lanes: Lanes, memory: BlockMemory) -> None:
     memory.zero_if_never_written(op.c.buffer)
     a, b, c = (_read(region, lanes, memory).reshape(region.extents[-2:]) for region in (op.a, op.b, op.c))
@@ -61,7 +81,10 @@ def gemm(op: Gemm, lanes: Lanes, memory: BlockMemory) -> None:
     a = a.T if op.transpose_a else a
     if op.metadata is not None:
         a = _spread_out(a, _read(op.metadata, lanes, memory), *SPARSE_GROUPS[op.a.buffer.dtype])
-    product = matrix_product(a, b.T if op.transpose_b else b, initial, op.c.buffer.dtype)
+    b = b.T if op.transpose_b else b
+    if isinstance(op, ScaledGemm):
+        a, b = _scaled(op, LEFT, a, lanes, memory), _scaled(op, RIGHT, b.T, lanes, memory).T
+    product = matrix_product(a, b, initial, op.c.buffer.dtype)
     _write(op.c, product.T if op.transpose_c else product, lanes, memory)
 
 

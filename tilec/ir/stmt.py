@@ -339,6 +339,11 @@ class Gemm(Stmt):
         return m, n, self.a.extents[-2 if self.transpose_a else -1] * self.sparsity
 
     @property
+    def depth(self) -> int:
+        """The products in each sum."""
+        return self.mnk[2]
+
+    @property
     def is_asynchronous(self) -> bool:
         """Whether the tensor cores read its tiles by themselves, after it has returned."""
         return self.plan is not None and self.plan.emitter != "mma"

@@ -11,6 +11,7 @@ from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import ARITY, Expr, Load, Op, Var, as_int
 from tilec.ir.program import Program
+from tilec.ir.scaled import RIGHT, ScaledGemm
 from tilec.ir.tmem import cta_group
 
 
@@ -126,6 +127,7 @@ class _Scope:
         m, n, k = gemm.mnk
         n //= cta_group((gemm,))
         kept = k // gemm.sparsity
+        k = gemm.depth // gemm.encodings[RIGHT].packing if isinstance(gemm, ScaledGemm) else k
         wanted = (kept, m) if gemm.transpose_a else (m, kept), (n, k) if gemm.transpose_b else (k, n)
         given = gemm.a.extents[-2:], gemm.b.extents[-2:]
         self.require(given == wanted, f"a Gemm into {(m, n)} has operands of {given[0]} and {given[1]}")

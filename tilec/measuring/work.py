@@ -68,7 +68,7 @@ class _Counter:
     def statement(self, stmt: Stmt, values: dict[Var, Any], runs: Any) -> Any:
         match stmt:
             case Gemm():
-                self.flops += 2 * math.prod(stmt.mnk) * int(np.broadcast_to(runs, self.extents).sum())
+                self.flops += 2 * math.prod(stmt.mnk[:2]) * stmt.depth * int(np.broadcast_to(runs, self.extents).sum())
             case If():
                 taken = _value(stmt.condition, values)
                 return self.block(stmt.then, dict(values), runs * taken) + self.block(

@@ -22,6 +22,7 @@ from tilec.errors import ProgramError
 from tilec.ir.buffer import Access, Buffer, Region, flatten, unflatten
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE, Expr, Load, Var, cast, op, reinterpret
+from tilec.ir.scaled import LEFT, RIGHT, ScaledGemm
 from tilec.ir.stmt import Block, Gemm, Let, Parallel, Stmt, Store, accesses, copy, redirect, transform, walk
 from tilec.ir.tmem import is_left_running
 from tilec.passes.gathers import name_nested_gathers
@@ -105,6 +106,18 @@ def _with_plain_operands(gemm: Gemm, context: Context) -> list[Stmt]:
             after.append(copy(tile, region, gemm.loc))
         return tile
 
+    def plain_scales(region: Region | None) -> Region | None:
+        """They may have any rank."""
+        if region is None or not _is_resolved(view := region.buffer):
+            return region
+        if view.dtype is view.root.dtype and view.extents == view.root.extents:
+            return replace(region, buffer=view.root)
+        tile = Buffer.new(f"{view.name}_tile", region.extents, view.dtype, view.scope, gemm.loc).whole()
+        before.append(copy(region, tile, gemm.loc))
+        return tile
+
+    if isinstance(gemm, ScaledGemm):
+        gemm = replace(gemm, scales=(plain_scales(gemm.scales[LEFT]), plain_scales(gemm.scales[RIGHT])))
     gemm = replace(gemm, a=plain(gemm.a), b=plain(gemm.b), c=plain(gemm.c, is_result=True))
     return [*before, gemm, *after]
 

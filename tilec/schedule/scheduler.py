@@ -19,6 +19,7 @@ from tilec.schedule.grid.clusters import form_clusters
 from tilec.schedule.grid.work import plan_grid
 from tilec.schedule.memory.pointer_loads import map_pointer_loads
 from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
+from tilec.schedule.memory.scale_columns import place_scale_columns
 from tilec.schedule.memory.shared import completed, plan_storage
 from tilec.schedule.memory.tensor_maps import update_tensor_maps
 from tilec.schedule.memory.tmem import move_to_tensor_memory
@@ -94,6 +95,7 @@ def schedule(body: Block, context: Context) -> Plan:
         consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
     context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
 
+    consumer = context.run([place_scale_columns], consumer, "consumer")
     storage = plan_storage(consumer, context)
     consumer = insert_waits(consumer, storage, context)
     context.note_pass("insert_waits", {"consumer": consumer})

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilec.dtypes import float16, float32, uint32
-from tilec.errors import ProgramError
-from tilec.hardware.mma import MMA_N, TF32_BITS, WGMMA_M, Atom, atom_for
+from tilec.errors import ProgramError, ResourceError
+from tilec.hardware.mma import MMA_N, PACKED_FP4, TF32_BITS, WGMMA_M, Atom, atom_for
 from tilec.hardware.targets import WARP, WARPGROUP, Feature
 from tilec.ir.buffer import Buffer, Region, Scope
 from tilec.ir.context import Context, Threads
 from tilec.ir.expr import TRUE, Expr, Var, as_expr, cast, op, reinterpret
+from tilec.ir.scaled import ScaledGemm
 from tilec.ir.stmt import (
     LOOPS,
     Block,
@@ -117,6 +118,8 @@ def wgmma_splits(gemm: Gemm, threads: Threads, context: Context) -> list[Split]:
 
 def atom_of(gemm: Gemm, context: Context) -> Atom:
     """Without fp8 instructions, operands are widened to float16 as they are loaded, which is exact."""
+    if gemm.depth != gemm.mnk[2]:
+        return PACKED_FP4
     atom = atom_for(gemm.a.buffer.dtype, gemm.b.buffer.dtype)
     if atom is not None and not context.target.has(atom.needs):
         atom = atom_for(float16, float16)
@@ -153,6 +156,8 @@ def derived_from(sources: set[Buffer], body: Block, scopes: tuple[Scope, ...] = 
 
 def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], context: Context) -> list[Stmt]:
     atom, acc, loc = atom_of(gemm, context), gemm.c.buffer, gemm.loc
+    if isinstance(gemm, ScaledGemm) and gemm.home:  # see `select_scalings`
+        raise ResourceError("the other GEMMs leave a block-scaled one no room", loc)
     if gemm.by_hand and (reason := _wgmma_obstacle(gemm, atom, threads, context)):
         raise _no_wgmma(reason, gemm)
     if not threads.are_whole():
@@ -179,7 +184,7 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], conte
     else:
         splits = [split for split in _splits(threads) if not gemm.metadata or gemm.mnk[0] % (atom.m * split[0]) == 0]
         plan = GemmPlan("mma", *best(splits))
-        name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k * gemm.sparsity}"
+        name = f"mma.sync m{atom.m}n{MMA_N}k{atom.k * gemm.sparsity * gemm.depth // gemm.mnk[2]}"
         if fitting:
             tiles = " or ".join(
                 f"`{tile.name}`" for tile, ok in _panels(gemm, atom, fitting[0][1], context).items() if not ok
@@ -197,6 +202,7 @@ def _select(gemm: Gemm, threads: Threads, partitions: dict[Buffer, Split], conte
                 "wgmma", loc, f"{reason}, so mma.sync runs"
             )
     name = f"sparse {name}" if gemm.metadata else name
+    name = f"block-scaled {name}" if isinstance(gemm, ScaledGemm) else name
     partitions.setdefault(acc, (plan.warps_m, plan.warps_n))
     context.remarks.applied("gemm", loc, f"{name}, with {plan.warps_m} x {plan.warps_n} warps")
     return [replace(gemm, plan=plan)]

@@ -12,6 +12,7 @@ from tilec.hardware.targets import WARPGROUP
 from tilec.hardware.tcgen05 import Form
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
+from tilec.ir.scaled import scaling_of
 from tilec.ir.stmt import Block, Gemm, GemmPlan
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.tmem import TmemLayout
@@ -27,6 +28,8 @@ def form_of(gemm: Gemm) -> Form | None:
         return None
     a, b, accumulator = (operand.buffer.dtype for operand in (gemm.a, gemm.b, gemm.c))
     form = Form(a, b, accumulator, rows, n, gemm.transpose_a, not gemm.transpose_b, gemm.a.buffer.scope != "shared")
+    if scaling := scaling_of(gemm):
+        return next(tcgen05.forms_dividing(replace(form, m=m, scaling=scaling)), None)
     widths = range(tcgen05.MOST_COLUMNS, 0, -form.n_step)
     return next((replace(form, n=width) for width in widths if n % width == 0), None)
 
@@ -73,6 +76,10 @@ class Tcgen05Selector:
         (remarks.slow if is_avoidable else remarks.declined)("tcgen05", gemm.loc, f"{chosen}, so mma.sync runs")
         return None
 
+    def obstacle(self, gemm: Gemm, original: Gemm, threads: Threads) -> str | None:
+        """As `select`, but gives the reason instead."""
+        return chosen if isinstance(chosen := self._planned(gemm, original, threads), str) else None
+
     def _planned(self, gemm: Gemm, original: Gemm, threads: Threads) -> Gemm | str:
         context = self._context
         if not context.options.tcgen05:
@@ -83,7 +90,7 @@ class Tcgen05Selector:
             return f"it is not run by a whole block of whole warpgroups of {WARPGROUP}"
         if gemm.b.buffer.scope != "shared":
             return f"`{gemm.b.buffer.name}` is a fragment, and tcgen05 reads B from shared memory"
-        if uint8 in (gemm.a.buffer.dtype, gemm.b.buffer.dtype):
+        if uint8 in (gemm.a.buffer.dtype, gemm.b.buffer.dtype) and not scaling_of(gemm):
             return "no other compiler's kernel confirms tcgen05's code for uint8"
         if obstacle := instruction_obstacle(gemm, context):
             return obstacle
@@ -109,7 +116,7 @@ class Tcgen05Selector:
 def instruction_obstacle(gemm: Gemm, context: Context) -> str | None:
     """Why no tcgen05.mma takes these types, shapes and tiles."""
     a, (m, n, k) = gemm.a.buffer, gemm.mnk
-    kind = tcgen05.kind_for(a.dtype, gemm.b.buffer.dtype)
+    kind = scaling.kind if (scaling := scaling_of(gemm)) else tcgen05.kind_for(a.dtype, gemm.b.buffer.dtype)
     if kind is None or not context.target.has(kind.needs):
         return f"tcgen05 on {context.target} does not take {a.dtype}"
     if gemm.c.buffer.dtype not in kind.accumulators:

@@ -10,12 +10,15 @@ from tilec import dtypes as t
 from tilec.backends import library
 from tilec.backends.calls import Helper, helper, pointer, run
 from tilec.backends.loops import lower_parallel
+from tilec.backends.mma.scales import Scales
 from tilec.backends.state import Site, unrolled
 from tilec.backends.transposed import ROWS, load_transposed_bytes
 from tilec.hardware.mma import COLUMN, MMA_N, PTX_TYPES, ROW, Atom, operand_type
 from tilec.hardware.targets import WARP
+from tilec.hardware.tcgen05 import E8M0, Scaling
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, const, lt, op, select
+from tilec.ir.scaled import ScaledGemm, scaling_of
 from tilec.ir.stmt import Block, For, Gemm, Stmt, guarded, parallel, store
 from tilec.layout.fragment import FragmentLayout
 from tilec.math import cdiv
@@ -58,16 +61,20 @@ def emit(gemm: Gemm, site: Site) -> Block:
         load_b, b_atom = paired(gemm.b, b_layout, steps_n, is_left=False)
     else:
         load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, deep, loop, site)
-    product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype, gemm.sparsity)
+    rows = a_layout.shape[ROW], b_layout.shape[ROW]
+    scales = Scales(gemm, atom, rows, loop, site) if isinstance(gemm, ScaledGemm) else None
+    product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype, gemm.sparsity, scaling_of(gemm))
 
     def multiply(i: Expr, j: Expr) -> Block:
         result = acc[(i * steps_n + j) * (atom.m * MMA_N // WARP),]
         operands = pointer(result), pointer(a_atom(i)), pointer(b_atom(j))
-        return (run(product(*operands, *metadata_word(gemm, i * steps_k + step, site)), loc),)
+        others = scales.arguments(i, j) if scales else metadata_word(gemm, i * steps_k + step, site)
+        return (run(product(*operands, *others), loc),)
 
     products = unrolled("n", steps_n, lambda j: unrolled("m", steps_m, lambda i: multiply(i, j), loc), loc)
     clear = guarded(gemm.clear, unrolled("r", acc.size, lambda r: [store(acc[r,], 0, loc)], loc), loc)
-    return *clear, replace(loop, body=(*load_a, *load_b, *products))
+    body = *load_a, *load_b, *products
+    return *clear, scales.loop(body) if scales else replace(loop, body=body)
 
 
 def metadata_word(gemm: Gemm, number: Expr, site: Site) -> list[Expr]:
@@ -100,7 +107,9 @@ def _operand(
 
 
 @functools.cache
-def instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType, sparsity: int = 1) -> Helper:
+def instruction(
+    atom: Atom, a: t.DType, b: t.DType, acc: t.DType, sparsity: int = 1, scaling: Scaling | None = None
+) -> Helper:
     shape, types = f"m{atom.m}n{MMA_N}k{atom.k * sparsity}", (PTX_TYPES[acc], operand_type(a), operand_type(b))
     word, letter = ("double", "d") if a is t.float64 else ("unsigned", "r")
     sum_word, sum_letter = ("float", "f") if acc.storage is t.float32 else (word, letter)
@@ -116,11 +125,22 @@ def instruction(atom: Atom, a: t.DType, b: t.DType, acc: t.DType, sparsity: int 
         parameters += ", const void* metadata"
         operands += f", %{count + a_count + b_count}, 0"
         inputs += ', "r"(*(const unsigned*)metadata)'
+    kind, suffixes = "", (*types, types[0])
+    if scaling:
+        types = (types[0], "e2m1", "e2m1") if scaling.bits == 4 else types
+        name, shape = f"mma_scaled_sync_{scaling.block}", f"m{atom.m}n{MMA_N}k{scaling.depth}"
+        kind = f".kind::{'mxf4nvf4' if scaling.bits == 4 else 'mxf8f6f4'}.block_scale.scale_vec::{scaling.count}X"
+        suffixes = (*types, types[0], "ue8m0" if scaling.dtype == E8M0 else "ue4m3")
+        parameters += ", const void* left_scales, const void* right_scales"
+        held = {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}[scaling.count]
+        for number, side in enumerate(("left", "right"), count + a_count + b_count):
+            operands += f", %{number}, {{0, 0}}"  # from the first byte, and the quad's first lanes
+            inputs += f', "r"((unsigned)*(const {held}*){side}_scales)'
     return helper(f"""
         DEVICE void {name}_{shape}_{"_".join(types)}({parameters}) {{
           {sum_word}* d = ({sum_word}*)accumulator;
           const {word} *a = (const {word}*)left, *b = (const {word}*)right;
-          asm volatile("{opcode}.sync.aligned.{shape}.row.col.{".".join(types)}.{types[0]} "
+          asm volatile("{opcode}.sync.aligned.{shape}.row.col{kind}.{".".join(suffixes)} "
                        "{operands};"
                        : {library.constraints("+" + sum_letter, "d", count)}
                        : {inputs});

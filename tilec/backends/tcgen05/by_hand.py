@@ -7,20 +7,19 @@ from typing import Any
 
 from tilec import dtypes as t
 from tilec.backends import clusters, descriptors, library
-from tilec.backends.calls import Comment, engine_pointer, pointer, run
+from tilec.backends.calls import Comment, pointer, run
 from tilec.backends.election import elected
 from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.tcgen05 import instructions
 from tilec.backends.tcgen05.memory import FENCE_AFTER, address_of
 from tilec.backends.tcgen05.products import products
+from tilec.backends.tcgen05.scales import copy_atom
 from tilec.errors import Loc
-from tilec.hardware.tcgen05 import PAIR, SCALE_COLUMNS, SCALED_ROWS
+from tilec.hardware.tcgen05 import PAIR, SCALE_ATOM, SCALE_COLUMNS
 from tilec.ir.buffer import Region
 from tilec.ir.expr import Expr, Load, all_of, cast, eq, op
 from tilec.ir.stmt import Block, Stmt, guarded, store
 from tilec.ir.tmem import ScaleCopy, Tcgen05Atom, TmemCommit, TmemGemm, cta_group
-from tilec.layout.shared import CHUNK, LINE
-from tilec.layout.tmem import CELL
 
 
 def lower_gemm(gemm: TmemGemm, site: Site) -> Block:
@@ -56,13 +55,11 @@ def _tmem_commit(stmt: TmemCommit, site: Site, _: Any) -> Block:
 
 @lower_instruction.register
 def _scale_copy(stmt: ScaleCopy, site: Site, _: Any) -> Block:
-    """The source is 32 rows of 16 bytes, without a swizzle."""
-    source, loc = descriptors.descriptor(engine_pointer(stmt.src.at(())), CHUNK, CHUNK, LINE, "tcgen05"), stmt.loc
+    loc = stmt.loc
 
     def one(block: Expr) -> Block:
         target = address_of(stmt.dst.at((block * SCALE_COLUMNS,)), site.context)
-        copy = instructions.copy_scales(stmt.blocks_in_group)
-        return (run(copy(target, descriptors.moved(source, block * (SCALED_ROWS * CELL))), loc),)
+        return (copy_atom(stmt.src.at(()), block * SCALE_ATOM, target, stmt.blocks_in_group, loc),)
 
     copies = unrolled("block", stmt.dst.extents[-1] // SCALE_COLUMNS, one, loc)
     return Comment(loc=loc), *_by_one_thread(copies, stmt.blocks_in_group, site, loc)

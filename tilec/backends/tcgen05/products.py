@@ -8,9 +8,11 @@ from tilec.backends.descriptors import bind_descriptor
 from tilec.backends.state import unrolled
 from tilec.backends.tcgen05 import instructions
 from tilec.backends.tcgen05.memory import address_of
+from tilec.backends.tcgen05.scales import copy_scales, first_scale
 from tilec.hardware.tcgen05 import SCALE_BYTE_BITS, SCALE_COLUMNS, SCALED_ROWS, SCALES_IN_CELL, Form, scale_columns
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, cast, const, lt, negate, op
+from tilec.ir.scaled import ScaledGemm
 from tilec.ir.stmt import Block, Gemm
 from tilec.ir.tmem import TmemGemm
 
@@ -30,8 +32,7 @@ def products(gemm: Gemm, form: Form, context: Context) -> tuple[Block, Block]:
         accumulates = op("or", negate(gemm.clear), lt(0, step))
         descriptor: Expr = const(form.descriptor, t.uint32)
         addresses = []
-        for side, across in enumerate((row, column) if isinstance(gemm, TmemGemm) and gemm.scaling else ()):
-            assert isinstance(gemm, TmemGemm)
+        for side, across in enumerate((row, column) if form.scaling else ()):
             address, byte = _first_scale(gemm, side, across, step, context)
             descriptor = op("or", descriptor, op("shl", cast(byte, t.uint32), SCALE_BYTE_BITS[side]))
             addresses.append(address)
@@ -43,12 +44,15 @@ def products(gemm: Gemm, form: Form, context: Context) -> tuple[Block, Block]:
 
         return unrolled("m", m // form.rows, one_row, loc)
 
-    return tuple(setup), unrolled("k", k // form.k, one_step, loc)
+    copies = copy_scales(gemm, form.blocks, context) if isinstance(gemm, ScaledGemm) else ()
+    return tuple(setup), (*copies, *unrolled("k", k // form.k, one_step, loc))
 
 
-def _first_scale(gemm: TmemGemm, side: int, across: Expr, step: Expr, context: Context) -> tuple[Expr, Expr]:
+def _first_scale(gemm: Gemm, side: int, across: Expr, step: Expr, context: Context) -> tuple[Expr, Expr]:
     """Its address and its byte. Scales past a cell's last byte lie in the next columns, as far as there are any."""
-    assert gemm.scaling is not None
+    if isinstance(gemm, ScaledGemm):
+        return first_scale(gemm, side, across, step, context)
+    assert isinstance(gemm, TmemGemm) and gemm.scaling is not None
     scales, granularity, pitch = gemm.scales[side], gemm.granularities[side], scale_columns(gemm.mnk[side])
     number = (gemm.k_start % (SCALES_IN_CELL * granularity) + step * gemm.scaling.depth) // granularity
     column = number // SCALES_IN_CELL % (scales.extents[-1] // pitch) * pitch + across // SCALED_ROWS * SCALE_COLUMNS
