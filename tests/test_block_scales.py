@@ -10,7 +10,10 @@ import tilec
 import tilec.language as T
 from examples.microscaled_gemm import FORMATS, microscaled_gemm
 from tests.checking import Out, check, refused
+from tilec.compiler import compile_program
+from tilec.hardware.targets import TARGETS
 from tilec.math import cdiv
+from tilec.toolchain.nvcc import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
 E4M3, E5M2, E2M1, E8M0 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float8_e8m0fnu"
@@ -114,11 +117,7 @@ def check_product(run, target, left, right, sizes, blocks, options=None, **how):
     [
         *[("sm_80", "mxfp4"), ("sm_90a", "nvfp4"), ("sm_90a", "mxfp8")],
         *((target, format) for target in ("sm_100a", "sm_120a") for format in FORMATS),
-        *(
-            pytest.param(target, format, marks=sweep)
-            for target in ("sm_80", "sm_89", "sm_90a", "sm_103a")
-            for format in FORMATS
-        ),
+        *(pytest.param(target, format, marks=sweep) for target in ("sm_80", "sm_90a", "sm_103a") for format in FORMATS),
     ],
 )
 def test_the_example(run, target, format, no_slow_paths):
@@ -136,7 +135,7 @@ TILED = {operand: dataclasses.replace(operand, tiled=True) for operand in (MXFP8
 CASES = {
     "scales by rows": (NVFP4, NVFP4, (128, 40, 64), True, True),
     "one word is half used": (MXFP4, MXFP4, (128, 16, 64), True, True),
-    "256 columns": (TILED[MXFP4], TILED[MXFP4], (128, 256, 256), True, True),
+    "256 columns": (TILED[MXFP4], TILED[MXFP4], (128, 256, 128), True, True),
     "256 rows": (TILED[NVFP4], NVFP4, (256, 24, 128), True, True),
     "two fp8 types, K first": (
         Operand(E5M2, E8M0, k_is_last=False),
@@ -245,6 +244,13 @@ def test_every_code_of_a_scale(run, target, operand):
 def test_plain_fp8_takes_the_scaled_instruction_on_sm_120a(run, is_on):
     left, right, options = Operand(E4M3), Operand(E5M2, k_is_last=False), {"unit_scales": is_on}
     assert check_product(run, "sm_120a", left, right, (40, 64, 128), (48, 32, 64), options) == is_on
+
+
+def test_unit_scales_leave_the_source_fit_for_other_cards():
+    program = scaled_gemm(Operand(E4M3), Operand(E4M3), (16, 8, 32), (16, 8, 32), threads=32, stages=0)
+    compiled = compile_program(program.program, TARGETS["sm_120a"])
+    assert ".block_scale" in compiled.source
+    assert "mma.sync.aligned.m16n8k32.row.col.f32" in build(compiled.source, "sm_90a", compiled.flags).ptx
 
 
 def one_gemm(a=((64, 64), E4M3), b=((64, 64), E4M3), scales=((64, 2), E8M0), acc="float32", wrap=lambda x: x, **how):

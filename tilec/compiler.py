@@ -28,6 +28,7 @@ from tilec.ir.expr import Expr, Var
 from tilec.ir.journal import Journal
 from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
 from tilec.ir.program import Kernel, Program
+from tilec.ir.scaled import ScaledGemm
 from tilec.ir.sized_tiles import room_requirements, with_room
 from tilec.ir.stmt import Block, accesses, touched, walk, written
 from tilec.layout.shared import SharedLayout
@@ -179,10 +180,13 @@ def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
     tensors = dict.fromkeys(
         a.buffer for kernel in program.kernels for a in accesses(kernel.body) if a.buffer.scope == "global"
     )
+    # 4-bit floats that the tensor cores read as they lie are worth rows of whole vectors of pairs.
+    takes_pairs = any(isinstance(stmt, ScaledGemm) for kernel in program.kernels for stmt in walk(kernel.body))
     for var in (x for x in (*program.params, *program.sizes) if isinstance(x, Var) and x.dtype.is_integer):
         for tensor in tensors:
             if any(var in expr.variables for expr in (*tensor.shape[-1:], *(tensor.strides or ())[:-1])):
-                hoped[var] = max(hoped.get(var, 1), VECTOR_BYTES // tensor.dtype.bytes)
+                elements = VECTOR_BYTES // tensor.dtype.bytes * (tensor.codes_per_byte if takes_pairs else 1)
+                hoped[var] = max(hoped.get(var, 1), elements)
     return tuple(hoped.items())
 
 

@@ -14,6 +14,7 @@ from tests.fuzz.packed import packed_program
 from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.programs import program
 from tests.fuzz.scalars import scalar_program
+from tests.fuzz.scaled import scaled_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.trial import judge
@@ -28,6 +29,7 @@ FAMILIES = {
     "packed": packed_program,
     "pipelines": pipeline_program,
     "scalars": scalar_program,
+    "scaled": scaled_program,
 }
 
 

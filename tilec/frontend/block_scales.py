@@ -9,10 +9,11 @@ from typing import Any
 from tilec import dtypes as t
 from tilec.frontend.buffers import Slice, Tile, as_slice
 from tilec.frontend.builder import current
+from tilec.frontend.coded import as_declared, as_held
 from tilec.frontend.copies import copy
-from tilec.frontend.diagnostics import error, operation
+from tilec.frontend.diagnostics import error, here, operation
 from tilec.hardware.tcgen05 import SCALE_ATOM, SCALED_ROWS, SCALES_IN_CELL
-from tilec.ir.buffer import Region
+from tilec.ir.buffer import Buffer, Region
 from tilec.ir.scaled import Encoding, ScaledGemm
 from tilec.ir.stmt import Gemm
 from tilec.math import cdiv
@@ -118,6 +119,7 @@ def _scales(name: str, given: Any, values: t.DType, rows: int, k: int) -> tuple[
 def _in_shared_memory(box: Slice) -> Slice:
     if box.source.scope == "shared":
         return box
-    tile = Tile(current().allocate(f"{box.source.name}_shared", box.region("T.gemm").extents, box.dtype, "shared"))
+    declared = Buffer.new(f"{box.source.name}_shared", box.region("T.gemm").extents, box.dtype, "shared", here())
+    tile = Tile(as_declared(current().own(as_held(declared))))
     copy(box, tile)
     return tile.whole()

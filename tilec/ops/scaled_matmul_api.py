@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilec.math import cdiv
+from tilec.ops import microscaled
 from tilec.ops.kernels.scaled_matmul import GROUP, LEAST_BOX, Scaling
 from tilec.ops.kernels.scaled_matmul import scaled_matmul as factory
 from tilec.ops.matmul_api import require_same_depth
@@ -32,25 +33,52 @@ SCALED = families(factory, scaled_configs, SCALED_ROWS)
 def scaled_matmul(
     a: Tensor,
     b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
+    scale_a: Tensor | Sequence[Tensor],
+    scale_b: Tensor | Sequence[Tensor],
     bias: Tensor | None = None,
     epilogue: Callable[..., Any] | None = None,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
     use_fast_accum: bool = False,
+    swizzled: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`(a * scale_a) @ (b * scale_b)` on 8-bit floats of [M, K] and [K, N], as `torch._scaled_mm`; then as `matmul`.
+    """`(a * scale_a) @ (b * scale_b)` on narrow floats of [M, K] and [K, N], as `torch._scaled_mm`; then as `matmul`.
 
-    `scale_a` has one element, or the shape [M, 1] or [M, K / 128]. `scale_b` has one, or [1, N] or [K / 128, N / 128].
+    In float32, `scale_a` has one element, or the shape [M, 1] or [M, K / 128], and `scale_b` has one, or [1, N] or
+    [K / 128, N / 128]. 8-bit scales are those of MXFP8, MXFP4 or NVFP4: `swizzled` as torch's, or else of [M, blocks]
+    and [N, blocks]. A list holds such scales, and then one float32 for the whole tensor.
     """
-    require_tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias, out=out)
-    require(a.dtype in _EIGHTS and b.dtype in _EIGHTS, "scaled_matmul takes float8_e4m3fn or float8_e5m2")
+    of_a, of_b = (list(x) if isinstance(x, list | tuple) and x else [x] for x in (scale_a, scale_b))
+    require_tensors(a=a, b=b, bias=bias, out=out)
+    for name, scales in (("scale_a", of_a), ("scale_b", of_b)):
+        require(all(isinstance(x, Tensor) for x in scales), f"`{name}` must be a tensor, or a list of tensors")
     require(out_dtype in (*HALVES, torch.float32), "out_dtype must be float16, bfloat16 or float32")
-    require(scale_a.dtype == scale_b.dtype == torch.float32, "the scales must be float32")
     require(a.dim() == b.dim() == 2, "scaled_matmul takes two matrices")
-    require_one_device("scaled_matmul", a, b, scale_a, scale_b, bias)
+    require_one_device("scaled_matmul", a, b, *of_a, *of_b, bias)
+    m, n = a.shape[0], b.shape[1]
+    captured: list[Tensor] = []
+    text, bias = record(epilogue, 1, 2, captured, a.device), checked_bias(bias, (m, n), (1, m, n))
+    captured = [tensor.to(a.device) for tensor in captured]
+    if of_a[1:] or of_b[1:] or of_a[0].dtype in microscaled.SCALES:
+        fresh, into = microscaled.forward, microscaled.forward_out
+        args = *microscaled.checked(a, b, of_a, of_b, swizzled), bias, captured, text, out_dtype
+    else:
+        fresh, into = forward, _forward_out
+        args = a, b, *_checked(a, b, of_a[0], of_b[0], use_fast_accum), bias, captured, text, out_dtype, use_fast_accum
+    if out is None:
+        result: Tensor = fresh(*args)
+        return result
+    prepare_out(out, (m, n), out_dtype, a, b, *of_a, *of_b, bias, *captured)
+    into(out, *args)
+    return out
+
+
+def _checked(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, use_fast_accum: bool) -> tuple[Tensor, Tensor]:
+    """The float32 scales, as `forward` takes them."""
+    require(scale_a.dtype == scale_b.dtype == torch.float32, "the scales must be float32, or both of one 8-bit type")
+    problem = "with float32 scales, scaled_matmul takes float8_e4m3fn or float8_e5m2"
+    require(a.dtype in _EIGHTS and b.dtype in _EIGHTS, problem)
     require_same_depth(a, b)
     (m, k), n = a.shape, b.shape[1]
     steps, blocks = cdiv(k, GROUP), cdiv(n, GROUP)
@@ -66,16 +94,7 @@ def scaled_matmul(
     require(
         not use_fast_accum or scale_a.dim() == scale_b.dim() == 1, "use_fast_accum does not go with scales by block"
     )
-    captured: list[Tensor] = []
-    text, bias = record(epilogue, 1, 2, captured, a.device), checked_bias(bias, (m, n), (1, m, n))
-    captured = [tensor.to(a.device) for tensor in captured]
-    args = a, b, scale_a, scale_b, bias, captured, text, out_dtype, use_fast_accum
-    if out is None:
-        result: Tensor = forward(*args)
-        return result
-    prepare_out(out, (m, n), out_dtype, a, b, scale_a, scale_b, bias, *captured)
-    _forward_out(out, *args)
-    return out
+    return scale_a, scale_b
 
 
 @torch.library.custom_op("tilec::scaled_matmul", mutates_args=())

@@ -5,10 +5,14 @@ follows. They take a part of K at a time, since such a tile is up to four times 
 
 >>> from tests.passes import show
 >>> show("select_scalings", '''
-... x, scales = T.alloc_shared((64, 64), "float8_e5m2"), T.alloc_shared((64, 2), "float8_e8m0fnu")
-... T.gemm(x, x, acc, transpose_B=True, clear_accum=True, scale_B=scales)
+... x, y = T.alloc_shared((64, 64), "float8_e5m2"), T.alloc_shared((64, 64), "float4_e2m1fn")
+... scales = T.alloc_shared((64, 2), "float8_e8m0fnu")
+... T.gemm(x, y, acc, transpose_B=True, clear_accum=True, scale_B=scales)
 ... ''')
-X
+- gemm acc = x @ y
++ parallel x_values[i, j] = bfloat16(x[i, j])
++ parallel loop that sets y_values
++ gemm acc = x_values @ y_values
 """
 
 from __future__ import annotations
@@ -18,11 +22,11 @@ from dataclasses import replace
 from tilec import dtypes as t
 from tilec.frontend.codes import decode, half_of
 from tilec.hardware.targets import Feature
-from tilec.hardware.tcgen05 import MXFP8, WITNESSED_SCALINGS, Scaling
+from tilec.hardware.tcgen05 import WITNESSED_SCALINGS, Scaling
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.expr import ZERO, Expr, Var, as_expr, cast, eq, op, reinterpret
-from tilec.ir.scaled import SIDES, Encoding, ScaledGemm
+from tilec.ir.scaled import SIDES, ScaledGemm
 from tilec.ir.stmt import Block, For, Gemm, Stmt, parallel, replace_statements, store, walk
 from tilec.selection.tcgen05 import Tcgen05Selector
 from tilec.selection.tiled_scales import columns_obstacle, with_tiled_scales
@@ -33,15 +37,13 @@ _HALVES = (t.float16, t.bfloat16)
 
 def select_scalings(body: Block, context: Context) -> Block:
     has_mma, has_tcgen05 = context.target.has(Feature.MMA_SCALED), context.target.has(Feature.TCGEN05)
-    if not has_mma and not any(isinstance(stmt, ScaledGemm) for stmt in walk(body)):
+    if not any(isinstance(stmt, ScaledGemm) for stmt in walk(body)):
         return body
     # tcgen05 is selected later, so this rehearses that.
     rehearsal = Tcgen05Selector(body, replace(context.silent(), panels=dict(context.panels))) if has_tcgen05 else None
     changes: dict[Stmt, list[Stmt]] = {}
     for gemm, parents, threads in context.walk(body):
-        if type(gemm) is Gemm and has_mma and threads.are_whole():
-            changes[gemm] = [_with_unit_scales(gemm, context)]
-        elif type(gemm) is Gemm and rehearsal:
+        if type(gemm) is Gemm and rehearsal:
             rehearsal.obstacle(gemm, gemm, threads)
         if not isinstance(gemm, ScaledGemm):
             continue
@@ -64,17 +66,6 @@ def select_scalings(body: Block, context: Context) -> Block:
         else:
             changes[gemm] = [chosen]
     return replace_statements(body, changes)
-
-
-def _with_unit_scales(gemm: Gemm, context: Context) -> Gemm:
-    """QuACK reports twice the rate for fp8 on an RTX 5090 if the instruction is the one with scales."""
-    a, b = gemm.a.buffer.dtype, gemm.b.buffer.dtype
-    if MXFP8.kind.code(a) is None or gemm.metadata or gemm.by_hand:
-        return gemm
-    obstacle = f"K = {gemm.depth} is no multiple of {MXFP8.depth}" if gemm.depth % MXFP8.depth else None
-    if not context.decide("unit_scales", gemm.loc, "the block-scaled instruction runs, with scales of 1", obstacle):
-        return gemm
-    return ScaledGemm.of(gemm, encodings=(Encoding(a), Encoding(b)), scales=(None, None), scaling=MXFP8)
 
 
 def _scaling_for(gemm: ScaledGemm) -> Scaling | str:

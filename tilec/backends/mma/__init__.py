@@ -14,8 +14,8 @@ from tilec.backends.mma.scales import Scales
 from tilec.backends.state import Site, unrolled
 from tilec.backends.transposed import ROWS, load_transposed_bytes
 from tilec.hardware.mma import COLUMN, MMA_N, PTX_TYPES, ROW, Atom, operand_type
-from tilec.hardware.targets import WARP
-from tilec.hardware.tcgen05 import E8M0, Scaling
+from tilec.hardware.targets import WARP, Feature
+from tilec.hardware.tcgen05 import E8M0, MXFP8, Scaling
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, const, lt, op, select
 from tilec.ir.scaled import ScaledGemm, scaling_of
@@ -26,6 +26,7 @@ from tilec.selection.gemms import atom_of
 
 # The code that loads one K step of an operand, and the first register of each of the warp's atoms.
 _Loaded = tuple[Block, Callable[[Expr], Load]]
+_UNIT_SCALES = "the block-scaled instruction runs, with scales of 1"
 
 
 def emit(gemm: Gemm, site: Site) -> Block:
@@ -63,7 +64,11 @@ def emit(gemm: Gemm, site: Site) -> Block:
         load_b, b_atom = _operand(gemm.b, gemm.transpose_b, b_layout, steps_n, deep, loop, site)
     rows = a_layout.shape[ROW], b_layout.shape[ROW]
     scales = Scales(gemm, atom, rows, loop, site) if isinstance(gemm, ScaledGemm) else None
-    product = instruction(atom, a_atom(step).dtype, b_atom(step).dtype, acc.dtype, gemm.sparsity, scaling_of(gemm))
+    types = a_atom(step).dtype, b_atom(step).dtype, acc.dtype
+    product = instruction(atom, *types, gemm.sparsity, scaling_of(gemm))
+    may_scale = context.target.has(Feature.MMA_SCALED) and MXFP8.kind.code(types[0]) is not None
+    if may_scale and not (scales or gemm.metadata) and context.decide("unit_scales", loc, _UNIT_SCALES):
+        product = _with_unit_scales(product, instruction(atom, *types, scaling=MXFP8))
 
     def multiply(i: Expr, j: Expr) -> Block:
         result = acc[(i * steps_n + j) * (atom.m * MMA_N // WARP),]
@@ -74,7 +79,7 @@ def emit(gemm: Gemm, site: Site) -> Block:
     products = unrolled("n", steps_n, lambda j: unrolled("m", steps_m, lambda i: multiply(i, j), loc), loc)
     clear = guarded(gemm.clear, unrolled("r", acc.size, lambda r: [store(acc[r,], 0, loc)], loc), loc)
     body = *load_a, *load_b, *products
-    return *clear, scales.loop(body) if scales else replace(loop, body=body)
+    return *clear, *(scales.loop(body) if scales else [replace(loop, body=body)])
 
 
 def metadata_word(gemm: Gemm, number: Expr, site: Site) -> list[Expr]:
@@ -145,3 +150,22 @@ def instruction(
                        : {library.constraints("+" + sum_letter, "d", count)}
                        : {inputs});
         }}""")
+
+
+@functools.cache
+def _with_unit_scales(plain: Helper, scaled: Helper) -> Helper:
+    """QuACK reports twice the plain instruction's rate for the scaled one, on an RTX 5090."""
+    return helper(
+        f"""
+        // The same source may be built for a card without block scales.
+        DEVICE void {plain.name}_unit_scales(void* accumulator, const void* left, const void* right) {{
+        #if __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 == 12
+          const unsigned char one = {MXFP8.one};
+          {scaled.name}(accumulator, left, right, &one, &one);
+        #else
+          {plain.name}(accumulator, left, right);
+        #endif
+        }}""",
+        plain,
+        scaled,
+    )

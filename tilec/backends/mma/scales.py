@@ -53,10 +53,14 @@ class Scales:
         pairs = zip(self._registers, atoms, strict=True)
         return [pointer(held[(number * self._together + within) * self._scaling.count,]) for held, number in pairs]
 
-    def loop(self, body: Block) -> For:
+    def loop(self, body: Block) -> Block:
         """`body` is one step."""
 
-        def step(within: Expr) -> Block:
-            return substitute(body, {self._steps.var: self._words.var * self._together + within})
+        def word(number: Expr) -> Block:
+            def step(within: Expr) -> Block:
+                return substitute(body, {self._steps.var: number * self._together + within})
 
-        return replace(self._words, body=(*self._loads, *unrolled("k", self._together, step, self._gemm.loc)))
+            loads = substitute(self._loads, {self._words.var: number})
+            return *loads, *unrolled("k", self._together, step, self._gemm.loc)
+
+        return unrolled("word", int(self._words.extent.hi), word, self._gemm.loc)
