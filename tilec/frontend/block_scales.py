@@ -69,6 +69,7 @@ def _side(
         raise error(
             f"with scales or 4-bit floats, T.gemm cannot take `{box.source}`, of {values}",
             f"An operand is one of {', '.join(_NARROW)}; or, without scales, float16 or bfloat16.",
+            "T.copy converts a tile.",
         )
     if values is t.float4_e2m1fn:
         if not k_is_last:

@@ -49,10 +49,8 @@ def scaled_matmul(
     [K / 128, N / 128]. 8-bit scales are those of MXFP8, MXFP4 or NVFP4: `swizzled` as torch's, or else of [M, blocks]
     and [N, blocks]. A list holds such scales, and then one float32 for the whole tensor.
     """
-    of_a, of_b = (list(x) if isinstance(x, list | tuple) and x else [x] for x in (scale_a, scale_b))
     require_tensors(a=a, b=b, bias=bias, out=out)
-    for name, scales in (("scale_a", of_a), ("scale_b", of_b)):
-        require(all(isinstance(x, Tensor) for x in scales), f"`{name}` must be a tensor, or a list of tensors")
+    of_a, of_b = _listed("scale_a", scale_a), _listed("scale_b", scale_b)
     require(out_dtype in (*HALVES, torch.float32), "out_dtype must be float16, bfloat16 or float32")
     require(a.dim() == b.dim() == 2, "scaled_matmul takes two matrices")
     require_one_device("scaled_matmul", a, b, *of_a, *of_b, bias)
@@ -72,6 +70,12 @@ def scaled_matmul(
     prepare_out(out, (m, n), out_dtype, a, b, *of_a, *of_b, bias, *captured)
     into(out, *args)
     return out
+
+
+def _listed(name: str, given: Any) -> list[Tensor]:
+    scales = list(given) if isinstance(given, list | tuple) and given else [given]
+    require(all(isinstance(x, Tensor) for x in scales), f"`{name}` must be a torch tensor, or a list of tensors")
+    return scales
 
 
 def _checked(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, use_fast_accum: bool) -> tuple[Tensor, Tensor]:

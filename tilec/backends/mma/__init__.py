@@ -130,12 +130,12 @@ def instruction(
         parameters += ", const void* metadata"
         operands += f", %{count + a_count + b_count}, 0"
         inputs += ', "r"(*(const unsigned*)metadata)'
-    kind, suffixes = "", (*types, types[0])
+    kind = scale_type = ""
     if scaling:
         types = (types[0], "e2m1", "e2m1") if scaling.bits == 4 else types
         name, shape = f"mma_scaled_sync_{scaling.block}", f"m{atom.m}n{MMA_N}k{scaling.depth}"
         kind = f".kind::{'mxf4nvf4' if scaling.bits == 4 else 'mxf8f6f4'}.block_scale.scale_vec::{scaling.count}X"
-        suffixes = (*types, types[0], "ue8m0" if scaling.dtype == E8M0 else "ue4m3")
+        scale_type = ".ue8m0" if scaling.dtype == E8M0 else ".ue4m3"
         parameters += ", const void* left_scales, const void* right_scales"
         held = {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}[scaling.count]
         for number, side in enumerate(("left", "right"), count + a_count + b_count):
@@ -145,7 +145,7 @@ def instruction(
         DEVICE void {name}_{shape}_{"_".join(types)}({parameters}) {{
           {sum_word}* d = ({sum_word}*)accumulator;
           const {word} *a = (const {word}*)left, *b = (const {word}*)right;
-          asm volatile("{opcode}.sync.aligned.{shape}.row.col{kind}.{".".join(suffixes)} "
+          asm volatile("{opcode}.sync.aligned.{shape}.row.col{kind}.{".".join(types)}.{types[0]}{scale_type} "
                        "{operands};"
                        : {library.constraints("+" + sum_letter, "d", count)}
                        : {inputs});
@@ -159,7 +159,7 @@ def _with_unit_scales(plain: Helper, scaled: Helper) -> Helper:
         f"""
         // The same source may be built for a card without block scales.
         DEVICE void {plain.name}_unit_scales(void* accumulator, const void* left, const void* right) {{
-        #if __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 == 12
+        #if __CUDA_ARCH__ / 100 == 12
           const unsigned char one = {MXFP8.one};
           {scaled.name}(accumulator, left, right, &one, &one);
         #else
