@@ -77,6 +77,7 @@ class Profiler:
         return make_tensors(self.func._signature, self.supply_type, dynamic_symbolic_constraints or {}, _ADVICE)
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Runs the kernel, or `func`, on generated inputs."""
         return (func or self.func)(*self._get_inputs())
 
     def do_bench(
@@ -107,9 +108,10 @@ class Profiler:
         rtol: float = 0.01,
         max_mismatched_ratio: float = 0.01,
     ) -> None:
-        """Compares what the kernel returns with what the reference does. A reference output of None is skipped.
+        """Compares the kernel's outputs with the reference's. A reference output of None is skipped.
 
-        An argument that both change in place is compared too.
+        Outputs are poisoned first, and arguments that both change in place are compared too. A fraction
+        `max_mismatched_ratio` of the elements may be outside `rtol` and `atol`, and none may be grossly wrong.
         """
         inputs = self._get_inputs() if input_tensors is None else input_tensors
         our_args, their_args = (_private_arguments(self.func, inputs) for _ in range(2))

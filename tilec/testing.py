@@ -62,16 +62,19 @@ def _skip_unless(condition: bool, reason: str) -> Any:
 
 
 def requires_cuda(test: Test) -> Test:
+    """Skips the test without a GPU."""
     marked: Test = _skip_unless(driver.is_available(), "needs a CUDA device")(test)
     return marked
 
 
 def requires_rocm(test: Test) -> Test:
+    """Always skips the test, since tilec compiles for NVIDIA GPUs only."""
     marked: Test = _skip_unless(False, "tilec compiles for NVIDIA GPUs only")(test)
     return marked
 
 
 def requires_package(*names: str) -> Mark[Any]:
+    """Skips the test unless these packages are installed."""
     missing = [name for name in names if importlib.util.find_spec(name.partition(".")[0]) is None]
     mark: Mark[Any] = _skip_unless(not missing, f"needs {', '.join(missing)}")
     return mark

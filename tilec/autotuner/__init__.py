@@ -1,4 +1,4 @@
-"""Finds a kernel's fastest configuration. docs/tuning.md is the manual."""
+"""Finds a kernel's fastest configuration. docs/autotuner.md is the manual."""
 
 from tilec.autotuner.buckets import BucketedKernel
 from tilec.autotuner.cases import set_autotune_inputs

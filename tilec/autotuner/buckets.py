@@ -72,6 +72,7 @@ class BucketedKernel(Shared):
             raise
 
     def for_sizes(self, **sizes: int) -> JITKernel:
+        """The kernel for these values of the dynamic sizes."""
         if sorted(sizes) != sorted(self._buckets.names):
             raise ArgumentError(
                 f"for_sizes takes {', '.join(self._buckets.names)}, not {', '.join(sizes) or 'nothing'}"

@@ -120,11 +120,12 @@ class TunedFunction(copying.Shared):
         return self._kernel(self._winners(args, kwargs)[1], args, kwargs)
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> Any:
-        """With buckets, this and `get_kernel_source` are the last one's."""
+        """The best kernel's traced program; with buckets, the last bucket's."""
         winner = list(self._winners(args, kwargs)[1].values())[-1]
         return winner.function.get_tir(*args, **kwargs, **winner.parameters)
 
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        """The best kernel's CUDA; with buckets, the last bucket's."""
         return list(self._winners(args, kwargs)[1].values())[-1].compile(args, kwargs).get_kernel_source()
 
     def rank(self, /, *args: Any, **kwargs: Any) -> Tuning:
@@ -308,6 +309,7 @@ def autotune(
         where: Keeps the candidates for which it is true. It gets the parameters that it names.
         max_trials: How many of a space's candidates are timed, unless `exhaustive`.
         warmup: Milliseconds of warming up for each finalist; `rep` is those of measuring.
+        skip_check: Accepts any result.
         timeout: Seconds after which a trial is killed.
         ref_prog: What each config must match, by `rtol`, `atol` and `max_mismatched_ratio`, or by `manual_check_prog`.
             Without it, they must match each other.

@@ -42,11 +42,7 @@ class Estimate:
 
 
 class CostModel:
-    """`CostModel(program, target).estimate(m=4096)`
-
-    Making it schedules the program, and raises `ResourceError` if that cannot fit. Each estimate then takes a few
-    milliseconds. Neither needs nvcc or a GPU.
-    """
+    """Estimates a program's time without nvcc or a GPU: `CostModel(program, target).estimate(m=4096)`."""
 
     def __init__(self, func: PrimFunc, target: object = None, pass_configs: Mapping[str, object] | None = None) -> None:
         if not isinstance(program := getattr(func, "program", None), Program):

@@ -26,6 +26,8 @@ _REASONS = 10
 
 @dataclass(frozen=True)
 class Candidate:
+    """One config of a search, with its time, its estimate, or the reason that it failed."""
+
     config: Config
     status: Status
     ms: float | None = None
@@ -37,7 +39,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Tuning:
-    """`print` shows it as a table."""
+    """The report of a search. `print` shows it as a table."""
 
     name: str
     candidates: Sequence[Candidate]
@@ -54,6 +56,7 @@ class Tuning:
 
     @property
     def config(self) -> Config:
+        """The winner's parameters."""
         return dict(self.candidates[0].config)
 
     @property
@@ -63,12 +66,14 @@ class Tuning:
 
     @property
     def is_estimate(self) -> bool:
+        """Whether the cost model chose the winner, with nothing timed."""
         return self.origin == "estimate"
 
     def __repr__(self) -> str:
         return self.table()
 
     def table(self, rows: int | None = _ROWS) -> str:
+        """The best `rows` candidates, as text."""
         how = {
             "timed": f"timed on {self.card} in {self.seconds:.1f} s",
             "stored": f"stored for {self.card}",
@@ -87,6 +92,7 @@ class Tuning:
         return "\n".join([*lines, *([f"Results: {self.path}"] if self.path else [])])
 
     def as_json(self) -> dict[str, Any]:
+        """The whole report, as a dict for JSON."""
         candidates = [
             {"config": spelled(each.config), "status": each.status, "ms": each.ms, "reason": each.reason}
             | {"estimated_ms": each.estimate and each.estimate.ms, "bound": each.estimate and each.estimate.bound}

@@ -1,4 +1,4 @@
-"""The file of tuning results. docs/tuning.md describes its format."""
+"""The file of tuning results. docs/autotuner.md describes its format."""
 
 from __future__ import annotations
 

@@ -23,7 +23,10 @@ from tilec.runtime.jit import JITFunction
 
 @dataclass(frozen=True)
 class AutotuneResult:
-    """With buckets, `kernel` is a `BucketedKernel`, and the rest describes the last bucket."""
+    """The winner: its `kernel`, `config`, `latency` and `ref_latency` in milliseconds, and the report `tuning`.
+
+    With buckets, `kernel` is a `BucketedKernel`, and the rest describes the last bucket.
+    """
 
     kernel: Any
     config: Config
@@ -37,15 +40,20 @@ class AutotuneResult:
 
     @property
     def libcode(self) -> str:
+        """The winner's CUDA source."""
         return self._last.get_kernel_source()
 
     @property
     def func(self) -> Any:
+        """The winner's program."""
         return self._last.prim_func
 
 
 class AutoTuner:
-    """`AutoTuner.from_kernel(factory, configs).set_compile_args(...).set_profile_args(...).run()`"""
+    """Tunes without a decorator.
+
+    Use it as `AutoTuner.from_kernel(factory, configs).set_compile_args(...).set_profile_args(...).run()`.
+    """
 
     def __init__(self, fn: Callable[..., Any], configs: Configs, where: Filter | None = None) -> None:
         self._factory, self._name = fn, getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
@@ -82,7 +90,7 @@ class AutoTuner:
         enable_grouped_compile: bool = False,
         group_compile_size: int = 2,
     ) -> AutotuneResult:
-        """The keywords on grouping are accepted for TileLang's sake: configs are always built side by side."""
+        """Searches, and returns an `AutotuneResult`. The keywords on grouping have no effect."""
         budgets: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
         settings = dataclasses.replace(self._settings, **{k: v for k, v in budgets.items() if v is not None})
         subject, buckets, kernels = Subject(self._name, self._space, self._recipe), Buckets(settings.buckets), {}

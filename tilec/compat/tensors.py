@@ -38,8 +38,10 @@ def torch_assert_close(
     base_name: str = "LHS",
     ref_name: str = "RHS",
 ) -> bool:
-    """Raises AssertionError if more than `max_mismatched_ratio` of the elements differ by over atol + rtol * |b|, or
-    if any is grossly wrong."""
+    """Raises AssertionError unless the tensors match.
+
+    A fraction `max_mismatched_ratio` of the elements may differ by over `atol + rtol * |b|`. None may be grossly wrong.
+    """
     attributes = [
         ("shape", True, tuple(a.shape), tuple(b.shape)),
         ("device", check_device, a.device, b.device),

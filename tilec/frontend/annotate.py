@@ -102,7 +102,7 @@ def apply_placements(body: stmt.Block, draft: KernelDraft) -> stmt.Block:
 
 @operation
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
-    """Fixes the layouts of buffers for the whole kernel."""
+    """Fixes the layouts of buffers for the whole kernel. On a global tensor it permutes the memory that is seen."""
     draft = current().kernel("T.annotate_layout")
     for buffer, layout in _by_buffer(layout_map, "T.annotate_layout"):
         if isinstance(buffer, CodedBuffer):
@@ -136,7 +136,7 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
 
 @operation
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
-    """Runs the blocks in panels, so that neighbours in time share more of L2."""
+    """Orders the blocks in panels of `panel_size` rows or columns, for reuse in L2."""
     draft = current().kernel("T.use_swizzle")
     if static_bool(enable, "`enable`"):
         choice("`order`", order, ("row", "column", "col"))
@@ -165,7 +165,10 @@ def annotate_min_blocks_per_sm(n: int) -> None:
 
 @operation
 def annotate_restrict_buffers(*tensors: Any) -> None:
-    """Says that these tensors may overlap one another. By default parameters are taken not to."""
+    """Declares that these tensors may overlap one another, and that blocks do not race on them.
+
+    It must come before their first use. Without it, each call checks its arguments for overlap.
+    """
     builder = current()
     may_alias = builder.may_alias if builder.draft is None else builder.draft.may_alias
     may_alias.update(as_buffer(tensor, "an argument of T.annotate_restrict_buffers").root for tensor in tensors)
@@ -193,7 +196,7 @@ def annotate_compile_flags(flags: str | Sequence[str]) -> None:
 
 @operation
 def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:
-    """A hint about the cache, which tilec does not use."""
+    """Accepted, with no effect."""
     for tensor, ratio in _by_buffer(l2_hit_ratio_map, "T.annotate_l2_hit_ratio"):
         if tensor.scope != "global" or not 0 <= ratio <= 1:
             raise error(f"an L2 hit ratio is from 0 to 1, for a global tensor; `{tensor}` is given {ratio}")

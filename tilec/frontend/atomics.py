@@ -88,7 +88,10 @@ def _read_modify_write(kind: _Kind) -> Callable[..., Scalar | None]:
         use_tma: bool = False,
         annotations: Mapping[str, Any] | None = None,
     ) -> Scalar | None:
-        """Updates one element, or each of a tile's. `return_prev` gives an element's old value."""
+        """Atomically updates an element, or a tile by the rules of `T.copy`; a scalar `value` is broadcast.
+
+        It is relaxed by default. For an element, `return_prev` returns the old value.
+        """
         hints(f"atomic_{kind}", annotations, "use_tma")
         return _update(kind, dst, value, memory_order, return_prev)
 
@@ -146,10 +149,12 @@ def _element(value: Any, what: str) -> Load:
 
 @operation
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Scalar | None:
+    """Loads one element atomically."""
     place = _element(src, "the source of T.atomic_load")
     return _single("load", place, const(0, place.dtype), memory_order, returns=True)
 
 
 @operation
 def atomic_store(dst: Any, value: Any, memory_order: str = "seq_cst") -> None:
+    """Stores one element atomically."""
     _single("store", _element(dst, "the destination of T.atomic_store"), value, memory_order, returns=False)

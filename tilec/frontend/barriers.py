@@ -67,7 +67,7 @@ def as_rank(value: Any, what: str) -> Expr:
 
 @operation
 def alloc_barrier(arrive_count: int | Sequence[int]) -> Tile:
-    """An array of mbarriers, each of which ends a phase after so many arrivals. `bars` means `bars[0]`."""
+    """An array of mbarriers, one for each arrival count in a list. `bars` alone means `bars[0]`."""
     given = arrive_count if isinstance(arrive_count, list | tuple) else [arrive_count]
     counts = tuple(static_int(count, "an arrival count", least=1) for count in given)
     if max(counts, default=0) > _MOST_COUNTED:
@@ -171,17 +171,19 @@ def set_max_nreg(reg_count: int, is_inc: Any) -> None:
 
 @operation
 def inc_max_nreg(reg_count: int) -> None:
+    """Raises this warpgroup's registers to `reg_count` a thread, once others have released enough."""
     set_max_nreg(reg_count, True)
 
 
 @operation
 def dec_max_nreg(reg_count: int) -> None:
+    """Lowers this warpgroup's registers to `reg_count` a thread."""
     set_max_nreg(reg_count, False)
 
 
 @operation
 def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
-    """The budget of a producer that the compiler adds."""
+    """The registers of each thread of a producer that the compiler adds."""
     draft = current().kernel("a register budget")
     consumer = draft.role_registers.consumer if draft.role_registers else None
     draft.role_registers = RoleRegisters(_budget(reg_count), consumer, here())
@@ -189,7 +191,7 @@ def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
 
 @operation
 def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
-    """The budget of the program's own threads, if the compiler adds a producer."""
+    """The registers of each of the program's own threads, if the compiler adds a producer."""
     draft = current().kernel("a register budget")
     producer = draft.role_registers.producer if draft.role_registers else None
     draft.role_registers = RoleRegisters(producer, _budget(reg_count), here())

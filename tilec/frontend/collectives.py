@@ -56,6 +56,7 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
 
 @operation
 def sync_warp(mask: Any = None) -> None:
+    """A barrier for the lanes of `mask`, by default the whole warp."""
     current().emit(Collective("sync_warp", (_mask(mask),), loc=here()))
 
 
@@ -73,7 +74,8 @@ def shfl_sync(value: Any, srcLane: Any, width: Any = _WARP, mask: Any = _FULL) -
 
 
 def _relative_shuffle(name: str) -> Callable[..., Scalar]:
-    return named(name, lambda value, delta, width=_WARP, mask=_FULL: _shuffle(name, value, delta, width, mask))
+    doc = f"CUDA's `__{name}_sync`, with the mask last."
+    return named(name, lambda value, delta, width=_WARP, mask=_FULL: _shuffle(name, value, delta, width, mask), doc)
 
 
 shfl_xor, shfl_down, shfl_up = map(_relative_shuffle, ("shfl_xor", "shfl_down", "shfl_up"))
@@ -104,11 +106,13 @@ warp_reduce_bitand, warp_reduce_bitor = _warp_reduction("bitand"), _warp_reducti
 
 @operation
 def any_sync(predicate: Any, mask: Any = _FULL) -> Scalar:
+    """Whether the predicate holds in any lane of `mask`."""
     return _collective("any", int32, _mask(mask), condition(predicate))
 
 
 @operation
 def all_sync(predicate: Any, mask: Any = _FULL) -> Scalar:
+    """Whether the predicate holds in all lanes of `mask`."""
     return _collective("all", int32, _mask(mask), condition(predicate))
 
 
@@ -120,11 +124,13 @@ def ballot_sync(predicate: Any, mask: Any = _FULL) -> Scalar:
 
 @operation
 def ballot(predicate: Any) -> Scalar:
+    """`ballot_sync` over the whole warp."""
     return ballot_sync(predicate)
 
 
 @operation
 def activemask() -> Scalar:
+    """A bit for each active lane of the warp, as a uint64."""
     return _collective("activemask", uint32).astype(uint64)
 
 

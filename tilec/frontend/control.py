@@ -127,16 +127,19 @@ class _Arm(Context):
 
 @operation
 def If(condition: Any) -> _If:
+    """`with T.If(c):`, around `with T.Then():` and `with T.Else():`, is a device branch for use in a plain helper."""
     return _If(condition)
 
 
 @operation
 def Then() -> _Arm:
+    """The side of a `T.If` that runs if its condition holds."""
     return _Arm("Then")
 
 
 @operation
 def Else() -> _Arm:
+    """The side of a `T.If` that runs otherwise."""
     return _Arm("Else")
 
 
@@ -192,7 +195,7 @@ def either(first: Any, rest: Callable[[], Any]) -> Any:
 
 @operation
 def Select(condition: Any, true_value: Any, false_value: Any) -> Any:
-    """One of two values. Unlike `if_then_else`, both sides have their effects."""
+    """Chooses between two values. Unlike `if_then_else`, it evaluates both."""
     if is_static(condition) and not any(isinstance(value, Scalar) for value in (true_value, false_value)):
         return true_value if condition else false_value
     return Scalar(_select(to_expr(bool_(condition)), *unify(true_value, false_value)))
@@ -206,16 +209,19 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Any:
 
 @operation
 def And(a: Any, b: Any) -> Scalar:
+    """Logical and. Both sides are evaluated."""
     return Scalar(op("and", condition(a), condition(b)))
 
 
 @operation
 def Or(a: Any, b: Any) -> Scalar:
+    """Logical or. Both sides are evaluated."""
     return Scalar(op("or", condition(a), condition(b)))
 
 
 @operation
 def Not(a: Any) -> Any:
+    """Logical not."""
     return not a if is_static(a) else Scalar(negate(condition(a)))
 
 
@@ -269,7 +275,7 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
 
 @operation
 def assume(condition: Any) -> None:
-    """A promise, which removes bounds tests. One about sizes and scalar parameters alone is checked at each launch."""
+    """Promises a condition, to remove bounds checks. One on sizes and scalar parameters alone is checked at launch."""
     builder, promised = current(), to_expr(bool_(condition))
     if promised == FALSE and not builder.in_control_flow:
         raise error("this assumption never holds")
@@ -285,7 +291,7 @@ def assume(condition: Any) -> None:
 
 @operation
 def evaluate(value: Any) -> None:
-    """Does nothing more: a call has had its effect by the time its value gets here."""
+    """Does nothing. TVM needs it to keep a call whose result is unused."""
 
 
 @operation

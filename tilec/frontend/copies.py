@@ -201,7 +201,11 @@ def copy(
     annotations: Mapping[str, Any] | None = None,
     loop_layout: Any = None,
 ) -> None:
-    """Copies between buffers, slices or corners in any scopes, converting the elements."""
+    """Copies between any two scopes, and converts the type.
+
+    Each side is a buffer, a slice, or the element at which the copy starts. Out-of-bounds elements of a global tensor
+    read as 0 and are not written. The keywords only affect speed.
+    """
     given = hints("copy", annotations, "coalesced_width", "disable_tma", "eviction_policy", "prefer_instruction")
     instruction = given.get("prefer_instruction", prefer_instruction)
     choice("prefer_instruction", instruction, (None, "tma", "cp_async", "sync"))
@@ -284,7 +288,10 @@ def im2col(
     pad: int,
     eviction_policy: str | None = None,
 ) -> None:
-    """Fills `col` with one tile of an NHWC image's patches: a row for each (n, y, x), a column for each (ky, kx, c)."""
+    """Fills `col` with one tile of an NHWC image's patch matrix.
+
+    The matrix has a row for each (n, y, x) and a column for each (ky, kx, c). `nhw_step` and `c_step` number the tile.
+    """
     builder = current()
     image, target = as_slice(img, "the image of T.im2col"), as_slice(col, "the destination of T.im2col")
     if not image.is_whole or len(image.start) != 4 or image.source.scope != "global":

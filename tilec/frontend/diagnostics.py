@@ -116,9 +116,10 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def named(name: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """An operation that the language knows by `name`."""
+def named(name: str, function: Callable[_P, _R], doc: str | None = None) -> Callable[_P, _R]:
+    """An operation that the language knows by `name`. `doc` is its entry in the API reference."""
     call = operation(function)
+    call.__doc__ = doc or call.__doc__
     call.__name__ = call.__qualname__ = name
     return call
 

@@ -127,15 +127,20 @@ def _call_library(name: str, floats: Sequence[Any], *others: Expr) -> Scalar:
     return Scalar(convert(result, dtype))
 
 
-acosh = named("acosh", lambda x: _call_library("acosh", [x]))
-asinh = named("asinh", lambda x: _call_library("asinh", [x]))
-atanh = named("atanh", lambda x: _call_library("atanh", [x]))
-hypot = named("hypot", lambda x1, x2: _call_library("hypot", [x1, x2]))
-ldexp = named("ldexp", lambda x1, x2: _call_library("ldexp", [x1], convert(x2, int32)))
+def _library(name: str, function: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    return named(name, function, f"`{name}` of CUDA's math library. The interpreter cannot run it.")
+
+
+acosh = _library("acosh", lambda x: _call_library("acosh", [x]))
+asinh = _library("asinh", lambda x: _call_library("asinh", [x]))
+atanh = _library("atanh", lambda x: _call_library("atanh", [x]))
+hypot = _library("hypot", lambda x1, x2: _call_library("hypot", [x1, x2]))
+ldexp = _library("ldexp", lambda x1, x2: _call_library("ldexp", [x1], convert(x2, int32)))
 
 
 @operation
 def nextafter(x1: Any, x2: Any) -> Scalar:
+    """The float32 or float64 next to `x1`, towards `x2`. The interpreter cannot run it."""
     if (dtype := unify(x1, x2)[0].dtype) not in (float32, float64):
         raise error(f"T.nextafter needs float32 or float64, not {dtype}", "Step the bits that T.reinterpret gives.")
     return _call_library("nextafter", [x1, x2])

@@ -45,6 +45,7 @@ class PrimFunc:
 
     @property
     def params(self) -> list[Tile | Scalar]:
+        """The parameters, in order."""
         return [Tile(as_declared(x)) if isinstance(x, Buffer) else Scalar(x) for x in self.program.params]
 
     @property
@@ -64,11 +65,13 @@ class PrimFunc:
         return {"global_symbol": program.name} | {key: value for key, value in said.items() if value}
 
     def script(self) -> str:
+        """The IR, as text."""
         from tilec.ir.printer import format_program
 
         return format_program(self.program)
 
     def show(self) -> None:
+        """Prints the IR."""
         print(self.script())
 
     def __str__(self) -> str:
@@ -233,7 +236,7 @@ _run = untraced(Trace.run)
 
 @operation
 def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) -> Any:
-    """Traces a function, all of whose parameters are run-time ones, into a program."""
+    """Traces a function into a program for `tilec.compile`. All its parameters are run-time ones."""
     if func is None:
         return prim_func
     definition = Definition(func)
@@ -298,7 +301,7 @@ class _Macro:
 
 @operation
 def macro(func: Callable[..., Any] | None = None) -> Any:
-    """Makes a function that is traced into each program that calls it."""
+    """Makes a function that is inlined at each call, and may branch and loop on the device."""
     if func is None:
         return macro
     prepared = _Macro(func)

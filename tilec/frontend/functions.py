@@ -46,26 +46,28 @@ def _floats(*values: Any) -> list[Expr]:
 
 
 def _unary(name: str, op: str | None = None) -> Callable[[Any], Scalar]:
-    return named(name, lambda x: Scalar(apply(op or name, *_floats(x))))
+    op = op or name
+    doc = f"`{op.removeprefix('fast_')}(x)` of a float"
+    doc += ", by the hardware's approximation even without fast math." if op.startswith("fast_") else "."
+    return named(name, lambda x: Scalar(apply(op, *_floats(x))), doc)
 
 
 def _binary(name: str) -> Callable[[Any, Any], Scalar]:
-    return named(name, lambda x, y: Scalar(apply(name, *_floats(x, y))))
+    return named(name, lambda x, y: Scalar(apply(name, *_floats(x, y))), f"C's `{name}(x, y)`.")
 
 
 def _rounding(name: str) -> Callable[[Any], Any]:
-    return named(name, lambda x: Scalar(apply(name, *_floats(x))) if to_expr(x).dtype.is_float else x)
+    doc = f"C's `{name}(x)`. An integer is returned as it is."
+    return named(name, lambda x: Scalar(apply(name, *_floats(x))) if to_expr(x).dtype.is_float else x, doc)
 
 
-def _integer(name: str, op: str | None = None) -> Callable[[Any, Any], Any]:
-    """Gives a Python int for two Python ints."""
-
+def _integer(name: str, meaning: str, op: str | None = None) -> Callable[[Any, Any], Any]:
     def function(a: Any, b: Any) -> Any:
         if _are_ints(a, b) and (b or not name.endswith(("div", "mod"))):
             return FOLD_INTEGER[op or name](int(a), int(b))
         return Scalar(binary(op or name, a, b))
 
-    return named(name, function)
+    return named(name, function, f"{meaning}. Two Python ints give a Python int.")
 
 
 exp, exp2, exp10, log, log2, log10, log1p = map(_unary, ("exp", "exp2", "exp10", "log", "log2", "log10", "log1p"))
@@ -82,10 +84,13 @@ __exp, __exp2, __exp10, __log, __log2, __log10, __sin, __cos, __tan, __tanh, __s
 )
 fast_rcp = _unary("fast_rcp")
 
-floordiv, floormod, truncdiv, truncmod = map(_integer, ("floordiv", "floormod", "truncdiv", "truncmod"))
-shift_left, shift_right = _integer("shift_left", "shl"), _integer("shift_right", "shr")
-bitwise_and, bitwise_or, bitwise_xor = (_integer(f"bitwise_{name}", name) for name in ("and", "or", "xor"))
-_min, _max = _integer("min"), _integer("max")
+floordiv, floormod = _integer("floordiv", "`a // b`, rounded down"), _integer("floormod", "`a % b`, as in Python")
+truncdiv, truncmod = _integer("truncdiv", "`a / b`, rounded toward zero"), _integer("truncmod", "`a % b`, as in C")
+shift_left, shift_right = _integer("shift_left", "`a << b`", "shl"), _integer("shift_right", "`a >> b`", "shr")
+bitwise_and, bitwise_or, bitwise_xor = (
+    _integer(f"bitwise_{name}", f"Bitwise {name}", name) for name in ("and", "or", "xor")
+)
+_min, _max = _integer("min", "The lesser"), _integer("max", "The greater")
 
 
 @operation
@@ -102,21 +107,25 @@ def max(a: Any, b: Any, *more: Any) -> Any:
 
 @operation
 def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
+    """`min(max(x, min_val), max_val)`."""
     return min(max(x, min_val), max_val)
 
 
 @operation
 def abs(x: Any) -> Any:
+    """The absolute value."""
     return builtins.abs(x if isinstance(x, numbers.Real) else Scalar(to_expr(x)))
 
 
 @operation
 def pow(x: Any, y: Any) -> Any:
+    """`x` to the power `y`."""
     return x**y if _are_ints(x, y) and y >= 0 else Scalar(binary("pow", x, y))
 
 
 @operation
 def round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
+    """Rounds to a whole number, with "ties-to-even" or "ties-away-from-zero"."""
     away = choice("rounding_mode", rounding_mode, ("ties-to-even", "ties-away-from-zero")) != "ties-to-even"
     return Scalar(apply("round_away" if away else "nearbyint", *_floats(x))) if to_expr(x).dtype.is_float else x
 
@@ -147,6 +156,7 @@ def align_up(x: Any, y: Any) -> Any:
 
 @operation
 def bitwise_not(x: Any) -> Any:
+    """`~x`."""
     return ~x
 
 
@@ -207,7 +217,7 @@ def _packed(value: Any) -> Expr:
 
 @operation
 def dp4a(A: Any, B: Any, C: Any) -> None:
-    """Adds to the int32 element `C` the dot product of the four int8 from `A` on with those from `B` on."""
+    """Adds to the int32 element `C` the dot product of four int8 values, starting at the elements `A` and `B`."""
     total = as_place(C, "the accumulator of T.dp4a")
     if total.dtype is not int32:
         raise error(f"T.dp4a accumulates in int32, but `{total.buffer}` holds {total.dtype}")
@@ -222,14 +232,20 @@ def _ieee(op: str, mode: str, *values: Any) -> Scalar:
     return Scalar(apply(op, *args, mode=mode))
 
 
-ieee_add = named("ieee_add", lambda x, y, rounding_mode="rn": _ieee("ieee_add", rounding_mode, x, y))
-ieee_sub = named("ieee_sub", lambda x, y, rounding_mode="rn": _ieee("ieee_sub", rounding_mode, x, y))
-ieee_mul = named("ieee_mul", lambda x, y, rounding_mode="rn": _ieee("ieee_mul", rounding_mode, x, y))
-ieee_fdiv = named("ieee_fdiv", lambda x, y, rounding_mode="rn": _ieee("ieee_div", rounding_mode, x, y))
-ieee_fmaf = named("ieee_fmaf", lambda x, y, z, rounding_mode="rn": _ieee("ieee_fma", rounding_mode, x, y, z))
-ieee_frcp = named("ieee_frcp", lambda x, rounding_mode="rn": _ieee("ieee_rcp", rounding_mode, x))
-ieee_fsqrt = named("ieee_fsqrt", lambda x, rounding_mode="rn": _ieee("ieee_sqrt", rounding_mode, x))
-ieee_frsqrt = named("ieee_frsqrt", lambda x: _ieee("ieee_rsqrt", "rn", x))
+def _rounded_once(name: str, formula: str, function: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    return named(name, function, f'`{formula}`, rounded once by "rn", "rz", "ru" or "rd", even under fast math.')
+
+
+ieee_add = _rounded_once("ieee_add", "x + y", lambda x, y, rounding_mode="rn": _ieee("ieee_add", rounding_mode, x, y))
+ieee_sub = _rounded_once("ieee_sub", "x - y", lambda x, y, rounding_mode="rn": _ieee("ieee_sub", rounding_mode, x, y))
+ieee_mul = _rounded_once("ieee_mul", "x * y", lambda x, y, rounding_mode="rn": _ieee("ieee_mul", rounding_mode, x, y))
+ieee_fdiv = _rounded_once("ieee_fdiv", "x / y", lambda x, y, rounding_mode="rn": _ieee("ieee_div", rounding_mode, x, y))
+ieee_fmaf = _rounded_once(
+    "ieee_fmaf", "x * y + z", lambda x, y, z, rounding_mode="rn": _ieee("ieee_fma", rounding_mode, x, y, z)
+)
+ieee_frcp = _rounded_once("ieee_frcp", "1 / x", lambda x, rounding_mode="rn": _ieee("ieee_rcp", rounding_mode, x))
+ieee_fsqrt = _rounded_once("ieee_fsqrt", "sqrt(x)", lambda x, rounding_mode="rn": _ieee("ieee_sqrt", rounding_mode, x))
+ieee_frsqrt = named("ieee_frsqrt", lambda x: _ieee("ieee_rsqrt", "rn", x), "`1 / sqrt(x)`, rounded once to nearest.")
 
 
 @operation
@@ -240,6 +256,7 @@ def exact(value: Any) -> Any:
 
 @operation
 def infinity(dtype: Any) -> Scalar:
+    """Positive infinity, in a float type that has it."""
     kind = as_dtype(dtype)
     if not kind.is_float or kind is float8_e4m3fn:
         raise error(f"{kind} has no infinity", "T.max_value and T.min_value give its extremes.")
@@ -265,7 +282,10 @@ def _limit(value: float, dtype: Any) -> Scalar:
 
 @operation
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
-    """Converts by value. By default floats round to nearest even, and to an integer towards zero."""
+    """Converts by value. By default floats round to nearest even, and to an integer towards zero.
+
+    `round` may be "rn" (nearest), "rz" (towards zero), "rp" (up) or "rm" (down). 8-bit floats always saturate.
+    """
     if vector := vector_type(dtype):
         return Vector(cast(lane, vector.element, round, sat, rbits) for lane in lanes_of(value, vector.lanes))
     target: DType = as_element_type(dtype)

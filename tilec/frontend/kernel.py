@@ -117,7 +117,15 @@ def _three(values: Sequence[Any], what: str) -> tuple[Any, ...]:
 def Kernel(
     *grid: Any, threads: Any = 128, cluster_dims: Any = None, prelude: str | None = None, name: str | None = None
 ) -> _Launch:
-    """Runs the `with` block once for each block of the grid, and gives that block's coordinates."""
+    """Runs the `with` block once for each thread block of the grid, and gives that block's coordinates.
+
+    Args:
+        grid: Up to three extents; the second and third are at most 65,535.
+        threads: The threads of a block: a number, or up to three.
+        cluster_dims: The blocks of a cluster, as for `T.ClusterKernel`.
+        prelude: CUDA source to put before the kernel, as by `T.import_source`.
+        name: The kernel's name in the generated code.
+    """
     return _Launch(grid, 128 if threads is None else threads, cluster_dims, prelude, name)
 
 
@@ -141,7 +149,7 @@ def _dimension(dim: Any) -> int:
 
 @operation
 def get_thread_bindings() -> list[Scalar]:
-    """The thread's x, y and z in its block."""
+    """`threadIdx`, as [x, y, z]."""
     draft = _draft()
     x, y, _ = draft.thread_extents
     return [Scalar(draft.thread % x), Scalar(draft.thread // x % y), Scalar(draft.thread // (x * y))]
@@ -149,36 +157,43 @@ def get_thread_bindings() -> list[Scalar]:
 
 @operation
 def get_thread_extents() -> list[int]:
+    """`blockDim`, as three Python ints."""
     return list(_draft().thread_extents)
 
 
 @operation
 def get_block_bindings() -> list[Scalar]:
+    """The block's coordinates in the grid, as [x, y, z]."""
     return [Scalar(var) for var in _draft().block]
 
 
 @operation
 def get_block_extents() -> list[Any]:
+    """The grid's three extents."""
     return [wrap(extent) for extent in _draft().grid]
 
 
 @operation
 def get_thread_binding(dim: int = 0) -> Scalar:
+    """`threadIdx` along `dim`."""
     return get_thread_bindings()[_dimension(dim)]
 
 
 @operation
 def get_thread_extent(dim: int = 0) -> int:
+    """`blockDim` along `dim`, as a Python int."""
     return get_thread_extents()[_dimension(dim)]
 
 
 @operation
 def get_block_binding(dim: int = 0) -> Scalar:
+    """The block's coordinate along `dim`."""
     return get_block_bindings()[_dimension(dim)]
 
 
 @operation
 def get_block_extent(dim: int = 0) -> Any:
+    """The grid's extent along `dim`."""
     return get_block_extents()[_dimension(dim)]
 
 
@@ -205,11 +220,13 @@ def _size(value: Any, default: int, what: str) -> int:
 
 @operation
 def get_lane_idx(warp_size: int | None = None) -> Scalar:
+    """The thread's lane in its warp."""
     return Scalar(_draft().thread % _size(warp_size, _WARP, "warp_size"))
 
 
 @operation
 def get_warp_idx(warp_size: int | None = None) -> Scalar:
+    """The warp's number in its block."""
     return Scalar(_draft().thread // _size(warp_size, _WARP, "warp_size"))
 
 
@@ -218,6 +235,7 @@ get_warp_idx_sync = get_warp_idx
 
 @operation
 def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Scalar:
+    """The number of the thread's warpgroup of 128 threads."""
     return Scalar(get_warp_idx(warp_size).expr // _size(warps_per_group, _WARPGROUP // _WARP, "warps_per_group"))
 
 

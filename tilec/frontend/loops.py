@@ -252,7 +252,7 @@ def unroll(
 
 @operation
 def vectorized(start: Any, stop: Any = None, *, annotations: Mapping[str, Any] | None = None) -> Loop:
-    """A thread's loop of independent iterations, to be turned into wide accesses."""
+    """One thread's independent iterations, which become wide accesses. With a jump inside, it is only unrolled."""
     hints("vectorized", annotations)
     return Range(start, stop, None, "vectorized")
 
@@ -268,7 +268,10 @@ def Pipelined(
     group: Sequence[Sequence[int]] | None = None,
     annotations: Mapping[str, Any] | None = None,
 ) -> Loop:
-    """A serial loop whose copies may start up to `num_stages - 1` iterations early."""
+    """A serial loop whose copies may start up to `num_stages - 1` iterations early.
+
+    `order`, `stage`, `sync` and `group` are hints; the compiler makes its own schedule.
+    """
     hints("Pipelined", annotations)
     stages = static_int(num_stages, "num_stages", least=0)
     if not stages and stage:
@@ -278,7 +281,7 @@ def Pipelined(
 
 @operation
 def grid(*extents: Any) -> Loop:
-    """Nested serial loops."""
+    """Nested serial loops. `break` leaves them all."""
     return _Grid(extents)
 
 
@@ -290,7 +293,13 @@ def Parallel(
     prefer_async: bool | None = None,
     annotations: Mapping[str, Any] | None = None,
 ) -> Loop:
-    """Independent iterations, shared among the threads."""
+    """A loop of independent iterations, which the compiler distributes over the threads.
+
+    Args:
+        extents: One for each loop variable.
+        coalesced_width: A hint for how many adjacent elements a thread takes.
+        loop_layout: A `T.Fragment` that assigns iterations to threads.
+    """
     given = hints("Parallel", annotations, "coalesced_width", "parallel_loop_layout", "parallel_prefer_async")
     width = optional_count(given.get("coalesced_width", coalesced_width), "coalesced_width")
     return _Parallel(extents, width, given.get("parallel_loop_layout", loop_layout))

@@ -135,7 +135,10 @@ def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Tile:
 
 @operation
 def alloc_var(dtype: Any, init: Any = None, scope: str = "local.var") -> Variable:
-    """A mutable scalar in each thread. Without `init` it is zeroed once, when the kernel starts."""
+    """A mutable scalar in each thread. Assigning to its name stores to it.
+
+    `init` is stored where this line stands. Without it, the variable is zeroed once, when the kernel starts.
+    """
     if isinstance(init, str):
         init, scope = None, init
     choice("the scope of T.alloc_var", scope, ("local.var", "local"))

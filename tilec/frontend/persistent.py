@@ -67,14 +67,22 @@ class _Persistent(Loop):
 
 @operation
 def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0) -> Loop:
-    """Visits the points of `domain` that are numbered `index`, `index + wave_size` and so on, in grouped order."""
+    """A loop over the points of `domain` that are numbered `index`, `index + wave_size` and so on.
+
+    Points are numbered in groups that are `group_size` wide in the last dimension, for reuse in L2.
+    """
     if not isinstance(domain, Sequence) or not domain:
         raise error(f"the domain of T.Persistent is a list of extents, not `{domain!r}`")
     return _Persistent(domain, wave_size, index, group_size, static_int(num_stages, "num_stages", least=0))
 
 
 class PersistentTileScheduler:
-    """Deals a grid of tiles to workers, in panels `swizzle_size` wide."""
+    """Assigns a grid of tiles to workers, in panels `swizzle_size` wide. By default each SM is a worker.
+
+    Call `init(worker)`, and then loop `while scheduler.valid():`, ending each iteration with `next_tile()`.
+
+    The current tile is (`m_idx`, `n_idx`), its number is `linear_idx`, and `current_iter` counts this worker's tiles.
+    """
 
     def __init__(
         self,
@@ -134,10 +142,13 @@ class PersistentTileScheduler:
         write(self.n_idx.place, n)
 
     def init(self, worker_id: Any) -> None:
+        """Starts at this worker's first tile."""
         self._move_to(worker_id, 0)
 
     def next_tile(self) -> None:
+        """Moves to this worker's next tile."""
         self._move_to(self.linear_idx + self.num_workers, self.current_iter + 1)
 
     def valid(self) -> Any:
+        """Whether there is a current tile."""
         return self.linear_idx < self.total_tiles

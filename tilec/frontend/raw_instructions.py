@@ -46,7 +46,10 @@ def ptx_mma(
     multiplicand_a: Any, a_index: Any, multiplicand_b: Any, b_index: Any, accumulator: Any, c_index: Any,
     saturate: Any = False,
 ) -> None:  # fmt: skip
-    """Adds one instruction's product to the accumulator. The indices count the elements of each array."""
+    """One warp's mma.sync, on local arrays. The indices count the elements of each array.
+
+    For example: `T.ptx_mma(dtype, "m16n8k16", "row", "col", a_type, b_type, c_type, a.data, i, b.data, j, c.data, k)`.
+    """
     types = [_ABBREVIATIONS.get(name) or as_dtype(name).storage for name in (A_dtype, B_dtype, C_dtype)]
     atom, found = atom_for(types[0], types[1]), re.fullmatch(rf"m(\d+)n{MMA_N}k(\d+)", str(shape))
     if atom is None or types[2] not in atom.accumulators:

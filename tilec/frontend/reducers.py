@@ -51,7 +51,10 @@ def _reducer(buffer: Buffer, what: str) -> ReduceKind:
 
 @operation
 def alloc_reducer(shape: Any, dtype: Any, op: ReduceKind = "sum", replication: str | None = None) -> Tile:
-    """A fragment whose elements collect contributions from the iterations of parallel loops."""
+    """A fragment whose elements many iterations of a `T.Parallel` may update.
+
+    `op` is "sum", "max", "min", "bitand", "bitor" or "bitxor".
+    """
     choice("a reducer's `op`", op, tuple(_OPERATORS))
     choice("`replication`", replication, (None, "all", "none"))
     buffer = allocate(shape, dtype, "fragment")

@@ -65,7 +65,14 @@ def reduce(
     nan_propagate: bool = False,
     annotations: Mapping[str, Any] | None = None,
 ) -> None:
-    """Reduces one dimension of `buffer` into `out`. Unless `clear`, what `out` holds takes part, once."""
+    """Reduces one dimension of `buffer` into `out`. Both are shared tiles or fragments, or both are local.
+
+    Args:
+        out: Has the shape of `buffer` without `dim`, or with 1 there.
+        reduce_type: "sum", "max", "min", "abssum", "absmax", "bitand", "bitor" or "bitxor".
+        clear: If false, the old value of `out` is included, once.
+        nan_propagate: Whether a NaN wins a maximum or minimum. By default it is ignored.
+    """
     what = f"T.reduce_{choice('reduce_type', reduce_type, get_args(ReduceKind))}"
     hints("reduce", annotations, "enable_fadd2")  # a packed instruction, which changes no result
     static_int(batch, "`batch`", least=1)
@@ -188,13 +195,16 @@ def _find_extreme(kind: ReduceKind, buffer: Any, out: Any, dim: Any, values: Any
 
 @operation
 def reduce_argmax(buffer: Any, out: Any, dim: int = -1, values: Any = None, nan_propagate: bool = False) -> None:
-    """The position of the first greatest element along `dim`. `values`, if given, gets those elements."""
+    """The position of the first maximum along `dim`, into integers of any scope.
+
+    `values`, if given, gets the maxima. NaN is ignored, or with `nan_propagate` wins, as in torch.
+    """
     _find_extreme("max", buffer, out, dim, values, nan_propagate)
 
 
 @operation
 def reduce_argmin(buffer: Any, out: Any, dim: int = -1, values: Any = None, nan_propagate: bool = False) -> None:
-    """The position of the first least element along `dim`. `values`, if given, gets those elements."""
+    """As `reduce_argmax`, for the first minimum."""
     _find_extreme("min", buffer, out, dim, values, nan_propagate)
 
 

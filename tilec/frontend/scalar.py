@@ -52,6 +52,7 @@ class Scalar:
 
     @property
     def dtype(self) -> DType:
+        """Its element type."""
         return self._expr.dtype
 
     @property
@@ -70,6 +71,7 @@ class Scalar:
         return self._expr.value
 
     def astype(self, dtype: Any) -> Scalar:
+        """The same as `T.cast`."""
         return converted(self, as_element_type(dtype))
 
     def __repr__(self) -> str:

@@ -81,9 +81,17 @@ def gemm_sp(
     wg_wait: int = 0,
     annotations: Mapping[str, Any] | None = None,
 ) -> None:
-    """`T.gemm`, where `A_sparse` holds the kept half of A, [M, K / 2], and the metadata `E` says where each one lies.
+    """`T.gemm` with a sparse A, which keeps 2 of each 4 elements along K, or 1 of 2 in float32.
 
-    It is complete when it returns, whatever `wg_wait` is: the next call would overwrite its metadata's registers.
+    It runs as sparse mma.sync or wgmma if M is a multiple of 16, and K of 64 bytes. Otherwise A is expanded for a dense
+    GEMM, with a warning. It is complete when it returns, whatever `wg_wait` is: the next call would overwrite its
+    metadata's registers.
+
+    Args:
+        A_sparse: The kept elements in order, [M, K / 2], of any type that `T.gemm` takes but float64.
+        E: M rows of 8-, 16- or 32-bit integers, with four bits for each group, lowest first: the position of the first
+            kept element, plus 4 times that of the second, which is greater. In float32, `0b0100` keeps the first
+            element and `0b1110` the second.
     """
     hints("gemm_sp", annotations)
     statement = unchecked_gemm(A_sparse, B, C, transpose_A, transpose_B, policy, clear_accum, _WHAT)

@@ -31,24 +31,30 @@ Axis = tuple[int, int]  # how many threads it has, and how far apart their numbe
 
 
 def _shuffle(name: str, function: Callable[..., Scalar]) -> Callable[..., Scalar]:
-    return named(name, lambda mask, value, lane, width, warp_size=WARP, dtype=None: function(value, lane, width, mask))
+    return named(
+        name,
+        lambda mask, value, lane, width, warp_size=WARP, dtype=None: function(value, lane, width, mask),
+        f"`T.{function.__name__}`, with the mask first.",
+    )
 
 
 tvm_warp_shuffle = _shuffle("tvm_warp_shuffle", collectives.shfl_sync)
 tvm_warp_shuffle_up = _shuffle("tvm_warp_shuffle_up", collectives.shfl_up)
 tvm_warp_shuffle_down = _shuffle("tvm_warp_shuffle_down", collectives.shfl_down)
 tvm_warp_shuffle_xor = _shuffle("tvm_warp_shuffle_xor", collectives.shfl_xor)
-likely = named("likely", lambda cond: cond)
-tvm_thread_invariant = named("tvm_thread_invariant", lambda cond: cond)
+likely = named("likely", lambda cond: cond, "Returns its argument.")
+tvm_thread_invariant = named("tvm_thread_invariant", lambda cond: cond, "Returns its argument.")
 
 
 @operation
 def tvm_warp_activemask(dtype: Any = None) -> Scalar:
+    """`T.activemask`, as a uint32."""
     return collectives.activemask().astype(uint32)
 
 
 @operation
 def tvm_storage_sync(storage_scope: str, dtype: Any = None) -> None:
+    """`T.sync_threads` for "shared", and `T.sync_warp` for "warp"."""
     if choice("the scope of T.tvm_storage_sync", storage_scope, ("warp", "shared", "shared.dyn")) == "warp":
         collectives.sync_warp()
     else:
@@ -57,6 +63,7 @@ def tvm_storage_sync(storage_scope: str, dtype: Any = None) -> None:
 
 @operation
 def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Tile:
+    """The `T.alloc_` function of this scope."""
     allocators: dict[str, Callable[[Any, Any], Tile]] = {
         "global": alloc_global, "shared": alloc_shared, "shared.dyn": alloc_shared,
         "local": alloc_local, "local.fragment": alloc_fragment,
@@ -66,12 +73,16 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> T
 
 @operation
 def type_annotation(dtype: Any) -> DType:
+    """The element type, for `T.tvm_access_ptr`."""
     return as_dtype(dtype)
 
 
 @operation
 def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any, dtype: Any = None) -> Address:
-    """The address `offset` elements of the type `ptype` into a buffer's `.data`."""
+    """The address `offset` elements of the type `ptype` into a buffer's `.data`.
+
+    `rw_mask` is 1 to read, 2 to write, or 3 for both.
+    """
     if not isinstance(data, Address):
         raise error(f"T.tvm_access_ptr takes a buffer's `.data`, not `{data!r}`")
     buffer, element = data.place.buffer, as_dtype(ptype)
@@ -81,14 +92,14 @@ def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any
 
 @operation
 def func_attr(attrs: Mapping[str, Any]) -> None:
-    """Accepts the attributes that say nothing which tilec needs."""
+    """Accepted, with no effect."""
     hints("func_attr", attrs, "global_symbol", "tir.noalias", "tirx.noalias")
 
 
 # The compiler finds a block's accesses itself.
-sblock = block = named("sblock", lambda name="", no_realize=False: Guard(True))
-reads = named("reads", lambda *regions: None)
-writes = named("writes", lambda *regions: None)
+sblock = block = named("sblock", lambda name="", no_realize=False: Guard(True), "A `with` block that has no effect.")
+reads = named("reads", lambda *regions: None, "Accepted, with no effect.")
+writes = named("writes", lambda *regions: None, "Accepted, with no effect.")
 
 
 @dataclass(frozen=True)
@@ -108,6 +119,7 @@ class CommReducer:
 
 @operation
 def comm_reducer(combiner: Callable[..., Any], identity: Sequence[Any]) -> CommReducer:
+    """A combining function and its identities, for `T.tvm_thread_allreduce`."""
     if not callable(combiner) or not isinstance(identity, tuple | list):
         raise error("T.comm_reducer takes a function and a list of identities", "Such as: lambda x, y: x + y, [0.0]")
     return CommReducer(combiner, tuple(identity))

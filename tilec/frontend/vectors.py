@@ -29,22 +29,24 @@ def _fused(x: Any, y: Any, z: Any) -> Scalar:
     return Scalar(cast(op("ieee_fma", *(cast(value, float32) for value in values), mode="rn"), values[0].dtype))
 
 
-add2 = named("add2", lambda x, y: lanewise(operator.add, x, y))
-sub2 = named("sub2", lambda x, y: lanewise(operator.sub, x, y))
-mul2 = named("mul2", lambda x, y: lanewise(operator.mul, x, y))
-max2 = named("max2", lambda x, y: lanewise(functions.max, x, y))
-min2 = named("min2", lambda x, y: lanewise(functions.min, x, y))
-abs2 = named("abs2", lambda x: lanewise(functions.abs, x))
-fma2 = named("fma2", lambda x, y, z: lanewise(_fused, x, y, z))
+add2 = named("add2", lambda x, y: lanewise(operator.add, x, y), "`x + y` in each lane of the vectors.")
+sub2 = named("sub2", lambda x, y: lanewise(operator.sub, x, y), "`x - y` in each lane of the vectors.")
+mul2 = named("mul2", lambda x, y: lanewise(operator.mul, x, y), "`x * y` in each lane of the vectors.")
+max2 = named("max2", lambda x, y: lanewise(functions.max, x, y), "The maximum in each lane of the vectors.")
+min2 = named("min2", lambda x, y: lanewise(functions.min, x, y), "The minimum in each lane of the vectors.")
+abs2 = named("abs2", lambda x: lanewise(functions.abs, x), "The absolute value in each lane of the vectors.")
+fma2 = named("fma2", lambda x, y, z: lanewise(_fused, x, y, z), "`x * y + z`, fused, in each lane of the vectors.")
 
 
 @operation
 def Broadcast(value: Any, lanes: int) -> Vector:
+    """A vector with `value` in each of its lanes."""
     return Vector(lanes_of(value, static_int(lanes, "`lanes`", least=2)))
 
 
 @operation
 def extract_lane(vector: Any, lane: int) -> Scalar:
+    """One lane of a vector."""
     return as_vector(vector)[lane]
 
 
@@ -83,7 +85,6 @@ def _words(start: Any, bits: int, scope: str, what: str) -> Any:
 
 def _load(name: str, scope: str, bits: int) -> Callable[..., Any]:
     def load(src: Any, pred: Any = True) -> Any:
-        """One or several uint32, which are 0 where `pred` fails."""
         words = _words(src, bits, scope, name)
         array = Tile(current().allocate("words", (bits // uint32.bits,), uint32, "local"))
         array[:] = 0
@@ -92,7 +93,8 @@ def _load(name: str, scope: str, bits: int) -> Callable[..., Any]:
         lanes = Vector(array[number] for number in range(bits // uint32.bits))
         return lanes if bits > uint32.bits else lanes[0]
 
-    return named(name, load)
+    doc = f"Loads {bits} aligned bits of {scope} memory from the element `src` on, as uint32 lanes; 0 unless `pred`."
+    return named(name, load, doc)
 
 
 def _store(name: str, scope: str, bits: int) -> Callable[..., None]:
@@ -102,7 +104,7 @@ def _store(name: str, scope: str, bits: int) -> Callable[..., None]:
         with Guard(True if pred is None else pred):
             Tile.move_vector(words, value)
 
-    return named(name, store)
+    return named(name, store, f"Stores {bits} aligned bits to {scope} memory from the element `dst` on, if `pred`.")
 
 
 ldg32, ldg64, ldg128, ldg256 = (_load(f"ldg{bits}", "global", bits) for bits in (32, 64, 128, 256))

@@ -27,7 +27,11 @@ _MEANINGS = {
 
 @dataclass(frozen=True, slots=True)
 class MatrixDescriptor:
-    """A descriptor, with its address and offsets in bytes. `int(descriptor)` gives its bits."""
+    """A descriptor, with its address and offsets in bytes. `int(descriptor)` gives its bits.
+
+    Its fields are `start`, `lbo`, `sbo`, `swizzle`, `base_offset`, the `reader` (wgmma or tcgen05), and the `chunk`
+    that its swizzle moves.
+    """
 
     start: int
     lbo: int
@@ -74,6 +78,7 @@ class MatrixDescriptor:
         return fields | mode | DESCRIPTOR_VERSION * (self.reader == "tcgen05")
 
     def describe(self) -> str:
+        """The fields, as text."""
         return "\n".join(f"{field:<13}{value!s:<8}{_MEANINGS[field]}" for field, value in asdict(self).items())
 
     def diff(self, other: MatrixDescriptor) -> dict[str, tuple[object, object]]:

@@ -47,7 +47,12 @@ class TensorCoreIntrinEmitter:
     """Loads operands, multiplies them by mma.sync and stores the result, one atom or one K step at a time.
 
     Each warp has `warp_row_tiles` by `warp_col_tiles` elements of the result, and an operand tile is `chunk` deep.
+    Warps count from the first of their role, M fastest unless `is_m_first`; `thread_var` numbers the threads otherwise.
     It is built and queried anywhere; its other methods add statements to the kernel that is being traced.
+
+    Its attributes are an atom's M, N and K (`micro_size_x`, `micro_size_y`, `micro_size_k`), a warp's atoms
+    (`warp_rows` or `mma_num_inst_m`, `warp_cols` or `mma_num_inst_n`), a lane's elements in one atom (`local_size_a`,
+    `local_size_b`, `local_size_out`), and the `threads` of all warps.
     """
 
     WARP_SIZE = WARP
@@ -145,8 +150,10 @@ class TensorCoreIntrinEmitter:
         unroll("mn", atoms, lambda m, n: self.mma_atom(A_local_buf, B_local_buf, C_local_buf, m, n, k_inner))
 
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
-        """Stores and converts the result: to a tile, to one indexed (atom row, atom column, row, column), or with
-        both ids to that block's part of a matrix.
+        """Stores and converts the result.
+
+        `C_buf` is a tile, or a tile indexed (atom row, atom column, row, column), or with both ids a matrix, of which
+        this block's part is written.
         """
         if (pid_m is None) != (pid_n is None):
             raise error("stmatrix takes both pid_m and pid_n, or neither")

@@ -88,17 +88,21 @@ class TCGEN05TensorCoreIntrinEmitter(DescriptorEmitter):
 
     @property
     def tcgen05_num_inst_m(self) -> int:
+        """The instructions along M of the block's tile."""
         return self._rows // self._form.rows
 
     @property
     def tcgen05_num_inst_n(self) -> int:
+        """The instructions along N."""
         return self._columns // self._form.n
 
     @property
     def tcgen05_num_k_atoms(self) -> int:
+        """The instructions along K."""
         return self.chunk // self._form.k
 
     def compute_tcgen05_instr_desc(self) -> int:
+        """The instruction descriptor."""
         return self._form.descriptor
 
     def make_mma_store_layout(  # type: ignore[override]
@@ -123,16 +127,20 @@ class TCGEN05TensorCoreIntrinEmitter(DescriptorEmitter):
         return self
 
     def compute_tcgen05_a_desc_params(self, A_buf: Any) -> DescriptorParams:
+        """The `DescriptorParams` of an A in shared memory."""
         return self._params("A", self._tile("A", A_buf).buffer)
 
     def compute_tcgen05_b_desc_params(self, B_buf: Any) -> DescriptorParams:
+        """The same for B."""
         return self._params("B", self._tile("B", B_buf).buffer)
 
     def compute_tcgen05_a_tmem_params(self, A_region: Any) -> TensorMemoryParams:
+        """Names an A in tensor memory for the atoms."""
         self._form_with_a_in_tmem()
         return self._tmem_params("A", A_region, self.a_dtype, self.chunk, self.a_tmem_layout)
 
     def compute_tcgen05_c_tmem_params(self, C_region: Any) -> TensorMemoryParams:
+        """Names the accumulator for the atoms."""
         return self._tmem_params("C", C_region, self.accum_dtype, self._columns, self.c_tmem_layout)
 
     def init_tcgen05_a_desc(self, desc_a: Any, A_buf: Any, a_params: DescriptorParams) -> None:
@@ -140,6 +148,7 @@ class TCGEN05TensorCoreIntrinEmitter(DescriptorEmitter):
         self._point("A", desc_a, self._tile("A", A_buf), a_params)
 
     def init_tcgen05_b_desc(self, desc_b: Any, B_buf: Any, b_params: DescriptorParams) -> None:
+        """The same for B."""
         self._point("B", desc_b, self._tile("B", B_buf), b_params)
 
     def tcgen05_ss_atom(

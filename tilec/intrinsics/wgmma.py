@@ -27,6 +27,9 @@ class WGMMATensorCoreIntrinEmitter(DescriptorEmitter):
     """Issues wgmma instructions one at a time. It takes the arguments of `TensorCoreIntrinEmitter`.
 
     `inst_n` sets the instruction's width, which is otherwise the largest multiple of 16 that fits, or 8.
+
+    Its attributes are the instruction's M and N (`wgmma_inst_m`, which is 64, and `wgmma_inst_n`), and a warpgroup's
+    instructions (`wgmma_num_inst_m`, `wgmma_num_inst_n`, `wgmma_num_k_atoms`).
     """
 
     _reader = "wgmma"
@@ -57,16 +60,22 @@ class WGMMATensorCoreIntrinEmitter(DescriptorEmitter):
         return [(_WARPS, ROW, self.micro_size_x), (groups, ROW, WGMMA_M * self.warp_rows)], WGMMA_M
 
     def compute_wgmma_a_desc_params(self, A_region: Any) -> DescriptorParams:
+        """A's `DescriptorParams`, for its assigned or annotated layout, or else the widest swizzle.
+
+        `_assign_a_shared_layout` assigns one.
+        """
         return self._params("A", self._tile("A", A_region).buffer)
 
     def compute_wgmma_b_desc_params(self, B_region: Any) -> DescriptorParams:
+        """The same for B."""
         return self._params("B", self._tile("B", B_region).buffer)
 
     def init_wgmma_a_desc(self, desc_a: Any, A_region: Any, a_params: DescriptorParams) -> None:
-        """Points a descriptor at a tile or a slice."""
+        """Points a `T.alloc_wgmma_desc()` at a tile or a slice of A."""
         self._point("A", desc_a, self._tile("A", A_region), a_params)
 
     def init_wgmma_b_desc(self, desc_b: Any, B_region: Any, b_params: DescriptorParams) -> None:
+        """The same for B."""
         self._point("B", desc_b, self._tile("B", B_region), b_params)
 
     def wgmma_ss_atom(
@@ -110,18 +119,23 @@ class WGMMATensorCoreIntrinEmitter(DescriptorEmitter):
         self._issue(a, None, desc_b, b_params, C_local_buf, (m, n, step), clear_accum, (scale_a, scale_b))
 
     def wgmma_fence_c(self, C_local_buf: Any) -> None:
+        """`T.warpgroup_fence_operand` on the accumulator."""
         asynchronous.warpgroup_fence_operand(C_local_buf)
 
     def wgmma_fence_a(self, A_buf: Any) -> None:
+        """`T.warpgroup_fence_operand` on an A in registers."""
         asynchronous.warpgroup_fence_operand(A_buf)
 
     def wgmma_arrive(self) -> None:
+        """`T.warpgroup_arrive`."""
         asynchronous.warpgroup_arrive()
 
     def wgmma_commit(self) -> None:
+        """`T.warpgroup_commit_batch`."""
         asynchronous.warpgroup_commit_batch()
 
     def wgmma_wait(self, n: int = 0) -> None:
+        """`T.warpgroup_wait`."""
         asynchronous.warpgroup_wait(n)
 
     def wgmma(

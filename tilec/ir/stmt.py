@@ -282,7 +282,7 @@ class Parallel(Stmt):
 
 
 class WarpPolicy(enum.IntEnum):
-    """How a GEMM's warps would best divide its accumulator."""
+    """A hint for how warps divide an accumulator: `Square`, `FullRow` (each has whole rows) or `FullCol`."""
 
     Square = 0
     FullRow = 1

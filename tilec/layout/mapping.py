@@ -57,9 +57,11 @@ class Layout:
         return str(self.draw())
 
     def get_input_shape(self) -> list[int]:
+        """The logical extents."""
         return list(self._shape)
 
     def get_output_shape(self) -> list[int]:
+        """The physical extents."""
         return [int(output.max()) + 1 for output in self._outputs]
 
     def map_forward_index(self, indices: Sequence[Any]) -> list[Any]:

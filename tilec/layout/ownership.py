@@ -109,6 +109,7 @@ class Fragment(Layout):
         return draw_owners(threads, registers, self._replicas)
 
     def get_thread_size(self) -> int:
+        """The largest thread number + 1."""
         return int(self._threads.max()) + 1
 
     def map_forward_thread(self, indices: Sequence[Any]) -> list[Any]:
@@ -141,9 +142,9 @@ class Fragment(Layout):
     def repeat(  # type: ignore[override]  # the language gives it other arguments than a Layout's
         self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True
     ) -> Fragment:
-        """Tiles this fragment. Each copy takes further registers, or further threads.
+        """Tiles this fragment. Each copy takes further registers, or with `repeat_on_thread` further threads.
 
-        Copies are numbered with the last dimension fastest if `lower_dim_first`, and otherwise the first.
+        With `lower_dim_first`, copies are numbered with the last dimension fastest.
         """
         counts = static_shape(self._one_for_each_dimension(repeats), "`repeats`")
         order = slice(None, None, 1 if lower_dim_first else -1)
@@ -231,7 +232,7 @@ class Fragment(Layout):
 
 
 def make_gemm_fragment_8x8() -> Fragment:
-    """One 8 x 8 matrix as a warp holds it for the tensor cores: each lane has two neighbours in a row."""
+    """The tensor cores' 8 x 8 matrix: element (i, j) is in register `j % 2` of thread `4 * i + j // 2`."""
     return Fragment((8, 8), lambda i, j: (4 * i + j // 2, j % 2))
 
 

@@ -25,7 +25,7 @@ _PANELS = (128, 64, 32)  # the bytes in one row of a panel, for each of the hard
 
 
 def make_linear_layout(buffer: Any) -> Layout:
-    """Row-major."""
+    """The row-major layout."""
     shape, itemsize = _geometry(buffer)
     return _of_items(itemsize, Layout(shape, lambda *at: row_major(at, shape)))
 
@@ -46,7 +46,11 @@ def make_quarter_bank_swizzled_layout(buffer: Any) -> Layout:
 
 
 def make_swizzled_layout(buffer: Any, k_major: bool = True, allow_pad: bool = True) -> Layout:
-    """The widest swizzle that divides a row, or else row-major. An 8-bit tile that is not K-major is padded instead."""
+    """The widest swizzle that divides a row, or else row-major.
+
+    An 8-bit tile that is not K-major has its rows padded by 16 bytes instead. With `allow_pad=False` this is
+    `make_wgmma_swizzled_layout`. Like the other constructors, it takes anything with a `shape` and a `dtype`.
+    """
     shape, itemsize = _geometry(buffer)
     if not allow_pad:
         return make_wgmma_swizzled_layout(buffer)
@@ -85,6 +89,8 @@ def get_swizzle_layout(
     row_idx: Any, col_idx: Any, row_size: int, dtype: Any, swizzle_bytes: int | None = None
 ) -> tuple[Any, Any]:
     """(row, column) of an element once the 16-byte chunks of its row, of `row_size` elements, have been swizzled.
+
+    It is for use inside a layout's function. Rows stay whole, so it is a hardware swizzle only if a row is one panel.
 
     >>> get_swizzle_layout(3, 9, 64, "float16")
     (3, 17)

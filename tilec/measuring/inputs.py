@@ -29,6 +29,8 @@ from tilec.runtime.signature import Signature
 
 
 class TensorSupplyType(enum.Enum):
+    """The distribution of generated inputs, as in TileLang."""
+
     Integer = 1
     """-2 to 2, or 0 to 2 if unsigned."""
     Uniform = 2

@@ -27,6 +27,8 @@ REP_MS, _WARMUP_MS = 300.0, 50.0
 
 @dataclass(frozen=True, repr=False)
 class Timing:
+    """A kernel's measured time. `print` shows it with its throughput."""
+
     name: str
     device: str
     samples: tuple[float, ...]  # seconds a call, in each round

@@ -45,6 +45,8 @@ class Wait:
 
 @dataclass(frozen=True)
 class RoleWaits:
+    """The waits of one role."""
+
     kernel: str
     role: str
     warps: int  # over all blocks
@@ -54,6 +56,8 @@ class RoleWaits:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
+    """Where each role of a kernel waits. `print` shows it as a table."""
+
     name: str
     loc: Loc
     device: str | None  # None is the simulator, whose "cycles" are not times

@@ -175,6 +175,7 @@ class JITFunction(copying.Shared):
         return self._find(args, kwargs)[0].program
 
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        """The CUDA source for these arguments."""
         return self.compile(*args, **kwargs).get_kernel_source()
 
     def runtime_args(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -34,6 +34,9 @@ class JITKernel(Runnable):
 
     Call it with its parameters in order, less those of `out_idx`, which it allocates and returns. GPU tensors run on
     their GPU, on the current stream; numpy arrays and CPU tensors run in the simulator.
+
+    `prim_func` is its program. A tuned kernel also has `config`, `latency` and `ref_latency` in milliseconds, and the
+    report `tuning`.
     """
 
     _variants: Variants
@@ -105,6 +108,7 @@ class JITKernel(Runnable):
         return Replay(variants.program, variants.target, built.options if built else variants.options)
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        """TileLang's `Profiler` for this kernel. It needs torch."""
         profiler: Profiler = callbacks.make_profiler(self, tensor_supply_type)
         return profiler
 
@@ -147,12 +151,15 @@ class JITKernel(Runnable):
         return launches + launcher_source(self._signature)
 
     def show_source(self) -> None:
+        """Prints the CUDA."""
         print(self.kernel_source)
 
     def show_ptx(self) -> None:
+        """Prints the PTX."""
         print(self.get_ptx())
 
     def show_sass(self) -> None:
+        """Prints the SASS."""
         print(self.get_sass())
 
     def export(self, path: FilePath, *, c: bool | str = False) -> None:
@@ -165,14 +172,17 @@ class JITKernel(Runnable):
         export_kernel(self._signature, self._variants, Path(path), c)
 
     def export_sources(self, kernel_path: FilePath | None = None, host_path: FilePath | None = None) -> None:
+        """Writes the CUDA, the Python launcher, or both."""
         for path, text in ((kernel_path, self.kernel_source), (host_path, self.get_host_source())):
             if path is not None:
                 _export(path, text)
 
     def export_ptx(self, path: FilePath) -> None:
+        """Writes the PTX."""
         _export(path, self.get_ptx())
 
     def export_sass(self, path: FilePath) -> None:
+        """Writes the SASS."""
         _export(path, self.get_sass())
 
     def export_library(self, *_: object, **__: object) -> None:

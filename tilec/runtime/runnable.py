@@ -123,12 +123,17 @@ class Runnable(copying.Kernel):
         resident_blocks: int | None = None,
         strict_tcgen05: bool = True,
     ) -> Any:
-        """Runs the kernel's PTX on the CPU, looking for races, deadlocks and bad accesses. See `last_report` after.
+        """Runs the kernel's PTX on the CPU, and raises on a race, a deadlock or a bad access.
 
-        `order` says when asynchronous work completes: "late", "early", or "random" by `seed`. `memory` lists the
-        arrays that the kernel reaches only through a table of addresses. `resident_blocks` is how many blocks the
-        simulated card holds at once; by default a persistent kernel gets two clusters. `strict_tcgen05=False`
-        grants tcgen05 the order that other compilers count on.
+        Outputs start as NaN. Afterwards `last_report` has the counts of instructions and memory traffic.
+
+        Args:
+            order: When asynchronous work completes: "late", "early", or "random" by `seed`.
+            memory: Arrays that the kernel reaches only through a table of addresses.
+            checks: Whether to look for races. Bounds and deadlocks are always checked.
+            resident_blocks: How many blocks the simulated GPU holds at once. By default a persistent kernel gets two
+                clusters, and a cooperative one all that it asks for.
+            strict_tcgen05: If false, tcgen05 gets the ordering that other compilers rely on, beyond what PTX promises.
         """
         options = {
             "order": order,
@@ -146,7 +151,10 @@ class Runnable(copying.Kernel):
         return torch_calls.run_visibly(self._signature, run, args)
 
     def tensor_maps(self, *args: Any) -> list[TensorMap]:
-        """The tensor maps that a call with these arguments passes. Those of what it would allocate have address 0."""
+        """The tensor maps that a call with these arguments would pass, each with its tensor's `name`.
+
+        A tensor that the call would allocate has address 0. Types are unsigned integers, since a copy only moves bits.
+        """
         signature = self._signature
         device = signature.device(args)
         call = signature.bind(args, lambda value, name: describe(value, name, HOST if device is None else device, 0))
@@ -160,6 +168,7 @@ class Runnable(copying.Kernel):
 
     @property
     def target(self) -> Target:
+        """The GPU architecture that it was compiled for."""
         return self._variants.target
 
     @property
@@ -174,16 +183,20 @@ class Runnable(copying.Kernel):
 
     @property
     def out_idx(self) -> list[int]:
+        """The positions of the parameters that a call allocates and returns."""
         return list(self._signature.out_idx)
 
     @property
     def kernel_source(self) -> str:
+        """The CUDA source."""
         return _LINE_DIRECTIVE.sub("", self._variants.hopeful.source)
 
     def get_ptx(self) -> str:
+        """The PTX, which is also what the simulator runs."""
         return self._variants.get(HOPEFUL).binary.ptx
 
     def get_sass(self) -> str:
+        """The machine code. It needs `pip install "tilec[sass]"`."""
         return disassemble(self._variants.get(HOPEFUL).binary.cubin)
 
 

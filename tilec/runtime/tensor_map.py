@@ -130,18 +130,22 @@ class TensorMap:
 
     @property
     def dtype(self) -> str:
+        """The element type."""
         return self._arguments.element.name
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return self._arguments.rank
 
     @property
     def address(self) -> int:
+        """The tensor's address."""
         return self._arguments.address
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extents, outermost axis first."""
         return self._arguments.dims[::-1]
 
     @property
@@ -151,26 +155,32 @@ class TensorMap:
 
     @property
     def box(self) -> tuple[int, ...]:
+        """The elements that one copy moves along each axis."""
         return self._arguments.box[::-1]
 
     @property
     def element_strides(self) -> tuple[int, ...]:
+        """The step along each axis."""
         return self._arguments.element_strides[::-1]
 
     @property
     def interleave(self) -> int | None:
+        """In bytes, or None."""
         return INTERLEAVES[self._arguments.interleave]
 
     @property
     def swizzle(self) -> int | None:
+        """In bytes, or None."""
         return SWIZZLES[self._arguments.swizzle]
 
     @property
     def l2_promotion(self) -> int | None:
+        """In bytes, or None."""
         return L2_PROMOTIONS[self._arguments.l2]
 
     @property
     def nan_fill(self) -> bool:
+        """Whether an out-of-bounds load gives NaN, and not zero."""
         return bool(self._arguments.oob_fill)
 
     def __bytes__(self) -> bytes:

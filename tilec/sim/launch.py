@@ -63,17 +63,24 @@ def run_ptx(
     Args:
         ptx: PTX text, or what `parse` made of it.
         args: For each parameter an array (passed as its address), a `TensorMap`, a number, bytes, or None for null.
+        grid: A number, or up to three; so are `block` and `cluster`.
         entry: The kernel's name, if the PTX has several.
-        shared_bytes: The size of dynamic shared memory.
-        cooperative: Whether all blocks start together, as they must if they wait for each other.
+        shared_bytes: The size of dynamic shared memory, which starts at address 1024 or after the static variables.
+        cooperative: Whether all blocks start together, as they must if they wait for each other. `%envreg1` and
+            `%envreg2` then point to the workspace of a grid barrier.
         dependent_launch: Whether the previous kernel may still run until `griddepcontrol.wait`.
-        order: When asynchronous work completes: as late as is legal, at once, or at random by `seed`.
+        order: When asynchronous work completes: as late as is legal, at once, or at random by `seed`, which also
+            shuffles the warps.
         memory: Further arrays, which the kernel reaches only through their addresses.
         names: What reports call each of `args`.
-        shared_buffers: What reports call the parts of dynamic shared memory.
-        checks: Whether to look for races, early exits and reads of unwritten memory.
+        shared_buffers: What reports call the parts of dynamic shared memory. These may overlap.
+        checks: Whether to look for races, early exits and reads of unwritten memory. Bounds and deadlocks are
+            always checked.
         fenced_reads: Whether to warn where only an mbarrier orders a thread's read before a TMA load to that place.
+            On a GPU an arrival can overtake its warp's `ldmatrix`. Code that has already used the values is safe, but
+            is warned of too. It is on for tilec's own kernels.
         strict_tcgen05: Whether tcgen05 gets only what PTX promises, and not what other compilers rely on besides.
+            Turn it off for Triton's or TileLang's kernels.
         progress: Whether to show a progress bar. By default a long run on a terminal does.
         max_instructions: Gives up after about this many warp instructions.
     """

@@ -45,6 +45,7 @@ class Report:
 
     @property
     def total(self) -> Traffic:
+        """The sum of `lines`, which has each source line's `Traffic`."""
         total = Traffic()
         for traffic in self.lines.values():
             total.add(traffic)

@@ -166,7 +166,8 @@ class TensorMap:
     """A kernel argument like the result of cuTensorMapEncodeTiled, over `array` from `offset` bytes in.
 
     Axes run innermost first, `strides` are the bytes between steps along all axes but the innermost, and `dtype`,
-    `swizzle` and the rest are the driver's codes. What the driver would refuse is an `ArgumentError`.
+    `swizzle` and the rest are the driver's codes. What the driver would refuse is an `ArgumentError`. Swizzle 4, from
+    sm_100a on, is encoded in a place of the simulator's own choosing.
     """
 
     def __init__(

@@ -32,6 +32,7 @@ def disable_cache() -> None:
 
 
 def is_cache_enabled() -> bool:
+    """Whether this process uses the cache of builds."""
     return _enabled
 
 
