@@ -200,7 +200,9 @@ def test_every_command_has_its_help(tilec, command):
     assert status == 0 and out.startswith(f"usage: tilec {command}")
 
 
-@pytest.mark.parametrize("page", ["writing.md", "comparing.md", "seeing.md", "measuring.md"])
+@pytest.mark.parametrize(
+    "page", ["writing.md", "flash_attention.md", "races.md", "comparing.md", "seeing.md", "measuring.md"]
+)
 def test_the_commands_of_the_manual_print_what_it_shows(tilec, page, monkeypatch):
     """A Python block that starts with a file's name is that file. `...` in an output stands for anything."""
     monkeypatch.setenv("COLUMNS", "120")
