@@ -60,6 +60,11 @@ def show(name, body, **settings):
     print(*_differences(old, new), sep="\n")
 
 
+def outline(body, **settings):
+    """Prints the program as the first pass gets it."""
+    print(*_outline(replay(body, **settings).kernels[0].context.kernel.body), sep="\n")
+
+
 def _differences(old, new):
     matcher = difflib.SequenceMatcher(None, *([line.strip() for line in side] for side in (old, new)), autojunk=False)
     for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():

@@ -45,6 +45,7 @@ from tilec.passes.own_gemms import adopt_own_gemms
 from tilec.passes.own_rings import deepen_own_rings
 from tilec.passes.reductions import normalise_reductions
 from tilec.passes.scans import normalise_scans
+from tilec.passes.split_k import split_k
 from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.tables import forward_tables
 from tilec.passes.thread_ranges import assign_thread_ranges
@@ -161,7 +162,9 @@ def context_for(
     refined = refined_by_assumptions(refined, kernel)
     tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
     kept = Journal() if journal else None
-    return Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles, journal=kept)
+    context = Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles, journal=kept)
+    context.kernel = split_k(context)
+    return context
 
 
 def _with_overlaps(kernel: Kernel, program: Program, facts: Facts) -> Kernel:

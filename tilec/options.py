@@ -26,6 +26,7 @@ class Options:
     reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
+    split_k: bool | None = None  # unlike the others, it changes how sums are rounded
     more_threads: bool | None = None
     swap_operands: bool | None = None
     register_operands: bool | None = None

@@ -11,7 +11,7 @@ DECISIONS = (
 )  # fmt: skip
 NARROW_DECISIONS = (  # which few programs leave open, so they are set more often
     "more_threads", "register_operands", "transpose_tiles", "permute_k", "stage_scales", "decode_tables",
-    "compact_loops", "producer_gathers", "own_rings", "tile_sums", "skip_joins",
+    "compact_loops", "producer_gathers", "own_rings", "tile_sums", "skip_joins", "split_k",
 )  # fmt: skip
 SWITCHES = ("wgmma", "tcgen05", "tma", "warp_specialize", "share_sm")
 OFTEN_FORCED = ("persistent", "multicast", "tile_counter", "take_turns", "skip_ones", "swap_operands", "defer_stores")

@@ -17,16 +17,17 @@ from tests.schedule.test_operands import FP8, chain, chain_arguments, quantised,
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
 
-FACTORS = [*DECISIONS, "capped", "variant", "reread_lane"]
 ROWS = 8
 M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)
 BLOCK_ROWS = {"gemm": 64, "thin": 32}
 CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")]
 CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
-# test_composition.py, test_more_threads.py, test_sums.py and explicit/test_own_rings.py have those.
+# test_composition.py, test_more_threads.py, test_sums.py, test_split_k.py and explicit/test_own_rings.py have those.
 NEED_PROGRAMS_OF_THEIR_OWN = {"compact_loops", "producer_gathers", "more_threads", "own_rings", "tile_sums"}
 SWEPT = [("chain", "sm_90a"), ("quantised", "sm_90a")]
+COVERED = [name for name in DECISIONS if name not in {*NEED_PROGRAMS_OF_THEIR_OWN, "split_k"}]
+FACTORS = [*COVERED, "capped", "variant", "reread_lane"]
 
 
 def covering_set(seed):
@@ -53,7 +54,7 @@ def build(name, target, seed, row):
     else:
         factory = lazy_attention if name == "lazy" else attention
         program = factory(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
-    configs = {f"tilec.{decision}": factors[decision] for decision in [*DECISIONS, "reread_lane"]}
+    configs = {f"tilec.{decision}": factors[decision] for decision in [*COVERED, "reread_lane"]}
     configs["tl.enable_fast_math"] = True
     return tilec.compile(program, target=target, pass_configs=configs, max_sms=3 if factors["capped"] else None)
 
@@ -96,4 +97,4 @@ def test_forced_options_change_no_result(run, name, target, seed, row):
 def test_every_decision_is_taken_somewhere_in_the_set():
     kernels = [build(*case, 0, row) for case in CASES for row in range(ROWS)]
     kernels += [build(*case, 0, 0) for case in SWEPT]
-    assert set(DECISIONS) - set().union(*map(applied, kernels)) == NEED_PROGRAMS_OF_THEIR_OWN
+    assert set(DECISIONS).intersection(set().union(*map(applied, kernels))) == set(COVERED)

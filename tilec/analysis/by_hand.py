@@ -40,6 +40,8 @@ def forbids_roles(body: Block, context: Context) -> str | None:
 
 def waits_for_other_blocks(context: Context) -> str | None:
     """Why each block must be launched as the program numbers it: one that ran later or in another's turn may hang."""
+    if context.kernel.parts > 1:
+        return "the blocks that share a tile's loop must run together; split_k=False would allow it"
     acquire = context.kernel.outside_acquire
     return f"line {acquire.loc.line} may wait for another block" if acquire else None
 
@@ -83,7 +85,8 @@ def _own_order(body: Block, context: Context) -> str | None:
 
 
 def is_own_schedule(stmt: Stmt) -> bool:
-    return stmt.by_hand or isinstance(stmt, _SYNCHRONISING)
+    is_added = isinstance(stmt, ir.ClusterBarrier) and stmt.joins_parts
+    return stmt.by_hand or (isinstance(stmt, _SYNCHRONISING) and not is_added)
 
 
 def has_cluster(context: Context) -> bool:

@@ -56,6 +56,7 @@ class NamedArrive(Instruction):
 @dataclass(frozen=True, eq=False)
 class ClusterBarrier(Instruction):
     kind: Literal["arrive", "arrive_relaxed", "wait", "sync"]
+    joins_parts: bool = False  # it is split-K's, and the program has no schedule of its own
 
     @property
     def acquires(self) -> bool:

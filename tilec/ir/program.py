@@ -65,6 +65,7 @@ class Kernel:
     min_blocks_per_sm: int | None = None
     may_alias: frozenset[Buffer] = frozenset()
     cluster: tuple[int, int, int] = (1, 1, 1)
+    parts: int = 1  # with split-K, so many neighbours along x share a tile, as a cluster of the compiler's
     mbarriers: Mapping[Buffer, Mbarriers] = field(default_factory=dict)
     role_registers: RoleRegisters | None = None
     prelude: tuple[str, ...] = ()

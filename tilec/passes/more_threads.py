@@ -42,6 +42,11 @@ def may_have_more_threads(kernel: Kernel) -> bool:
         return False
     if any(isinstance(layout, FragmentLayout) for layout, _ in kernel.layouts.values()):
         return False
+    return ignores_threads(kernel)
+
+
+def ignores_threads(kernel: Kernel) -> bool:
+    """Whether it shares out all its work by tile operations."""
     return all(
         _ignores_threads(stmt, any(isinstance(parent, Parallel) for parent in parents))
         and not any(kernel.thread in expr.variables for expr in stmt.expressions())

@@ -29,6 +29,8 @@ def choose_order(producer: Block, context: Context) -> Order:
     is_flat = 1 in (as_int(kernel.grid[0]), as_int(kernel.grid[1]))
     if asked is not None:
         obstacle = "the grid is a single row or column" if is_flat else None
+        if kernel.parts > 1:
+            obstacle = waits_for_other_blocks(context)
         if kernel.cluster != (1, 1, 1):
             obstacle = "the program's own clusters fix which blocks run together"
         is_taken = context.decide("tile_order", asked.loc, f"blocks walk panels of {asked.panel}", obstacle)

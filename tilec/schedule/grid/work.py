@@ -64,8 +64,9 @@ class Grid:
 
 
 def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
-    kernel, size = context.kernel, BLOCKS if cluster else 1
-    grid = Grid(kernel.grid, (size, 1, 1) if cluster else kernel.cluster, producer, consumer)
+    kernel = context.kernel
+    size = BLOCKS if cluster else kernel.parts
+    grid = Grid(kernel.grid, (size, 1, 1) if size > 1 else kernel.cluster, producer, consumer)
     grid.order = order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
     is_persistent = _becomes_persistent(producer, consumer, context)
     if not is_persistent and not cluster and order == RowMajor():
