@@ -73,7 +73,7 @@ def test_offsets_that_fall_or_pass_the_end_are_refused(ends):
 
 @pytest.mark.parametrize("ends", [*WRONG_ENDS, [*[0] * 200, 9, 8]], ids=lambda ends: str(ends[-3:]))
 def test_the_kernels_check_the_offsets_themselves(ends, monkeypatch):
-    monkeypatch.setattr(grouped_matmul_api, "_check_ends", lambda *_: None)
+    monkeypatch.setattr(grouped_matmul_api, "require_ends", lambda *_: None)
     a = normal(40, 24).cpu()
     for operands in ((a, normal(len(ends), 24, 16).cpu()), (a.T, a))[: 2 if len(ends) == 3 else 1]:
         with pytest.raises(tilec.SimulationError, match="must not fall"):

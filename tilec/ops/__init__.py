@@ -15,9 +15,12 @@ from tilec.ops.decode_attention_api import decode_attention
 from tilec.ops.grouped_matmul_api import grouped_matmul
 from tilec.ops.hugging_face import register_with_transformers
 from tilec.ops.matmul_api import gated_matmul, matmul
+from tilec.ops.packing import PackedWeight, pack_weight
+from tilec.ops.quantized_matmul_api import quantized_matmul
 from tilec.ops.scaled_matmul_api import scaled_matmul
 
 __all__ = [
+    "PackedWeight",
     "attention",
     "custom_op",
     "decode_attention",
@@ -25,6 +28,8 @@ __all__ = [
     "grouped_matmul",
     "matmul",
     "options",
+    "pack_weight",
+    "quantized_matmul",
     "register_with_transformers",
     "scaled_matmul",
 ]

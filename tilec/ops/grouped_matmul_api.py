@@ -58,7 +58,7 @@ def as_ends(offsets: Tensor | None, groups: int | None = None) -> Tensor:
     return offsets if offsets.dtype == torch.int32 else offsets.clamp(-1, 2**31 - 1).int()  # wrong ones stay wrong
 
 
-def _check_ends(ends: Tensor, size: int, has_work: bool) -> None:
+def require_ends(ends: Tensor, size: int, has_work: bool) -> None:
     """On a GPU the kernels check them, if they run."""
     if ends.is_cuda and has_work:
         return
@@ -79,7 +79,7 @@ def by_rows(a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> Tensor:
 def _fill_rows(out: Tensor, a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> None:
     (m, _), groups = a.shape, ends.shape[0]
     has_work = a.numel() > 0 and b.numel() > 0
-    _check_ends(ends, m, has_work)
+    require_ends(ends, m, has_work)
     if not has_work:
         out.zero_()
         return
@@ -102,7 +102,7 @@ def sums(a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> Tensor:
 
 def _fill_sums(out: Tensor, a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> None:
     has_work = out.numel() > 0 and a.numel() > 0
-    _check_ends(ends, a.shape[1], has_work)
+    require_ends(ends, a.shape[1], has_work)
     if not has_work:
         out.zero_()
         return

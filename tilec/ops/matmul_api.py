@@ -59,9 +59,8 @@ def matmul(
         matmul_op.forward_out(out, left, right, bias, captured, text, m, keeps, deterministic, wide)
         return out
     if is_transformed():
-        total = matmul_op.unrounded(left, right)
-        total = total if bias is None else total + bias
-        return (replay(text, captured, total, m) if text else total).to(result_type(a, wide)).reshape(shape)
+        total = finished_by_torch(matmul_op.unrounded(left, right), bias, text, captured, m)
+        return total.to(result_type(a, wide)).reshape(shape)
     result: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic, wide)[0]
     return result.view(shape)
 
@@ -92,6 +91,12 @@ def gated_matmul(
         return (replay(text, captured, of_gate, 1) * of_up).to(result_type(a, wide)).reshape(shape)
     result: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic, wide)[0]
     return result.view(shape)
+
+
+def finished_by_torch(total: Tensor, bias: Tensor | None, epilogue: str, captured: list[Tensor], rows: int) -> Tensor:
+    """The bias and the epilogue in torch's own operators, which have every derivative."""
+    total = total if bias is None else total + bias
+    return replay(epilogue, captured, total, rows) if epilogue else total
 
 
 def require_same_depth(a: Tensor, b: Tensor) -> None:

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 from tilec.hardware.mma import WGMMA_M
 from tilec.hardware.targets import RESERVED_SHARED, WARP, Feature, Target
-from tilec.math import round_up
+from tilec.math import cdiv, round_up
 from tilec.ops.blocks import Config, Family
+from tilec.ops.kernels.packed import FORMATS
 from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scaled_matmul import Scaling
 
 _FEWEST_ROWS = 16
 _MOST_STAGES = 8
 _STORE_BYTES = 4096  # a warp's buffers for its stores
+_TABLE_BYTES = 5  # a scale and a zero point, at most
 
 
 class Block(NamedTuple):
@@ -92,7 +94,19 @@ _GATED: Table = {  # the columns of both weights together
     inf: [Block(64, 128), Block(128, 128, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
 }
 _GROUPED: Table = {32: [Block(64, 256)], inf: [Block(128, 256, 64, 256)]}  # by the rows of an average group
-# Those below are for other cards, and have not been timed.
+# Those below have not been timed. With packed weights, two warpgroups or more take turns to decode and to multiply.
+_PACKED: Table = {
+    **{rows: [*(Block(rows, 128, 256, 256, parts) for parts in (1, 2, 3, 4, 8)), Block(rows, 256, 128, 512, parts=4)]
+       for rows in (8, 16, 32)},
+    64: [Block(64, 128, 128, 256, parts) for parts in (1, 2, 3, 4)],
+    128: [Block(rows, 128, 128, 256, parts) for rows in (64, 128) for parts in (1, 2, 4)],
+    inf: [Block(128, 128, 128, 256), Block(128, 128, 128, 256, parts=2), Block(192, 128, 64, 256),
+          Block(256, 128, 64, 256), Block(256, 128, 64, 256, parts=2), Block(256, 128, 64, 256, pairs=True)],
+}
+_PACKED_GROUPED: Table = {
+    8: [Block(16, 128, 256, 256)], 32: [Block(48, 128, 128, 256)], inf: [Block(128, 128, 128, 256)],
+}
+# These are for other cards.
 _BLACKWELL: Table = {
     16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 128, 128, parts=4)],
     256: [Block(64, 64, 128), Block(128, 128), Block(128, 256, 64, 256), Block(128, 128, parts=4)],
@@ -106,10 +120,16 @@ _OTHERS: Table = {
 }
 _OTHERS_SCALED: Table = {16: [Block(16, 64, 128)], inf: [Block(64, 64, 128), Block(128, 128, 128, 256)]}
 _OTHERS_GROUPED: Table = {32: [Block(32, 128)], inf: [Block(128, 128, 32)]}
+_OTHERS_PACKED: Table = {
+    16: [Block(16, 128, 128), Block(16, 128, 128, parts=4)],
+    64: [Block(64, 128), Block(64, 128, parts=4)],
+    inf: [Block(128, 128, 64, 256)],
+}
 # fmt: on
 MATMUL_ROWS = sorted({*_LINEAR, *_TRANSPOSED, *_BLACKWELL, *_OTHERS})
 GATED_ROWS, SCALED_ROWS = sorted({*_GATED, *_OTHERS}), sorted({*_SCALED, *_OTHERS_SCALED})
 GROUPED_ROWS = sorted(_GROUPED)
+PACKED_ROWS, PACKED_GROUPED_ROWS = sorted({*_PACKED, *_OTHERS_PACKED}), sorted(_PACKED_GROUPED)
 
 
 def rounded(size: int, steps: int = 32) -> int:
@@ -148,15 +168,20 @@ def blocks_for(rows: float, target: Target, product: Product) -> Sequence[Block]
     return _listed(_BLACKWELL if target.has(Feature.TCGEN05) else _OTHERS, rows)
 
 
+def _stages(target: Target, stage_bytes: int, other_bytes: int) -> int:
+    """As many as fit."""
+    stages = (target.shared_bytes - 3 * RESERVED_SHARED - other_bytes) // stage_bytes
+    return max(2, min(stages, _MOST_STAGES if target.has(Feature.TMA) else 4))
+
+
 def config_of(block: Block, target: Target, item_bytes: int = 2) -> dict[str, Any]:
-    """As many stages as fit. A program with run-time sizes cannot tell whether pairs pay, so each block says it."""
-    room = target.shared_bytes - 3 * RESERVED_SHARED - block.threads // WARP * _STORE_BYTES
-    stages = room // ((block.rows + block.columns) * block.depth * item_bytes)
+    """A program with run-time sizes cannot tell whether pairs pay, so each block says it."""
+    stage_bytes = (block.rows + block.columns) * block.depth * item_bytes
     return {
         "block_M": block.rows,
         "block_N": block.columns,
         "block_K": block.depth,
-        "stages": max(2, min(stages, _MOST_STAGES if target.has(Feature.TMA) else 4)),
+        "stages": _stages(target, stage_bytes, block.threads // WARP * _STORE_BYTES),
         "threads": block.threads,
         "pass_configs": {"tilec.multicast": block.pairs},
     }
@@ -187,14 +212,50 @@ def scaled_configs(rows: float, target: Target, product: Product, scaling: Scali
     return [scaled_config(x, target) for x in _listed(_SCALED if target.has(Feature.WGMMA) else _OTHERS_SCALED, rows)]
 
 
+def _for_packed(config: Config, target: Target, product: Product, result_bytes: int) -> Config:
+    """The codes leave room for more stages. They are decoded into registers, unless tcgen05 is to read them."""
+    assert product.coding is not None
+    rows, columns, depth = config["block_M"], config["block_N"], config["block_K"]
+    holds_b = not (target.has(Feature.TCGEN05) and rows >= WGMMA_M)
+    tables = cdiv(depth, product.coding.group) * _TABLE_BYTES if product.coding.group else 0
+    stage_bytes = rows * depth * 2 + columns * (depth * FORMATS[product.coding.format].bits // 8 + tables)
+    stages = _stages(target, stage_bytes, result_bytes + (0 if holds_b else columns * depth * 2))
+    # The compiler would leave few rows to mma.sync, which loads all of `a` again for every warp.
+    pass_configs = {**config["pass_configs"], "tilec.register_operands": True}
+    return {**config, "stages": stages, "holds_b": holds_b, "pass_configs": pass_configs}
+
+
+def packed_config(block: Block, target: Target, product: Product) -> Config:
+    is_staged = block.parts == 1 and product.stages_result(block.rows)
+    return _for_packed(matmul_config(block, target), target, product, is_staged * block.rows * block.columns * 2)
+
+
+def packed_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    table = _PACKED if target.has(Feature.WGMMA) else _OTHERS_PACKED
+    return [packed_config(block, target, product) for block in _listed(table, rows)]
+
+
+def packed_grouped_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    block = _listed(_PACKED_GROUPED if target.has(Feature.WGMMA) else _OTHERS_PACKED, rows)[0]
+    return [_for_packed(_listing(_grouped_config(block, target), target), target, product, 0)]
+
+
+def _grouped_config(block: Block, target: Target) -> Config:
+    config = config_of(block, target)
+    # A plain clear runs while the tile's bounds are loaded. A folded one must wait for them.
+    config["pass_configs"]["tilec.fold_clears"] = False
+    return config
+
+
+def _listing(config: Config, target: Target) -> Config:
+    return {**config, "starts_early": target.has(Feature.TMA)}
+
+
 def grouped_configs(rows: float, target: Target, product: Product) -> list[Config]:
     """One each, since the cost model does not know the groups' sizes."""
     table = _GROUPED if target.has(Feature.WGMMA) or target.has(Feature.TCGEN05) else _OTHERS_GROUPED
-    configs: list[Config] = [config_of(block, target) for block in _listed(table, rows)]
-    for config in configs:  # a plain clear runs while the tile's bounds are loaded; a folded one must wait for them
-        config["pass_configs"]["tilec.fold_clears"] = False
-    return configs
+    return [_grouped_config(block, target) for block in _listed(table, rows)]
 
 
 def listing_configs(rows: float, target: Target, product: Product) -> list[Config]:
-    return [{**config, "starts_early": target.has(Feature.TMA)} for config in grouped_configs(rows, target, product)]
+    return [_listing(config, target) for config in grouped_configs(rows, target, product)]

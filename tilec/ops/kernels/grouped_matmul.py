@@ -4,7 +4,8 @@ from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.grids import blocks
-from tilec.ops.kernels.product import Product, corner, shared_tile
+from tilec.ops.kernels.packed import scale_columns
+from tilec.ops.kernels.product import Product, load_right, right_tile
 from tilec.ops.kernels.scores import LONGEST, tiles
 
 LISTED = 128  # tiles that a block of the first kernel looks up
@@ -19,18 +20,20 @@ def check_ends(Ends: Any, size: Any) -> None:
 
 def grouped_rows(
     product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256,
-    starts_early: bool = False,
+    starts_early: bool = False, holds_b: bool = False,
 ) -> Any:  # fmt: skip
     """C[rows of g] = A[rows of g] @ B[g]. The rows after the last group are zeros. A first kernel lists the tiles."""
     M, N, K, groups = T.dynamic("M, N, K, groups")
     dtype, b_is_nk = product.dtype, product.b_is_nk
+    Right, tables = product.right_types(None, K, N)
 
     @T.prim_func
     def grouped_rows_kernel(
         A: product.matrices("a", 1, (M, K)),
-        B: product.matrices("b", None, (K, N), b_is_nk),
+        B: Right,
         Ends: T.Tensor((groups,), "int32"),
         C: T.Tensor((M, N), product.out_dtype),
+        *Tables: tables,
     ) -> None:
         most, steps = tiles(M, block_M) + T.min(T.min(groups, M), LONGEST), tiles(K, block_K)
         Tiles = T.alloc_global((most, 3), "int32")  # a group, its first row here, and the row after its last
@@ -53,15 +56,17 @@ def grouped_rows(
             Tiles[tile, 0], Tiles[tile, 1], Tiles[tile, 2] = found, top, stop
 
         with blocks(product.is_huge, tiles(N, block_N), most, threads=threads) as (col, row):
-            a, b = T.alloc_shared((block_M, block_K), dtype), shared_tile((block_K, block_N), dtype, b_is_nk)
+            a, b = T.alloc_shared((block_M, block_K), dtype), right_tile(product, (block_K, block_N), holds_b)
             acc = T.alloc_fragment((block_M, block_N), "float32")
             own, first, last, left = Tiles[row, 0], T.clamp(Tiles[row, 1], 0, LONGEST), Tiles[row, 2], col * block_N
             T.use_swizzle(1)
             T.clear(acc)
             for step in T.Pipelined(T.Select(own < groups, steps, 0), num_stages=stages):
                 T.copy(A[0, first, step * block_K], a)
-                T.copy(corner(B, own, step * block_K, left, b_is_nk), b)
+                load_right(product, B, Tables, own, step * block_K, left, b)
                 T.gemm(a, b, acc, transpose_B=b_is_nk)
+            if product.coding:
+                scale_columns(product.coding, Tables, own, left, acc)
             for i, j in T.Parallel(block_M, block_N):
                 if first + i < last:
                     C[first + i, left + j] = acc[i, j]

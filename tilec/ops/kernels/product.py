@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import tilec.language as T
 from tilec.ops.kernels.formula import Formula, captured_types
 from tilec.ops.kernels.keeping import keeps_float32
+from tilec.ops.kernels.packed import Coding, decode
 from tilec.ops.kernels.scores import tiles
 
 ALIGNMENT = 8  # elements; a box of 16-bit ones starts at a multiple of this
@@ -27,6 +28,7 @@ class Product:
     captured: tuple[tuple[str, int], ...] = ()
     keeps: bool = False  # what the epilogue was given is stored too, for the gradient
     wide: bool = False  # the result is float32
+    coding: Coding | None = None  # B is packed, and its tables come before the captured tensors
     is_huge: ClassVar[bool] = False
 
     @property
@@ -41,8 +43,19 @@ class Product:
     def kept_dtype(self) -> str:
         return "float32" if keeps_float32(self.epilogue, self.dtype) else self.dtype
 
+    def stages_result(self, rows: int) -> bool:
+        """With packed weights the sums lie transposed in the registers, so that each store would move two bytes."""
+        return self.coding is not None and not self.wide and rows >= 128
+
     def captured_types(self) -> tuple[Any, ...]:
         return captured_types(self.captured, size_type=self.stride_type)
+
+    def right_types(self, count: Any, K: Any, N: Any) -> tuple[Any, tuple[Any, ...]]:
+        """Of B, and of the tables that decode it."""
+        if self.coding is None:
+            return self.matrices("b", count, (K, N), self.b_is_nk), ()
+        count = T.dynamic("b_count") if count is None else count
+        return self.coding.codes_type(count), self.coding.table_types(count)
 
     def matrices(
         self, name: str, count: Any, shape: Sequence[Any], is_transposed: bool = False, dtype: str | None = None
@@ -66,6 +79,20 @@ def shared_tile(shape: tuple[int, int], dtype: str, is_transposed: bool) -> Any:
 def corner(Matrices: Any, n: Any, row: Any, column: Any, is_transposed: bool) -> Any:
     """A lone matrix serves the whole batch."""
     return Matrices[T.min(n, Matrices.shape[0] - 1), *((column, row) if is_transposed else (row, column))]
+
+
+def right_tile(product: Product, shape: tuple[int, int], is_held: bool) -> Any:
+    """A decoded tile may be held in registers, where mma.sync takes it from."""
+    if is_held:
+        return T.alloc_fragment(shape[::-1], product.dtype)
+    return shared_tile(shape, product.dtype, product.b_is_nk)
+
+
+def load_right(product: Product, B: Any, Tables: Sequence[Any], n: Any, first: Any, left: Any, b: Any) -> None:
+    if product.coding:
+        decode(product.coding, B, Tables, n, first, left, b)
+    else:
+        T.copy(corner(B, n, first, left, product.b_is_nk), b)
 
 
 def inwards(tile: Any, block: int, length: Any) -> Any:
@@ -100,6 +127,11 @@ def finisher(product: Product, Bias: Any, Kept: Any, Captured: Sequence[Any], ro
         if product.epilogue:
             for i, j in T.Parallel(*acc.shape):
                 acc[i, j] = epilogue(acc[i, j], (top + i) % rows, left + j)
-        T.copy(acc, C[n, top, left])
+        if product.stages_result(acc.shape[0]):
+            staged = T.alloc_shared(acc.shape, C.dtype)
+            T.copy(acc, staged)
+            T.copy(staged, C[n, top, left])
+        else:
+            T.copy(acc, C[n, top, left])
 
     return finish
