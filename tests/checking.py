@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilec
-from tests.sim.witnessed import WITNESSED
+from tests.sim.witnessed import MMA_WITNESSED, WITNESSED
 
 BLACKWELL = (10, 0)  # from here on, kernels are checked under every completion order
 GUARD = 256  # bytes before and after each tensor
@@ -98,13 +98,13 @@ def agree(run, kernel, *args, skew=0):
 def check(run, target, program, *args, skew=0, unwitnessed=(), **options):
     """Compiles `program`, checks it with `agree`, and returns the kernel.
 
-    No card vouches for Blackwell code, so that must not spill, and must keep to the forms of tcgen05 that other
+    No card vouches for Blackwell code, so that must not spill, and must keep to the forms of its MMAs that other
     compilers' kernels confirm.
     """
     kernel = tilec.compile(program, target=target, **options)
     agree(run, kernel, *args, skew=skew)
     if kernel.target.capability >= BLACKWELL and kernel.last_report:
-        assert kernel.last_report.forms <= WITNESSED | set(unwitnessed)
+        assert kernel.last_report.forms <= WITNESSED | MMA_WITNESSED | set(unwitnessed)
         assert not any(usage.spill_bytes for usage in kernel.usage.values())
     return kernel
 

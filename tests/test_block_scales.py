@@ -13,6 +13,8 @@ from tests.checking import Out, check, refused
 from tilec.compiler import compile_program
 from tilec.hardware.targets import TARGETS
 from tilec.math import cdiv
+from tilec.measuring.inputs import Inputs
+from tilec.runtime.signature import Signature
 from tilec.toolchain.nvcc import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
@@ -251,6 +253,11 @@ def test_unit_scales_leave_the_source_fit_for_other_cards():
     compiled = compile_program(program.program, TARGETS["sm_120a"])
     assert ".block_scale" in compiled.source
     assert "mma.sync.aligned.m16n8k32.row.col.f32" in build(compiled.source, "sm_90a", compiled.flags).ptx
+
+
+def test_made_up_scales_leave_something_to_check():
+    program = scaled_gemm(MXFP8, MXFP8, (16, 8, 32), (16, 8, 32)).program
+    assert set(Inputs(Signature(program, None), {}).args[1].flat) == {126, 127, 128}
 
 
 def one_gemm(a=((64, 64), E4M3), b=((64, 64), E4M3), scales=((64, 2), E8M0), acc="float32", wrap=lambda x: x, **how):

@@ -15,6 +15,7 @@ from tests.fuzz.faults import FAULTS, finder, planted
 from tests.fuzz.jumps import jump_program
 from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.scalars import scalar_program
+from tests.fuzz.scaled import scaled_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.trial import Outcome, compare, inputs, judge, load, reached
@@ -56,6 +57,11 @@ def test_built_code_keeps_the_meaning(target):
 def test_programs_that_share_memory_or_jump(family, seed):
     outcome = judge(source_of(seed, family), "sm_90a")
     assert outcome.verdict in ("simulated", "ran on the GPU"), outcome.detail
+
+
+@pytest.mark.parametrize(("seed", "target"), [(0, "sm_100a"), (1, "sm_120a")])
+def test_programs_with_block_scales(seed, target):
+    assert "block_scales" in reached(compare(load(source_of(seed, scaled_program)), target).remarks)
 
 
 @pytest.mark.parametrize(("seed", "target"), [(0, "sm_80"), (1, "sm_90a")])

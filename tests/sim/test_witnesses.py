@@ -12,7 +12,7 @@ pytest.importorskip("triton", minversion="3.9")
 from tests.sim import witnesses
 from tests.sim.support import ORDERS
 from tests.sim.witnessed import WITNESSED
-from tests.sim.witnesses import MX, NVFP4, WITNESSES, scaled_gemm
+from tests.sim.witnesses import WITNESSES
 from tilec.errors import SimulationError
 from tilec.sim import Form, descriptors, parse, tmem_layouts
 from tilec.sim.instructions import tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
@@ -38,11 +38,6 @@ def with_all_that_ptx_asks_for(ptx):
 def test_a_witness_keeps_the_strict_rules_once_it_has_every_fence(name, monkeypatch):
     monkeypatch.setattr(witnesses, "parsed", with_all_that_ptx_asks_for)
     assert WITNESSES[name](order="random", strict_tcgen05=True).forms
-
-
-@pytest.mark.parametrize(("kind", "scale"), [("e4m3", MX), ("e2m1", MX), ("e2m1", NVFP4)])
-def test_sm_120a_scales_its_blocks_without_tcgen05(kind, scale):
-    assert not scaled_gemm(kind, scale, capability=120).forms
 
 
 @functools.cache

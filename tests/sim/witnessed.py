@@ -42,3 +42,11 @@ _VALUES = {
 }
 
 WITNESSED = frozenset(Form(field, str(value)) for field, values in _VALUES.items() for value in values)
+
+# Those of sm_120a's narrow mma.sync, which `test_scaled_mma.py` keeps true.
+_MMA_VALUES = {
+    **{f"mma.sync {side} type": ["mxf8f6f4: e4m3", "mxf8f6f4: e5m2", "mxf4nvf4: e2m1"] for side in "AB"},
+    "mma.sync scales": ["mxf8f6f4: 1 ue8m0", "mxf4nvf4: 2 ue8m0", "mxf4nvf4: 4 ue4m3"],
+    "mma.sync selectors": ["0, 0"],
+}
+MMA_WITNESSED = frozenset(Form(field, value) for field, values in _MMA_VALUES.items() for value in values)

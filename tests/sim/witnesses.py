@@ -188,13 +188,13 @@ def causal_attention(**options):
     return report
 
 
-def scaled_gemm(kind, scale, capability=100, **options):
-    (a, a_bytes), (b, b_bytes) = operand(0, (128, 384), kind), operand(1, (128, 384), kind)
+def scaled_gemm(kind, scale, capability=100, k=384, **options):
+    (a, a_bytes), (b, b_bytes) = operand(0, (128, k), kind), operand(1, (128, k), kind)
     (a, a_scales), (b, b_scales), c = scaled(2, a, *scale), scaled(3, b, *scale), np.full((128, 128), np.nan, "f4")
     types = [f"*{TYPES[name][1]}" for name in (kind, kind, scale[0], scale[0], "f32")]
-    constants = {"FORMAT": kind, "PACKED": 384 // a_bytes.shape[1], "BLOCK": scale[1]}
+    constants = {"FORMAT": kind, "PACKED": k // a_bytes.shape[1], "BLOCK": scale[1]}
     kernel = compiled(witness_kernels.scaled_gemm, [*types, "i32"], constants, capability)
-    report = simulate(kernel, [a_bytes, b_bytes, a_scales, b_scales, c, 384], **options)
+    report = simulate(kernel, [a_bytes, b_bytes, a_scales, b_scales, c, k], **options)
     np.testing.assert_array_equal(c, a @ b.T)
     return report
 

@@ -25,7 +25,7 @@ COMMANDS = {
     "doctor": "report on the driver, the cards, nvcc and the cache",
     "cache": "list or clear the cached builds",
     "tune": "find the fastest values for a kernel's parameters",
-    "selftest": "run a ladder of small kernels on the GPU at hand, for a bug report",
+    "selftest": "run a ladder of small kernels on the GPU at hand, for a bug report; or race torch",
     "demo": "compile a GEMM with each emitter, run it, and check it against numpy",
 }
 TROUBLE = 2  # as for diff(1) and grep(1), 1 is an answer: they differ, or the check failed

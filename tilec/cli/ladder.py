@@ -9,12 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from tilec.cli import programs
 from tilec.errors import PerformanceWarning, TilecError
 from tilec.hardware.targets import TARGETS, Feature, Target
+from tilec.hardware.tcgen05 import SCALES_IN_CELL, tiled_scale
+from tilec.ir.buffer import Buffer
 from tilec.runtime import memory
 from tilec.runtime.api import compile
 
@@ -45,6 +48,28 @@ def _gemm(
     factory: Callable[..., Any] = programs.matmul
     program = functools.partial(factory, *sizes, **how)
     return Rung(name, program, lambda a, b: a @ (b.T if how.get("b_is_nk") else b), instruction, options)
+
+
+def _scaled_gemm(format: str, instruction: str, sizes: tuple[int, int, int] = (128, 128, 128)) -> Rung:
+    def numbers(values: Array, scales: Array) -> Array:
+        rows, k = np.indices(values.shape)
+        position = tiled_scale(rows, k // programs.FORMATS[format][2], SCALES_IN_CELL * scales.shape[1])
+        return np.asarray(values * scales.reshape(-1)[position])
+
+    name = f"{format}, one tile" if max(sizes) == programs.SIDE else f"GEMM in {format}"
+    program = functools.partial(programs.scaled_matmul, *sizes, format)
+    return Rung(name, program, lambda a, b, x, y: numbers(a, x) @ numbers(b, y).T, instruction)
+
+
+def _scaled_rungs(target: Target, best: str) -> list[Rung]:
+    if not (target.has(Feature.TCGEN05) or target.has(Feature.MMA_SCALED)):
+        return [_scaled_gemm("NVFP4", best)]
+    rungs = [_scaled_gemm(format, "block_scale") for format in programs.FORMATS]
+    if target.has(Feature.MMA_SCALED):
+        rungs.insert(
+            0, _gemm("fp8, with scales of 1", "block_scale", (128, 64, 64, 128, 64, 64), dtype="float8_e4m3fn")
+        )
+    return [*rungs, _scaled_gemm("NVFP4", "block_scale", (200, 120, 416))]
 
 
 def _tcgen05_start() -> list[Rung]:
@@ -95,18 +120,27 @@ def ladder(target: Target) -> list[Rung]:
         rungs.append(_gemm("GEMM, persistent", "nctaid", options={"max_sms": 1}))
     if target.has(Feature.FAST_MULTICAST):
         rungs.append(_gemm("GEMM, multicast", "multicast", options={"multicast": True}))
+    rungs += _scaled_rungs(target, best)
     return [*rungs, Rung("attention", functools.partial(programs.attention, 300, 64), _attended, best, tolerance=0.01)]
 
 
+def _draw(param: Buffer, random: np.random.Generator) -> tuple[Array, Array]:
+    """Small integers, which keep a GEMM exact, and the array that holds them. Scales, of rank 4, are 1 or 2."""
+    shape, dtype = [int(n.hi) for n in param.declared[0]], param.passed_as
+    numbers = random.integers(1, 3, shape) if len(shape) == 4 else random.integers(-1, 2, shape)
+    stored = numbers.astype(float).astype(getattr(ml_dtypes, dtype, str(dtype))).view(dtype.as_numpy())
+    return numbers.astype(float), stored[:, ::2] | stored[:, 1::2] << 4 if dtype.bits == 4 else stored
+
+
 def attempt(rung: Rung, target: Target, simulate: bool) -> str | None:
-    """What is wrong, if anything. Inputs are small integers, which keep a GEMM exact."""
+    """What is wrong, if anything."""
     configs = {f"tilec.{name}": value for name, value in rung.options.items()}
-    kernel = compile(rung.program(), target=target.name, pass_configs=configs)
+    kernel = compile(function := rung.program(), target=target.name, pass_configs=configs)
     if rung.instruction not in kernel.get_ptx():
         return f"the kernel has no {rung.instruction}"
     random = np.random.default_rng(0)
-    arrays = [random.integers(-1, 2, [*map(int, p.shape)]).astype(p.element_type.as_numpy()) for p in kernel.params]
-    expected, result = rung.reference(*(array.astype(float) for array in arrays[:-1])), arrays[-1]
+    numbers, arrays = zip(*(_draw(param, random) for param in function.program.params), strict=True)
+    expected, result = rung.reference(*numbers[:-1]), arrays[-1]
     result.view(np.uint8)[...] = 0xFE  # far from any expected value, in every type
     if simulate:
         kernel.simulate(*arrays, progress=False)

@@ -5,6 +5,12 @@ from typing import Any
 import tilec.language as T
 
 SIDE, DEPTH = 128, 16  # of a single instruction
+# The values' type, the scales' type, and the values that share a scale.
+FORMATS = {
+    "MXFP8": ("float8_e4m3fn", "float8_e8m0fnu", 32),
+    "MXFP4": ("float4_e2m1fn", "float8_e8m0fnu", 32),
+    "NVFP4": ("float4_e2m1fn", "float8_e4m3fn", 16),
+}
 
 
 def doubling(rows: int, columns: int, stages: int) -> Any:
@@ -25,7 +31,7 @@ def doubling(rows: int, columns: int, stages: int) -> Any:
 
 def matmul(
     M: int, N: int, K: int, block_M: int = 128, block_N: int = 128, block_K: int = 32, dtype: str = "float16",
-    b_is_nk: bool = False, a_in_registers: bool = False,
+    b_is_nk: bool = False, a_in_registers: bool = False, stages: int = 3, threads: int = 128,
 ) -> Any:  # fmt: skip
     accum, out = ("int32", "int32") if dtype == "int8" else ("float32", "float16")
 
@@ -33,14 +39,14 @@ def matmul(
     def matmul_kernel(
         A: T.Tensor((M, K), dtype), B: T.Tensor((N, K) if b_is_nk else (K, N), dtype), C: T.Tensor((M, N), out)
     ) -> None:
-        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=128) as (col, row):
+        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (col, row):
             a = T.alloc_shared((block_M, block_K), dtype)
             b = T.alloc_shared((block_N, block_K) if b_is_nk else (block_K, block_N), dtype)
             left = T.alloc_fragment((block_M, block_K), dtype) if a_in_registers else a
             acc = T.alloc_fragment((block_M, block_N), accum)
             staged = T.alloc_shared((block_M, block_N), out)
             T.clear(acc)
-            for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=3 if block_K < K else 0):
+            for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages if block_K < K else 0):
                 T.copy(A[row * block_M, step * block_K], a)
                 T.copy(B[col * block_N, step * block_K] if b_is_nk else B[step * block_K, col * block_N], b)
                 if a_in_registers:
@@ -52,27 +58,60 @@ def matmul(
     return matmul_kernel
 
 
-def attention(seq: int, dim: int, block_M: int = 128, block_N: int = 64) -> Any:
-    """Causal, for one head. The scores are taken as they are, as powers of 2."""
-    matrix = T.Tensor((seq, dim), "float16")
+def scaled_matmul(
+    M: int, N: int, K: int, format: str, block_M: int = SIDE, block_N: int = SIDE, block_K: int = SIDE, stages: int = 2,
+    threads: int = 256,
+) -> Any:  # fmt: skip
+    """B is stored [N, K], and the scales are tiled."""
+    dtype, scale_dtype, block = FORMATS[format]
+
+    def scales(rows: int, depth: int) -> tuple[Any, ...]:
+        return (T.ceildiv(rows, SIDE), T.ceildiv(depth, 4 * block), 2, 256), scale_dtype
+
+    @T.prim_func
+    def scaled_matmul_kernel(
+        A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), ScaleA: T.Tensor(*scales(M, K)),
+        ScaleB: T.Tensor(*scales(N, K)), C: T.Tensor((M, N), "float16"),
+    ) -> None:  # fmt: skip
+        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (col, row):
+            a, b = T.alloc_shared((block_M, block_K), dtype), T.alloc_shared((block_N, block_K), dtype)
+            x, y = T.alloc_shared(*scales(block_M, block_K)), T.alloc_shared(*scales(block_N, block_K))
+            acc = T.alloc_fragment((block_M, block_N), "float32")
+            for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages if block_K < K else 0):
+                for Values, Scales, values, tile, at in ((A, ScaleA, a, x, row), (B, ScaleB, b, y, col)):
+                    T.copy(Values[at * values.shape[0], step * block_K], values)
+                    T.copy(Scales[at * tile.shape[0], step * tile.shape[1], 0, 0], tile)
+                T.gemm(
+                    a, b, acc, False, True, clear_accum=step == 0, scale_A=T.tiled_scales(x), scale_B=T.tiled_scales(y)
+                )
+            T.copy(acc, C[row * block_M, col * block_N])
+
+    return scaled_matmul_kernel
+
+
+def attention(seq: int, dim: int, block_M: int = 128, block_N: int = 64, heads: int = 1, causal: bool = True) -> Any:
+    """The scores are taken as they are, as powers of 2. Only one causal head may end inside a tile."""
+    matrix = T.Tensor((heads * seq, dim), "float16")
 
     @T.prim_func
     def attention_kernel(Q: matrix, K: matrix, V: matrix, Out: matrix) -> None:
-        with T.Kernel(T.ceildiv(seq, block_M), threads=2 * block_M) as tile:
+        with T.Kernel(T.ceildiv(seq, block_M), heads, threads=2 * block_M) as (tile, head):
+            first = head * seq
             q, k, v = (T.alloc_shared((rows, dim), "float16") for rows in (block_M, block_N, block_N))
             score, weight = (T.alloc_fragment((block_M, block_N), dtype) for dtype in ("float32", "float16"))
             peak, decay, total = (T.alloc_fragment((block_M,), "float32") for _ in range(3))
             acc = T.alloc_fragment((block_M, dim), "float32")
-            T.copy(Q[tile * block_M, 0], q)
+            T.copy(Q[first + tile * block_M, 0], q)
             T.fill(peak, -T.infinity("float32"))
             T.clear(total)
             T.clear(acc)
-            for step in T.Pipelined((tile + 1) * block_M // block_N, num_stages=2):
-                T.copy(K[step * block_N, 0], k)
+            for step in T.Pipelined(((tile + 1) * block_M if causal else seq) // block_N, num_stages=2):
+                T.copy(K[first + step * block_N, 0], k)
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
-                for i, j in T.Parallel(block_M, block_N):
-                    if step * block_N + j > tile * block_M + i:
-                        score[i, j] = -T.infinity("float32")
+                if causal:
+                    for i, j in T.Parallel(block_M, block_N):
+                        if step * block_N + j > tile * block_M + i:
+                            score[i, j] = -T.infinity("float32")
                 T.copy(peak, decay)
                 T.reduce_max(score, peak, dim=1, clear=False)
                 for i in T.Parallel(block_M):
@@ -84,10 +123,10 @@ def attention(seq: int, dim: int, block_M: int = 128, block_N: int = 64) -> Any:
                 T.copy(score, weight)
                 for i, j in T.Parallel(block_M, dim):
                     acc[i, j] *= decay[i]
-                T.copy(V[step * block_N, 0], v)
+                T.copy(V[first + step * block_N, 0], v)
                 T.gemm(weight, v, acc)
             for i, j in T.Parallel(block_M, dim):
-                Out[tile * block_M + i, j] = acc[i, j] / total[i]
+                Out[first + tile * block_M + i, j] = acc[i, j] / total[i]
 
     return attention_kernel
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilec.dtypes import DType
+from tilec.dtypes import DType, float8_e8m0fnu
 from tilec.errors import ArgumentError, did_you_mean
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
@@ -182,6 +182,8 @@ class Inputs:
             array[...] = 0
         elif not self.is_output(param):
             array[...] = _random_array(shape, param.dtype, random)
+            if param.coded is float8_e8m0fnu:  # 1/2, 1 and 2, since the least scales would make zero of every product
+                array += 126
         return array
 
 

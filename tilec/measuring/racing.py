@@ -22,7 +22,7 @@ from tilec.runtime import driver
 from tilec.runtime.arrays import as_torch
 from tilec.runtime.kernel import JITKernel
 
-REP_MS, _WARMUP_MS = 300.0, 50.0
+REP_MS, WARMUP_MS = 300.0, 50.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +96,7 @@ def race(
     require_gpu()
     made = [Inputs(kernel._signature, given) for kernel, given in zip(kernels, inputs, strict=True)]
     contenders: list[Any] = [functools.partial(_call_with_own, kernel, at) for at, kernel in enumerate(kernels)]
-    rounds = GpuTimer().rounds(contenders, _Rotation(made), Budget(_WARMUP_MS, rep))
+    rounds = GpuTimer().rounds(contenders, _Rotation(made), Budget(WARMUP_MS, rep))
     return [
         Timing(
             f"{each.signature.program.name} for {kernel.target}", driver.current_device().name,

@@ -20,6 +20,7 @@ from tilec.sim.instructions.tensor_core import (
 )
 from tilec.sim.lanes import WARP, Array, Value, spread, stack
 from tilec.sim.machine import Step, Strand, Wait
+from tilec.sim.report import Form
 from tilec.sim.syntax import TYPE_BITS, Instruction, Operand
 
 _INPUTS = ("f16", "bf16", "tf32", "s8", "u8", "e4m3", "e5m2", "f64")
@@ -100,15 +101,21 @@ def _multiply(op: Op) -> Step:
     return step
 
 
-def _scale_reader(op: Op, operands: Sequence[Operand], rows: int, count: int, kind: str) -> _Reader:
-    """The `count` scales of A's 16 rows or B's 8 columns. Selectors pick their lane of four, and their bytes."""
-    data, (byte, thread) = op.sources(operands[0])[0], op.sources(operands[1], "b16")
+def scale_places(rows: int, count: int) -> tuple[Array, Array]:
+    """With selectors of 0, the lane that gives the scales of each of A's 16 rows or B's 8 columns, and their bytes."""
     half, quad = np.divmod(np.arange(rows), 8)
+    return 4 * quad + half, np.arange(count)
+
+
+def _scale_reader(op: Op, operands: Sequence[Operand], rows: int, count: int, kind: str) -> _Reader:
+    """The `count` scales of each row or column. Selectors pick their lane of four, and their bytes."""
+    data, (byte, thread) = op.sources(operands[0])[0], op.sources(operands[1], "b16")
 
     def read(registers: list[Value]) -> Array:
-        lanes = 4 * quad + half + rows // 8 * spread(registers[thread], 32)[4 * quad]
+        lanes, places = scale_places(rows, count)
+        lanes = lanes + rows // 8 * spread(registers[thread], 32)[lanes // 4 * 4]
         first = spread(registers[byte], 32)[lanes, None]
-        return scale_values(spread(registers[data], 32)[lanes, None] >> 8 * (first + np.arange(count)) & 0xFF, kind)
+        return scale_values(spread(registers[data], 32)[lanes, None] >> 8 * (first + places) & 0xFF, kind)
 
     return read
 
@@ -119,7 +126,7 @@ def _multiply_narrow(op: Op) -> Step:
     d_kind, a_kind, b_kind, c_kind, *scale = (word for word in words if word in FORMATS or word.startswith("ue"))
     k = int(op.take("m16n8k32", "m16n8k64")[-2:])
     vector, is_scaled = op.take_matching(r"scale_vec::([124])X"), op.take("block_scale")
-    op.take_matching(r"kind::(mx)?f.*")
+    family = op.take_matching(r"kind::((mx)?f.*)")
     op.ignore("sync", "aligned", "row", "col", "e2m1", "e2m3", "e3m2", "ue8m0", "ue4m3")
     count, targets, order = (
         int(vector[1]) if vector else k // 32,
@@ -130,11 +137,17 @@ def _multiply_narrow(op: Op) -> Step:
     right = _matrix_reader(op, op.operands[2], "B", 32, 8, "u8")
     sums = _matrix_reader(op, op.operands[3], "D", 16, 8, c_kind)
     scales = [_scale_reader(op, op.operands[at:], rows, count, scale[0]) for at, rows in ((4, 16), (6, 8)) if is_scaled]
+    name = family[1] if family else ""
+    forms = {Form("mma.sync A type", f"{name}: {a_kind}"), Form("mma.sync B type", f"{name}: {b_kind}")}
+    if is_scaled:
+        forms.add(Form("mma.sync scales", f"{name}: {count} {scale[0]}"))
+        forms.update(Form("mma.sync selectors", ", ".join(_names(op.operands[at]))) for at in (5, 7))
 
     def step(strand: Strand) -> Wait | None:
         if wait := strand.gather():
             return wait
         strand.require_whole_warp()
+        strand.warp.launch.forms |= forms
         registers = strand.registers
         a, b = (
             elements(raw.astype(np.uint8, order="C"), kind, k, in_bytes=True).reshape(-1, k)
