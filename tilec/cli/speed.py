@@ -47,12 +47,14 @@ def races(target: Target, size: int) -> list[Race]:
     flops = 2.0 * size**3
 
     def gemm(name: str, dtype: str, depth: int, rival: Callable[..., Any]) -> Race:
-        program = functools.partial(programs.matmul, *[size] * 3, 128, columns, depth, dtype, True, False, stages, 256)
+        program = functools.partial(
+            programs.matmul, size, size, size, 128, columns, depth, dtype, True, False, stages, 256
+        )
         return Race(f"GEMM, {name}", program, rival, flops)
 
     def scaled(format: str, depth: int) -> Race:
         shape = 128, columns if target.has(Feature.TCGEN05) else 128, depth
-        program = functools.partial(programs.scaled_matmul, *[size] * 3, format, *shape, min(stages, 3), 256)
+        program = functools.partial(programs.scaled_matmul, size, size, size, format, *shape, min(stages, 3), 256)
         return Race(f"GEMM, {format}", program, _scaled_product, flops)
 
     def attention(causal: bool) -> Race:
