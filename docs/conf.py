@@ -27,16 +27,20 @@ html_static_path, html_css_files = ["site.css"], ["site.css"]
 html_copy_source = html_show_copyright = html_use_index = html_domain_indices = False
 
 add_module_names = False
-autodoc_typehints, autodoc_member_order, autodoc_preserve_defaults = "none", "bysource", True
-autodoc_mock_imports = ["jax", "transformers"]
+toc_object_entries = False  # the theme would copy them all for each page
+autodoc_typehints, autodoc_member_order = "none", "bysource"
 # Methods that only the compiler calls.
 INTERNAL = "add afresh as_fragment as_shared as_tmem compile_time_arguments from_digits place_of regular runtime_args"
 autodoc_default_options = {"members": True, "exclude-members": INTERNAL.replace(" ", ",")}
 
+# Where to describe the classes that several modules offer.
+HOMES = {"Fragment": "tilec.layout", "Layout": "tilec.layout", "Profiler": "tilec", "TensorSupplyType": "tilec"}
 # The sections of the language's reference, with the modules whose names they hold.
 TOPICS = {
     "Programs and parameters": "function parameters element_types scalar",
-    "Kernels and loops": "kernel loops persistent control",
+    "Kernels and threads": "kernel",
+    "Loops": "loops persistent",
+    "Branches and assertions": "control",
     "Memory and copies": "memory copies",
     "GEMM": "gemm sparse stmt",
     "Reductions and atomics": "reductions reducers atomics",
@@ -61,8 +65,8 @@ def entries(module_name):
         entry = f".. auto{'class' if inspect.isclass(value) else 'function'}:: {module_name}.{name}\n"
         if value is tilec.JITKernel:
             entry += "   :inherited-members:\n"
-        if inspect.isclass(value):
-            entry += "   :no-index:\n"  # several modules may have it
+        if (home := HOMES.get(name, module_name)) != module_name:
+            entry = f"`{name}` is :py:class:`{home}.{name}`.\n"
         if aliases:
             entry += "\n   Also " + ", ".join(f"`{alias}`" for alias in aliases) + ".\n"
         yield value.__module__.rpartition(".")[2], entry + "\n"

@@ -23,7 +23,7 @@ from tilec.errors import (
 )
 from tilec.math import cdiv, next_power_of_2
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",
