@@ -42,7 +42,7 @@ TOPICS = {
     "Loops": "loops persistent",
     "Branches and assertions": "control",
     "Memory and copies": "memory copies",
-    "GEMM": "gemm sparse stmt",
+    "GEMM": "gemm block_scales sparse stmt",
     "Reductions and atomics": "reductions reducers atomics",
     "Scalar functions": "functions random",
     "Warp and block collectives": "collectives",

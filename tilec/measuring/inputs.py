@@ -38,8 +38,11 @@ class TensorSupplyType(enum.Enum):
     Normal = 3
     """Mean -1 and deviation 1, as in TileLang."""
     Randn = 4
+    """Standard normal."""
     Zero = 5
+    """All zeros."""
     One = 6
+    """All ones."""
     Auto = 7
     """`Uniform` for floats, and `Integer` for the rest."""
 
