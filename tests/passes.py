@@ -156,7 +156,8 @@ def _simple(stmt):
                 text = (
                     text.replace("+=", "=") if stmt.clear == ir.TRUE else f"{text}, from 0 if {format_expr(stmt.clear)}"
                 )
-            return f"{stmt.plan.emitter if stmt.plan else 'gemm'} {text}"
+            pair = ", on a pair" if stmt.plan and stmt.plan.blocks > 1 else ""
+            return f"{stmt.plan.emitter if stmt.plan else 'gemm'} {text}{pair}"
         case ir.Reduce():
             lanes = "" if stmt.across_lanes else " within each lane"
             return f"{stmt.dst.buffer} = {stmt.kind} of {stmt.src.buffer}{lanes}"

@@ -207,6 +207,14 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
     try:
         return attempt(options)
     except ResourceError as too_large:
+        if options.block_pairs is None and new_context(options).target.has(Feature.TCGEN05):
+            with contextlib.suppress(ResourceError):
+                plan, context = attempt(replace(options, block_pairs=False))
+                reason = f"no tile may lie over a pair's rings, and then {too_large.message}"
+                (remark,) = (remark for remark in context.remarks if remark.topic == "block_pairs")
+                context.remarks.retract("declined", "block_pairs", remark.loc)
+                context.remarks.declined("block_pairs", remark.loc, reason)
+                return plan, context
         retreats = {"producer": ("no producer warp, since with one", replace(options, warp_specialize=False))}
         if options.producer_gathers is None:
             own = replace(options, producer_gathers=False)

@@ -59,6 +59,7 @@ class Options:
     dependent_launch: bool | None = None
     issuer_warp: bool | None = None
     double_sums: bool | None = None
+    block_pairs: bool | None = None
 
     max_sms: int | None = None  # the most blocks that a launch may have
 

@@ -150,6 +150,8 @@ def _for_data(trace):
         is_own = first.warp is second.warp
         if first is second or (is_own and first.chain and first.chain == second.chain):
             continue
+        if first.is_a("tcgen05.dealloc") and second.is_a("tcgen05.dealloc"):  # a pair frees its columns together
+            continue
         if touch.space == "global" and touch.writes and first.instruction is second.instruction:
             if first.warp.block is not second.warp.block:  # at a ragged edge, both of a pair store the same tile
                 continue

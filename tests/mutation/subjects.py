@@ -137,6 +137,10 @@ SWEEP = {
     "GEMM, sm_100a, first warp issues after TMA": lambda: _gemm(
         "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=False
     ),
+    "GEMM, sm_100a, pairs": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, block_pairs=True),
+    "attention, sm_100a, pairs": lambda: _attention(
+        "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True
+    ),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(
         "sm_100a", 13, 96, True, threads=128, persistent=True, tile_counter=True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilec.backends.calls import helper
 from tilec.backends.library import SHARED_ADDRESS
+from tilec.ir.expr import Expr, eq
 from tilec.ir.launch import TILE_COUNTERS
 
 CLUSTER_RANK = helper("""
@@ -34,3 +35,8 @@ DRAW_TILE = helper(f"""
     __device__ unsigned tile_counters[{TILE_COUNTERS}];
     DEVICE int draw_tile(int slot, int count) {{ return atomicInc(&tile_counters[slot], count - 1); }}
 """)
+
+
+def is_even_block() -> Expr:
+    """In a cluster of two."""
+    return eq(CLUSTER_RANK(), 0)

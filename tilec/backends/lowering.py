@@ -65,7 +65,7 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
-from tilec.ir.tmem import ByIssuer
+from tilec.ir.tmem import ByIssuer, cta_group
 from tilec.math import cdiv
 from tilec.passes.gathers import name_loads
 from tilec.plan import Plan
@@ -106,7 +106,7 @@ def lower(schedule: Plan, context: Context) -> Lowered:
         Let(lane, thread % WARP, loc=loc),
         *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.work.indices)),
         Let(schedule.work.blocks, clusters.GRID_SIZE(), loc=loc),
-        *tensor_memory.prologue(schedule.storage, site),
+        *(() if schedule.is_paired else tensor_memory.prologue(schedule.storage, cta_group(kernel.body), site)),
         *explicit.prologue(schedule.consumer, site),
         *map_updates.prologue(schedule.producer + schedule.consumer, site),
     ]

@@ -7,8 +7,10 @@ from dataclasses import replace
 from tilec.backends import clusters, library, sync
 from tilec.backends.calls import Comment, Helper, run
 from tilec.backends.state import Site
+from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.dtypes import bool_
 from tilec.hardware.targets import WARP
+from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.explicit import DependentLaunch
 from tilec.ir.expr import TRUE, Op, all_of, as_expr, eq
 from tilec.ir.launch import RESIDENT_BLOCKS
@@ -32,9 +34,14 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
     readers = {schedule.consumer: warps, schedule.issuer: 1}
     setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, readers, loc)]
     meet = [library.SYNC_BLOCK()]
-    if any(channel.blocks > 1 for channel in channels):
+    if schedule.is_paired or any(channel.blocks > 1 for channel in channels):
         meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]
-    head = If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc), *(run(call, loc) for call in meet)
+    head: Block = (
+        If(is_loader, (*setup, run(library.MBARRIER_INIT_FENCE(), loc)), loc=loc),
+        *(run(call, loc) for call in meet),
+    )
+    if schedule.is_paired:
+        head += tensor_memory.prologue(schedule.storage, PAIR, site, have_met=True)
 
     places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(schedule.consumer))
     awaits_at_start = schedule.dependent_launch and bool(producer) and not places_own
@@ -65,7 +72,8 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
     )
     if issuer:
         issues = Comment("the issuer of the MMAs", loc=loc), *started(schedule.issuer, issuer)
-        added += guarded(is_warp("eq", warps + 1), issues, loc)
+        is_issuer = all_of([is_warp("eq", warps + 1), clusters.is_even_block() if schedule.is_paired else TRUE])
+        added += guarded(is_issuer, issues, loc)
     return *head, If(is_warp("lt", warps), own, added, loc=loc)
 
 

@@ -9,8 +9,9 @@ from tilec.backends.state import Site, unrolled
 from tilec.backends.tcgen05.memory import FENCE_AFTER, FENCE_BEFORE
 from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
+from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.context import Threads
-from tilec.ir.expr import Expr, all_of, cast, const, eq, op, reinterpret, select
+from tilec.ir.expr import TRUE, Expr, all_of, cast, const, eq, op, reinterpret, select
 from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 from tilec.math import round_up
@@ -55,8 +56,10 @@ def open_barriers(channel: Channel, readers: dict[Block, int], loc: Loc) -> Bloc
     steps = {
         role: {s.kind for s in walk(role) if isinstance(s, ChannelOp) and s.channel is channel} for role in readers
     }
-    frees = sum(("release" in kinds) * readers[role] + ("retire" in kinds) for role, kinds in steps.items())
-    fills = int(channel.counts_bytes) + (WARPGROUP if channel.gathers else 0)
+    releases = sum(readers[role] for role, kinds in steps.items() if "release" in kinds)
+    senders = PAIR if channel.is_paired else 1  # the blocks whose threads arrive here; a commit stands for both
+    frees = releases * senders + sum("retire" in kinds for kinds in steps.values())
+    fills = 1 if channel.is_accumulator else senders * channel.counts_bytes + WARPGROUP * channel.gathers
 
     def one_stage(stage: Expr) -> Block:
         sides = ((channel.full, fills), (channel.empty, frees * channel.blocks))
@@ -79,7 +82,7 @@ def lower_channel_op(
     if stmt.kind in ("acquire", "reserve"):
         wait = run(library.MBARRIER_WAIT(empty, phase), loc)
         counts = stmt.kind == "acquire" and channel.counts_bytes
-        expect = (run(library.MBARRIER_EXPECT(full, stmt.nbytes), loc),) if counts else ()
+        expect = _expect_bytes(stmt, full) if counts else ()
         # A thread that does not arrive for a stage must not wait for it either, or it could miss a phase.
         return (wait, *by_one_loader(expect, site)) if channel.gathers else by_one_loader((wait, *expect), site)
     if stmt.kind == "wait":
@@ -90,10 +93,10 @@ def lower_channel_op(
         return (run(library.MBARRIER_WAIT(empty, phase ^ 1), loc),)
     if stmt.kind in ("finish", "retire"):
         barrier = full if stmt.kind == "finish" else pointer(channel.empty[previous,])
-        return tcgen05.by_one_lane((tcgen05.commit(barrier, channel.blocks, loc),), loc)
+        return tcgen05.by_one_lane((tcgen05.commit(barrier, channel, loc),), loc)
     if stmt.kind == "release":
         freed = pointer(channel.empty[previous,])
-        if channel.blocks > 1:
+        if channel.blocks > 1 or channel.is_paired:  # a pair's arrivals go to its first block alone
             arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(freed, site.lane, template=channel.blocks), loc)
         else:
             arrive = run(library.MBARRIER_ARRIVE(freed, eq(site.lane, 0)), loc)
@@ -117,6 +120,14 @@ def lower_channel_op(
     if stmt.kind == "publish":
         return run(library.MBARRIER_ARRIVE(full, True), loc), *advance
     return (store(previous, stage, loc), *advance) if stmt.kind == "advance" else advance
+
+
+def _expect_bytes(acquire: ChannelOp, full: Expr) -> Block:
+    """Of a pair, the even block expects the bytes of both, and the odd one only arrives there."""
+    blocks, loc = PAIR if acquire.channel.is_paired else 1, acquire.loc
+    expect = run(library.MBARRIER_EXPECT(full, blocks * acquire.nbytes), loc)
+    arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(full, 0, template=1), loc)
+    return guarded(clusters.is_even_block() if blocks > 1 else TRUE, [expect], loc, [arrive])
 
 
 def by_one_loader(block: Block, site: Site) -> Block:

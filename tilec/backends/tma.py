@@ -31,7 +31,7 @@ _GLOBAL_PROXY_FENCE = helper("""
 def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
     """A load already runs in one thread. A store is issued by one of its threads, which later waits for it."""
     if copy.channel:
-        return issue_boxes(copy, site, copy.channel.full[copy.channel.stage[()],])
+        return issue_boxes(copy, site, copy.channel.full[copy.channel.stage[()],], copy.channel.is_paired)
     if copy.by_each_warp:
         copy = copy.map_operands(lambda expr: expr.substitute({site.context.kernel.thread: site.thread}))
     is_leader = library.ELECT(dtype=bool_) if copy.by_each_warp else eq(site.thread, 0)

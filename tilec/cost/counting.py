@@ -183,7 +183,7 @@ class WorkCounter:
         m, n = round_up(m, _WARP_ROWS * plan.warps_m), round_up(n, MMA_N * plan.warps_n)
         # How often each operand is read from shared memory.
         reads = {"mma": (plan.warps_n, plan.warps_m), "wgmma": (plan.warps_n, m // WGMMA_M)}.get(plan.emitter, (1, 1))
-        operands = zip((gemm.a, gemm.b), (m, n), reads, strict=True)
+        operands = zip((gemm.a, gemm.b), (m, n // plan.blocks), reads, strict=True)
         nbytes = sum(rows * k * dtype.bytes * times for x, rows, times in operands if x.buffer.scope == "shared")
         cycles = 2 * m * n * k / self._tensor_rate(plan.emitter, dtype)
         amounts = {"tensor": cycles, "shared": nbytes / SHARED_BYTES_A_CYCLE}

@@ -33,6 +33,9 @@ class Channel:
     is_accumulator: bool = False
     gathers: bool = False  # all the producer's threads fill it, by cp.async, and each arrives when its own part is in
     counts_bytes: bool = True  # one thread fills it, or a part of it, and arrives for that
+    # One issuer serves a pair of blocks. It waits on the even block's barriers, where both blocks' loads or releases
+    # count, and its commits arrive in both.
+    is_paired: bool = False
 
     def __repr__(self) -> str:
         return self.name

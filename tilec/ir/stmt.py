@@ -297,6 +297,7 @@ class GemmPlan:
     warps_m: int = 1
     warps_n: int = 1
     paired: tuple[bool, bool] = (False, False)  # along M and N; see `Atom.accumulator`
+    blocks: int = 1  # that run each tcgen05.mma together; on a pair, `b` is a block's half
 
 
 @dataclass(frozen=True, eq=False)

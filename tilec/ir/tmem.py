@@ -47,6 +47,7 @@ class FreeTmem(Instruction):
     """
 
     columns: int
+    blocks_in_group: int
     counter: Load | None = None
 
 
@@ -163,7 +164,9 @@ def uses_tensor_memory(block: Block) -> bool:
 
 def cta_group(block: Block) -> int:
     """The blocks that run a kernel's tcgen05 instructions together. It is the same for all of them."""
-    return max((stmt.blocks_in_group for stmt in walk(block) if isinstance(stmt, TmemGemm | Issued)), default=1)
+    by_hand = (stmt.blocks_in_group for stmt in walk(block) if isinstance(stmt, TmemGemm | Issued))
+    planned = (stmt.plan.blocks for stmt in walk(block) if isinstance(stmt, Gemm) and stmt.plan)
+    return max((*by_hand, *planned), default=1)
 
 
 def is_left_running(stmt: Stmt) -> bool:

@@ -130,6 +130,11 @@ class Plan:
         return next((role.body for role in self.roles if role.name == name), ())
 
     @property
+    def is_paired(self) -> bool:
+        """Whether the even block's issuer runs the MMAs of two blocks."""
+        return any(channel.is_paired for channel in channels_of(self.issuer))
+
+    @property
     def consumer(self) -> Block:
         return self.body_of("consumer")
 

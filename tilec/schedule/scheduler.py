@@ -16,6 +16,7 @@ from tilec.plan.storage import Storage
 from tilec.schedule.channels import form_channels
 from tilec.schedule.explicit.checks import demands_of, resolve_explicit
 from tilec.schedule.grid.clusters import form_clusters
+from tilec.schedule.grid.pairs import pair_blocks
 from tilec.schedule.grid.work import plan_grid
 from tilec.schedule.memory.pointer_loads import map_pointer_loads
 from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
@@ -45,10 +46,8 @@ from tilec.schedule.sync.tmem_fences import order_tensor_memory
 from tilec.schedule.sync.waits import insert_waits
 
 # These see one program in which both roles' statements stand in their serial order.
+UP_TO_CHANNELS = (resolve_explicit, map_pointer_loads, form_channels)
 BEFORE_ROLES = (
-    resolve_explicit,
-    map_pointer_loads,
-    form_channels,
     start_loads_early,
     make_loads_asynchronous,
     separate_stores,
@@ -60,6 +59,7 @@ BEFORE_ROLES = (
     pipeline_gemms,
     sink_releases,
     update_tensor_maps,
+    move_to_tensor_memory,
 )
 AFTER_BARRIERS = (
     share_fences,
@@ -74,11 +74,14 @@ AFTER_BARRIERS = (
 
 def schedule(body: Block, context: Context) -> Plan:
     loc = context.kernel.loc
-    body = context.run(BEFORE_ROLES, body)
+    body = context.run(UP_TO_CHANNELS, body)
     has_issuer = choose_issuer(body, context)
-    body = context.run([move_to_tensor_memory], body)
+    body, cluster = pair_blocks(body, has_issuer, context)
+    context.note_pass("pair_blocks", {WHOLE: body})
+    body = context.run(BEFORE_ROLES, body)
     demands = demands_of(body, context)
-    body, cluster = form_clusters(body, context)
+    if cluster is None:
+        body, cluster = form_clusters(body, context)
     context.note_pass("form_clusters", {WHOLE: body})
     producer, consumer = split_roles(body)
     context.note_pass("split_roles", {"producer": producer, "consumer": consumer})

@@ -68,7 +68,7 @@ def tensor_copy(
         return obstacle
     if not (is_load or tests_corner) and any(_least(at, context) < 0 for at in tensor[0].start):
         return f"its corner in `{outer.buffer.name}` may be negative"
-    box = _instruction_box(tile[0], [dim for _, dim in pairs], layout)
+    box = instruction_box(tile[0], [dim for _, dim in pairs], layout)
     if box is not None and len(set(tile[1].values())) < len(pairs):
         box = _split_sides(box, tensor[0], tile[0], pairs)
     if box is None:
@@ -157,7 +157,7 @@ def _least(index: Expr, context: Context) -> float:
     return max(index.lo, linear(parts, offset, index.dtype).lo)
 
 
-def _instruction_box(region: Region, dims: list[int], layout: SharedLayout) -> tuple[int, ...] | None:
+def instruction_box(region: Region, dims: list[int], layout: SharedLayout) -> tuple[int, ...] | None:
     """The largest piece of `region` that is dense in the layout and within TMA's limits."""
     shape, rank, size = region.buffer.extents, len(region.extents), layout.itemsize
     box, dense = [1] * rank, True

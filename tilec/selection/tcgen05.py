@@ -27,7 +27,8 @@ def form_of(gemm: Gemm) -> Form | None:
     if (rows := tcgen05.atom_rows(m)) is None:
         return None
     a, b, accumulator = (operand.buffer.dtype for operand in (gemm.a, gemm.b, gemm.c))
-    form = Form(a, b, accumulator, rows, n, gemm.transpose_a, not gemm.transpose_b, gemm.a.buffer.scope != "shared")
+    majors, blocks = (gemm.transpose_a, not gemm.transpose_b), gemm.plan.blocks if gemm.plan else 1
+    form = Form(a, b, accumulator, rows * blocks, n, *majors, gemm.a.buffer.scope != "shared", blocks)
     if scaling := scaling_of(gemm):
         return next(tcgen05.forms_dividing(replace(form, m=m, scaling=scaling)), None)
     widths = range(tcgen05.MOST_COLUMNS, 0, -form.n_step)

@@ -13,7 +13,9 @@ from tilec.backends.tcgen05 import by_hand, instructions
 from tilec.backends.tcgen05.memory import FENCE_AFTER
 from tilec.backends.tcgen05.products import products
 from tilec.errors import Loc
+from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.expr import Expr
+from tilec.ir.scheduled import Channel
 from tilec.ir.stmt import Block, Gemm, Stmt, guarded
 from tilec.ir.tmem import TmemGemm
 from tilec.selection.tcgen05 import form_of
@@ -34,5 +36,7 @@ def by_one_lane(block: Block, loc: Loc) -> Block:
     return guarded(library.ELECT(dtype=t.bool_), block, loc)
 
 
-def commit(barrier: Expr, blocks: int, loc: Loc) -> Stmt:
-    return run(instructions.commit(1, blocks > 1)(barrier, *([(1 << blocks) - 1] if blocks > 1 else [])), loc)
+def commit(barrier: Expr, channel: Channel, loc: Loc) -> Stmt:
+    """It arrives in every block that shares the channel."""
+    group, blocks = (PAIR, PAIR) if channel.is_paired else (1, channel.blocks)
+    return run(instructions.commit(group, blocks > 1)(barrier, *([(1 << blocks) - 1] if blocks > 1 else [])), loc)

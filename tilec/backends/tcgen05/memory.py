@@ -18,7 +18,7 @@ from tilec.inference.uses import table_lookup
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, eq
 from tilec.ir.stmt import Block, Let, Stmt, guarded, store
-from tilec.ir.tmem import TMEM_BASE, FreeTmem, TmemFence, TmemMove, cta_group
+from tilec.ir.tmem import TMEM_BASE, FreeTmem, TmemFence, TmemMove
 from tilec.layout.tmem import CELL, QUARTER
 from tilec.plan.storage import Storage
 from tilec.schedule.memory.tmem_lifetime import has_return
@@ -73,12 +73,12 @@ def _deallocate(blocks: int) -> Helper:
         }}""")
 
 
-def prologue(storage: Storage, site: Site) -> Block:
-    """What all the launch's threads run first. A pair allocates together, once both blocks have started."""
+def prologue(storage: Storage, blocks: int, site: Site, have_met: bool = False) -> Block:
+    """What all the launch's threads run first. A pair allocates together, once both blocks have started and met."""
     if storage.tmem_address is None:
         return ()
-    kernel, slot, blocks = site.context.kernel, storage.tmem_address[0,], cta_group(site.context.kernel.body)
-    loc, in_cluster = kernel.loc, [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] if blocks > 1 else []
+    kernel, slot, loc = site.context.kernel, storage.tmem_address[0,], site.context.kernel.loc
+    in_cluster = [clusters.CLUSTER_ARRIVE(), clusters.CLUSTER_WAIT()] if blocks > 1 and not have_met else []
     allocate: list[Stmt] = [run(_allocate(blocks)(pointer(slot), template=storage.tmem_allocation), loc)]
     if has_return(kernel.body):
         allocate.append(store(storage.tmem_address[1,], 0, loc))
@@ -104,7 +104,7 @@ def _fence(stmt: TmemFence, site: Site, _: Any) -> Block:
 
 @lower_instruction.register
 def _free(stmt: FreeTmem, site: Site, _: Any) -> Block:
-    kernel, loc, blocks = site.context.kernel, stmt.loc, cta_group(site.context.kernel.body)
+    kernel, loc, blocks = site.context.kernel, stmt.loc, stmt.blocks_in_group
     free = _deallocate(blocks)(TMEM_BASE, template=stmt.columns)
     if stmt.counter is None:
         return guarded(eq(site.warp, 0), [run(free, loc)], loc)

@@ -73,6 +73,23 @@ class Cluster:
     rank: Var
 
 
+class Neighbours:
+    """What is the same in blocks 2i and 2i + 1 along one block index."""
+
+    def __init__(self, body: Block, index: Var, rank: Var) -> None:
+        paired = _in_terms_of_pairs(body, index, rank)
+        self._twins = dict(zip(walk(body), walk(paired), strict=True))
+        self._taint = Taint(paired, [rank, index], lambda buffer: False)
+
+    def agree_on(self, stmt: Stmt) -> bool:
+        """Whether both give it the same operands."""
+        return not self._taint.in_operands(self._twins[stmt])
+
+    def keep_step(self, stmt: Stmt) -> bool:
+        """Whether both run it equally often."""
+        return not self._taint.controls(self._twins[stmt])
+
+
 def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]:
     loads = {stmt: parents for stmt, parents in walk_paths(body) if isinstance(stmt, TensorCopy) and stmt.channel}
     looped = {
@@ -84,15 +101,12 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     choices = {axis: _halves(body, list(looped), axis, rank, context) for axis in range(3)}
     axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
     halves, loop = choices[axis], next(iter(looped.values()))
-    obstacle = _padding_obstacle(body, axis, context) if halves else _NOTHING_SHARED
-    obstacle = waits_for_other_blocks(context) or obstacle
+    obstacle = cluster_obstacle(body, axis, context) if halves else waits_for_other_blocks(context) or _NOTHING_SHARED
     if not context.target.has(Feature.FAST_MULTICAST):
         obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
     names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))
     benefit = f"pairs of blocks along {'xyz'[axis]} each load half of {names} for both"
-    doubt = _doubt(looped, list(halves), axis, context)
-    if not doubt and any(map(Taint(body, context.kernel.block, lambda buffer: False).steers, looped.values())):
-        doubt = "the tiles differ in length, and the blocks of a cluster cannot draw them from a counter"
+    doubt = _doubt(looped, list(halves), axis, body, context)
     if not context.decide("multicast", loop.loc, benefit, obstacle, doubt):
         return body, None
     body = replace_statements(body, {load: [half] for load, half in halves.items()})
@@ -106,14 +120,10 @@ def _halves(
 ) -> dict[TensorCopy, TensorCopy]:
     if context.kernel.grid[axis].hi < BLOCKS:
         return {}
-    paired = _in_terms_of_pairs(body, context.kernel.block[axis], rank)
-    twins, taint = (
-        dict(zip(walk(body), walk(paired), strict=True)),
-        Taint(paired, [rank, context.kernel.block[axis]], lambda buffer: False),
-    )
-    acquires = (stmt for stmt in walk(paired) if isinstance(stmt, ChannelOp) and stmt.kind == "acquire")
-    out_of_step = {stmt.channel for stmt in acquires if taint.controls(stmt)}
-    shared = [load for load in loads if load.channel not in out_of_step and not taint.in_operands(twins[load])]
+    neighbours = Neighbours(body, context.kernel.block[axis], rank)
+    acquires = (stmt for stmt in walk(body) if isinstance(stmt, ChannelOp) and stmt.kind == "acquire")
+    out_of_step = {stmt.channel for stmt in acquires if not neighbours.keep_step(stmt)}
+    shared = [load for load in loads if load.channel not in out_of_step and neighbours.agree_on(load)]
     return {load: half for load in shared if (half := _half(load, rank, context))}
 
 
@@ -155,7 +165,9 @@ def _half(load: TensorCopy, rank: Var, context: Context) -> TensorCopy | None:
     return replace(load, tensor=tensor, tile=tile, box=(box, *load.box[1:]), multicast=as_expr((1 << BLOCKS) - 1))
 
 
-def _padding_obstacle(body: Block, axis: int, context: Context) -> str | None:
+def cluster_obstacle(body: Block, axis: int, context: Context) -> str | None:
+    if reason := waits_for_other_blocks(context):
+        return reason
     if context.options.max_sms is not None and context.options.max_sms < BLOCKS:
         return "max_sms leaves no room for a cluster"
     if context.kernel.grid[axis].multiple % BLOCKS == 0:
@@ -188,8 +200,10 @@ def _straddles_lines(load: TensorCopy, context: Context) -> bool:
     return any(context.multiple(step) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
 
 
-def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, context: Context) -> str | None:
-    loops, grid = list(dict.fromkeys(looped.values())), context.kernel.grid
+def _doubt(
+    looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, body: Block, context: Context
+) -> str | None:
+    loops = list(dict.fromkeys(looped.values()))
     loaded = sum(load.nbytes for load in looped)
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
     fetched = sum(load.nbytes * (1 + _straddles_lines(load, context)) for load in looped)
@@ -197,9 +211,17 @@ def _doubt(looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, c
         return f"the loop does {flops // fetched} operations for each byte that it loads, so L2 keeps up"
     if sum(load.nbytes for load in shared) / BLOCKS < LEAST_SAVING * loaded:
         return "it would save few of the bytes loaded"
+    is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_ITERATIONS for loop in loops)
+    return cluster_doubt(loops, axis, is_brief, body, context)
+
+
+def cluster_doubt(loops: list[For], axis: int, is_brief: bool, body: Block, context: Context) -> str | None:
+    """What speaks against clusters, whatever their `loops` would share."""
+    grid = context.kernel.grid
     if grid[axis].multiple % BLOCKS and grid[axis].lo < 16:
         return f"the grid may be odd and short along {'xyz'[axis]}, so too many blocks would be spare"
-    is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_ITERATIONS for loop in loops)
     if math.prod(extent.hi for extent in grid) <= context.target.sms and is_brief:
         return "a single wave of this loop would not repay a cluster's slower launch"
+    if any(map(Taint(body, context.kernel.block, lambda buffer: False).steers, loops)):
+        return "the tiles differ in length, and the blocks of a cluster cannot draw them from a counter"
     return None

@@ -234,7 +234,7 @@ def _is_uneven(producer: Block, context: Context) -> bool:
 def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:
     obstacle = None if producer else "there is no producer"
     if cluster:
-        obstacle = "the blocks of a cluster take their tiles together; with multicast=False each draws its own"
+        obstacle = "the blocks of a cluster take their tiles together; without clusters each draws its own"
     elif has_gathers(producer):
         obstacle = "the producer's four warps would each need the number; with producer_gathers=False one thread draws"
     is_uneven = _is_uneven(producer, context)

@@ -101,6 +101,8 @@ def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, i
         tiles = [access.buffer.root for access in stmt.accesses() if access.buffer.scope == "shared"]
         if isinstance(stmt, ChannelOp):
             first, tiles = 0, list(stmt.channel.tiles)  # the producer runs ahead from the start
+            if stmt.channel.is_paired:  # the odd block's threads cannot tell when its loads have landed
+                last = len(paths)
         if by_hand:
             first, last = (0, epilogue - 1) if position[stmt] < epilogue else (epilogue, len(paths))
         for tile in tiles:

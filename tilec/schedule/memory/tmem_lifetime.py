@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from tilec.analysis.by_hand import is_own_schedule
@@ -26,20 +28,21 @@ def free_tensor_memory(body: Block, storage: Storage, context: Context) -> Block
     )
     if storage.tmem_address is None:
         return *using, *rest
-    loc, columns = context.kernel.loc, storage.tmem_allocation
-    meeting = Barrier(loc=loc) if cta_group(body) == 1 else ClusterBarrier("sync", loc=loc)
+    loc, blocks = context.kernel.loc, cta_group(body)
+    free = FreeTmem(storage.tmem_allocation, blocks, loc=loc)
+    meeting = Barrier(loc=loc) if blocks == 1 else ClusterBarrier("sync", loc=loc)
     has_met = isinstance(meeting, ClusterBarrier) and isinstance(using[-1], ClusterBarrier) and using[-1].kind == "sync"
     if has_met and not (rest and has_return(using)):
         using = using[:-1]
     if not has_return(using):
-        return *using, TmemFence(True, loc=loc), meeting, TmemFence(False, loc=loc), FreeTmem(columns, loc=loc), *rest
+        return *using, TmemFence(True, loc=loc), meeting, TmemFence(False, loc=loc), free, *rest
     _check_returns(using, context)
     counter = storage.tmem_address[1,]
 
     def signed_off(stmt: Stmt) -> Block:
-        return (FreeTmem(columns, counter, loc=stmt.loc), stmt) if is_return(stmt) else (stmt,)
+        return (replace(free, counter=counter, loc=stmt.loc), stmt) if is_return(stmt) else (stmt,)
 
-    return *transform(using, signed_off), FreeTmem(columns, counter, loc=loc), *rest
+    return *transform(using, signed_off), replace(free, counter=counter), *rest
 
 
 def has_return(block: Block) -> bool:

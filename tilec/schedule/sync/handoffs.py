@@ -35,7 +35,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import as_expr
 from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channels_of, has_gathers
 from tilec.ir.stmt import LOOPS, Block, Gemm, If, Jump, Stmt, accesses, redirect, touched, transform, walk
-from tilec.ir.tmem import ByIssuer, TmemMove, is_tcgen05
+from tilec.ir.tmem import ByIssuer, TmemMove, cta_group, is_tcgen05
 from tilec.plan.storage import Storage
 from tilec.schedule.channels import empty_channel, producers_view
 from tilec.schedule.sync.hazards import may_clash
@@ -91,7 +91,8 @@ def _with_stages_freed_by_commits(
 
 def _with_turns(body: Block, accumulator: Buffer, storage: Storage, has_issuer: bool, context: Context) -> Block:
     def placed(stages: int) -> tuple[Block, _Handoffs]:
-        channel = replace(empty_channel(accumulator.name, stages, accumulator.loc), is_accumulator=True)
+        channel = empty_channel(accumulator.name, stages, accumulator.loc)
+        channel = replace(channel, is_accumulator=True, is_paired=cta_group(tuple(gemms)) > 1)
         turns = _Handoffs(channel, gemms, effects, storage, has_issuer, context)
         block, holder = turns.block(body, ISSUER, ISSUER)
         return (*block, *turns.passed(holder, ISSUER, context.kernel.loc)), turns
