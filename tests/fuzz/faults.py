@@ -45,7 +45,7 @@ FAULTS = [
           "+ ROWS - 1", "+ ROWS - 9"),
     Fault("An early load is for the wrong iteration", "sm_90a", "schedule.pipelining.expand:expand",
           "substitute(early, {loop.var: loop.var * 0})", "substitute(early, {loop.var: loop.var * 0 + 1})"),
-    Fault("A spare block repeats work that must run once", "sm_90a", "schedule.grid.clusters:_padding_obstacle",
+    Fault("A spare block repeats work that must run once", "sm_90a", "schedule.grid.clusters:cluster_obstacle",
           "multiple % BLOCKS == 0", "multiple"),
     Fault("A changed sum does not return to tensor memory", "sm_100a", "schedule.memory.tmem:_Placer._in_registers",
           "if writers and live:", "if False:"),
@@ -69,7 +69,7 @@ FAULTS = [
     Fault("A held stage is freed under its wgmma", "sm_90a", "schedule.sync.waits:_Waits._after",
           "if channel.previous in touched([stmt])", "if False", pipeline_program),
     Fault("A gather's stage is full one warp early", "sm_90a", "backends.sync:open_barriers",
-          "WARPGROUP if channel.gathers", "WARPGROUP - WARP if channel.gathers", pipeline_program),
+          "WARPGROUP * channel.gathers", "(WARPGROUP - WARP) * channel.gathers", pipeline_program),
 ]  # fmt: skip
 
 

@@ -19,21 +19,6 @@ template <int AXIS> DEVICE int block_index() {
 
 DEVICE int grid_size() { return gridDim.x; }
 
-DEVICE bool is_first_warp() { return (int(threadIdx.x) >> 5) == 0; }
-
-DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
-
-// Run by one warp. It waits until the columns are free, and writes their address to shared memory.
-template <int COLUMNS> DEVICE void tmem_allocate(void* address) {
-  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
-               :: "r"(shared_address(address)), "n"(COLUMNS) : "memory");
-  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::: "memory");
-}
-
-DEVICE void tcgen05_before_thread_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
-
-DEVICE void tcgen05_after_thread_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
-
 DEVICE bool elect_one() {
   unsigned elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -42,11 +27,33 @@ DEVICE bool elect_one() {
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
+DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
 DEVICE void mbarrier_init(void* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
 DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+template <bool RELAXED = false> DEVICE void cluster_arrive() {
+  if constexpr (RELAXED) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+DEVICE bool is_first_warp() { return (int(threadIdx.x) >> 5) == 0; }
+
+// Run by one warp. It waits until the columns are free, and writes their address to shared memory.
+template <int COLUMNS> DEVICE void tmem_allocate_pair(void* address) {
+  asm volatile("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [%0], %1;"
+               :: "r"(shared_address(address)), "n"(COLUMNS) : "memory");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;" ::: "memory");
+}
+
+DEVICE void tcgen05_before_thread_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+
+DEVICE void tcgen05_after_thread_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
 template <int COUNT> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
@@ -89,9 +96,12 @@ template <int WORDS> DEVICE void pin_registers(void* words) {
   for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(((unsigned*)words)[i]) :: "memory");
 }
 
-DEVICE void mbarrier_arrive_if(void* barrier, bool arrives) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-               :: "r"(shared_address(barrier)), "r"((unsigned)arrives) : "memory");
+// Lane r arrives in block r. Handing back a stage that was only read needs no fence across the cluster.
+template <int BLOCKS> DEVICE void mbarrier_arrive_in_each_block(void* barrier, int lane) {
+  asm volatile("{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2; "
+               "@p mapa.shared::cluster.u32 remote, %0, %1; "
+               "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+               :: "r"(shared_address(barrier)), "r"(lane), "n"(BLOCKS) : "memory");
 }
 
 DEVICE void store_bf16_pair(void* to, float first, float second) {
@@ -117,12 +127,8 @@ DEVICE void tma_store_2d_evict_first(void* tile, const TensorMap& map, int x, in
 
 DEVICE void tma_store_arrive() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-DEVICE void named_barrier_sync(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" :: "r"(number), "r"(threads) : "memory");
-}
-
-template <int COLUMNS> DEVICE void tmem_free(int address) {
-  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;"
+template <int COLUMNS> DEVICE void tmem_free_pair(int address) {
+  asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;"
                :: "r"(address), "n"(COLUMNS) : "memory");
 }
 
@@ -130,14 +136,16 @@ template <int COUNT> DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
 }
 
+DEVICE int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
+
 DEVICE void mbarrier_arrive_expect(void* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
-DEVICE void tma_load_2d(void* tile, const TensorMap& map, void* barrier, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-               :: "r"(shared_address(tile)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y) : "memory");
+DEVICE void tma_load_2d_for_pair(void* tile, const TensorMap& map, void* barrier, int x, int y) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2 [%0], [%1, {%3, %4}], [%2];"
+               :: "r"(shared_address(tile)), "l"(&map), "r"(shared_address(barrier) & ~0x1000000u), "r"(x), "r"(y) : "memory");
 }
 
 // Names a matrix in shared memory. The offsets are in bytes.
@@ -147,9 +155,9 @@ DEVICE unsigned long long initialize_tcgen05_descriptor(const void* start) {
   return (unsigned long long)(STRIDE >> 4 | 0x4000 | (unsigned)SWIZZLE << 30) << 32 | low;
 }
 
-DEVICE void tcgen05mma_ss_f16(int sum, unsigned long long a, unsigned long long b, unsigned form, bool accumulates) {
+DEVICE void tcgen05mma_ss_f16_pair(int sum, unsigned long long a, unsigned long long b, unsigned form, bool accumulates) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; "
-               "tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %2, %3, p; }"
+               "tcgen05.mma.cta_group::2.kind::f16 [%0], %1, %2, %3, p; }"
                :: "r"(sum), "l"(a), "l"(b), "r"(form), "r"((int)accumulates) : "memory");
 }
 
@@ -162,9 +170,9 @@ DEVICE unsigned long long descriptor_at(unsigned long long descriptor, int bytes
 }
 
 // Arrives once, when all of this thread's earlier MMAs are over.
-DEVICE void tcgen05_commit(void* barrier) {
-  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
-               :: "r"(shared_address(barrier)) : "memory");
+DEVICE void tcgen05_commit_pair_to_blocks(void* barrier, unsigned short blocks) {
+  asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
+               :: "r"(shared_address(barrier)), "h"(blocks) : "memory");
 }
 
 // gemm.py:16  with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (col, row):
@@ -172,25 +180,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     const __grid_constant__ TensorMap A_map,
     const __grid_constant__ TensorMap B_map,
     const __grid_constant__ TensorMap C_map) {
-  bfloat16* const b = (bfloat16*)(shared_memory + 0);  // 4 x 256 x 64, full-bank (128-byte) swizzle
-  bfloat16* const a = (bfloat16*)(shared_memory + 131072);  // 4 x 128 x 64, full-bank (128-byte) swizzle
-  bfloat16* const C_pieces = (bfloat16*)(shared_memory + 196608);  // 16 x 16 x 64, full-bank (128-byte) swizzle
-  unsigned long long* const a_b_full = (unsigned long long*)(shared_memory + 229376);  // 4, row-major
-  unsigned long long* const a_b_empty = (unsigned long long*)(shared_memory + 229408);  // 4, row-major
-  int* const tmem_address = (int*)(shared_memory + 229440);  // 2, row-major
-  unsigned long long* const acc_tmem_full = (unsigned long long*)(shared_memory + 229448);  // 2, row-major
-  unsigned long long* const acc_tmem_empty = (unsigned long long*)(shared_memory + 229464);  // 2, row-major
+  bfloat16* const a = (bfloat16*)(shared_memory + 0);  // 4 x 128 x 64, full-bank (128-byte) swizzle
+  bfloat16* const b = (bfloat16*)(shared_memory + 65536);  // 4 x 128 x 64, full-bank (128-byte) swizzle
+  bfloat16* const C_pieces = (bfloat16*)(shared_memory + 131072);  // 16 x 16 x 64, full-bank (128-byte) swizzle
+  unsigned long long* const a_b_full = (unsigned long long*)(shared_memory + 163840);  // 4, row-major
+  unsigned long long* const a_b_empty = (unsigned long long*)(shared_memory + 163872);  // 4, row-major
+  int* const tmem_address = (int*)(shared_memory + 163904);  // 2, row-major
+  unsigned long long* const acc_tmem_full = (unsigned long long*)(shared_memory + 163912);  // 2, row-major
+  unsigned long long* const acc_tmem_empty = (unsigned long long*)(shared_memory + 163928);  // 2, row-major
   const int warp = warp_uniform(thread_index() >> 5);
   const int lane = thread_index() & 31;
   const int block_x = block_index<0>();
   const int blocks = grid_size();
-  if (is_first_warp()) {
-    tmem_allocate<512>(&tmem_address[0]);
-  }
-  tcgen05_before_thread_sync();
-  __syncthreads();
-  tcgen05_after_thread_sync();
-  const int tensor_memory = warp_uniform(tmem_address[0]);
   if (warp == 8 && elect_one()) {
     prefetch_tensor_map(A_map);
     prefetch_tensor_map(B_map);
@@ -198,16 +199,24 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     #pragma unroll
     for (int stage = 0; stage < 2; ++stage) {
       mbarrier_init(&acc_tmem_full[stage], 1);
-      mbarrier_init(&acc_tmem_empty[stage], 8);
+      mbarrier_init(&acc_tmem_empty[stage], 16);
     }
     #pragma unroll
     for (int stage = 0; stage < 4; ++stage) {
-      mbarrier_init(&a_b_full[stage], 1);
+      mbarrier_init(&a_b_full[stage], 2);
       mbarrier_init(&a_b_empty[stage], 1);
     }
     fence_mbarrier_init();
   }
+  cluster_arrive<true>();
+  cluster_wait();
+  if (is_first_warp()) {
+    tmem_allocate_pair<512>(&tmem_address[0]);
+  }
+  tcgen05_before_thread_sync();
   __syncthreads();
+  tcgen05_after_thread_sync();
+  const int tensor_memory = warp_uniform(tmem_address[0]);
   int acc_tmem_stage;
   int acc_tmem_phase;
   int acc_tmem_previous;
@@ -222,12 +231,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     alignas(16) float acc[128];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 32 by column 8
     alignas(16) bfloat16 C_tile[128];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 32 by column 8
     #pragma unroll 1
-    for (int round = 0; round < floor_div(blocks + 511 - block_x, blocks); ++round) {
-      const int number = block_x + round * blocks;
+    for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
+      const int number = (block_x >> 1) + round * (blocks >> 1);
       const int panel = number >> 7;
       const int within = number & 127;
-      const int col = (panel & 1) == 0 ? within >> 3 : 15 - (within >> 3);
-      const int row = panel * 8 + (within & 7);
+      const int rank = block_x & 1;
+      const int col = panel == 0 ? within >> 3 : 15 - (within >> 3);
+      const int row = panel * 16 + (within & 7) * 2 + rank;
       mbarrier_wait(&acc_tmem_full[acc_tmem_stage], acc_tmem_phase);
       tcgen05_after_thread_sync();
       // gemm.py:30  T.copy(acc, staged): from tensor memory
@@ -244,7 +254,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       acc_tmem_stage = acc_tmem_stage == 1 ? 0 : acc_tmem_stage + 1;
       tcgen05_before_thread_sync();
       __syncwarp();
-      mbarrier_arrive_if(&acc_tmem_empty[acc_tmem_previous], lane == 0);
+      mbarrier_arrive_in_each_block<1>(&acc_tmem_empty[acc_tmem_previous], lane);
       // gemm.py:30  T.copy(acc, staged)
       #pragma unroll
       for (int r = 0; r < 64; ++r) {
@@ -338,10 +348,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     }
     tma_store_wait_read<0>();
     tcgen05_before_thread_sync();
-    named_barrier_sync(1, 256);
+    cluster_arrive();
+    cluster_wait();
     tcgen05_after_thread_sync();
     if (warp == 0) {
-      tmem_free<512>(tensor_memory);
+      tmem_free_pair<512>(tensor_memory);
     }
   } else {
     // the producer
@@ -353,20 +364,25 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       a_b_phase = 1;
       await_previous_kernel();
       #pragma unroll 1
-      for (int round = 0; round < floor_div(blocks + 511 - block_x, blocks); ++round) {
-        const int number = block_x + round * blocks;
+      for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
+        const int number = (block_x >> 1) + round * (blocks >> 1);
         const int panel = number >> 7;
         const int within = number & 127;
-        const int col = (panel & 1) == 0 ? within >> 3 : 15 - (within >> 3);
-        const int row = panel * 8 + (within & 7);
+        const int rank = block_x & 1;
+        const int col = panel == 0 ? within >> 3 : 15 - (within >> 3);
+        const int row = panel * 16 + (within & 7) * 2 + rank;
         // gemm.py:23  for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
         for (int step = 0; step < 64; ++step) {
           mbarrier_wait(&a_b_empty[a_b_stage], a_b_phase);
-          mbarrier_arrive_expect(&a_b_full[a_b_stage], 49152);
+          if (cluster_rank() == 0) {
+            mbarrier_arrive_expect(&a_b_full[a_b_stage], 65536);
+          } else {
+            mbarrier_arrive_in_each_block<1>(&a_b_full[a_b_stage], 0);
+          }
           // gemm.py:24  T.copy(A[row * block_M, step * block_K], a)
-          tma_load_2d(&a[a_b_stage * 8192], A_map, &a_b_full[a_b_stage], step * 64, row * 128);
+          tma_load_2d_for_pair(&a[a_b_stage * 8192], A_map, &a_b_full[a_b_stage], step * 64, row * 128);
           // gemm.py:26  T.copy(B[col * block_N, step * block_K], b)
-          tma_load_2d(&b[a_b_stage * 16384], B_map, &a_b_full[a_b_stage], step * 64, col * 256);
+          tma_load_2d_for_pair(&b[a_b_stage * 8192], B_map, &a_b_full[a_b_stage], step * 64, col * 256 + rank * 128);
           a_b_phase = a_b_phase ^ (int)(a_b_stage == 3);
           a_b_stage = a_b_stage == 3 ? 0 : a_b_stage + 1;
         }
@@ -378,7 +394,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         a_b_stage = a_b_stage == 3 ? 0 : a_b_stage + 1;
       }
     }
-    if (warp == 9) {
+    if (warp == 9 && cluster_rank() == 0) {
       // the issuer of the MMAs
       acc_tmem_stage = 0;
       acc_tmem_phase = 0;
@@ -387,7 +403,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       await_previous_kernel();
       int a_b_previous;
       #pragma unroll 1
-      for (int round = 0; round < floor_div(blocks + 511 - block_x, blocks); ++round) {
+      for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
         mbarrier_wait(&acc_tmem_empty[acc_tmem_stage], acc_tmem_phase ^ 1);
         // gemm.py:23  for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
         #pragma unroll 1
@@ -396,22 +412,22 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
           // gemm.py:29  T.gemm(a, b, acc, transpose_B=b_is_nk, policy=T.GemmWarpPolicy.FullRow)
           tcgen05_after_thread_sync();
           const unsigned long long a_descriptor = initialize_tcgen05_descriptor<1, 16, 1024>(&a[a_b_stage * 8192]);
-          const unsigned long long b_descriptor = initialize_tcgen05_descriptor<1, 16, 1024>(&b[a_b_stage * 16384]);
+          const unsigned long long b_descriptor = initialize_tcgen05_descriptor<1, 16, 1024>(&b[a_b_stage * 8192]);
           if (elect_one()) {
             #pragma unroll
             for (int k = 0; k < 4; ++k) {
-              tcgen05mma_ss_f16(tensor_memory + acc_tmem_stage * 256, descriptor_at(a_descriptor, k * 32), descriptor_at(b_descriptor, k * 32), 0x8400490u, step != 0 || 0 < k);
+              tcgen05mma_ss_f16_pair(tensor_memory + acc_tmem_stage * 256, descriptor_at(a_descriptor, k * 32), descriptor_at(b_descriptor, k * 32), 0x10400490u, step != 0 || 0 < k);
             }
           }
           a_b_previous = a_b_stage;
           a_b_phase = a_b_phase ^ (int)(a_b_stage == 3);
           a_b_stage = a_b_stage == 3 ? 0 : a_b_stage + 1;
           if (elect_one()) {
-            tcgen05_commit(&a_b_empty[a_b_previous]);
+            tcgen05_commit_pair_to_blocks(&a_b_empty[a_b_previous], 3);
           }
         }
         if (elect_one()) {
-          tcgen05_commit(&acc_tmem_full[acc_tmem_stage]);
+          tcgen05_commit_pair_to_blocks(&acc_tmem_full[acc_tmem_stage], 3);
         }
         acc_tmem_previous = acc_tmem_stage;
         acc_tmem_phase = acc_tmem_phase ^ (int)(acc_tmem_stage == 1);
