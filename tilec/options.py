@@ -60,6 +60,7 @@ class Options:
     issuer_warp: bool | None = None
     double_sums: bool | None = None
     block_pairs: bool | None = None
+    sliced_sums: bool | None = None
 
     max_sms: int | None = None  # the most blocks that a launch may have
 

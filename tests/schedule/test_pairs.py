@@ -28,7 +28,7 @@ def ran_on_pairs(kernel):
 @pytest.mark.usefixtures("no_slow_paths")
 def test_a_large_plain_gemm_runs_on_pairs_by_default():
     kernel = tilec.compile(gemm(8192, 8192, 8192, 128, 256, 64, 6, 256), target="sm_100a")
-    assert {"block_pairs", "persistent", "double_sums", "warp_stores"} <= applied(kernel)
+    assert {"block_pairs", "persistent", "double_sums", "warp_stores", "epilogue", "sliced_sums"} <= applied(kernel)
     assert "tcgen05.mma.cta_group::2" in kernel.get_ptx() and "cta_group::1" not in kernel.get_ptx()
     assert [usage.spill_bytes for usage in kernel.usage.values()] == [0]
 

@@ -24,7 +24,8 @@ def format_plan(name: str, plan: Plan) -> str:
     channels = dict.fromkeys(channel for role in plan.roles for channel in role.channels)
     lines += [f"  channel {_channel(channel, plan)}" for channel in channels]
     for role in plan.roles:
-        lines.append(f"  role {_role(role)}")
+        job = ", only for the epilogue" if role.name == "consumer" and plan.has_epilogue_role else ""
+        lines.append(f"  role {_role(role)}{job}")
         for loop in role.loops:
             # One line of the program often becomes several operations in a row.
             lines += [f"    {line}" for line, _ in itertools.groupby(_loop(loop))]

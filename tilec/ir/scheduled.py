@@ -159,6 +159,8 @@ class Prefetch(SelfOrdered):
 class WarpStore(SelfOrdered):
     """Each warp stores one piece of a fragment through a buffer of its own."""
 
+    columns: range  # of those that the warp holds
+
 
 @dataclass(frozen=True, eq=False)
 class DrawTile(Stmt):

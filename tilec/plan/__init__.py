@@ -17,8 +17,8 @@ from tilec.ir.context import Threads
 from tilec.ir.explicit import CpAsync, MmaAtom, TmaCopy, WaitGroups, WgmmaAtom
 from tilec.ir.expr import Expr, Var
 from tilec.ir.scheduled import Channel, TensorCopy, Wait, channels_of
-from tilec.ir.stmt import LOOPS, TILE_OPS, Block, For, Forever, Parallel, Queue, Stmt, walk_paths
-from tilec.ir.tmem import Tcgen05Atom, TmemMove
+from tilec.ir.stmt import LOOPS, TILE_OPS, Block, For, Forever, Parallel, Queue, Stmt, walk, walk_paths
+from tilec.ir.tmem import Tcgen05Atom, TmemMove, is_tcgen05
 from tilec.plan.order import Order
 from tilec.plan.storage import Storage
 
@@ -133,6 +133,12 @@ class Plan:
     def is_paired(self) -> bool:
         """Whether the even block's issuer runs the MMAs of two blocks."""
         return any(channel.is_paired for channel in channels_of(self.issuer))
+
+    @property
+    def has_epilogue_role(self) -> bool:
+        """Whether the program's threads stay out of the loops of GEMMs, and so only run what follows those."""
+        issuing = {s.var for s in walk(self.issuer) if isinstance(s, For) and any(map(is_tcgen05, s.body))}
+        return bool(issuing) and issuing.isdisjoint(s.var for s in walk(self.consumer) if isinstance(s, For))
 
     @property
     def consumer(self) -> Block:

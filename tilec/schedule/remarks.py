@@ -31,6 +31,10 @@ def remark_on(plan: Plan, context: Context) -> None:
             cause = _why_drained(loop, gemms, plan)
             context.remarks.declined(topic, loop.loc, f"each iteration waits for all of its wgmmas, since {cause}")
     _remark_on_lost_pipelines(plan, context)
+    if plan.has_epilogue_role:
+        overlaps = plan.work.is_persistent and "double_sums" in plan.decisions
+        when = ", under the next tile's MMAs" if overlaps else ""
+        context.remarks.applied("epilogue", context.kernel.loc, f"the program's threads only run the epilogue{when}")
     if plan.producer:
         _remark_on_plain_stores(plan, context)
 

@@ -25,6 +25,7 @@ from tilec.schedule.memory.shared import completed, plan_storage
 from tilec.schedule.memory.tensor_maps import update_tensor_maps
 from tilec.schedule.memory.tmem import move_to_tensor_memory
 from tilec.schedule.memory.tmem_lifetime import free_tensor_memory
+from tilec.schedule.memory.tmem_slices import slice_sums
 from tilec.schedule.pipelining.loads import make_loads_asynchronous, start_loads_early
 from tilec.schedule.pipelining.modulo import pipeline_gemms
 from tilec.schedule.pipelining.ping_pong import take_turns
@@ -60,6 +61,7 @@ BEFORE_ROLES = (
     sink_releases,
     update_tensor_maps,
     move_to_tensor_memory,
+    slice_sums,
 )
 AFTER_BARRIERS = (
     share_fences,

@@ -28,7 +28,7 @@ import numpy as np
 from tilec.analysis.slicing import escapes
 from tilec.analysis.uniformity import Taint, divergence
 from tilec.analysis.versions import filled_part
-from tilec.hardware.tmem import Transfer
+from tilec.hardware.tmem import COLUMNS, Transfer, aligned
 from tilec.inference.conversions import overwrites
 from tilec.inference.operands import PRESCRIBED
 from tilec.ir.buffer import Buffer
@@ -55,6 +55,8 @@ from tilec.ir.tmem import TmemMove, is_tcgen05
 from tilec.layout.tmem import TmemLayout
 from tilec.selection.tcgen05 import tmem_layouts, transfers
 
+HANDED_BACK = "the threads hand something back to the next GEMM"
+
 
 def move_to_tensor_memory(body: Block, context: Context) -> Block:
     body = _with_stored_operands(body, context)
@@ -66,6 +68,17 @@ def move_to_tensor_memory(body: Block, context: Context) -> Block:
         placer = _Placer(fragment, home, transfer, divergence(body, context.kernel.thread), context)
         body, _ = placer.block(body, False, _Exits(False, False), has_value=False)
     return body
+
+
+def second_stage_obstacle(accumulator: Buffer, body: Block, context: Context) -> str | None:
+    """Why the next GEMMs could not fill other columns while the threads read these."""
+    moves = (stmt for stmt in walk(body) if isinstance(stmt, TmemMove) and stmt.tile.buffer is accumulator)
+    if not all(move.is_last for move in moves):
+        return HANDED_BACK
+    taken = sum(aligned(context.tmem[tile].columns) for tile in touched(body) if tile.scope == "tmem")
+    if (total := taken + context.tmem[accumulator].columns) > COLUMNS:
+        return f"the kernel would need {total} columns of tensor memory, which has {COLUMNS}"
+    return None
 
 
 def _home(fragment: Buffer, layout: TmemLayout, gemm: Gemm, context: Context) -> Buffer:

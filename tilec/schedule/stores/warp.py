@@ -256,7 +256,8 @@ def _stored_by_warps(
             *itertools.chain.from_iterable(copies),
             *([store(turn, turn ^ 1, loc)] if buffers > len(corners) else []),
         )
-        return WarpStore(steps, loc=loc)
+        own = [left for _, left in corners]
+        return WarpStore(steps, range(min(own), max(own) + width), loc=loc)
 
     lefts = [min(left, share - width) for left in range(0, share, width)]  # the last may overlap its neighbour
     places = [(top, left) for top in tops for left in lefts]

@@ -8,7 +8,7 @@ deadlock can arise. Where control flow needs one side to go twice running, the o
 >>> show("hand_over", '''
 ... T.gemm(a, b, acc, clear_accum=True)
 ... T.copy(acc, C[bx * 64, 0])
-... ''', target="sm_100a", rows=128)
+... ''', target="sm_100a", rows=128, sliced_sums=False)
   bx = block_x
 + ByIssuer:
 +   claim acc_tmem
@@ -28,7 +28,6 @@ from dataclasses import dataclass, replace
 
 from tilec.analysis.slicing import escapes
 from tilec.errors import Loc
-from tilec.hardware import tmem
 from tilec.inference.operands import PRESCRIBED
 from tilec.ir.buffer import PRIVATE_SCOPES, Access, Buffer
 from tilec.ir.context import Context
@@ -38,6 +37,7 @@ from tilec.ir.stmt import LOOPS, Block, Gemm, If, Jump, Stmt, accesses, redirect
 from tilec.ir.tmem import ByIssuer, TmemMove, cta_group, is_tcgen05
 from tilec.plan.storage import Storage
 from tilec.schedule.channels import empty_channel, producers_view
+from tilec.schedule.memory.tmem import HANDED_BACK, second_stage_obstacle
 from tilec.schedule.sync.hazards import may_clash
 
 ISSUER, THREADS = True, False
@@ -103,12 +103,8 @@ def _with_turns(body: Block, accumulator: Buffer, storage: Storage, has_issuer: 
     if not turns.repeats:
         return single
     moves = [stmt for stmt in walk(body) if not stmt.blocks and stmt not in gemms and turns.clashes(stmt)]
-    is_passing = not turns.empty and all(isinstance(move, TmemMove) and move.is_last for move in moves)
-    obstacle = None if is_passing else "the threads hand something back to the next GEMM"
-    layout = context.tmem[accumulator]
-    total = layout.columns + sum(tmem.aligned(context.tmem[b].columns) for b in touched(body) if b.scope == "tmem")
-    if total > tmem.COLUMNS:
-        obstacle = obstacle or f"the kernel would need {total} columns of tensor memory, which has {tmem.COLUMNS}"
+    is_passing = not turns.empty and all(isinstance(move, TmemMove) and not move.is_store for move in moves)
+    obstacle = second_stage_obstacle(accumulator, body, context) if is_passing else HANDED_BACK
     doubt = None if has_issuer else "the issuer is among the threads, so it cannot run ahead"
     benefit = f"`{accumulator.name}` has two stages, so the next GEMMs run while the threads read it"
     if not context.decide("double_sums", accumulator.loc, benefit, obstacle, doubt):
