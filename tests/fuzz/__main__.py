@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.fuzz.blackwell import blackwell_program
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
 from tests.fuzz.jumps import jump_program
@@ -30,6 +31,7 @@ FAMILIES = {
     "pipelines": pipeline_program,
     "scalars": scalar_program,
     "scaled": scaled_program,
+    "blackwell": blackwell_program,
 }
 
 
