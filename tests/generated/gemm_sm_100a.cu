@@ -96,14 +96,6 @@ template <int WORDS> DEVICE void pin_registers(void* words) {
   for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(((unsigned*)words)[i]) :: "memory");
 }
 
-// Lane r arrives in block r. Handing back a stage that was only read needs no fence across the cluster.
-template <int BLOCKS> DEVICE void mbarrier_arrive_in_each_block(void* barrier, int lane) {
-  asm volatile("{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2; "
-               "@p mapa.shared::cluster.u32 remote, %0, %1; "
-               "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-               :: "r"(shared_address(barrier)), "r"(lane), "n"(BLOCKS) : "memory");
-}
-
 DEVICE void store_bf16_pair(void* to, float first, float second) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*(unsigned*)to) : "f"(second), "f"(first));
 }
@@ -126,6 +118,14 @@ DEVICE void tma_store_2d_evict_first(void* tile, const TensorMap& map, int x, in
 }
 
 DEVICE void tma_store_arrive() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Lane r arrives in block r. Handing back a stage that was only read needs no fence across the cluster.
+template <int BLOCKS> DEVICE void mbarrier_arrive_in_each_block(void* barrier, int lane) {
+  asm volatile("{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2; "
+               "@p mapa.shared::cluster.u32 remote, %0, %1; "
+               "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+               :: "r"(shared_address(barrier)), "r"(lane), "n"(BLOCKS) : "memory");
+}
 
 template <int COLUMNS> DEVICE void tmem_free_pair(int address) {
   asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;"
@@ -228,8 +228,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     await_previous_kernel();
     int C_buffer;
     C_buffer = 0;
-    alignas(16) float acc[128];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 32 by column 8
-    alignas(16) bfloat16 C_tile[128];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 32 by column 8
+    alignas(16) float acc_slice[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
+    alignas(16) bfloat16 C_tile_slice[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
     #pragma unroll 1
     for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
       const int number = (block_x >> 1) + round * (blocks >> 1);
@@ -243,27 +243,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       // gemm.py:30  T.copy(acc, staged): from tensor memory
       const int address = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576;
       __syncwarp();
-      tcgen05_ld_16x256b_x8_float(&acc[0], address);
-      tcgen05_ld_16x256b_x8_float(&acc[32], address + 64);
-      tcgen05_ld_16x256b_x8_float(&acc[64], address + 128);
-      tcgen05_ld_16x256b_x8_float(&acc[96], address + 192);
+      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address);
       tmem_await_loads();
-      pin_registers<128>(&acc[0]);
-      acc_tmem_previous = acc_tmem_stage;
-      acc_tmem_phase = acc_tmem_phase ^ (int)(acc_tmem_stage == 1);
-      acc_tmem_stage = acc_tmem_stage == 1 ? 0 : acc_tmem_stage + 1;
-      tcgen05_before_thread_sync();
-      __syncwarp();
-      mbarrier_arrive_in_each_block<1>(&acc_tmem_empty[acc_tmem_previous], lane);
+      pin_registers<32>(&acc_slice[0]);
       // gemm.py:30  T.copy(acc, staged)
       #pragma unroll
-      for (int r = 0; r < 64; ++r) {
-        alignas(16) float C_tile_wide[2];
+      for (int r = 0; r < 16; ++r) {
+        alignas(16) float C_tile_slice_wide[2];
         #pragma unroll
         for (int v = 0; v < 2; ++v) {
-          C_tile_wide[v] = acc[r * 2 + v];
+          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
         }
-        store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
+        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
       }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
@@ -273,7 +264,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile[r * 8 + v];
+          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
@@ -285,6 +276,22 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         tma_store_arrive();
       }
       C_buffer = C_buffer ^ 1;
+      // gemm.py:30  T.copy(acc, staged): from tensor memory
+      const int address_2 = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576 + 64;
+      __syncwarp();
+      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address_2);
+      tmem_await_loads();
+      pin_registers<32>(&acc_slice[0]);
+      // gemm.py:30  T.copy(acc, staged)
+      #pragma unroll
+      for (int r = 0; r < 16; ++r) {
+        alignas(16) float C_tile_slice_wide[2];
+        #pragma unroll
+        for (int v = 0; v < 2; ++v) {
+          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+        }
+        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+      }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
@@ -293,7 +300,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile[r * 8 + v + 32];
+          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
@@ -305,6 +312,22 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         tma_store_arrive();
       }
       C_buffer = C_buffer ^ 1;
+      // gemm.py:30  T.copy(acc, staged): from tensor memory
+      const int address_3 = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576 + 128;
+      __syncwarp();
+      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address_3);
+      tmem_await_loads();
+      pin_registers<32>(&acc_slice[0]);
+      // gemm.py:30  T.copy(acc, staged)
+      #pragma unroll
+      for (int r = 0; r < 16; ++r) {
+        alignas(16) float C_tile_slice_wide[2];
+        #pragma unroll
+        for (int v = 0; v < 2; ++v) {
+          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+        }
+        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+      }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
@@ -313,7 +336,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile[r * 8 + v + 64];
+          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
@@ -325,6 +348,28 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         tma_store_arrive();
       }
       C_buffer = C_buffer ^ 1;
+      // gemm.py:30  T.copy(acc, staged): from tensor memory
+      const int address_4 = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576 + 192;
+      __syncwarp();
+      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address_4);
+      tmem_await_loads();
+      pin_registers<32>(&acc_slice[0]);
+      acc_tmem_previous = acc_tmem_stage;
+      acc_tmem_phase = acc_tmem_phase ^ (int)(acc_tmem_stage == 1);
+      acc_tmem_stage = acc_tmem_stage == 1 ? 0 : acc_tmem_stage + 1;
+      tcgen05_before_thread_sync();
+      __syncwarp();
+      mbarrier_arrive_in_each_block<1>(&acc_tmem_empty[acc_tmem_previous], lane);
+      // gemm.py:30  T.copy(acc, staged)
+      #pragma unroll
+      for (int r = 0; r < 16; ++r) {
+        alignas(16) float C_tile_slice_wide[2];
+        #pragma unroll
+        for (int v = 0; v < 2; ++v) {
+          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+        }
+        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+      }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
@@ -333,7 +378,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile[r * 8 + v + 96];
+          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }

@@ -12,11 +12,15 @@ from examples.fp8_block_scaled import fp8_block_scaled
 from examples.gemm import gemm
 from examples.lazy_attention import lazy_attention
 from tests.checking import Draw, Out, agree, product, wide
-from tests.schedule.decisions import BF16, DECISIONS, applied, attend
+from tests.schedule import decisions
+from tests.schedule.decisions import BF16, applied, attend
 from tests.schedule.test_operands import FP8, chain, chain_arguments, quantised, quantised_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
 
+# These need taller and wider tiles. The random programs of tests/fuzz/blackwell.py force them together.
+LARGE_TILES_ONLY = ("block_pairs", "sliced_sums")
+DECISIONS = [decision for decision in decisions.DECISIONS if decision not in LARGE_TILES_ONLY]
 ROWS = 8
 M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)
@@ -25,7 +29,6 @@ CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a
 CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
 # test_composition.py, test_more_threads.py, test_sums.py, test_split_k.py and explicit/test_own_rings.py have those.
 NEED_PROGRAMS_OF_THEIR_OWN = {"compact_loops", "producer_gathers", "more_threads", "own_rings", "tile_sums"}
-NEED_PROGRAMS_OF_THEIR_OWN |= {"block_pairs"}  # test_pairs.py
 SWEPT = [("chain", "sm_90a"), ("quantised", "sm_90a")]
 COVERED = [name for name in DECISIONS if name not in {*NEED_PROGRAMS_OF_THEIR_OWN, "split_k"}]
 FACTORS = [*COVERED, "capped", "variant", "reread_lane"]
