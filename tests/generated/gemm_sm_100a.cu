@@ -228,8 +228,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     await_previous_kernel();
     int C_buffer;
     C_buffer = 0;
-    alignas(16) float acc_slice[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
-    alignas(16) bfloat16 C_tile_slice[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
+    alignas(16) float acc[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
+    alignas(16) bfloat16 C_tile[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
     #pragma unroll 1
     for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
       const int number = (block_x >> 1) + round * (blocks >> 1);
@@ -243,18 +243,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       // gemm.py:30  T.copy(acc, staged): from tensor memory
       const int address = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576;
       __syncwarp();
-      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address);
+      tcgen05_ld_16x256b_x8_float(&acc[0], address);
       tmem_await_loads();
-      pin_registers<32>(&acc_slice[0]);
+      pin_registers<32>(&acc[0]);
       // gemm.py:30  T.copy(acc, staged)
       #pragma unroll
       for (int r = 0; r < 16; ++r) {
-        alignas(16) float C_tile_slice_wide[2];
+        alignas(16) float C_tile_wide[2];
         #pragma unroll
         for (int v = 0; v < 2; ++v) {
-          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+          C_tile_wide[v] = acc[r * 2 + v];
         }
-        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+        store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
@@ -264,7 +264,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
+          C_pieces_matrices[v] = C_tile[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
@@ -279,18 +279,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       // gemm.py:30  T.copy(acc, staged): from tensor memory
       const int address_2 = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576 + 64;
       __syncwarp();
-      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address_2);
+      tcgen05_ld_16x256b_x8_float(&acc[0], address_2);
       tmem_await_loads();
-      pin_registers<32>(&acc_slice[0]);
+      pin_registers<32>(&acc[0]);
       // gemm.py:30  T.copy(acc, staged)
       #pragma unroll
       for (int r = 0; r < 16; ++r) {
-        alignas(16) float C_tile_slice_wide[2];
+        alignas(16) float C_tile_wide[2];
         #pragma unroll
         for (int v = 0; v < 2; ++v) {
-          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+          C_tile_wide[v] = acc[r * 2 + v];
         }
-        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+        store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
@@ -300,7 +300,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
+          C_pieces_matrices[v] = C_tile[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
@@ -315,18 +315,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       // gemm.py:30  T.copy(acc, staged): from tensor memory
       const int address_3 = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576 + 128;
       __syncwarp();
-      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address_3);
+      tcgen05_ld_16x256b_x8_float(&acc[0], address_3);
       tmem_await_loads();
-      pin_registers<32>(&acc_slice[0]);
+      pin_registers<32>(&acc[0]);
       // gemm.py:30  T.copy(acc, staged)
       #pragma unroll
       for (int r = 0; r < 16; ++r) {
-        alignas(16) float C_tile_slice_wide[2];
+        alignas(16) float C_tile_wide[2];
         #pragma unroll
         for (int v = 0; v < 2; ++v) {
-          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+          C_tile_wide[v] = acc[r * 2 + v];
         }
-        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+        store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
@@ -336,7 +336,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
+          C_pieces_matrices[v] = C_tile[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
@@ -351,9 +351,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       // gemm.py:30  T.copy(acc, staged): from tensor memory
       const int address_4 = tensor_memory + acc_tmem_stage * 256 + (warp & 3) * 2097152 + (warp >> 2) * 1048576 + 192;
       __syncwarp();
-      tcgen05_ld_16x256b_x8_float(&acc_slice[0], address_4);
+      tcgen05_ld_16x256b_x8_float(&acc[0], address_4);
       tmem_await_loads();
-      pin_registers<32>(&acc_slice[0]);
+      pin_registers<32>(&acc[0]);
       acc_tmem_previous = acc_tmem_stage;
       acc_tmem_phase = acc_tmem_phase ^ (int)(acc_tmem_stage == 1);
       acc_tmem_stage = acc_tmem_stage == 1 ? 0 : acc_tmem_stage + 1;
@@ -363,12 +363,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
       // gemm.py:30  T.copy(acc, staged)
       #pragma unroll
       for (int r = 0; r < 16; ++r) {
-        alignas(16) float C_tile_slice_wide[2];
+        alignas(16) float C_tile_wide[2];
         #pragma unroll
         for (int v = 0; v < 2; ++v) {
-          C_tile_slice_wide[v] = acc_slice[r * 2 + v];
+          C_tile_wide[v] = acc[r * 2 + v];
         }
-        store_bf16_pair(&C_tile_slice[r * 2], C_tile_slice_wide[0], C_tile_slice_wide[1]);
+        store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
       __syncwarp(4294967295u);
@@ -378,7 +378,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         alignas(16) bfloat16 C_pieces_matrices[8];
         #pragma unroll
         for (int v = 0; v < 8; ++v) {
-          C_pieces_matrices[v] = C_tile_slice[r * 8 + v];
+          C_pieces_matrices[v] = C_tile[r * 8 + v];
         }
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }

@@ -11,11 +11,10 @@ warp stores that follow the load pass values to each other only element by eleme
 ... ''', target="sm_100a", rows=128)
   tcgen05 acc_tmem = a @ b
 - TmemMove(acc_tmem, acc, <16x256b>, is_last=True)
-- parallel C[bx * 128 + i, j] = acc[i, j] * 2.0
-+ TmemMove(acc_tmem[0 : 128, 0 : 32], acc_slice, <16x256b>, is_last=True)
-+ parallel C[bx * 128 + i, j] = acc_slice[i, j] * 2.0
-+ TmemMove(acc_tmem[0 : 128, 32 : 64], acc_slice, <16x256b>, is_last=True)
-+ parallel C[bx * 128 + i, j + 32] = acc_slice[i, j] * 2.0
++ TmemMove(acc_tmem[0 : 128, 0 : 32], acc, <16x256b>, is_last=True)
+  parallel C[bx * 128 + i, j] = acc[i, j] * 2.0
++ TmemMove(acc_tmem[0 : 128, 32 : 64], acc, <16x256b>, is_last=True)
++ parallel C[bx * 128 + i, j + 32] = acc[i, j] * 2.0
 """
 
 from __future__ import annotations
@@ -200,7 +199,7 @@ class _Cut:
 
     def fragment_for(self, whole: Buffer, context: Context) -> Buffer:
         layout = self.transfers[0].layout
-        fragment = Buffer.new(f"{whole.name}_slice", layout.shape, whole.dtype, "fragment", whole.loc)
+        fragment = Buffer.new(whole.name, layout.shape, whole.dtype, "fragment", whole.loc)
         context.fragments[fragment] = layout
         return fragment
 
