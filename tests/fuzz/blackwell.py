@@ -115,7 +115,8 @@ class Products:
         return (
             f"import tilec.language as T\nTARGET = 'sm_100a'\nARGUMENTS = {arguments}\n"
             f"OPTIONS = {{'pass_configs': {configs}}}\nSIMULATION = {simulation}\nSKEW = 0\n"
-            f"@T.prim_func\ndef main({parameters}):\n    with T.Kernel({grid}, threads={self.threads}) as ({indices}):\n"
+            f"@T.prim_func\ndef main({parameters}):\n"
+            f"    with T.Kernel({grid}, threads={self.threads}) as ({indices}):\n"
             + textwrap.indent("\n".join(lines), " " * 8)
             + "\n"
         )
