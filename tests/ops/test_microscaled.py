@@ -72,6 +72,26 @@ def test_8_bits_by_4(on_target, target, m):
     assert_exact(target, *operands(MXFP8, m, 24, 320, right=MXFP4))
 
 
+@pytest.mark.parametrize("is_swizzled", [True, False])
+@pytest.mark.parametrize("format", ["nvfp4", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("mxfp4", "mxfp8"))])
+def test_weights_are_packed_from_torchs_layouts(format, is_swizzled):
+    numbers, codes, scales = zip(
+        *(operand(FORMATS[format], seed, 136, 96, is_swizzled) for seed in (0, 1)), strict=True
+    )
+    codes, scales = (torch.stack([x.view(torch.uint8) for x in both]).view(both[0].dtype) for both in (codes, scales))
+    factors = torch.tensor([0.5, 4], device=DEVICE)
+    weight = ops.pack_weight(codes, scales, format=format, swizzled=is_swizzled, tensor_scale=factors)
+    assert torch.equal(weight.dequantize().double(), torch.stack(numbers) * factors[:, None, None])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantized_matmul_takes_each_format(format):
+    (numbers, codes, scales), a = operand(FORMATS[format], 0, 72, 160), normal(5, 160)
+    weight = ops.pack_weight(codes, scales, format=format, swizzled=True)
+    assert_near(ops.quantized_matmul(a, weight), a.double() @ numbers.T)
+
+
 def test_compile_flops_and_empty_operands():
     tensors, exact = operands(MXFP4, 7, 136, 128)
     compiled = torch.compile(ops.scaled_matmul, fullgraph=True, backend="aot_eager")
@@ -102,6 +122,9 @@ def test_large_4_bit_products_have_no_slow_path(target):
         (lambda a, b, x, y: ops.scaled_matmul(a, b, x, y.float()), "must have one type"),
         (lambda a, b, x, y: ops.scaled_matmul(a, b, [x, x], y), "must be one float32"),
         (lambda a, b, x, y: ops.scaled_matmul(a, b, [x, 2.0], y), "a list of tensors"),
+        (lambda a, b, x, y: ops.pack_weight(a, x, format="nvfp4"), "must be float8_e4m3fn or uint8"),
+        (lambda a, b, x, y: ops.pack_weight(a, x[1:], format="mxfp4", swizzled=True), "must have 512 elements"),
+        (lambda a, b, x, y: ops.pack_weight(a, x, format="mxfp4", tensor_scale=x.float()), "one for each matrix"),
         (lambda a, b, x, y: ops.scaled_matmul(a, b, x.float(), y.float()), "with float32 scales"),
     ],
 )

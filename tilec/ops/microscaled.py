@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilec.hardware.targets import RESERVED_SHARED, VECTOR_BYTES, Feature, Target
-from tilec.hardware.tcgen05 import SCALE_COLUMNS, SCALED_ROWS, SCALES_IN_CELL
+from tilec.hardware.tcgen05 import SCALE_COLUMNS, SCALED_ROWS, SCALES_IN_CELL, tiled_scale
 from tilec.layout.shared import LINE
 from tilec.layout.tmem import QUARTER
 from tilec.math import cdiv, round_up
@@ -61,14 +61,26 @@ def checked(a: Tensor, b: Tensor, of_a: Sequence[Tensor], of_b: Sequence[Tensor]
     count = cdiv(depth, SCALES[scale_a.dtype])
     for name, scales, rows in (("scale_a", scale_a, a.shape[0]), ("scale_b", scale_b, b.shape[1])):
         if swizzled:
-            wanted = round_up(rows, SCALED_ROWS) * round_up(count, SCALES_IN_CELL)
-            problem = f"swizzled, {name} must have {wanted} elements, not {scales.numel()}"
-            require(scales.numel() == wanted, problem, "For scales of [rows, blocks], pass swizzled=False.")
+            _require_atoms(name, scales, [rows], count)
         else:
             require(
                 scales.shape == (rows, count), f"{name} must have the shape {(rows, count)}, not {tuple(scales.shape)}"
             )
     return a, b, scale_a, scale_b, factors, depth, swizzled
+
+
+def _require_atoms(name: str, scales: Tensor, rows: Sequence[int], count: int) -> None:
+    """`rows` may begin with a number of matrices."""
+    wanted = math.prod(rows[:-1]) * round_up(rows[-1], SCALED_ROWS) * round_up(count, SCALES_IN_CELL)
+    problem = f"swizzled, {name} must have {wanted} elements, not {scales.numel()}"
+    require(scales.numel() == wanted, problem, "For scales of [rows, blocks], pass swizzled=False.")
+
+
+def unswizzled(scales: Tensor, rows: Sequence[int], count: int) -> Tensor:
+    """The bytes of swizzled scales, as [*rows, count]."""
+    _require_atoms("scales", scales, rows, count)
+    positions = tiled_scale(torch.arange(rows[-1])[:, None], torch.arange(count), count)
+    return scales.view(torch.uint8).reshape(*rows[:-1], -1)[..., positions]
 
 
 def _atoms(scales: Tensor, rows: int, count: int, swizzled: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """`pack_weight`, which puts quantised weights in the order of `kernels/packed.py`, and what it returns."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilec.math import cdiv
 from tilec.ops.blocks import Family
 from tilec.ops.kernels.dequantize import dequantize
 from tilec.ops.kernels.packed import FORMATS, PANEL_ROWS, Coding, Format, place
+from tilec.ops.microscaled import SCALES, unswizzled
 from tilec.ops.operands import product_type, require_one_device
 from tilec.ops.tensors import HALVES, broadcasts_to, dtype_name, require, require_tensors
 
@@ -19,9 +21,13 @@ _CODE_TYPES = {
     "int4": (torch.uint8,),
     "int8": (torch.int8,),
     "mxfp4": (torch.float4_e2m1fn_x2, torch.uint8),
+    "nvfp4": (torch.float4_e2m1fn_x2, torch.uint8),
+    "mxfp8": (torch.float8_e4m3fn,),
     "float8_e4m3fn": (torch.float8_e4m3fn,),
     "float8_e5m2": (torch.float8_e5m2,),
 }
+_DECODED_AS = {"nvfp4": "mxfp4", "mxfp8": "float8_e4m3fn"}  # only their scales differ
+_SCALE_TYPES = {"mxfp4": torch.float8_e8m0fnu, "mxfp8": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 _LEAST_GROUP = 16
 
 
@@ -48,7 +54,14 @@ class PackedWeight(torch.nn.Module):
 
     def parts(self) -> tuple[Tensor, Tensor, Tensor | None, str, int, int]:
         """As the custom ops take it."""
-        return self.codes, self.scales, self.zeros, self.format, self.group, self.shape[-2]
+        return (
+            self.codes,
+            self.scales,
+            self.zeros,
+            _DECODED_AS.get(self.format, self.format),
+            self.group,
+            self.shape[-2],
+        )
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The weights, each rounded to float16 or bfloat16."""
@@ -58,30 +71,42 @@ class PackedWeight(torch.nn.Module):
 
 
 def pack_weight(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, format: str, group_size: int | None = None
-) -> PackedWeight:
+    codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, format: str, group_size: int | None = None,
+    swizzled: bool = False, tensor_scale: Tensor | None = None,
+) -> PackedWeight:  # fmt: skip
     """Prepares a quantised weight of [N, K] or [groups, N, K] for `quantized_matmul`, once.
 
     Args:
         codes: Of the format's own type. 4-bit codes come two to a byte, the low half first.
         scales: [..., N, K / group_size], or one element.
         zeros: For "int4", integers from 0 to 15 that broadcast like the scales. They default to 8.
-        format: "int4", "mxfp4", "int8", "float8_e4m3fn" or "float8_e5m2".
+        format: "int4", "mxfp4", "nvfp4", "mxfp8", "int8", "float8_e4m3fn" or "float8_e5m2".
         group_size: So many codes along K share a scale. It is needed only if it does not divide K.
+        swizzled: The 8-bit scales of "mxfp4", "nvfp4" or "mxfp8" are in the order that `torch._scaled_mm` takes.
+        tensor_scale: One float for each matrix, by which its scales are multiplied, as NVFP4's usually are.
     """
-    require_tensors(codes=codes, scales=scales, zeros=zeros)
-    require(format in FORMATS, f"the format must be one of {', '.join(FORMATS)}, not {format!r}")
-    require_one_device("pack_weight", codes, scales, zeros)
-    types = _CODE_TYPES[format]
+    require_tensors(codes=codes, scales=scales, zeros=zeros, tensor_scale=tensor_scale)
+    require(format in _CODE_TYPES, f"the format must be one of {', '.join(_CODE_TYPES)}, not {format!r}")
+    require_one_device("pack_weight", codes, scales, zeros, tensor_scale)
+    types, stored = _CODE_TYPES[format], FORMATS[_DECODED_AS.get(format, format)]
     require(codes.dtype in types, f"{format} codes must be {' or '.join(map(str, types))}, not {codes.dtype}")
     require(codes.dim() in (2, 3) and codes.numel() > 0, "codes must be a matrix or a stack of them, and not empty")
-    unsigned = _unsigned(codes.detach(), FORMATS[format])
+    unsigned = _unsigned(codes.detach(), stored)
     *outer, k = unsigned.shape
 
-    if format == "mxfp4":
-        require(scales.dtype in (torch.float8_e8m0fnu, torch.uint8), "mxfp4 scales must be float8_e8m0fnu or uint8")
-        scales = scales.view(torch.float8_e8m0fnu).to(torch.bfloat16)  # exact, and ready to multiply by
+    require(not swizzled or format in _SCALE_TYPES, f"only the scales of {', '.join(_SCALE_TYPES)} come swizzled")
+    if narrow := _SCALE_TYPES.get(format):
+        wanted = f"{format} scales must be {str(narrow).removeprefix('torch.')} or uint8"
+        require(scales.dtype in (narrow, torch.uint8), wanted)
+        if swizzled:
+            group_size = group_size or SCALES[narrow]
+            scales = unswizzled(scales, outer, cdiv(k, group_size))
+        scales = scales.view(narrow).to(torch.bfloat16).abs()  # exact, and ready to multiply by
     require(scales.dtype in (*HALVES, torch.float32), "scales must be float16, bfloat16 or float32")
+    if tensor_scale is not None:
+        is_one_each = tensor_scale.numel() in (1, math.prod(outer[:-1])) and tensor_scale.is_floating_point()
+        require(is_one_each, "tensor_scale must have one float, or one for each matrix")
+        scales = scales.float() * tensor_scale.float().reshape([-1, 1, 1] if tensor_scale.numel() > 1 else [])
     if group_size is None:
         count = scales.shape[-1] if scales.numel() > 1 else 1
         require(k % count == 0, f"{count} scales do not divide a row of {k} codes", "Pass `group_size`.")
@@ -95,7 +120,7 @@ def pack_weight(
         require(is_integer and bool(((zeros >= 0) & (zeros < 16)).all()), "zeros must be integers from 0 to 15")
         zeros = _table("zeros", zeros.to(torch.uint8), shape)
     group = group_size if group_size < k else 0
-    words = _panels(unsigned.reshape(-1, outer[-1], k), FORMATS[format])
+    words = _panels(unsigned.reshape(-1, outer[-1], k), stored)
     return PackedWeight(format, unsigned.shape, group, words, _table("scales", scales.detach(), shape), zeros)
 
 
