@@ -21,11 +21,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.analysis.slicing import escapes
-from tilec.hardware.targets import WARPGROUP
+from tilec.analysis.uniformity import divergence
+from tilec.hardware.targets import WARPGROUP, Feature
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE
-from tilec.ir.scheduled import PingPongBarrier, Wait
-from tilec.ir.stmt import Barrier, Block, For, Gemm, Stmt, replace_statements, walk
+from tilec.ir.scheduled import PingPongBarrier, Wait, channels_of
+from tilec.ir.stmt import Barrier, Block, For, Gemm, Jump, Parallel, Reduce, Stmt, replace_statements, walk
 
 FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
 
@@ -35,22 +36,24 @@ def take_turns(body: Block, context: Context) -> Block:
     groups = context.kernel.threads // WARPGROUP
     changed: dict[Stmt, list[Stmt]] = {}
     for loop, _, threads in context.walk(body):
-        issues = (
-            [n for n, s in enumerate(loop.body) if isinstance(s, Gemm) and s.queue] if isinstance(loop, For) else []
-        )
-        if not isinstance(loop, For) or not issues or groups < 2 or threads != context.block:
+        if not isinstance(loop, For) or groups < 2 or threads != context.block:
             continue
+        issues = [n for n, stmt in enumerate(loop.body) if isinstance(stmt, Gemm) and stmt.queue]
+        doubt = f"{groups} warpgroups overlap well enough without" if groups < FEWEST_FOR_TURNS else None
         if len(issues) > 1 and loop.is_scheduled:
             turns = [(issues[0], issues[-1] + 1)]
-        elif _is_promoted(loop, issues):
-            firsts, ends = ([n for n in issues if n + side not in issues] for side in (-1, 1))
-            turns = [(first, last + 1) for first, last in zip(firsts, ends, strict=True)]
+        elif issues and _is_promoted(loop, issues):
+            turns = _runs(issues)
+        elif issues := _synchronous_issues(loop, body, context):
+            turns, doubt = (
+                _runs(issues),
+                "with mma.sync no card has shown that it pays; `tilec selftest --speed` tries it",
+            )
         else:
             continue
         held = tuple(stmt for first, end in turns for stmt in loop.body[first:end])
         waits = escapes(held) or any(isinstance(stmt, Barrier | Wait) for stmt in walk(held))
         obstacle = "a warpgroup would wait for something while it has the turn" if waits else None
-        doubt = f"{groups} warpgroups overlap well enough without" if groups < FEWEST_FOR_TURNS else None
         if context.decide("take_turns", loop.loc, "the warpgroups take turns to issue their GEMMs", obstacle, doubt):
             steps = list(loop.body)
             for first, end in reversed(turns):
@@ -66,6 +69,26 @@ def take_turns(body: Block, context: Context) -> Block:
         if changed
         else body
     )
+
+
+def _runs(issues: list[int]) -> list[tuple[int, int]]:
+    """A turn for each run of GEMMs that follow one another."""
+    firsts, lasts = ([n for n in issues if n + side not in issues] for side in (-1, 1))
+    return [(first, last + 1) for first, last in zip(firsts, lasts, strict=True)]
+
+
+def _synchronous_issues(loop: For, body: Block, context: Context) -> list[int]:
+    """Where mma.sync is all that a card has: the GEMMs of a loop that a producer feeds, and that has other work too.
+
+    A kernel with a producer has no named barriers of its own. All warps must take the same number of turns.
+    """
+    if context.target.has(Feature.WGMMA) or context.target.has(Feature.TCGEN05) or not channels_of(loop.body):
+        return []
+    if not context.block.are_whole(WARPGROUP) or not any(isinstance(stmt, Parallel | Reduce) for stmt in loop.body):
+        return []
+    taint = divergence(body, context.kernel.thread)
+    is_uniform = not any(taint.controls(stmt) for stmt in walk(body) if isinstance(stmt, Gemm | Jump))
+    return [n for n, stmt in enumerate(loop.body) if isinstance(stmt, Gemm) and is_uniform]
 
 
 def _is_promoted(loop: For, issues: list[int]) -> bool:
