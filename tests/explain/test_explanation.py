@@ -147,7 +147,7 @@ def test_roles_that_the_program_forms_are_listed_with_their_budgets():
 def test_json_holds_every_kernel_and_the_callers_of_a_macro():
     explanation = tilec.compile(two_kernels(), target="sm_80", pass_configs={"tl.enable_fast_math": True}).explain()
     data = json.loads(explanation.to_json())
-    assert data.keys() == {"version", "name", "loc", "target", "options", "kernels", "remarks"}
+    assert data.keys() == {"version", "name", "loc", "target", "options", "kernels", "remarks", "speed"}
     assert (data["version"], data["options"]) == (1, {"fast_math": True})
     assert [(each["threads"], each["grid"][0]) for each in data["kernels"]] == [
         (128, "(rows + 7) // 8"),
@@ -166,7 +166,7 @@ def test_without_nvcc_all_but_the_build_is_explained(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_NVCC", str(tmp_path / "absent"))
     explanation = tilec.compile(strided(2), target="sm_80").explain()
     assert explanation.kernels[0].resources is None and "2-way" in str(explanation) and "need nvcc" in str(explanation)
-    assert "2-way" in explanation.to_html()
+    assert "2-way" in explanation.to_html() and explanation.speed.ms > 0 and not explanation.speed.kernels[0].loops
 
 
 @pytest.mark.parametrize("target", TARGETS)

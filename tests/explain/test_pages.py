@@ -85,7 +85,13 @@ def test_python_and_cuda_lead_to_each_other(visit, target, product):
     page.locator("#operations tr", has_text="TMA store").locator(".line").first.click()
     assert chosen(page, "#python").strip().startswith("T.copy(staged")
     assert page.locator("figure svg").count() >= 2 and page.locator("figure svg").first.bounding_box()["height"] > 200
-    assert page.locator(".map").count() == 1 + (target == "sm_100a")
+    assert page.locator("#memory .map").count() == 1 + (target == "sm_100a")
+
+    page.locator(".timeline b:text-is('tensor cores') + .lane button").first.click()
+    assert chosen(page, "#python").strip().startswith("T.gemm(")
+    assert "TMA" not in page.locator("#decisions").inner_text()
+    page.get_by_text("Routine decisions").click()
+    assert "TMA" in page.locator("#decisions").inner_text()
     for width in (1280, 400):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -99,13 +105,21 @@ def test_the_call_of_a_macro_stands_for_its_lines_in_a_notebook_too(visit):
 
 def test_a_comparison_marks_the_changed_word_and_unfolds_the_rest(visit):
     page = visit(tilec.diff(gemm(256, 256, 512), gemm(256, 256, 1024)).to_html())
-    assert (page.locator(".removed mark").first.inner_text(), page.locator(".added mark").first.inner_text()) == (
-        "8",
-        "16",
-    )
+    assert [page.locator(f".sides {side} mark").first.inner_text() for side in (".removed", ".added")] == ["8", "16"]
     shown = page.locator(".sides tr:visible").count()
     page.locator(".fold button").first.click()
     assert page.locator(".sides tr:visible").count() > shown + 3
+
+
+def test_a_comparison_leads_with_the_kernel_and_marks_its_table(visit):
+    a, b = (tilec.compile(gemm(256, 256, 512), target=target) for target in ("sm_80", "sm_90a"))
+    page = visit(tilec.diff(a, b).to_html())
+    row = page.locator("#what-differs tr", has_text="target")
+    assert row.locator("mark").all_inner_texts() == ["sm_80", "sm_90a"]
+    assert "__global__" in page.locator(".sides tbody tr").first.inner_text()
+    assert "asm volatile" not in page.locator("#source").inner_text()
+    page.get_by_text("Helper functions").click()
+    assert "asm volatile" in page.locator("#source").inner_text()
 
 
 def test_the_users_names_are_shown_as_typed(visit, odd):

@@ -11,7 +11,8 @@ from xml.etree.ElementTree import Element
 from tilec.comparing.changes import Changes, near_changes
 from tilec.comparing.lines import Line
 from tilec.comparing.matching import Row
-from tilec.explain.html import document, header, html_table, section
+from tilec.explain.html import document, folded, header, html_table, section
+from tilec.explain.tables import Table
 from tilec.markup import Content, tag
 
 _CONTEXT = 3
@@ -21,12 +22,17 @@ _MOST_COMPARED = 2500  # pairs of lines in one change
 
 def difference_page(difference: Changes) -> str:
     a, b = difference.labels
-    summary = [section(table.title, html_table(table)) for table in difference._tables()]
-    head = tag("thead", tag("tr", tag("th", f"a: {a}", colspan=2), tag("th", f"b: {b}", colspan=2)))
-    columns = tag("colgroup", (tag("col", class_=style) for style in ("at", None, "at", None)))
-    sides = tag("table", columns, head, _bodies(difference._rows), class_="sides")
+    summary = [section(table.title, _with_marks(table)) for table in difference._tables()]
+    helpers, kernel = _helpers_and_kernel(difference._rows)
+    changed = sum(row.is_change for row in helpers)
+    about = f"Helper functions: {changed:,} line{'s' if changed != 1 else ''} removed or added"
     note = "Comments, spacing and the numbers of temporaries do not count. Moved lines are grey."
-    source = section("Source", tag("div", sides, class_="card scroll"), tag("p", note, class_="note"))
+    source = section(
+        "Source",
+        _sides(kernel, a, b),
+        folded(about, _sides(helpers, a, b)) if helpers else None,
+        tag("p", note, class_="note"),
+    )
     verdict = difference._verdict().replace(" (from < to >)", "")
     names = tag(
         "dl",
@@ -39,6 +45,34 @@ def difference_page(difference: Changes) -> str:
     notes = [tag("p", note, class_="note") for note in difference.notes]
     main = tag("main", names, notes, tag("div", summary, class_="summary"), source)
     return document(f"{a} against {b}", header("tilec diff", verdict, [*summary, source]), main)
+
+
+def _with_marks(table: Table) -> list[Element]:
+    """The words in which the columns a and b differ are marked."""
+    parts = html_table(table)
+    for row, (_, a, b, *_) in zip(parts[0].iterfind(".//tbody/tr"), table.rows, strict=True):
+        if a != b and not table.numeric:
+            marks = _marked(str(a).replace("`", ""), str(b).replace("`", ""), least=0)
+            for column, style, content in zip((1, 2), ("removed", "added"), marks, strict=True):
+                row[column] = tag("td", content, class_=style)
+    return parts
+
+
+def _helpers_and_kernel(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """In CUDA, whatever stands before the first kernel is a helper."""
+    sides = ([row.left for row in rows], [row.right for row in rows])
+    starts = [next((line.number for line in side if line and "__global__" in line.shape), 0) for side in sides]
+
+    def is_kernel(row: Row) -> bool:
+        return any(line and line.number >= start for line, start in zip((row.left, row.right), starts, strict=True))
+
+    return list(itertools.filterfalse(is_kernel, rows)), list(filter(is_kernel, rows))
+
+
+def _sides(rows: Sequence[Row], a: str, b: str) -> Element:
+    head = tag("thead", tag("tr", tag("th", f"a: {a}", colspan=2), tag("th", f"b: {b}", colspan=2)))
+    columns = tag("colgroup", (tag("col", class_=style) for style in ("at", None, "at", None)))
+    return tag("div", tag("table", columns, head, _bodies(rows), class_="sides"), class_="card scroll")
 
 
 def _bodies(rows: Sequence[Row]) -> Iterator[Element]:
@@ -94,11 +128,11 @@ def _paired(old: Sequence[Row], new: Sequence[Row]) -> Iterator[tuple[Row | None
     yield from itertools.zip_longest(old, new)
 
 
-def _marked(old: str, new: str) -> tuple[Content, Content]:
+def _marked(old: str, new: str, least: float = _ALIKE) -> tuple[Content, Content]:
     """Two lines that are alike, with the words that differ marked."""
-    a, b = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
+    a, b = (re.findall(r"\d+(?:,\d{3})+|\w+|\s+|.", text) for text in (old, new))
     matcher = SequenceMatcher(None, a, b, autojunk=False)
-    if matcher.ratio() < _ALIKE:
+    if matcher.ratio() < least:
         return None, None
 
     def piece(kind: str, words: list[str]) -> Content:

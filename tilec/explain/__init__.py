@@ -2,10 +2,13 @@
 
 from tilec.explain.explanation import Explanation
 from tilec.explain.facts import BufferFacts, KernelFacts, Operation, Resources, Ring, Role, SharedAccess, Span
+from tilec.explain.speed.facts import Finding, HotLoop, Speed
 
 __all__ = [
     "BufferFacts",
     "Explanation",
+    "Finding",
+    "HotLoop",
     "KernelFacts",
     "Operation",
     "Resources",
@@ -13,4 +16,5 @@ __all__ = [
     "Role",
     "SharedAccess",
     "Span",
+    "Speed",
 ]

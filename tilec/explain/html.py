@@ -53,6 +53,16 @@ def section(title: str, *content: Content) -> Element:
     return tag("section", tag("h2", title), content, id=re.sub(r"\W+", "-", title.lower()))
 
 
+def figure(name: str, value: str, detail: str, is_bad: bool = False) -> Element:
+    """One card of a list of figures."""
+    content = tag("dt", name), tag("dd", tag("b", value), tag("span", detail))
+    return tag("div", content, class_="card alarm" if is_bad else "card")
+
+
+def folded(summary: str, *content: Content) -> Element:
+    return tag("details", tag("summary", summary), content)
+
+
 def highlighted(text: str, language: str | None) -> list[list[Content]]:
     """The content of each line."""
     if language is None:

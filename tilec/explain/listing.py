@@ -14,6 +14,8 @@ from tilec.explain import tables
 from tilec.explain.facts import ProgramFacts
 from tilec.explain.html import badge, highlighted, line_key, prose
 from tilec.explain.opcodes import source_lines
+from tilec.explain.speed.facts import Finding
+from tilec.explain.terms import with_term
 from tilec.markup import Content, tag
 
 Place = tuple[str, int]
@@ -22,11 +24,11 @@ _GAP = 12  # lines without code, beyond which the listing skips them
 _MARGIN = 3
 
 
-def linked_source(explanation: ProgramFacts) -> list[Element]:
+def linked_source(explanation: ProgramFacts, findings: Sequence[Finding]) -> list[Element]:
     notes: defaultdict[Place, list[Element]] = defaultdict(list)
     reach: defaultdict[Place, set[Place]] = defaultdict(set)  # a call of a macro stands for the macro's lines too
     troubled: set[Place] = set()
-    for loc, note, is_trouble in _notes(explanation):
+    for loc, note, is_trouble in _notes(explanation, findings):
         for place in _callers(loc):
             notes[place].append(note)
             reach[place].add((loc.file, loc.line))
@@ -103,12 +105,14 @@ def _callers(loc: Loc | None) -> Iterator[Place]:
         loc = loc.caller
 
 
-def _notes(explanation: ProgramFacts) -> Iterator[tuple[Loc, Element, bool]]:
+def _notes(explanation: ProgramFacts, findings: Sequence[Finding]) -> Iterator[tuple[Loc, Element, bool]]:
     """What there is to say of each line, and whether it is trouble."""
 
     def note(label: Content, text: str) -> Element:
         return tag("li", tag("span", label), tag("span", prose(text)))
 
+    for finding in findings:
+        yield finding.loc, note("finding", f"{finding.cause}. {finding.advice}."), False
     for kernel in explanation.kernels:
         for op in kernel.operations:
             role = f" ({op.role})" if len(kernel.roles) > 1 else ""
@@ -120,7 +124,11 @@ def _notes(explanation: ProgramFacts) -> Iterator[tuple[Loc, Element, bool]]:
             yield buffer.decided_at, note("layout", f"`{buffer.name}`: {buffer.reason}"), False
     for remark in explanation.remarks:
         label = badge(tables.VERDICTS[remark.verdict])
-        yield remark.loc, note(label, f"{remark.topic}: {remark.message}"), remark.verdict in ("slow", "suspect")
+        yield (
+            remark.loc,
+            note(label, f"{with_term(remark.topic)}: {remark.message}"),
+            remark.verdict in ("slow", "suspect"),
+        )
 
 
 def _cuda_lines(source: str, files: Iterable[str]) -> Listing:

@@ -8,30 +8,37 @@ from xml.etree.ElementTree import Element
 
 from tilec.explain import tables
 from tilec.explain.facts import BufferFacts, KernelFacts, ProgramFacts, Span
-from tilec.explain.html import document, header, html_table, line_link, prose, section
+from tilec.explain.html import document, figure, folded, header, html_table, line_link, prose, section
 from tilec.explain.listing import linked_source
+from tilec.explain.speed.facts import KernelSpeed, Speed
+from tilec.explain.speed.page import loop_tables, overview, timeline_chart
 from tilec.hardware.tmem import COLUMNS
 from tilec.layout.pictures import draw
-from tilec.markup import tag
+from tilec.markup import Content, tag
 
 
-def explanation_page(explanation: ProgramFacts) -> str:
+def explanation_page(explanation: ProgramFacts, speed: Speed) -> str:
     home, kernels = explanation.loc.file, explanation.kernels
-    sections = [section("Source", linked_source(explanation))]
+    suffixes = [f" ({number})" if len(kernels) > 1 else "" for number in range(1, len(kernels) + 1)]
+    sections = [section("Speed", overview(speed, explanation.target, home))]
+    for kernel, details, suffix in zip(kernels, speed.kernels, suffixes, strict=True):
+        if details.timeline:
+            sections.append(section("Timeline" + suffix, timeline_chart(details.timeline)))
+        sections.append(section("Launch" + suffix, _figures(kernel, details)))
+    sections.append(section("Source", linked_source(explanation, speed.findings)))
     if explanation.remarks:
-        sections.append(section("Decisions", html_table(tables.decisions(explanation.remarks), home)))
-    for number, kernel in enumerate(kernels, 1):
-        sections += _sections(kernel, home, f" ({number})" if len(kernels) > 1 else "")
+        notable, routine = (
+            html_table(tables.decisions(x), home) for x in tables.notable_and_routine(explanation.remarks)
+        )
+        sections.append(section("Decisions", notable, folded("Routine decisions", routine) if routine else None))
+    for kernel, details, suffix in zip(kernels, speed.kernels, suffixes, strict=True):
+        sections += _sections(kernel, details, home, suffix)
     options = "".join(f", {name}={value}" for name, value in explanation.options.items())
-    figures = [
-        [tag("h3", f"({number}) {kernel.entry}") if len(kernels) > 1 else None, _figures(kernel)]
-        for number, kernel in enumerate(kernels, 1)
-    ]
     top = header(explanation.name, f"{explanation.loc}, compiled for {explanation.target}{options}", sections)
-    return document(f"{explanation.name} for {explanation.target}", top, tag("main", figures, sections))
+    return document(f"{explanation.name} for {explanation.target}", top, tag("main", sections))
 
 
-def _figures(kernel: KernelFacts) -> Element:
+def _figures(kernel: KernelFacts, details: KernelSpeed) -> Element:
     facts, used = tables.summary(kernel), kernel.resources
     worst = max((access.ways or 1 for access in kernel.accesses), default=1)
     unknown = sum(access.ways is None for access in kernel.accesses)
@@ -52,28 +59,24 @@ def _figures(kernel: KernelFacts) -> Element:
     if "tensor memory" in facts:
         figures.append(("tensor memory", facts["tensor memory"], f"of {COLUMNS}", False))
     if used:
-        shares = ", ".join(f"{role.name} {role.registers}" for role in kernel.roles if role.registers)
+        live = details.live_registers
+        shares = ", ".join(
+            f"{role.name} " + (f"{live[role.name]} live of " if role.name in live else "") + str(role.registers)
+            for role in kernel.roles
+            if role.registers
+        )
         blocks = facts["occupancy"].partition(": ")[2]
         figures += [
-            ("registers", facts["registers"], f"at launch; then {shares}" if shares else "for each thread", False),
-            ("spills", facts["spills"], "for each thread" if used.spill_bytes else "", bool(used.spill_bytes)),
+            ("registers", facts["registers"], f"at launch; then {shares}" if shares else "per thread", False),
+            ("spills", facts["spills"], "per thread" if used.spill_bytes else "", bool(used.spill_bytes)),
             ("occupancy", f"{used.occupancy:.0%}", f"{blocks}, by {facts['limited by']}", False),
         ]
     known = f"in {len(kernel.accesses) - unknown} accesses" + (f"; data decides {unknown} more" if unknown else "")
     figures.append(("bank conflicts", f"up to {worst}-way" if worst > 1 else "none", known, worst > 1))
-    cards = (
-        tag(
-            "div",
-            tag("dt", name),
-            tag("dd", tag("b", value), tag("span", detail)),
-            class_="card" + (" alarm" if is_bad else ""),
-        )
-        for name, value, detail, is_bad in figures
-    )
-    return tag("dl", cards, class_="figures")
+    return tag("dl", (figure(*each) for each in figures), class_="figures")
 
 
-def _sections(kernel: KernelFacts, home: str, suffix: str) -> Iterator[Element]:
+def _sections(kernel: KernelFacts, details: KernelSpeed, home: str, suffix: str) -> Iterator[Element]:
     def table(made: tables.Table, titled: bool = False) -> list[Element]:
         parts = html_table(made, home)
         return ([tag("h3", made.title)] if titled and bool(parts) else []) + parts
@@ -85,12 +88,13 @@ def _sections(kernel: KernelFacts, home: str, suffix: str) -> Iterator[Element]:
     ):
         if spans:
             maps += [tag("h3", title), _memory_map(spans, limit, unit), *table(tables.memory(title, unit, spans))]
-    contents = {
+    contents: dict[str, Sequence[Content]] = {
+        "Hot loops": loop_tables(details.loops, home),
         "Operations": table(tables.operations(kernel)),
         "Layouts": [*_layouts(kernel, home), *table(tables.buffers(kernel), True)],
         "Banks": table(tables.accesses(kernel)),
         "Memory": maps,
-        "Roles": [*table(tables.roles(kernel)), *table(tables.stages(kernel), True)],
+        "Roles": [*table(tables.roles(kernel, details.live_registers)), *table(tables.stages(kernel), True)],
         "Instructions": table(tables.instructions(kernel)),
     }
     return (section(title + suffix, content) for title, content in contents.items() if content)
@@ -117,7 +121,7 @@ def _layouts(kernel: KernelFacts, home: str) -> list[Element]:
 
 
 def _memory_map(spans: Sequence[Span], limit: int, unit: str) -> Element:
-    """Buffers that share room lie in lanes below each other."""
+    """Buffers that alias lie in lanes below each other."""
     lanes: list[list[Element]] = []
     ends: list[int] = []
     for number, span in enumerate(spans):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilec.errors import Loc, Remark
 from tilec.explain.facts import KernelFacts, SharedAccess, Span
 from tilec.explain.opcodes import NOTABLE
+from tilec.explain.terms import with_term
 
 Cell = str | Loc
 VERDICTS = {"slow": "slow", "suspect": "suspect", "applied": "taken", "declined": "declined"}  # in the order shown
@@ -83,7 +84,7 @@ def summary(kernel: KernelFacts) -> dict[str, str]:
         facts["registers"] = str(used.registers)
         facts["spills"] = spills(used.spill_bytes)
         facts["occupancy"] = (
-            f"{used.occupancy:.0%}: {used.blocks_per_sm} block{'s' if used.blocks_per_sm != 1 else ''} an SM"
+            f"{used.occupancy:.0%}: {used.blocks_per_sm} block{'s' if used.blocks_per_sm != 1 else ''} per SM"
         )
         facts["limited by"] = ", ".join(used.limited_by)
     return {name: value for name, value in facts.items() if value}
@@ -96,14 +97,14 @@ def launch(kernel: KernelFacts) -> Table:
     return Table("Launch", (), list(facts.items()), note)
 
 
-def roles(kernel: KernelFacts) -> Table:
+def roles(kernel: KernelFacts, live_registers: Mapping[str, int]) -> Table:
     rows = []
     for role in kernel.roles:
         kinds = dict.fromkeys(op.kind for op in kernel.operations if op.role == role.name)
         threads = f"{role.first_thread} to {role.first_thread + role.threads - 1}"
         registers = role.registers or (kernel.resources.registers if kernel.resources else "")
-        rows.append((role.name, threads, str(registers), ", ".join(kinds)))
-    return Table("Roles", ("role", "threads", "registers", "runs"), rows, numeric=(2,))
+        rows.append((role.name, threads, str(registers), str(live_registers.get(role.name, "")), ", ".join(kinds)))
+    return Table("Warp roles", ("role", "threads", "registers", "peak live", "runs"), rows, numeric=(2, 3))
 
 
 def stages(kernel: KernelFacts) -> Table:
@@ -111,7 +112,9 @@ def stages(kernel: KernelFacts) -> Table:
         (r.loc, r.buffer, str(r.stages), f"{r.stage_bytes:,}", ", ".join(r.filled_by), ", ".join(r.read_by))
         for r in kernel.rings
     ]
-    return Table("Stages", ("line", "tile", "stages", "bytes each", "filled by", "read by"), rows, numeric=(2, 3))
+    return Table(
+        "Pipeline stages", ("line", "tile", "stages", "bytes each", "written by", "read by"), rows, numeric=(2, 3)
+    )
 
 
 def operations(kernel: KernelFacts) -> Table:
@@ -157,7 +160,7 @@ def memory(title: str, unit: str, spans: Sequence[Span]) -> Table:
         for span in part:
             remarks = [f"{span.stages} stages"] if span.stages > 1 else []
             if span.overlays:
-                remarks.append(f"shares room with {', '.join(span.overlays)}")
+                remarks.append(f"aliases {', '.join(span.overlays)}")
             rows.append(
                 (f"{span.start:,}", f"{span.size:,}", span.name + (f" ({'; '.join(remarks)})" if remarks else ""))
             )
@@ -171,19 +174,38 @@ def instructions(kernel: KernelFacts) -> Table:
     return Table("Instructions in the PTX", (), rows, numeric=(0,))
 
 
-def decisions(remarks: Iterable[Remark]) -> Table:
+def notable_and_routine(remarks: Sequence[Remark]) -> tuple[Sequence[Remark], Sequence[Remark]]:
+    """Notable are the warnings, and whatever did not go by the compiler's own rules."""
+
+    def is_notable(remark: Remark) -> bool:
+        is_overruled = remark.topic in ("step back", "option") or "switched off" in remark.message
+        return is_overruled or remark.verdict in ("slow", "suspect")
+
+    return list(filter(is_notable, remarks)), list(itertools.filterfalse(is_notable, remarks))
+
+
+def tally(remarks: Sequence[Remark]) -> str:
+    topics = {verdict: dict.fromkeys(x.topic for x in remarks if x.verdict == verdict) for verdict in VERDICTS}
+    return ". ".join(
+        f"{VERDICTS[verdict].capitalize()}: {', '.join(names)}" for verdict, names in topics.items() if names
+    )
+
+
+def decisions(remarks: Iterable[Remark], note: str = "") -> Table:
     ordered = sorted(remarks, key=lambda remark: (list(VERDICTS).index(remark.verdict), remark.loc.line))
-    rows = [(remark.loc, VERDICTS[remark.verdict], remark.topic, remark.message) for remark in ordered]
-    return Table("Decisions", ("line", "verdict", "topic", "reason"), rows)
+    rows = [(remark.loc, VERDICTS[remark.verdict], with_term(remark.topic), remark.message) for remark in ordered]
+    return Table("Decisions", ("line", "verdict", "topic", "reason"), rows, note)
 
 
-def of_kernel(kernel: KernelFacts) -> list[Table]:
+def of_kernel(kernel: KernelFacts, live_registers: Mapping[str, int]) -> list[Table]:
     maps = (
         memory("Shared memory", "bytes", kernel.shared_memory),
         memory("Tensor memory", "columns", kernel.tensor_memory),
     )
     tables = [
-        *(make(kernel) for make in (launch, roles, stages, operations, buffers, accesses)),
+        launch(kernel),
+        roles(kernel, live_registers),
+        *(make(kernel) for make in (stages, operations, buffers, accesses)),
         *maps,
         instructions(kernel),
     ]

@@ -79,12 +79,15 @@ class JITKernel(Runnable):
 
         return run_visibly(self._signature, run, args)
 
-    def explain(self) -> Explanation:
-        """Layouts, instructions, bank conflicts, memory, roles, registers and decisions, for aligned arguments."""
+    def explain(self, /, **sizes: int) -> Explanation:
+        """Why the kernel takes its time, and its layouts, instructions, memory and decisions, for aligned arguments.
+
+        `sizes` gives dynamic sizes and integer scalars by name, for the estimate.
+        """
         from tilec.explain.explanation import explain
 
-        built = self._variants.hopeful_build
-        return explain(self._replay, built.binary if built else None, self._variants.hopeful_remarks)
+        variants, built = self._variants, self._variants.hopeful_build
+        return explain(self._replay, built.binary if built else None, variants.hopeful_remarks, variants.options, sizes)
 
     def get_stage(self, name: str) -> str:
         """The kernel as text: "ir", "plan", "scheduled", "cuda", "ptx" or "sass", or the IR after one of `passes`."""

@@ -48,10 +48,13 @@ def ptx_with_paths(ptx: str, paths: Paths) -> str:
     """For reading, and not for ptxas, which takes only ASCII."""
 
     def located(file: re.Match[str]) -> str:
-        path = _unescaped(paths.get(file[3], file[3])).decode(errors="replace").translate(_NOT_IN_PTX)
-        return f'{file[1]}"{path}"'
+        return f'{file[1]}"{path_of(file[3], paths).translate(_NOT_IN_PTX)}"'
 
     return _FILE.sub(located, ptx)
+
+
+def path_of(name: str, paths: Paths) -> str:
+    return _unescaped(paths.get(name, name)).decode(errors="replace")
 
 
 def _unescaped(path: str) -> bytes:

@@ -168,11 +168,20 @@ def _failure(nvcc: Path, source: str, options: Sequence[str], status: int, log: 
 
 
 def disassemble(cubin: bytes) -> str:
-    cuobjdump, nvdisasm = tools.find("cuobjdump"), tools.find("nvdisasm")
-    with tempfile.NamedTemporaryFile(prefix="tilec-", suffix=".cubin") as file:
+    return _read(cubin, "cuobjdump", "-sass")
+
+
+def listing(cubin: bytes, flag: str) -> str:
+    """The code with labels, and with what nvdisasm's `flag` adds to it."""
+    return _read(cubin, "nvdisasm", "--print-code", flag)
+
+
+def _read(cubin: bytes, tool: str, *flags: str) -> str:
+    program, nvdisasm = tools.find(tool), tools.find("nvdisasm")
+    with _working_files(), tempfile.NamedTemporaryFile(prefix="tilec-", suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        status, output = tools.run([cuobjdump, "-sass", file.name], {"NVDISASM_PATH": str(nvdisasm.parent)})
+        status, output = tools.run([program, *flags, file.name], {"NVDISASM_PATH": str(nvdisasm.parent)})
     if status:
-        raise ToolchainError("cuobjdump could not read the kernel", None, *output.splitlines()[:_SHOWN_LINES])
+        raise ToolchainError(f"{tool} could not read the kernel", None, *output.splitlines()[:_SHOWN_LINES])
     return output
