@@ -324,6 +324,7 @@ def autotune(
         results: The JSON file that keeps the results; by default one in the cache. `fresh` ignores what it holds.
         executor: Spreads the work, for instance over a Dask cluster.
         progress: Whether to show the bar and the table. By default they show in a terminal and in a notebook.
+            Without them, failed candidates are logged.
     """
     if func is not None or (configs is None and not values):
         advice = "Write @autotune(block_M=[64, 128], ...) or @autotune(configs=[{...}, ...])."

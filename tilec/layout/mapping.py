@@ -47,7 +47,10 @@ class Layout:
         return f"Layout({self.get_input_shape()} -> {self.get_output_shape()})"
 
     def draw(self, dtype: object = None) -> Picture:
-        """A picture of a shared tile of `dtype` in this layout, coloured by bank. `str` of it is SVG."""
+        """A picture of a shared tile of `dtype` in this layout, coloured by bank. `str` of it is SVG.
+
+        By default the type is that of the buffer that the layout was made for, or else two bytes wide.
+        """
         from tilec.layout.pictures import draw_banks
 
         offsets = np.broadcast_to(row_major(self._outputs, self.get_output_shape()), self._shape)
