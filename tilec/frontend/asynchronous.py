@@ -98,7 +98,7 @@ def tma_copy(
 
 @operation
 def tma_store_wait(count: int = 0, read: bool = True) -> None:
-    """Leaves at most `count` TMA stores in flight. With `read`, the others need only have read their tiles."""
+    """Waits until at most `count` TMA stores are in flight. With `read`, only until they have read their tiles."""
     _wait("tma_store", count, "T.tma_store_wait", static_bool(read, "`read`"))
 
 
@@ -146,7 +146,7 @@ def ptx_commit_group() -> None:
 
 @operation
 def ptx_wait_group(num: int) -> None:
-    """Leaves at most `num` groups of cp.async copies in flight."""
+    """Waits until at most `num` groups of cp.async copies are in flight."""
     _wait("cp_async", num, "T.ptx_wait_group")
 
 
@@ -154,9 +154,11 @@ def ptx_wait_group(num: int) -> None:
 def copy_cluster(
     src: Any, dst: Any, *, dst_block: Any = None, cluster_mask: Any = None, remote_barrier: Any = None
 ) -> None:
-    """Stores a tile into block `dst_block`, and then arrives once on its `remote_barrier`.
+    """Copies a tile between the blocks of a cluster, or loads one by multicast.
 
-    Or loads a tile and waits for it: the lowest block of `cluster_mask` for all in the mask, and the others their own.
+    With `dst_block`, it stores the tile into that block, and then arrives once on its `remote_barrier`. With
+    `cluster_mask`, it loads the tile and waits: the mask's lowest block loads for all in it, and blocks outside it load
+    their own.
     """
     if dst_block is None:
         if remote_barrier is not None or cluster_mask is None:
@@ -205,7 +207,7 @@ def wgmma_gemm(
 
 @operation
 def wait_wgmma(id: int) -> None:
-    """Leaves at most so many groups of wgmmas in flight."""
+    """Waits until at most this many groups of wgmmas are in flight."""
     _wait("gemm", id, "T.wait_wgmma")
 
 

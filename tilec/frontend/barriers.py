@@ -88,7 +88,7 @@ def alloc_cluster_barrier(arrive_count: int | Sequence[int]) -> Tile:
 
 @operation
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
-    """Waits until the phase of this parity is over. A fresh barrier lets parity 1 pass."""
+    """Waits until the phase with this parity completes. On a new barrier, a wait for 1 passes at once."""
     value = as_int32(parity, "a parity")
     if value.lo > 1 or value.hi < 0:
         raise error(
@@ -165,7 +165,7 @@ def _budget(reg_count: Any) -> int:
 
 @operation
 def set_max_nreg(reg_count: int, is_inc: Any) -> None:
-    """Raises or lowers the registers of each thread of these warpgroups. A rise waits for others to give some up."""
+    """`setmaxnreg`: raises or lowers the registers of each thread of these warpgroups."""
     issue("a register budget", ir.RegisterBudget(_budget(reg_count), static_bool(is_inc, "is_inc"), loc=here()))
 
 
@@ -199,7 +199,7 @@ def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
 
 @operation
 def no_set_max_nreg() -> None:
-    """A producer that the compiler adds keeps its registers."""
+    """Stops the compiler from moving registers from its producer to the consumers."""
     current().kernel("T.no_set_max_nreg").role_registers = RoleRegisters(None, None, here())
 
 

@@ -128,7 +128,7 @@ def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Til
 
 @operation
 def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Tile:
-    """An array of which each thread has its own."""
+    """A private array for each thread."""
     choice("the scope of T.alloc_local", scope, ("local",))
     return _tile(shape, dtype, "local")
 
@@ -259,7 +259,7 @@ def reshape(src: Any, shape: Any) -> Tile:
 
 @operation
 def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Tile:
-    """A tensor at an address in global memory, or over another buffer's `.data`."""
+    """A tensor at a `T.ptr` into global memory, or over another buffer's `.data`."""
     builder = current()
     if isinstance(ptr, Address):
         if any(as_int(at) != 0 for at in ptr.place.args):

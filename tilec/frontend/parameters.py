@@ -85,7 +85,7 @@ class StridedTensor(metaclass=_Annotation):
 
 
 class SharedBuffer(metaclass=_Annotation):
-    """Annotates a macro's parameter, for the reader only."""
+    """Annotates a macro's parameter. It is documentation only."""
 
     @classmethod
     def of(cls, *args: Any, **kwargs: Any) -> Any:

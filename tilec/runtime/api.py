@@ -88,7 +88,7 @@ def par_compile(
     strict: bool = False,
     max_sms: int | None = None,
 ) -> list[Any]:
-    """`compile` for several programs at once. With `ignore_error`, one that fails is logged and gives None."""
+    """`compile` for several programs in parallel. With `ignore_error`, a failure is logged and gives None."""
     target = parse_target(target)  # the workers do not share this thread's current device
 
     def compile_one(func: PrimFunc) -> JITKernel | None:
