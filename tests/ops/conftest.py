@@ -10,15 +10,28 @@ def poisoned_outputs():
     """What the operators allocate starts as NaN."""
     torch = pytest.importorskip("torch")
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in ((torch, "empty"), (torch, "empty_permuted"), (torch.Tensor, "new_empty")):
-            patch.setattr(owner, name, _poisoning(getattr(owner, name), torch))
+        for name in ("empty", "empty_permuted", "empty_strided"):
+            patch.setattr(torch, name, _poisoning(getattr(torch, name), torch))
+        patch.setattr(torch.Tensor, "new_empty", _poisoning(torch.Tensor.new_empty, torch))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_stale_shortcuts():
+    """A shortcut would go past whatever a test has patched since it was made."""
+    known, setattr = pytest.importorskip("tilec.ops.shortcuts")._known, pytest.MonkeyPatch.setattr
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytest.MonkeyPatch, "setattr", lambda *args, **kw: (known.clear(), setattr(*args, **kw))[1])
+        known.clear()
         yield
 
 
 def _poisoning(allocate, torch):
+    from tilec.ops.blocks import is_dry_run
+
     def poisoned(*args, **keywords):
         made = allocate(*args, **keywords)
-        if type(made) is torch.Tensor and made.is_floating_point():
+        if type(made) is torch.Tensor and made.is_floating_point() and not is_dry_run():
             made.data.fill_(torch.nan)
         return made
 

@@ -34,8 +34,7 @@ class Results:
         self._key, self._is_own = dict(key), path is None
         self.path = None if path is None else Path(path).expanduser().resolve()
         if path is None and cache.is_cache_enabled():
-            name = "".join(each for each in key["function"] if each.isalnum() or each == "_")[:60]
-            self.path = cache.directory() / "tuning" / f"{name}-{cache.key_of(self._key)[:16]}.json"
+            self.path = _in_cache(key["function"], cache.key_of(self._key)[:16])
 
     def load(self) -> list[tuple[Entry, Path]]:
         """The entries that may serve the key, the likeliest first, each with its file.
@@ -111,6 +110,17 @@ class Results:
 
     def damaged(self, why: str) -> ResultsError:
         return _damaged(self.path, why)
+
+
+def _in_cache(function: str, digest: str) -> Path:
+    name = "".join(each for each in function if each.isalnum() or each == "_")[:60]
+    return cache.directory() / "tuning" / f"{name}-{digest}.json"
+
+
+def was_ever_tuned(function: str) -> bool:
+    """Whether the cache holds any result for a function of this name. A look-up would first trace its candidates."""
+    pattern = _in_cache(function, "*")
+    return any(pattern.parent.glob(pattern.name))
 
 
 @contextlib.contextmanager

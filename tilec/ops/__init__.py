@@ -18,6 +18,7 @@ from tilec.ops.matmul_api import gated_matmul, matmul
 from tilec.ops.packing import PackedWeight, pack_weight
 from tilec.ops.quantized_matmul_api import quantized_matmul
 from tilec.ops.scaled_matmul_api import scaled_matmul
+from tilec.ops.warming import warm_up
 
 __all__ = [
     "PackedWeight",
@@ -32,4 +33,5 @@ __all__ = [
     "quantized_matmul",
     "register_with_transformers",
     "scaled_matmul",
+    "warm_up",
 ]

@@ -14,14 +14,16 @@ from tilec.ops.kernels.scores import LSE
 from tilec.ops.masks import and_mask, causal_diagonal, plus_mask
 from tilec.ops.recording import record
 from tilec.ops.seeds import new_seed
+from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tables import as_table
-from tilec.ops.tensors import autocast, broadcasts_to, require, require_halves, require_tensors
+from tilec.ops.tensors import autocast, broadcast, broadcasts_to, require, require_halves, require_tensors
 
 WIDEST_HEAD = 256
 _WIDEST_WINDOW = 2**30  # positions and windows add up within 32 bits
 _USUAL_SCALES = 2.0**-60, 2.0**60
 
 
+@with_shortcuts
 def attention(
     query: Tensor,
     key: Tensor,
@@ -54,7 +56,7 @@ def attention(
     query, key, value = autocast(query), autocast(key), autocast(value)
     require_halves("attention", {"query": query, "key": key, "value": value})
     require(query.dim() >= 2 and key.dim() == query.dim() == value.dim(), "query, key and value need one rank, from 2")
-    outer = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    outer = broadcast(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     q, k, v = _batched(query, outer), _batched(key, outer), _batched(value, outer)
     check_heads(q.shape[1], k.shape[1:], v.shape[1:], q.shape[3])
     if k.shape[1] != q.shape[1] and k.shape[1] != 1:
@@ -104,7 +106,7 @@ def attention(
     captured: list[Tensor] = []
     score_text, mask_text = record(score_mod, 1, 4, captured, q.device), record(mask_mod, 0, 4, captured, q.device)
     seed = new_seed(q.device) if dropout_p else None
-    out, parts = attention_op.forward(
+    out, parts = attention_op.attend(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
         key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
         score_text, mask_text, deterministic,

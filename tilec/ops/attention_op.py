@@ -8,12 +8,13 @@ from torch import Tensor
 
 from tilec.hardware.targets import Feature, Target
 from tilec.math import cdiv
-from tilec.ops.blocks import Config, Family
+from tilec.ops.blocks import Config, Family, is_dry_run
 from tilec.ops.kernels.attention import attention
 from tilec.ops.kernels.attention_backward import attention_backward
 from tilec.ops.kernels.mending import mending
 from tilec.ops.kernels.scores import LONGEST, LSE, PARTS, SINK_WEIGHT, WHOLE, Variant
 from tilec.ops.kernels.weights import PADDING, PLANES
+from tilec.ops.shortcuts import operator_with_shortcuts
 from tilec.ops.tables import require_starts
 from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, require_order, with_whole_rows
 from tilec.ops.transforms import refuse_tangents
@@ -79,7 +80,7 @@ def _narrowed(query_starts: Tensor | None, key_starts: Tensor | None) -> tuple[T
 
 def _may_be_spoiled(variant: Variant, results: Sequence[Tensor]) -> bool:
     """Whether NaN at a hidden position may have reached the results. Only on the CPU is it free to look."""
-    return variant.hides and any(result.is_cuda or not result.isfinite().all() for result in results)
+    return variant.hides and (is_dry_run() or any(x.is_cuda or not x.isfinite().all() for x in results))
 
 
 @torch.library.custom_op("tilec::attention", mutates_args=())
@@ -186,7 +187,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_parts: Tensor) -> tuple[Any, ...]:
     q, k, v, out, parts, query_starts, key_starts, seed, *captured = ctx.saved_tensors
-    d_q, d_k, d_v, *sums = backward(
+    d_q, d_k, d_v, *sums = _backward(
         q, k, v, captured, ctx.learned, out, d_out, parts, d_parts, query_starts, key_starts, seed, *ctx.settings
     )
     d_sinks = None
@@ -206,3 +207,4 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 forward.register_autograd(_differentiate, setup_context=_remember)
 refuse_tangents(forward)
 refuse_tangents(backward)
+attend, _backward = map(operator_with_shortcuts, (forward, backward))

@@ -10,6 +10,7 @@ from tilec.ops.attention_api import check_heads, checked_sinks, checked_window
 from tilec.ops.blocks import Config, Family, processors
 from tilec.ops.kernels.decode import decode
 from tilec.ops.kernels.scores import Variant
+from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tables import as_table, refusing_bad_tables
 from tilec.ops.tensors import autocast, dtype_name, is_vast, require, require_halves, require_tensors, with_whole_rows
 from tilec.ops.transforms import refuse_tangents
@@ -28,6 +29,7 @@ def _configs(target: Target, variant: Variant, page_size: int, index_types: tupl
 DECODE = Family(decode, _configs)
 
 
+@with_shortcuts
 def decode_attention(
     query: Tensor,
     key_cache: Tensor,

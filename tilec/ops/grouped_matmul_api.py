@@ -11,6 +11,7 @@ from tilec.ops.matmul_api import matmul, require_same_depth
 from tilec.ops.matmul_blocks import GROUPED_ROWS, families, grouped_configs, listing_configs
 from tilec.ops.operands import product_type, require_one_device, stored, with_aligned_rows
 from tilec.ops.results import complete, is_wide, prepare_out, result_type
+from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tensors import autocast, dtype_name, require, require_halves, require_tensors
 from tilec.ops.transforms import bilinear, refuse_tangents
 
@@ -18,6 +19,7 @@ ROWS = families(grouped_rows, listing_configs, GROUPED_ROWS)
 SUMS = families(grouped_sums, grouped_configs, GROUPED_ROWS)
 
 
+@with_shortcuts
 def grouped_matmul(
     a: Tensor, b: Tensor, offsets: Tensor | None = None, *, out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,

@@ -14,12 +14,15 @@ from tilec.ops.operands import checked_bias, require_one_device
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
 from tilec.ops.results import is_wide, needs_gradient, prepare_out, result_type
-from tilec.ops.tensors import aligned_sizes, autocast, require, require_halves, require_tensors
+from tilec.ops.shortcuts import operator_with_shortcuts, with_shortcuts
+from tilec.ops.tensors import aligned_sizes, autocast, broadcast, require, require_halves, require_tensors
 from tilec.ops.transforms import is_transformed
 
 _SILU = record(torch.nn.functional.silu, 1, 0, [])
+_forward, _gated = map(operator_with_shortcuts, (matmul_op.forward, matmul_op.gated))
 
 
+@with_shortcuts
 def matmul(
     a: Tensor,
     b: Tensor,
@@ -41,7 +44,7 @@ def matmul(
     require_same_depth(left, right)
     sides = aligned_sizes(left.shape[:-2], right.shape[:-2])
     require(all(x == y or x == 1 or y == 1 for x, y in sides), "the batch dimensions of a and b do not broadcast")
-    outer, (m, k), n = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
+    outer, (m, k), n = broadcast(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
     batch, shape = math.prod(outer), (*outer, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
     if math.prod(right.shape[:-2]) == 1:  # one matrix serves the batch, whose rows are stacked
         left, right = left.reshape(1, batch * m, k), right.reshape(1, k, n)
@@ -61,10 +64,11 @@ def matmul(
     if is_transformed():
         total = finished_by_torch(matmul_op.unrounded(left, right), bias, text, captured, m)
         return total.to(result_type(a, wide)).reshape(shape)
-    result: Tensor = matmul_op.forward(left, right, bias, captured, text, m, keeps, deterministic, wide)[0]
+    result: Tensor = _forward(left, right, bias, captured, text, m, keeps, deterministic, wide)[0]
     return result.view(shape)
 
 
+@with_shortcuts
 def gated_matmul(
     a: Tensor, gate: Tensor, up: Tensor, activation: Callable[..., Any] | None = None, *, deterministic: bool = False,
     out_dtype: torch.dtype | None = None, out: Tensor | None = None,
@@ -89,7 +93,7 @@ def gated_matmul(
     if is_transformed():
         of_gate, of_up = matmul_op.unrounded(rows, gate[None]), matmul_op.unrounded(rows, up[None])
         return (replay(text, captured, of_gate, 1) * of_up).to(result_type(a, wide)).reshape(shape)
-    result: Tensor = matmul_op.gated(rows, gate[None], up[None], captured, text, keeps, deterministic, wide)[0]
+    result: Tensor = _gated(rows, gate[None], up[None], captured, text, keeps, deterministic, wide)[0]
     return result.view(shape)
 
 

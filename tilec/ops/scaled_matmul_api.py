@@ -23,6 +23,7 @@ from tilec.ops.operands import (
 )
 from tilec.ops.recording import record
 from tilec.ops.results import complete, prepare_out
+from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tensors import HALVES, described, dtype_name, require, require_tensors
 from tilec.ops.transforms import in_turn, refuse_tangents
 
@@ -30,6 +31,7 @@ _EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALED = families(factory, scaled_configs, SCALED_ROWS)
 
 
+@with_shortcuts
 def scaled_matmul(
     a: Tensor,
     b: Tensor,

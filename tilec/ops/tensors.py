@@ -37,6 +37,14 @@ def aligned_sizes(shape: Sequence[int], other: Sequence[int]) -> list[tuple[int,
     return [(shape[-back], other[-back]) for back in range(1, min(len(shape), len(other)) + 1)]
 
 
+def broadcast(*shapes: Sequence[int]) -> torch.Size:
+    """As `torch.broadcast_shapes`, whose first call imports sympy, for half a second."""
+    given = [shape for shape in shapes if len(shape) > 0]
+    if not torch.compiler.is_compiling() and all(shape == given[0] for shape in given[1:]):
+        return torch.Size(given[0] if given else ())
+    return torch.broadcast_shapes(*shapes)
+
+
 def broadcasts_to(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
     pairs = aligned_sizes(tensor.shape, shape)
     return tensor.dim() <= len(shape) and all(own == 1 or own == full for own, full in pairs)

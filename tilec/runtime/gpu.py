@@ -55,7 +55,7 @@ class GpuPlan:
             for at, x in enumerate(signature.inputs)
             if isinstance(x, Buffer) and x in signature.touched
         ]
-        self.device = device
+        self.device, self._launch_kernel = device, driver.bindings().cuLaunchKernelEx
         self.allocators = self._allocators(plan.geometries)
         self.prepared: dict[Key, tuple[Prepared, ...]] = {}
         self._unfinished: dict[Key, list[_Bound]] = {}
@@ -65,6 +65,12 @@ class GpuPlan:
         with self._card.current():
             for launch in self.prepared.get(key) or self.prepare(key):
                 driver.call("cuLaunchKernelEx", *launch[:3], 0)
+
+    def launch(self, key: Key) -> None:
+        """As `run`, and quicker where the card is already the thread's own."""
+        for config, function, parameters, _ in self.prepared.get(key) or self.prepare(key):
+            if self._launch_kernel(config, function, parameters, 0)[0]:
+                self.retry(config, function, parameters)
 
     def prepare(self, key: Key, unchecked: Sequence[Any] = ()) -> Iterable[Prepared]:
         """Launches that take a counter or scratch memory never enter `prepared`, and so come here on every call.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -83,6 +84,10 @@ class Plan:
     def facts(self, addresses: Mapping[Buffer, int]) -> Facts:
         """Those of a call whose arguments do not overlap."""
         return Facts(tuple(self._short_alignments(addresses)), self._divisors, tile_room=self._tile_room)
+
+    def facts_of(self, call: Call) -> Facts:
+        """Likewise, before its outputs are allocated."""
+        return self.facts(defaultdict(int, {buffer: array.address for buffer, array in call.arrays.items()}))
 
     def steps(self, addresses: Mapping[Buffer, int], resident_blocks: Residency) -> tuple[Variant, Sequence[Step]]:
         for buffer in self._passed:

@@ -10,6 +10,7 @@ import importlib
 import io
 import pickle
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from tilec.frontend import PrimFunc
@@ -29,10 +30,22 @@ _UNIQUE = {
 _LOCK = type(threading.RLock())
 
 
-def dumps(value: object) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+def dumps(value: object, shared: Sequence[object] = ()) -> bytes:
+    """The `shared` objects stay behind, and `loads` puts its own in their places."""
+    file, places = io.BytesIO(), {id(each): place for place, each in enumerate(shared)}
+    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+    if shared:
+        pickler.persistent_id = lambda each: places.get(id(each))  # type: ignore[method-assign, assignment]
+    pickler.dump(value)
     return file.getvalue()
+
+
+def loads(payload: bytes, shared: Sequence[object]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> object:
+            return shared[place]
+
+    return Unpickler(io.BytesIO(payload)).load()
 
 
 class _Pickler(pickle.Pickler):

@@ -28,6 +28,11 @@ class Call:
     arrays: Mapping[Buffer, Array]
     pointees: Mapping[Var, Array]  # tensors that were passed as raw pointers
 
+    def without_owners(self) -> Call:
+        """One that keeps no memory alive."""
+        arrays = {param: replace(array, owner=None) for param, array in self.arrays.items()}
+        return Call(self.values, arrays, {param: replace(array, owner=None) for param, array in self.pointees.items()})
+
 
 class _Measure(NamedTuple):
     """An extent or a stride: what the program declares, and what the argument has."""

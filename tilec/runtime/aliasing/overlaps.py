@@ -30,7 +30,7 @@ class Overlaps:
     """What a call's shapes, strides and scalars say of its memory. Only the tensors' addresses are yet to come."""
 
     def __init__(self, signature: Signature, call: Call) -> None:
-        self._signature, self._call = signature, call
+        self._signature, self._call = signature, call.without_owners()  # a plan outlives its first call's tensors
         self._pointers = {pointer: int(call.values[pointer]) for pointer in signature.program.pointers}
         arrays = ((buffer, array) for buffer, array in call.arrays.items() if buffer in signature.touched)
         footprints: dict[Param, list[Footprint]] = {
