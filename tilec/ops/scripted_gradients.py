@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tilec.ops.scripts import DryRun, Place, UnscriptableError
+from tilec.ops.scripts import DryRun, Place, UnscriptableError, has_saving_hooks
 from tilec.runtime.aliasing.footprints import Footprint, overlaps_itself
 
 
@@ -105,7 +105,7 @@ class DifferentiableCall:
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         # A checkpoint wants the same shapes from its two runs, of which one may go through the operator.
-        if self._saves_other_shapes and torch._C._autograd._top_saved_tensors_default_hooks(False):
+        if self._saves_other_shapes and has_saving_hooks():
             return NotImplemented
         outputs = _apply(self, *tensors)
         return tuple([outputs[at] for at in self._returned]) if self._is_tuple else outputs[self._returned[0]]

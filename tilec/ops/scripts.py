@@ -11,6 +11,7 @@ Checks, views and the choice of a kernel leave no step. A view is a `Place` in o
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch._library.utils import fill_defaults
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -97,11 +99,18 @@ class Script:
     written: list[int]  # of the call's own
     wholes: dict[Place, int]  # the allocations, in the layouts that they are made in
 
+    def meets_overlap(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a kernel would write within another of the call's tensors, which their layouts do not tell."""
+        starts = [tensor.data_ptr() for tensor in tensors]
+        ends = [start + elements * size for start, (elements, size) in zip(starts, self.extents, strict=True)]
+        others = range(len(tensors))
+        return any(x != y and starts[x] < ends[y] and starts[y] < ends[x] for x in self.written for y in others)
+
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
         """Appends to the call's tensors."""
         for tensor, (elements, size) in zip(tensors, self.extents, strict=True):
             if (tensor.storage_offset() + elements) * size > tensor.untyped_storage().nbytes():
-                require_storage(tensor, "an argument")
+                require_storage(tensor, "tensor")
         for allocate in self.allocators:
             tensors.append(allocate())
         for step in self.steps:
@@ -152,7 +161,8 @@ class DryRun(TorchDispatchMode):
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         # The caller's hooks, such as those of a checkpoint, must not see what the dry run saves.
-        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x), dry_run(self._events.append), self:
+        hooks = saved_tensors_hooks(lambda _: None, lambda x: x) if has_saving_hooks() else contextlib.nullcontext()
+        with hooks, dry_run(self._events.append), self:
             return function(*args, **keywords)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -263,9 +273,13 @@ def _launcher(plan: GpuPlan, places: Sequence[Place | None]) -> Step:
     return launch
 
 
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def stand_in(tensor: Tensor) -> Tensor:
     if tensor.numel():
-        require_storage(tensor, "an argument")
+        require_storage(tensor, "tensor")
         memory = tensor.untyped_storage()[:]  # a new storage
         alias = tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     else:

@@ -136,6 +136,8 @@ def _shortcut(
         places = run.places(result)
     except UnscriptableError:
         return _no_shortcut
+    if script.written:
+        return lambda tensors: NotImplemented if script.meets_overlap(tensors) else viewed(places, script.run(tensors))
     if isinstance(result, Tensor) and (number := script.wholes.get(places)) is not None:
         return lambda tensors: script.run(tensors)[number]
     return lambda tensors: viewed(places, script.run(tensors))
