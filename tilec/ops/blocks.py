@@ -100,7 +100,7 @@ class _VariantsOnDemand(Variants):
 
     @functools.cached_property
     def hoped_divisors(self) -> tuple[tuple[Var, int], ...]:
-        return self._stored("divisors", lambda: Variants.hoped_divisors.func(self))
+        return self._stored("divisors", lambda: super(_VariantsOnDemand, self).hoped_divisors)
 
     def _translate(self, options: Options, facts: Facts) -> Compiled:
         return self._stored((options, facts), functools.partial(super()._translate, options, facts))
@@ -179,7 +179,7 @@ class Family:
     margin: float = 0
     _candidates: dict[Hashable, list[_Candidate]] = field(default_factory=dict)
     _fitting: dict[Hashable, list[_Candidate]] = field(default_factory=dict)
-    _chosen: dict[Hashable, JITKernel] = field(default_factory=dict)
+    _chosen: dict[tuple[Any, ...], JITKernel] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def __call__(self, fixed: tuple[Hashable, ...], work: Mapping[str, int], *args: Any) -> None:

@@ -69,7 +69,7 @@ class Place:
 
     @property
     def nbytes(self) -> int:
-        return reach(self.shape, self.strides) * self.dtype.itemsize
+        return reach(self.shape, self.strides) * int(self.dtype.itemsize)
 
 
 def viewed(value: Any, tensors: Sequence[Tensor]) -> Any:

@@ -30,7 +30,7 @@ _MOST_KINDS = 4096
 _CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 _C = torch._C
-_known: dict[Hashable, Shortcut] = {}
+_known: dict[tuple[Any, ...], Shortcut] = {}
 
 
 def with_shortcuts(function: Function) -> Function:

@@ -35,7 +35,7 @@ def dumps(value: object, shared: Sequence[object] = ()) -> bytes:
     file, places = io.BytesIO(), {id(each): place for place, each in enumerate(shared)}
     pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
     if shared:
-        pickler.persistent_id = lambda each: places.get(id(each))  # type: ignore[method-assign, assignment]
+        pickler.persistent_id = lambda each: places.get(id(each))  # type: ignore[method-assign]
     pickler.dump(value)
     return file.getvalue()
 
