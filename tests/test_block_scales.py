@@ -183,7 +183,7 @@ def test_forms(run, target, name):
 @pytest.mark.parametrize(
     "options",
     [
-        {"max_sms": 1},
+        pytest.param({"max_sms": 1}, marks=sweep),
         *(
             pytest.param({name: False}, marks=sweep)
             for name in ("issuer_warp", "warp_specialize", "tma", "tcgen05", "block_scales")
@@ -195,6 +195,19 @@ def test_forms(run, target, name):
 def test_scales_keep_their_order_in_every_schedule(run, options):
     is_native = check_product(run, "sm_100a", TILED[MXFP8], TILED[MXFP8], (256, 128, 640), (128, 128, 128), options)
     assert is_native == options.keys().isdisjoint(("tcgen05", "block_scales"))
+
+
+@pytest.mark.parametrize(
+    ("format", "columns"),
+    [("nvfp4", 256), *(pytest.param(format, n, marks=sweep) for format in FORMATS for n in (128, 64))],
+)
+def test_pairs_of_blocks(run, format, columns):
+    operand, (m, n, k) = Operand(*FORMATS[format], tiled=True), (300, columns - 8, 384)
+    (a, a_values, a_scales), (b, b_values, b_scales) = operand.draw(0, m, k), operand.draw(1, n, k)
+    program, expected = microscaled_gemm(m, n, k, format, block_N=columns), Out(a @ b.T, "bfloat16")
+    options = {"pass_configs": {"tilec.block_pairs": True}, "max_sms": 2}
+    kernel = check(run, "sm_100a", program, a_values, b_values, a_scales, b_scales, expected, **options)
+    assert "tcgen05.cp.cta_group::2" in kernel.get_ptx()
 
 
 def test_resident_scales_are_not_copied_under_running_mmas(run):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tests.mutation.traces import BARRIERS
 
 _LAUNCH = "launch"
-_ASYNCHRONOUS_PROXY = ("cp.async.bulk.tensor", "wgmma.mma_async", "tcgen05.mma")
+_ASYNCHRONOUS_PROXY = ("cp.async.bulk.tensor", "wgmma.mma_async", "tcgen05.mma", "tcgen05.cp")
 _ASYNCHRONOUS = (*_ASYNCHRONOUS_PROXY, "tcgen05.ld", "tcgen05.st", "tcgen05.commit", "cp.async.mbarrier")
 _SIGNALS = ("mbarrier.arrive", "mbarrier.expect", "cp.async.bulk", "cp.async.mbarrier", "tcgen05.commit")
 _WAITS = ("mbarrier.try_wait", *BARRIERS)
@@ -103,7 +103,7 @@ def _completions(events):
     for starts, wait in (
         (("tcgen05.ld",), "tcgen05.wait::ld"),
         (("tcgen05.st",), "tcgen05.wait::st"),
-        (("tcgen05.mma", "tcgen05.commit"), "tcgen05.commit"),
+        (("tcgen05.mma", "tcgen05.cp", "tcgen05.commit"), "tcgen05.commit"),
     ):
         pending = []
         for event in events:
@@ -150,6 +150,8 @@ def _for_data(trace):
         is_own = first.warp is second.warp
         if first is second or (is_own and first.chain and first.chain == second.chain):
             continue
+        if is_own and first.is_a("tcgen05.cp") and second.is_a("tcgen05.mma"):
+            continue
         if first.is_a("tcgen05.dealloc") and second.is_a("tcgen05.dealloc"):  # a pair frees its columns together
             continue
         if touch.space == "global" and touch.writes and first.instruction is second.instruction:
@@ -160,7 +162,7 @@ def _for_data(trace):
             after = trace.all("tcgen05.fence::after", warp=second.warp)
             if first.is_a("tcgen05.mma") or not is_own:
                 yield Need("a fence after the wait", _end(first), second, (after,))
-            if not first.is_a("tcgen05.mma") and not is_own:  # an MMA's commit is its fence
+            if not first.is_a("tcgen05.mma", "tcgen05.cp") and not is_own:  # an MMA's commit is its fence
                 before = trace.all("tcgen05.fence::before", warp=first.warp)
                 yield Need("a fence before the signal", first, second, (before, after))
         elif second.is_a(*_ASYNCHRONOUS_PROXY) and not first.is_a(*_ASYNCHRONOUS_PROXY):

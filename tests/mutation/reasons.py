@@ -142,7 +142,7 @@ def nothing_to_fence(mutant, trace):
 
 def _concerns_lanes(event):
     """Whether it matters that some lanes may be ahead of others. What a tcgen05.mma touches, no lane does."""
-    by_lanes = any(touch.is_shared for touch in event.touches) and not event.is_a("tcgen05.mma")
+    by_lanes = any(touch.is_shared for touch in event.touches) and not event.is_a("tcgen05.mma", "tcgen05.cp")
     return by_lanes or event.is_a("mbarrier", "cp.async", *_MEETINGS)
 
 

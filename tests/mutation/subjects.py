@@ -8,8 +8,10 @@ import tilec
 import tilec.language as T
 from examples.attention import attention
 from examples.gemm import gemm
-from tests.checking import Draw, product, wide
+from examples.microscaled_gemm import microscaled_gemm
+from tests.checking import Draw, as_type, product, wide
 from tests.sim import support
+from tests.test_block_scales import NVFP4, TILED
 
 BF16 = "bfloat16"
 
@@ -42,6 +44,12 @@ def _gemm(target, M, N, K, block_M, threads, stages=3, **options):
     a, b = (draw.integers(rows, K, dtype=BF16, low=-1, high=1) for rows in (M, N))
     program = gemm(M, N, K, block_M, block_N=64, block_K=32, stages=stages, threads=threads)
     return Subject(_compile(program, target, options), (a, b), product(a, b.T))
+
+
+def _scaled_gemm(target, M, N, K, **options):
+    (a, a_values, a_scales), (b, b_values, b_scales) = (TILED[NVFP4].draw(*x, K) for x in enumerate((M, N)))
+    kernel = _compile(microscaled_gemm(M, N, K, "nvfp4", block_K=64, threads=128), target, options)
+    return Subject(kernel, (a_values, b_values, a_scales, b_scales), wide(as_type(a @ b.T, BF16)))
 
 
 def _attention(target, heads, seq, causal, block_M=128, threads=256, **options):
@@ -148,6 +156,7 @@ SWEEP = {
     "attention, sm_100a, no added warps": lambda: _attention(
         "sm_100a", 1, 160, False, threads=128, warp_specialize=False
     ),
+    "NVFP4, sm_100a, persistent": lambda: _scaled_gemm("sm_100a", 128, 1152, 128, persistent=True, block_scales=True),
     "GEMM, sm_120a, persistent": lambda: _gemm("sm_120a", 64, 320, 128, 64, 128, persistent=True),
 }
 SUBJECTS = USUAL | SWEEP

@@ -11,6 +11,7 @@ from tilec import ops
 from tilec.compiler import compile_program
 from tilec.ops import microscaled
 from tilec.ops.kernels.product import Product
+from tilec.runtime.configs import make_options
 from tilec.runtime.targets import parse_target
 
 FORMATS = {"mxfp8": MXFP8, "mxfp4": MXFP4, "nvfp4": NVFP4}
@@ -108,7 +109,10 @@ def test_compile_flops_and_empty_operands():
 def test_large_4_bit_products_have_no_slow_path(target):
     fixed = Product(), microscaled.Microscaling(E2M1, E2M1, NVFP4.scale)
     (config,) = microscaled.configs(math.inf, parse_target(target), *fixed)
-    remarks = compile_program(microscaled.factory(*fixed, **config).program, parse_target(target)).remarks
+    program = microscaled.factory(*fixed, **{name: x for name, x in config.items() if name != "pass_configs"}).program
+    remarks = compile_program(
+        program, parse_target(target), make_options(program, config["pass_configs"], None)
+    ).remarks
     assert [x.verdict for x in remarks if x.topic in ("tma", "block_scales")] == ["applied"] * 5
 
 

@@ -120,6 +120,8 @@ def ladder(target: Target) -> list[Rung]:
         rungs.append(_gemm("GEMM, persistent", "nctaid", options={"max_sms": 1}))
     if target.has(Feature.FAST_MULTICAST):
         rungs.append(_gemm("GEMM, multicast", "multicast", options={"multicast": True}))
+    if has_tcgen05:
+        rungs.append(_gemm("GEMM, on pairs of blocks", "cta_group::2", options={"block_pairs": True}))
     rungs += _scaled_rungs(target, best)
     return [*rungs, Rung("attention", functools.partial(programs.attention, 300, 64), _attended, best, tolerance=0.01)]
 

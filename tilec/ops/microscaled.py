@@ -33,12 +33,14 @@ def configs(rows: float, target: Target, product: Product, scaling: Microscaling
     bits = max(4 if name == "float4_e2m1fn" else 8 for name in (scaling.a_dtype, scaling.b_dtype))
     is_native = target.has(Feature.TCGEN05) or target.has(Feature.MMA_SCALED)
     block_M = SCALED_ROWS if target.has(Feature.TCGEN05) else int(min(rows, SCALED_ROWS))
-    block_N = 2 * SCALED_ROWS if target.has(Feature.TCGEN05) and rows > SCALED_ROWS else SCALED_ROWS
-    block_K = LINE * 8 // bits if is_native else SCALED_ROWS
-    stage = sum(n * block_K * bits // 8 + math.prod(scaling.atoms(n, block_K)) for n in (block_M, block_N))
-    stages = min((target.shared_bytes - _OTHER_BYTES - 2 * RESERVED_SHARED) // stage, _MOST_STAGES)
+    is_paired = target.has(Feature.TCGEN05) and rows > SCALED_ROWS  # each block then holds half of B
+    block_N, block_K = SCALED_ROWS * (1 + is_paired), LINE * 8 // bits if is_native else SCALED_ROWS
+    scales = sum(math.prod(scaling.atoms(n, block_K)) for n in (block_M, block_N))
+    stage = (block_M + SCALED_ROWS) * block_K * bits // 8 + scales
+    stages = max(2, min((target.shared_bytes - _OTHER_BYTES - 2 * RESERVED_SHARED) // stage, _MOST_STAGES))
+    shape = {"block_M": block_M, "block_N": block_N, "block_K": block_K, "stages": stages}
     threads = 256 if block_M == SCALED_ROWS else 128
-    return [{"block_M": block_M, "block_N": block_N, "block_K": block_K, "stages": max(stages, 2), "threads": threads}]
+    return [shape | {"threads": threads, "pass_configs": {"tilec.block_pairs": is_paired}}]
 
 
 MICROSCALED = families(factory, configs, (16, 64, SCALED_ROWS, math.inf))

@@ -30,7 +30,7 @@ def form_of(gemm: Gemm) -> Form | None:
     majors, blocks = (gemm.transpose_a, not gemm.transpose_b), gemm.plan.blocks if gemm.plan else 1
     form = Form(a, b, accumulator, rows * blocks, n, *majors, gemm.a.buffer.scope != "shared", blocks)
     if scaling := scaling_of(gemm):
-        return next(tcgen05.forms_dividing(replace(form, m=m, scaling=scaling)), None)
+        return next(tcgen05.forms_dividing(replace(form, m=m * form.blocks, scaling=scaling)), None)
     widths = range(tcgen05.MOST_COLUMNS, 0, -form.n_step)
     return next((replace(form, n=width) for width in widths if n % width == 0), None)
 

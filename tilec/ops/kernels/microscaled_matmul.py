@@ -48,6 +48,7 @@ def microscaled_matmul(
             scale_a = T.alloc_shared(scaling.atoms(block_M, block_K), ScaleA.dtype)
             scale_b = T.alloc_shared(scaling.atoms(block_N, block_K), ScaleB.dtype)
             acc = T.alloc_fragment((block_M, block_N), "float32")
+            T.assume(K > 0)
             T.use_swizzle(8)
             T.clear(acc)
             for step in T.Pipelined(tiles(K, block_K), num_stages=stages):

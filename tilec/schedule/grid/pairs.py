@@ -33,6 +33,7 @@ from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
 from tilec.ir.expr import ZERO, Expr, Var
+from tilec.ir.scaled import RIGHT, ScaledGemm
 from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, channel_of, channels_of
 from tilec.ir.stmt import Block, For, Gemm, Stmt, replace_statements, walk
 from tilec.ir.tmem import is_tcgen05
@@ -41,7 +42,6 @@ from tilec.layout.tmem import LANES
 from tilec.schedule.channels import with_channel
 from tilec.schedule.grid.clusters import FEW_ITERATIONS, Cluster, Neighbours, cluster_doubt, cluster_obstacle
 from tilec.selection.copies import instruction_box
-from tilec.selection.panels import shared_operands
 from tilec.selection.tcgen05 import form_of
 
 
@@ -49,7 +49,7 @@ def pair_blocks(body: Block, has_issuer: bool, context: Context) -> tuple[Block,
     gemms = [stmt for stmt in walk(body) if is_tcgen05(stmt) and not stmt.by_hand]
     if not gemms:
         return body, None
-    operands = {region.buffer for gemm in gemms for region, _ in shared_operands(gemm)}
+    operands = {tile for gemm in gemms for tile in _tiles_read(gemm)}
     channels = [channel for channel in channels_of(body) if not operands.isdisjoint(channel.tiles)]
     rank = Var.counter("rank", PAIR)
     obstacle = None if has_issuer else "no added warp issues the MMAs"
@@ -69,6 +69,11 @@ def pair_blocks(body: Block, has_issuer: bool, context: Context) -> tuple[Block,
     return body, None
 
 
+def _tiles_read(gemm: Gemm) -> list[Buffer]:
+    """Its operands and block scales. Each block has the scales of its own rows of A, and of all of B."""
+    return [access.buffer for access in gemm.accesses() if access.async_proxy and access.buffer.scope == "shared"]
+
+
 def _n_dimension(gemm: Gemm) -> int:
     """Of B's ring."""
     return len(gemm.b.extents) - (2 if gemm.transpose_b else 1)
@@ -78,8 +83,6 @@ def _shape_obstacle(gemms: list[Gemm]) -> str | None:
     for gemm in gemms:
         form, (m, n, _), where = form_of(gemm), gemm.mnk, f"the GEMM of line {gemm.loc.line}"
         assert form is not None
-        if form.scaling:
-            return f"{where} has block scales, which the compiler does not share between blocks"
         if form.rows != LANES:  # a pair would fold the columns over the lanes, which gives the fragment another layout
             return f"{where} has {m} rows, and a pair needs a multiple of {LANES} in each block"
         if n not in (pair := replace(form, blocks=PAIR)).widths:
@@ -94,7 +97,7 @@ def _operand_obstacle(gemms: list[Gemm], channels: list[Channel], body: Block) -
         if ring := next((access.buffer.root for access in stmt.accesses() if access.buffer.root in rings), None):
             return f"line {stmt.loc.line} uses `{ring.name}`, whose arrival only one block of a pair would see"
     for gemm in gemms:
-        if own := next((region.buffer for region, _ in shared_operands(gemm) if region.buffer not in rings), None):
+        if own := next((tile for tile in _tiles_read(gemm) if tile not in rings), None):
             return f"the threads fill `{own.name}`, and a pair's operands in shared memory must come by TMA"
         tile, along = gemm.b.buffer, _n_dimension(gemm)
         is_cut_alike = all(_n_dimension(other) == along for other in gemms if other.b.buffer is tile)
@@ -108,6 +111,7 @@ def _operand_obstacle(gemms: list[Gemm], channels: list[Channel], body: Block) -
 def _axis(gemms: list[Gemm], channels: list[Channel], rank: Var, body: Block, context: Context) -> int | str:
     """That along which neighbours share every B and keep in step; or why there is none."""
     rights = {gemm.b.buffer for gemm in gemms}
+    rights |= {gemm.scale_tile(RIGHT).buffer for gemm in gemms if isinstance(gemm, ScaledGemm)}
     loads = [stmt for stmt in walk(body) if isinstance(stmt, TensorCopy) and stmt.tile.buffer in rights]
     steps = [stmt for stmt in walk(body) if isinstance(stmt, ChannelOp) and stmt.channel in channels]
     reason = "no two neighbouring blocks load the same B; give blocks that share one adjacent indices"
