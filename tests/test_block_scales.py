@@ -295,6 +295,7 @@ def one_gemm(a=((64, 64), E4M3), b=((64, 64), E4M3), scales=((64, 2), E8M0), acc
         (r"needs the shape \[64, blocks\]", {"scales": ((2, 64), E8M0)}),
         ("divide K = 64 evenly", {"scales": ((64, 3), E8M0)}),
         ("512 bytes for each 128", {"wrap": T.tiled_scales}),
+        ("make K a multiple of 128", {"wrap": T.tiled_scales, "scales": ((512,), E8M0)}),
         ("but `z` is float32", {"scales": ((64, 2), "float32")}),
         ("cannot be the global buffer", {"wrap": None}),
         ("cannot take `y`, of int8", {"b": ((64, 64), "int8")}),

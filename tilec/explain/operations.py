@@ -40,7 +40,7 @@ def operation_of(stmt: Stmt, lowered: Block, role: str, names: Mapping[Buffer, s
             parts += (["transposed, with A and B swapped"] if stmt.transpose_c else []) + (
                 [f"operands by {moves}"] if moves else []
             )
-            return made("gemm", what, f"{' x '.join(map(str, stmt.mnk))} by {'; '.join(parts)}")
+            return made("gemm", what, f"{' x '.join(map(str, (*stmt.mnk[:2], stmt.depth)))} by {'; '.join(parts)}")
         case TensorCopy():
             sides = [name(stmt.tensor.buffer), name(stmt.tile.buffer)]
             parts = [f"TMA {'load' if stmt.channel else 'store'}", f"boxes of {' x '.join(map(str, stmt.box))}"]

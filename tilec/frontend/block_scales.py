@@ -21,7 +21,7 @@ from tilec.math import cdiv
 __all__ = ["tiled_scales"]
 
 _NARROW = (t.float8_e4m3fn, t.float8_e5m2, t.float4_e2m1fn)
-_SCALES = (t.float8_e8m0fnu, t.float8_e4m3fn)
+_SCALES = {t.float8_e8m0fnu: 32, t.float8_e4m3fn: 16}  # and the blocks that they usually have
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,11 @@ def _scales(name: str, given: Any, values: t.DType, rows: int, k: int) -> tuple[
             f"but `{box!r}` has the extents {list(extents)}",
             "MXFP8 and MXFP4 have blocks of 32 values, and NVFP4 of 16.",
             "For scales as torch swizzles them, see T.tiled_scales.",
+        )
+    if is_tiled and k // count < (usual := _SCALES[box.dtype]):  # most likely, only a part of each atom is meant
+        raise error(
+            f"`{box!r}` has {count} scales for each row, which is more than blocks of {usual} need for K = {k}",
+            f"T.tiled_scales takes whole atoms, so make K a multiple of {SCALES_IN_CELL * usual}.",
         )
     return _in_shared_memory(box).as_bytes("T.gemm").region("T.gemm"), Encoding(values, box.dtype, k // count, is_tiled)
 
