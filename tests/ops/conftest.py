@@ -31,7 +31,7 @@ def _poisoning(allocate, torch):
 
     def poisoned(*args, **keywords):
         made = allocate(*args, **keywords)
-        if type(made) is torch.Tensor and made.is_floating_point() and not is_dry_run():
+        if type(made) is torch.Tensor and made.is_floating_point() and made.numel() and not is_dry_run():
             made.data.fill_(torch.nan)
         return made
 

@@ -93,7 +93,7 @@ def _atoms(scales: Tensor, rows: int, count: int, swizzled: bool) -> Tensor:
         codes = codes.reshape(down, SCALE_COLUMNS, QUARTER, across, SCALES_IN_CELL).permute(0, 3, 2, 1, 4)
     elif count % SCALES_IN_CELL or codes.data_ptr() % VECTOR_BYTES:
         codes = codes.reshape(down, across, -1, SCALES_IN_CELL).clone()
-        codes[:, -1, :, (count - 1) % SCALES_IN_CELL + 1 :] = 0
+        codes[:, -1, :, (count - 1) % SCALES_IN_CELL + 1 :].zero_()
     return codes.reshape(down, across, *ATOM).contiguous().view(scales.dtype)
 
 

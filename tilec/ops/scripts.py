@@ -183,6 +183,8 @@ class DryRun(TorchDispatchMode):
         if not isinstance(result := function(*args, **keywords), Tensor) or result.is_neg():
             raise UnscriptableError
         if _storage(result) not in self._roots:
+            if function.is_view:  # of a tensor from outside the call, such as the 0 of `x[i] = 0`
+                raise UnscriptableError
             self._roots[_storage(result)] = result
             if name in _ALLOCATIONS:
                 self._allocated.append(result)
