@@ -52,7 +52,7 @@ from tilec.ir.stmt import (
 )
 from tilec.schedule.skipping.idle_gemms import idle_gemms
 from tilec.schedule.stores.lanes import copied_by_lanes
-from tilec.schedule.stores.warp import ROWS, store_by_warps
+from tilec.schedule.stores.warp import ROWS, Rings, store_by_warps
 from tilec.selection.copies import corner_test
 
 
@@ -72,6 +72,7 @@ class _Cut:
 
 def store_ragged_rows(body: Block, context: Context) -> Block:
     tried: set[Buffer] = set()
+    rings: Rings = {}
     while True:
         loops = (s for s, parents in walk_paths(body) if not any(isinstance(parent, LOOPS) for parent in parents))
         cuts = ((loop, cut) for loop in loops if isinstance(loop, Parallel) and (cut := _cut_of(loop)))
@@ -81,7 +82,8 @@ def store_ragged_rows(body: Block, context: Context) -> Block:
         tried.add(tensor := cut.store.place.buffer)
         if any(map(divergence(body, context.kernel.thread).in_value, cut.condition.variables - {cut.row})):
             continue
-        whole = store_by_warps(replace_statements(body, {loop: [replace(loop, body=(cut.store,))]}), context)
+        uncut = replace_statements(body, {loop: [replace(loop, body=(cut.store,))]})
+        whole = store_by_warps(uncut, context, with_its_own := dict(rings))
         steps = (step for piece in walk(whole) if isinstance(piece, WarpStore) for step in piece.body)
         # A copy that already stands under a test of its corner gets a new one.
         copies = {step: copy for step in steps if (copy := _copy_in(step)) and copy.tensor.buffer is tensor}
@@ -89,7 +91,7 @@ def store_ragged_rows(body: Block, context: Context) -> Block:
             context.remarks.applied("warp_stores", loop.loc, "the lanes copy a piece that this condition cuts")
             idle = idle_gemms(loop, cut.condition, body, context)
             cut_copies: dict[Stmt, Block] = {step: _copied_above_cut(x, cut, context) for step, x in copies.items()}
-            body = replace_statements(whole, {**cut_copies, **idle})
+            body, rings = replace_statements(whole, {**cut_copies, **idle}), with_its_own
 
 
 def _copy_in(step: Stmt) -> TensorCopy | None:

@@ -86,14 +86,20 @@ class _Result:
     in_loop: bool
 
 
-def store_by_warps(body: Block, context: Context) -> Block:
+Rings = dict[Hashable, tuple[Buffer, Load]]  # for each kind of piece, the warps' buffers and whose turn it is
+
+
+def store_by_warps(body: Block, context: Context, earlier: Rings | None = None) -> Block:
+    """Where there is no room for more buffers, a store uses those in `earlier`, to which this call adds its own."""
     if not channels_of(body):
         return body
     done: set[Buffer] = set()
-    rings: dict[Hashable, tuple[Buffer, Load]] = {}
+    rings: Rings = {}
     while result := next((r for r in _results(body, context) if _tensor(r.sink) not in done), None):
         done.add(_tensor(result.sink))
-        body = _stored_by_warps(result, rings, body, context)
+        body = _stored_by_warps(result, rings, earlier or {}, body, context)
+    if earlier is not None:
+        earlier |= rings
     return body
 
 
@@ -158,9 +164,7 @@ def _staged_by(sink: Parallel, body: Block) -> Parallel | None:
     return fill if is_plain and all(isinstance(other, Let) for other in between) else None
 
 
-def _stored_by_warps(
-    result: _Result, rings: dict[Hashable, tuple[Buffer, Load]], body: Block, context: Context
-) -> Block:
+def _stored_by_warps(result: _Result, rings: Rings, earlier: Rings, body: Block, context: Context) -> Block:
     source, sink, (tops, share), loc = result.source, result.sink, result.share, result.sink.loc
     value, target = _store_of(source), _store_of(sink)
     assert value is not None and target is not None and source.layout is not None
@@ -174,6 +178,8 @@ def _stored_by_warps(
     removed.replaced.update({source: [], sink: []})
     kind = tensor.dtype, width  # stores of one kind take turns in the same buffers
     room = spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size)
+    if room < 1 and kind in earlier:
+        rings.setdefault(kind, earlier[kind])
     buffers = rings[kind][0].extents[0] // warps if kind in rings else min(2, room)
     # The lanes' stores keep no order with TMA's, so they may stand in for it only where nothing is stored twice.
     box = _box_of(sink, target.place, context, tests_corner=not (adds or result.in_loop))
