@@ -12,6 +12,7 @@ from tilec.ops.attention_api import attention
 from tilec.ops.blocks import options
 from tilec.ops.custom import custom_op
 from tilec.ops.decode_attention_api import decode_attention
+from tilec.ops.experts_api import experts
 from tilec.ops.grouped_matmul_api import grouped_matmul
 from tilec.ops.hugging_face import register_with_transformers
 from tilec.ops.matmul_api import gated_matmul, matmul
@@ -25,6 +26,7 @@ __all__ = [
     "attention",
     "custom_op",
     "decode_attention",
+    "experts",
     "gated_matmul",
     "grouped_matmul",
     "matmul",

@@ -74,11 +74,11 @@ def require_ends(ends: Tensor, size: int, has_work: bool) -> None:
 @torch.library.custom_op("tilec::grouped_matmul", mutates_args=())
 def by_rows(a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> Tensor:
     """[M, K] by [groups, K, N]."""
-    _fill_rows(out := _rows_output(a, b, ends, wide), a, b, ends, wide)
+    fill_rows(out := _rows_output(a, b, ends, wide), a, b, ends, wide)
     return out
 
 
-def _fill_rows(out: Tensor, a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> None:
+def fill_rows(out: Tensor, a: Tensor, b: Tensor, ends: Tensor, wide: bool = False) -> None:
     (m, _), groups = a.shape, ends.shape[0]
     has_work = a.numel() > 0 and b.numel() > 0
     require_ends(ends, m, has_work)
@@ -125,10 +125,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate_rows(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     a, b, ends = ctx.saved_tensors
     d_out = d_out.to(a.dtype)
-    d_a, d_b = _by_rows(d_out, b.mT, ends) if ctx.needs_input_grad[0] else None, None
-    if ctx.needs_input_grad[1]:  # stored as the weights are
-        d_b = _sums(d_out.T, a, ends).mT if b.stride(1) == 1 else _sums(a.T, d_out, ends)
-    return d_a, d_b, None, None
+    d_a = _by_rows(d_out, b.mT, ends) if ctx.needs_input_grad[0] else None
+    return d_a, weights_gradient(a, b, d_out, ends) if ctx.needs_input_grad[1] else None, None, None
+
+
+def weights_gradient(a: Tensor, b: Tensor, d_out: Tensor, ends: Tensor) -> Tensor:
+    """Of `b` in `by_rows(a, b, ends)`, stored as `b` is."""
+    return _sums(d_out.T, a, ends).mT if b.stride(1) == 1 else _sums(a.T, d_out, ends)
 
 
 def _differentiate_sums(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -151,4 +154,4 @@ _by_rows = bilinear(by_rows, _differentiate_rows)
 _sums = bilinear(sums, _differentiate_sums)
 _wide_by_rows = bilinear(lambda a, b, ends: by_rows(a, b, ends, True), _differentiate_rows)
 _wide_sums = bilinear(lambda a, b, ends: sums(a, b, ends, True), _differentiate_sums)
-_by_rows_out, _sums_out = complete(by_rows, _fill_rows, _operations), complete(sums, _fill_sums, _operations)
+_by_rows_out, _sums_out = complete(by_rows, fill_rows, _operations), complete(sums, _fill_sums, _operations)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilec.ops.attention_api import attention
+from tilec.ops.hugging_face_experts import register_experts
 from tilec.ops.model_masks import LazyMask, make_mask
 from tilec.ops.tensors import require
 
@@ -26,11 +27,12 @@ _ABSORBING = -1e30  # adding a score to it in float32 changes nothing
 
 
 def register_with_transformers(name: str = "tilec") -> str:
-    """After this, a model takes `attn_implementation=name`. Returns the name."""
+    """After this, a model takes `attn_implementation=name` and `experts_implementation=name`. Returns the name."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     is_plain = not any(word in name for word in ("flash", "sdpa", "flex_attention", "eager", "/", "|"))
     require(is_plain, f"transformers would take {name!r} for one of its own implementations", "Choose another name.")
+    register_experts(name)
     AttentionInterface.register(name, _attend)
     AttentionMaskInterface.register(name, make_mask)
     return name

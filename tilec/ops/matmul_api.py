@@ -82,7 +82,7 @@ def gated_matmul(
     require(a.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape, "gate and up must be matrices of one shape")
     require_same_depth(a, gate)
     captured: list[Tensor] = []
-    text = _SILU if activation is None else record(activation, 1, 0, captured, a.device)
+    text = recorded_activation(activation, captured, a.device)
     keeps, rows = needs_gradient(a, gate, up, *captured), a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
     captured = [tensor.to(a.device) for tensor in captured]
     shape, wide = (*a.shape[:-1], gate.shape[1]), is_wide(out_dtype, a)
@@ -95,6 +95,10 @@ def gated_matmul(
         return (replay(text, captured, of_gate, 1) * of_up).to(result_type(a, wide)).reshape(shape)
     result: Tensor = _gated(rows, gate[None], up[None], captured, text, keeps, deterministic, wide)[0]
     return result.view(shape)
+
+
+def recorded_activation(activation: Callable[..., Any] | None, captured: list[Tensor], device: torch.device) -> str:
+    return _SILU if activation is None else record(activation, 1, 0, captured, device)
 
 
 def finished_by_torch(total: Tensor, bias: Tensor | None, epilogue: str, captured: list[Tensor], rows: int) -> Tensor:

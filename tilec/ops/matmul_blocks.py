@@ -257,5 +257,13 @@ def grouped_configs(rows: float, target: Target, product: Product) -> list[Confi
     return [_grouped_config(block, target) for block in _listed(table, rows)]
 
 
+def gathering_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    """For two weights. Only the tiles after the last group are shorter, so a block may stay and take them by stride."""
+    return [
+        {**x, "block_N": x["block_N"] // 2, "pass_configs": {**x["pass_configs"], "tilec.persistent": True}}
+        for x in listing_configs(rows, target, product)
+    ]
+
+
 def listing_configs(rows: float, target: Target, product: Product) -> list[Config]:
     return [_listing(config, target) for config in grouped_configs(rows, target, product)]

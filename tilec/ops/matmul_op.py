@@ -67,10 +67,10 @@ def _outputs(
     deterministic: bool, wide: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     shape = _shape(a.shape, b.shape)
-    return a.new_empty(shape, dtype=result_type(a, wide)), _empty_kept(a, shape, epilogue, keeps)
+    return a.new_empty(shape, dtype=result_type(a, wide)), empty_kept(a, shape, epilogue, keeps)
 
 
-def _empty_kept(a: Tensor, shape: tuple[int, ...], epilogue: str, keeps: bool) -> Tensor:
+def empty_kept(a: Tensor, shape: tuple[int, ...], epilogue: str, keeps: bool) -> Tensor:
     if not keeps:
         return a.new_empty((0,))
     return a.new_empty(shape, dtype=torch.float32 if keeps_float32(epilogue, dtype_name(a)) else a.dtype)
@@ -110,7 +110,7 @@ def _gated_outputs(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     shape = _shape(a.shape, gate.shape)
     out = a.new_empty(shape, dtype=result_type(a, wide))
-    return out, _empty_kept(a, shape, activation, keeps), a.new_empty(shape if keeps else (0,))
+    return out, empty_kept(a, shape, activation, keeps), a.new_empty(shape if keeps else (0,))
 
 
 @torch.library.custom_op("tilec::epilogue_backward", mutates_args=())

@@ -17,6 +17,7 @@ from tilec.ops.operands import checked_bias, loadable_bias, product_type, requir
 from tilec.ops.packing import PackedWeight, coded, dequantized
 from tilec.ops.recording import record
 from tilec.ops.results import complete, is_wide, needs_gradient, prepare_out, result_type
+from tilec.ops.shortcuts import operator_with_shortcuts, with_shortcuts
 from tilec.ops.tensors import autocast, described, dtype_name, require, require_halves, require_tensors
 from tilec.ops.transforms import is_transformed, refuse_tangents
 
@@ -39,10 +40,18 @@ def quantized_matmul(
     With `offsets` and a weight of [groups, N, K], it is `grouped_matmul` on the rows of `a`.
     """
     require(isinstance(weight, PackedWeight), "`weight` must be what `pack_weight` returns")
+    return _multiply(a, weight.parts(), weight.shape, bias, epilogue, offsets, out_dtype, out)
+
+
+@with_shortcuts
+def _multiply(
+    a: Tensor, parts: tuple[Any, ...], weight_shape: tuple[int, ...], bias: Tensor | None,
+    epilogue: Callable[..., Any] | None, offsets: Tensor | None, out_dtype: torch.dtype | None, out: Tensor | None,
+) -> Tensor:  # fmt: skip
     require_tensors(a=a, bias=bias, offsets=offsets, out=out)
     a = autocast(a) if out is None else a
     require_halves("quantized_matmul", {"a": a})
-    parts, (*groups, n, k) = weight.parts(), weight.shape
+    *groups, n, k = weight_shape
     require_one_device("quantized_matmul", a, parts[0], bias, offsets)
     require(a.dim() > 0 and a.shape[-1] == k, f"the rows of `a` must have {k} elements, as the weight's do")
     ends = None
@@ -51,7 +60,7 @@ def quantized_matmul(
         require(bias is None and epilogue is None, "a grouped product takes no bias and no epilogue")
         ends = as_ends(offsets, groups[0])
     if is_transformed() and out is None:
-        plain = weight.dequantize(a.dtype).mT
+        plain = dequantized(*parts, k, a.dtype).view(weight_shape).mT
         if groups:
             return grouped_matmul(a, plain, ends, out_dtype=out_dtype)
         return matmul(a, plain, bias, epilogue, out_dtype=out_dtype)
@@ -66,9 +75,9 @@ def quantized_matmul(
         _forward_out(out, *operands, bias, captured, text, rows, wide)
         return out
     if needs_gradient(bias, *captured, a if text else None):
-        total = forward(*operands, None, [], "", rows, True)[None]
+        total = _forward(*operands, None, [], "", rows, True)[None]
         return finished_by_torch(total, bias, text, captured, rows).to(result_type(a, wide)).reshape(shape)
-    result: Tensor = forward(*operands, bias, captured, text, rows, wide)
+    result: Tensor = _forward(*operands, bias, captured, text, rows, wide)
     return result.view(shape)
 
 
@@ -135,4 +144,5 @@ def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
 
 forward.register_autograd(_differentiate, setup_context=_remember)
 refuse_tangents(forward)
+_forward = operator_with_shortcuts(forward)
 _forward_out = complete(forward, _fill, lambda a, *others: 2 * math.prod(a) * others[5])

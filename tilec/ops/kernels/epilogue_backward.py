@@ -12,6 +12,14 @@ from tilec.ops.kernels.scores import tiles
 TILE = 8, 256
 
 
+@T.macro
+def load_kept(Kept: Any, top: Any, left: Any, kept: Any) -> None:
+    T.copy(Kept[top, left], kept)
+    if Kept.dtype == "float16":  # it may have overflowed where the activation is flat
+        for i, j in T.Parallel(*kept.shape):
+            kept[i, j] = T.Select(kept[i, j] < T.float16.lowest, T.float16.lowest, kept[i, j])
+
+
 def epilogue_backward(product: Product, gated: bool, learned: Sequence[int]) -> Any:
     """`Tensors` are the captured ones, and then a sum for the gradient of each that `learned` numbers."""
     M, N = T.dynamic("M, N")
@@ -30,10 +38,7 @@ def epilogue_backward(product: Product, gated: bool, learned: Sequence[int]) -> 
             gradient, kept, up = (T.alloc_fragment(TILE, "float32") for _ in range(3))
             top, left = row * TILE[0], col * TILE[1]
             T.copy(DC[top, left], gradient)
-            T.copy(Kept[top, left], kept)
-            if product.kept_dtype == "float16":  # it may have overflowed where the activation is flat
-                for i, j in T.Parallel(*TILE):
-                    kept[i, j] = T.Select(kept[i, j] < T.float16.lowest, T.float16.lowest, kept[i, j])
+            load_kept(Kept, top, left, kept)
             if gated:
                 T.copy(Up[top, left], up)
                 for i, j in T.Parallel(*TILE):

@@ -18,11 +18,41 @@ def check_ends(Ends: Any, size: Any) -> None:
         assert Ends[group - 1] <= Ends[group] <= size, BAD_OFFSETS  # before the first lies a zero
 
 
+@T.macro
+def list_tiles(Ends: Any, M: Any, block_M: int, starts_early: bool) -> Any:
+    """A kernel that cuts each group's rows into tiles. The rows after the last group count as one more group."""
+    groups = Ends.shape[0]
+    most = tiles(M, block_M) + T.min(T.min(groups, M), LONGEST)
+    Tiles = T.alloc_global((most, 3), "int32")  # a group, its first row here, and the row after its last
+
+    with T.Kernel(T.ceildiv(most, LISTED), threads=LISTED) as block:
+        tile = block * LISTED + T.get_thread_binding()
+        if starts_early:
+            T.pdl_trigger()
+            T.pdl_sync()
+        if block == 0:
+            check_ends(Ends, M)
+        before, start = T.alloc_var("int32", tile), T.alloc_var("int32", 0)
+        found, top, stop = T.alloc_var("int32", groups), T.alloc_var("int32", M), T.alloc_var("int32", M)
+        for group in T.unroll(groups + 1, unroll_factor=8):
+            end = T.clamp(T.Select(group < groups, Ends[group], M), start, M)
+            count = T.ceildiv(end - start, block_M)
+            if 0 <= before < count:
+                found, top, stop = group, start + before * block_M, end
+            before, start = before - count, end
+        Tiles[tile, 0], Tiles[tile, 1], Tiles[tile, 2] = found, top, stop
+    return Tiles
+
+
+def listed_tile(Tiles: Any, number: Any) -> tuple[Any, Any, Any]:
+    return Tiles[number, 0], T.clamp(Tiles[number, 1], 0, LONGEST), Tiles[number, 2]
+
+
 def grouped_rows(
     product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256,
     starts_early: bool = False, holds_b: bool = False,
 ) -> Any:  # fmt: skip
-    """C[rows of g] = A[rows of g] @ B[g]. The rows after the last group are zeros. A first kernel lists the tiles."""
+    """C[rows of g] = A[rows of g] @ B[g]. The rows after the last group are zeros."""
     M, N, K, groups = T.dynamic("M, N, K, groups")
     dtype, b_is_nk = product.dtype, product.b_is_nk
     Right, tables = product.right_types(None, K, N)
@@ -35,30 +65,11 @@ def grouped_rows(
         C: T.Tensor((M, N), product.out_dtype),
         *Tables: tables,
     ) -> None:
-        most, steps = tiles(M, block_M) + T.min(T.min(groups, M), LONGEST), tiles(K, block_K)
-        Tiles = T.alloc_global((most, 3), "int32")  # a group, its first row here, and the row after its last
-
-        with T.Kernel(T.ceildiv(most, LISTED), threads=LISTED) as block:
-            tile = block * LISTED + T.get_thread_binding()
-            if starts_early:
-                T.pdl_trigger()
-                T.pdl_sync()
-            if block == 0:
-                check_ends(Ends, M)
-            before, start = T.alloc_var("int32", tile), T.alloc_var("int32", 0)
-            found, top, stop = T.alloc_var("int32", groups), T.alloc_var("int32", M), T.alloc_var("int32", M)
-            for group in T.unroll(groups + 1, unroll_factor=8):
-                end = T.clamp(T.Select(group < groups, Ends[group], M), start, M)
-                count = T.ceildiv(end - start, block_M)
-                if 0 <= before < count:
-                    found, top, stop = group, start + before * block_M, end
-                before, start = before - count, end
-            Tiles[tile, 0], Tiles[tile, 1], Tiles[tile, 2] = found, top, stop
-
-        with blocks(product.is_huge, tiles(N, block_N), most, threads=threads) as (col, row):
+        Tiles, steps = list_tiles(Ends, M, block_M, starts_early), tiles(K, block_K)
+        with blocks(product.is_huge, tiles(N, block_N), Tiles.shape[0], threads=threads) as (col, row):
             a, b = T.alloc_shared((block_M, block_K), dtype), right_tile(product, (block_K, block_N), holds_b)
             acc = T.alloc_fragment((block_M, block_N), "float32")
-            own, first, last, left = Tiles[row, 0], T.clamp(Tiles[row, 1], 0, LONGEST), Tiles[row, 2], col * block_N
+            (own, first, last), left = listed_tile(Tiles, row), col * block_N
             T.use_swizzle(1)
             T.clear(acc)
             for step in T.Pipelined(T.Select(own < groups, steps, 0), num_stages=stages):
