@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tilec.backends.calls import Helper
 from tilec.backends.cuda.names import identifier
@@ -52,6 +53,7 @@ from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.unrolling import unroll_tile_loops
 from tilec.passes.views import resolve_views
 from tilec.plan import Plan
+from tilec.schedule.memory.tmem_columns import TooFewColumns
 from tilec.schedule.scheduler import schedule
 from tilec.selection.block_scales import select_scalings
 from tilec.selection.clears import fold_clears
@@ -60,6 +62,7 @@ from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
 from tilec.selection.operands import place_operands
 from tilec.selection.scales import stage_scales
+from tilec.selection.tcgen05_operands import transpose_wide_operands
 from tilec.selection.tmem import select_tensor_memory
 
 Pass = Callable[[Block, Context], Block]
@@ -84,6 +87,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     select_scalings,
     stage_scales,
     place_operands,
+    transpose_wide_operands,
     select_gemms,
     adopt_own_gemms,
     compact_loops,
@@ -199,37 +203,46 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
     Likewise without tcgen05, whose layouts may call for more conversions.
     """
 
-    def attempt(options: Options) -> tuple[Plan, Context]:
-        context = new_context(options)
+    def attempt(context: Context) -> tuple[Plan, Context]:
         body = context.run((*TILE_PASSES, *INFERENCE), context.kernel.body)
         return schedule(body, context), context
 
+    first = new_context(options)
     try:
-        return attempt(options)
+        return attempt(first)
+    except TooFewColumns as too_large:
+        return _without("share_columns", too_large.message, new_context, options)
     except ResourceError as too_large:
-        if options.block_pairs is None and new_context(options).target.has(Feature.TCGEN05):
-            with contextlib.suppress(ResourceError):
-                plan, context = attempt(replace(options, block_pairs=False))
-                reason = f"no tile may lie over a pair's rings, and then {too_large.message}"
-                (remark,) = (remark for remark in context.remarks if remark.topic == "block_pairs")
-                context.remarks.retract("declined", "block_pairs", remark.loc)
-                context.remarks.declined("block_pairs", remark.loc, reason)
-                return plan, context
+        if "block_pairs" in first.decisions:
+            reason = f"no tile may lie over a pair's rings, and then {too_large.message}"
+            return _without("block_pairs", reason, new_context, options)
         retreats = {"producer": ("no producer warp, since with one", replace(options, warp_specialize=False))}
         if options.producer_gathers is None:
             own = replace(options, producer_gathers=False)
             retreats = {"tma": ("the threads gather for themselves, since otherwise", own), **retreats}
-        if options.transpose_tiles is not False and new_context(options).target.has(Feature.WGMMA):
+        if options.transpose_tiles is not False and first.target.has(Feature.WGMMA):
             as_stored = replace(options, transpose_tiles=False)
             retreats = {"wgmma": ("mma.sync runs, since with a transposed tile", as_stored), **retreats}
-        if new_context(options).target.has(Feature.TCGEN05):
+        if first.target.has(Feature.TCGEN05):
             retreats["tcgen05"] = "mma.sync runs, since with tcgen05", replace(options, tcgen05=False)
         for topic, (words, fewer) in retreats.items():
             with contextlib.suppress(ResourceError):
-                plan, context = attempt(fewer)
+                plan, context = attempt(new_context(fewer))
                 context.remarks.slow(topic, too_large.loc or context.kernel.loc, f"{words} {too_large.message}")
                 return plan, context
         raise too_large from None
+
+
+def _without(
+    decision: str, reason: str, new_context: Callable[[Options], Context], options: Options
+) -> tuple[Plan, Context]:
+    """For a decision whose obstacle shows only once the kernel is planned."""
+    forbidden: dict[str, Any] = {decision: False}
+    plan, context = schedule_that_fits(new_context, replace(options, **forbidden))
+    loc = next((remark.loc for remark in context.remarks if remark.topic == decision), context.kernel.loc)
+    context.remarks.retract("declined", decision, loc)
+    context.remarks.declined(decision, loc, reason)
+    return plan, context
 
 
 def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context: Context) -> Launch:

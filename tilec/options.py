@@ -61,6 +61,9 @@ class Options:
     double_sums: bool | None = None
     block_pairs: bool | None = None
     sliced_sums: bool | None = None
+    share_columns: bool | None = None
+    stack_halves: bool | None = None
+    wide_chunks: bool | None = None
 
     max_sms: int | None = None  # the most blocks that a launch may have
 

@@ -7,6 +7,7 @@ from tests.fuzz.pipelines import SMALL
 
 ROWS, DEPTH = 1024, 32  # of the input, and of most GEMMs
 FORCED = {"block_pairs": 75, "sliced_sums": 50, "persistent": 65, "rotate": 15, "multicast": 10}
+FORCED |= {"share_columns": 40, "stack_halves": 40, "wide_chunks": 40}
 FORBIDDEN = {"double_sums": 15, "warp_stores": 15, "fold_clears": 15, "issuer_warp": 5}
 
 
@@ -16,7 +17,7 @@ class Products:
     def __init__(self, dice):
         self.dice = dice
         self.threads, self.m = dice.pick(
-            (128, 128), (128, 128), (256, 128), (256, 128), (256, 256), (256, 64), (128, 64)
+            (128, 128), (128, 128), (256, 128), (256, 128), (256, 256), (256, 64), (128, 64), (128, 32)
         )
         self.n = dice.pick(64, 32, 64, 96, 128)
         self.dtype = dice.pick("float16", "float16", "float16", "float16", "float32", "float8_e4m3fn")

@@ -93,6 +93,28 @@ def _latent(target, blocks=11, steps=5, **options):
     return Subject(_compile(latent, target, options), (q, kv, chosen), expected)
 
 
+def _chain(target, threads, steps=5, **options):
+    """One GEMM feeds another, so the first result is dead when the operand and the second begin."""
+    Rows, Square = T.Tensor((steps * 64, 32), BF16), T.Tensor((32, 32), BF16)
+
+    @T.prim_func
+    def chain(X: Rows, W: Square, Out: T.Tensor((steps * 64, 32), "float32")):
+        with T.Kernel(1, threads=threads):
+            x, w = T.alloc_shared((64, 32), BF16), T.alloc_shared((32, 32), BF16)
+            first, second = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
+            narrow = T.alloc_fragment((64, 32), BF16)
+            T.copy(W, w)
+            for k in T.Pipelined(steps, num_stages=2):
+                T.copy(X[k * 64, 0], x)
+                T.gemm(x, w, first, clear_accum=True)
+                T.copy(first, narrow)
+                T.gemm(narrow, w, second, clear_accum=True)
+                T.copy(second, Out[k * 64, 0])
+
+    x, w = (Draw(rows).integers(rows, 32, dtype=BF16, low=-1, high=1) for rows in (steps * 64, 32))
+    return Subject(_compile(chain, target, options), (x, w), product(product(x, w), w))
+
+
 def _reduction(target, rows=3, columns=256):
     @T.prim_func
     def subtract_peak_and_sum(X: T.Tensor((rows, columns)), Y: T.Tensor((rows, columns))):
@@ -149,6 +171,7 @@ SWEEP = {
     "attention, sm_100a, pairs": lambda: _attention(
         "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True
     ),
+    "two GEMMs, sm_100a, shared columns": lambda: _chain("sm_100a", 256, share_columns=True),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(
         "sm_100a", 13, 96, True, threads=128, persistent=True, tile_counter=True

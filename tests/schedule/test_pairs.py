@@ -96,6 +96,7 @@ for k in T.Pipelined({count}, num_stages=2):
     T.gemm(a, b, acc, clear_accum={clear})
 {store}
 """
+NARROW = "z = T.alloc_fragment((128, 16), 'float32'); T.clear(p); T.gemm(p, b[:, :16], z, clear_accum=True)"
 LEGAL = {"count": 4, "top": "bx // 2 * 64", "between": "pass", "clear": False, "store": "T.copy(acc, C[bx * 128, 0])"}
 
 
@@ -109,6 +110,7 @@ LEGAL = {"count": 4, "top": "bx // 2 * 64", "between": "pass", "clear": False, "
         ({"between": "T.copy(a, p)"}, {}, "uses `a`"),
         ({"between": "T.gemm(a, b, s, transpose_B=True, clear_accum=True)"}, {}, "in two ways"),
         ({"store": "T.atomic_add(C[bx * 128, 0], acc)"}, {"grid": 3}, "cannot be done twice"),
+        ({"between": NARROW}, {}, "in steps of 32"),
         ({}, {"rows": 64}, "a multiple of 128"),
         ({}, {"issuer_warp": False}, "no added warp"),
         ({}, {"max_sms": 1}, "no room for a cluster"),

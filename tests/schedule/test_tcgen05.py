@@ -184,7 +184,7 @@ def test_the_accumulator_changes_hands_in_any_control_flow(run, body, schedule):
         ("sm_100a", (64, 64, 32, 2, 64), "float16", "whole warpgroups"),
         ("sm_100a", (64, 64, 24, 2, 128), "float16", "no multiple of 16"),
         ("sm_100a", (64, 72, 32, 2, 256), "float16", "cannot divide 64 x 72"),
-        ("sm_100a", (192, 176, 16, 2, 384), "float16", "528 columns"),
+        ("sm_100a", (384, 176, 16, 2, 768), "float16", "528 columns"),
         ("sm_103a", (64, 64, 32, 2, 128), "int8", "does not take int8"),
     ],
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,6 +53,18 @@ def allocation(columns: int) -> int:
 
 def aligned(columns: int) -> int:
     return round_up(columns, COLUMN_ALIGNMENT)
+
+
+def first_fit(columns: int, taken: Iterable[range]) -> range:
+    """
+    >>> first_fit(16, [range(0, 20), range(32, 64)])
+    range(64, 80)
+    """
+    start = 0
+    for span in sorted(taken, key=lambda span: span.start):
+        if start + columns > span.start:
+            start = max(start, aligned(span.stop))
+    return range(start, start + columns)
 
 
 class Piece(NamedTuple):

@@ -55,7 +55,7 @@ class Context:
     fragments: dict[Buffer, FragmentLayout] = field(default_factory=dict)
     tiles: dict[Buffer, SharedLayout] = field(default_factory=dict)
     tmem: dict[Buffer, TmemLayout] = field(default_factory=dict)
-    columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory, once storage is planned
+    columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory, once shared out or planned
     panels: dict[Buffer, set[int]] = field(default_factory=dict)  # the swizzles that a tile's GEMMs can address
     scratch: list[Buffer] = field(default_factory=list)  # global buffers that the launch must allocate
     mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one

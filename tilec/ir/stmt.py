@@ -298,6 +298,7 @@ class GemmPlan:
     warps_n: int = 1
     paired: tuple[bool, bool] = (False, False)  # along M and N; see `Atom.accumulator`
     blocks: int = 1  # that run each tcgen05.mma together; on a pair, `b` is a block's half
+    is_stacked: bool = False  # see `TmemLayout`
 
 
 @dataclass(frozen=True, eq=False)

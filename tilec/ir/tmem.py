@@ -62,6 +62,16 @@ class ReleaseTile(Instruction):
 
 
 @dataclass(frozen=True, eq=False)
+class ReuseColumns(Instruction):
+    """A tile's life begins in columns that others have used. It is no code, but says where to wait for those."""
+
+    tile: Region
+
+    def accesses(self) -> Iterator[Access]:
+        yield Access(self.tile.buffer, "write")
+
+
+@dataclass(frozen=True, eq=False)
 class TmemGemm(Gemm):
     """A GEMM into the program's own tensor memory. One thread issues it, and commits to `barrier` if there is one.
 

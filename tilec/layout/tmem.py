@@ -25,12 +25,15 @@ class TmemLayout:
 
     Unless the user's `formula` says otherwise, the tile is cut into atoms of `rows` rows, which lie side by side.
     An atom of 64 rows takes the first half of each warp's lanes, unless it is `folded`: each so many columns are then
-    cut into parts that lie below each other, and fill all lanes. Neighbours in a row are `spacing` slots apart.
+    cut into parts that lie below each other, and fill all lanes. If it is `stacked`, the second half of its columns
+    takes the other half of the lanes. Neighbours in a row are `spacing` slots apart.
 
     >>> TmemLayout((128, 24), itemsize=4, rows=64).place((81, 5))
     (33, 29)
     >>> TmemLayout((64, 128), itemsize=4, rows=64, folded=128).place((3, 70))
     (67, 6)
+    >>> TmemLayout((64, 128), itemsize=4, rows=64, stacked=True).place((3, 70))
+    (19, 6)
     """
 
     shape: tuple[int, ...]
@@ -38,6 +41,7 @@ class TmemLayout:
     rows: int = LANES
     spacing: int = 1
     folded: int = 0
+    stacked: bool = False
     formula: Callable[[Sequence[Any]], tuple[Any, Any]] | None = None  # on the compiler's expressions
     values: tuple[Table, Table] | None = field(default=None, compare=False, repr=False)  # the formula's
 
@@ -67,6 +71,9 @@ class TmemLayout:
             lane = row % self.rows + column % self.folded // part * self.rows
             return lane, atom * (width * self.rows // LANES) + along * self.spacing
         lane = row % self.rows if band == QUARTER else row % self.rows // band * QUARTER + row % band
+        if self.stacked:
+            half = self.shape[-1] // 2
+            return lane + column // half * band, atom * (width // 2) + column % half * self.spacing
         return lane, atom * width + column * self.spacing
 
     @cached_property
@@ -99,4 +106,5 @@ class TmemLayout:
         if self.formula is not None:
             return "the user's function"
         lanes = f"each {self.folded} columns folded over the lanes" if self.folded else "a lane for each row"
+        lanes = "the halves of each row in two lanes" if self.stacked else lanes
         return f"{lanes}, in atoms of {self.rows} rows" + (", one value to a cell" if self.spacing > 1 else "")

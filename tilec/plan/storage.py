@@ -30,5 +30,8 @@ class Storage:
         return round_up(self.nbytes, VECTOR_BYTES)
 
     def overlap(self, a: Buffer, b: Buffer) -> bool:
-        one, other = self.spans[a.root], self.spans[b.root]
-        return one.start < other.stop and other.start < one.stop
+        return overlap(self.spans[a.root], self.spans[b.root])
+
+
+def overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop

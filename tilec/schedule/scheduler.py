@@ -24,6 +24,7 @@ from tilec.schedule.memory.scale_columns import place_scale_columns
 from tilec.schedule.memory.shared import completed, plan_storage
 from tilec.schedule.memory.tensor_maps import update_tensor_maps
 from tilec.schedule.memory.tmem import move_to_tensor_memory
+from tilec.schedule.memory.tmem_columns import share_columns
 from tilec.schedule.memory.tmem_lifetime import free_tensor_memory
 from tilec.schedule.memory.tmem_slices import slice_sums
 from tilec.schedule.pipelining.loads import make_loads_asynchronous, start_loads_early
@@ -62,6 +63,7 @@ BEFORE_ROLES = (
     update_tensor_maps,
     move_to_tensor_memory,
     slice_sums,
+    share_columns,
 )
 AFTER_BARRIERS = (
     share_fences,

@@ -64,9 +64,10 @@ def select_gemms(body: Block, context: Context) -> Block:
             context.remarks.slow("sparse", gemm.loc, f"{obstacle}, so A is spread out for a dense GEMM")
             spread, step = as_dense(step)
             before.append(spread)
-        if tcgen05 and not gemm.by_hand and not gemm.metadata and (chosen := tcgen05.select(step, gemm, threads)):
-            steps: list[Stmt] = [chosen]
-        else:
+        steps = None
+        if tcgen05 and not gemm.by_hand and not gemm.metadata:
+            steps = tcgen05.select(_oriented_for(tcgen05, step, gemm, parents, threads, context), gemm, threads)
+        if steps is None:
             step = replace(step, policy=WarpPolicy.FullRow) if gemm in chained else step
             steps = _select(_oriented(step, parents, threads, context), threads, partitions, context)
         selected[gemm] = [*before, *steps, *after]
@@ -94,6 +95,18 @@ def _oriented(gemm: Gemm, parents: tuple[Stmt, ...], threads: Threads, context: 
         obstacle = f"wgmma cannot divide {gemm.mnk[1]} x {gemm.mnk[0]} either"
     doubt = None if only_accumulates(gemm, parents) else ROWS_ACROSS_WARPS
     benefit = f"its {gemm.mnk[0]} rows become the columns of a wgmma"
+    return turned if context.decide("swap_operands", gemm.loc, benefit, obstacle, doubt) else gemm
+
+
+def _oriented_for(
+    tcgen05: Tcgen05Selector, gemm: Gemm, original: Gemm, parents: tuple[Stmt, ...], threads: Threads, context: Context
+) -> Gemm:
+    """tcgen05 takes its rows by 64 too, and only its left operand from a fragment."""
+    if type(gemm) is not Gemm or (gemm.mnk[0] % WGMMA_M == 0 and gemm.b.buffer.scope == "shared"):
+        return gemm
+    obstacle = tcgen05.refusal(turned := swapped(gemm), original, threads)
+    doubt = None if only_accumulates(original, parents) else ROWS_ACROSS_WARPS
+    benefit = f"the product is transposed, so that tcgen05 takes `{gemm.b.buffer.name}` as its left operand"
     return turned if context.decide("swap_operands", gemm.loc, benefit, obstacle, doubt) else gemm
 
 

@@ -13,12 +13,14 @@ from tilec.hardware.tcgen05 import Form
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.scaled import scaling_of
-from tilec.ir.stmt import Block, Gemm, GemmPlan
+from tilec.ir.stmt import Block, Gemm, GemmPlan, Stmt, copy
 from tilec.layout.fragment import FragmentLayout
+from tilec.layout.shared import LINE, WIDE_CHUNK, SharedLayout
 from tilec.layout.tmem import TmemLayout
 from tilec.selection.panels import shared_operands, usable_panels
 
 ROW_STEP = 8  # at which a descriptor may start; finer steps are not documented
+_PLAIN, _STACKED = GemmPlan("tcgen05"), GemmPlan("tcgen05", is_stacked=True)
 
 
 def form_of(gemm: Gemm) -> Form | None:
@@ -27,21 +29,23 @@ def form_of(gemm: Gemm) -> Form | None:
     if (rows := tcgen05.atom_rows(m)) is None:
         return None
     a, b, accumulator = (operand.buffer.dtype for operand in (gemm.a, gemm.b, gemm.c))
-    majors, blocks = (gemm.transpose_a, not gemm.transpose_b), gemm.plan.blocks if gemm.plan else 1
-    form = Form(a, b, accumulator, rows * blocks, n, *majors, gemm.a.buffer.scope != "shared", blocks)
+    plan, is_shared = gemm.plan or _PLAIN, gemm.a.buffer.scope == "shared"
+    majors = gemm.transpose_a and is_shared, not gemm.transpose_b
+    form = Form(a, b, accumulator, rows * plan.blocks, n, *majors, not is_shared, plan.blocks)
     if scaling := scaling_of(gemm):
         return next(tcgen05.forms_dividing(replace(form, m=m * form.blocks, scaling=scaling)), None)
     widths = range(tcgen05.MOST_COLUMNS, 0, -form.n_step)
-    return next((replace(form, n=width) for width in widths if n % width == 0), None)
+    return next((replace(form, n=width) for width in widths if n % (width * (1 + plan.is_stacked)) == 0), None)
 
 
 def tmem_layouts(gemm: Gemm) -> tuple[TmemLayout, TmemLayout]:
     """Of the accumulator, and of a left operand that comes from registers."""
     (m, n, k), rows = gemm.mnk, tcgen05.atom_rows(gemm.mnk[0])
     assert rows is not None
-    return tcgen05.accumulator_layout((m, n), gemm.c.buffer.dtype, rows), TmemLayout(
-        (m, k), gemm.a.buffer.dtype.bytes, rows
+    sums = replace(
+        tcgen05.accumulator_layout((m, n), gemm.c.buffer.dtype, rows), stacked=(gemm.plan or _PLAIN).is_stacked
     )
+    return sums, TmemLayout((m, k), gemm.a.buffer.dtype.bytes, rows)
 
 
 def transfers(gemm: Gemm, threads: int) -> tuple[tmem.Transfer | None, tmem.Transfer | None]:
@@ -59,29 +63,63 @@ def fragment_layouts(gemm: Gemm, threads: int) -> tuple[FragmentLayout, Fragment
 
 
 class Tcgen05Selector:
-    """Hands out the columns of tensor memory to a kernel's GEMMs, first come first served."""
+    """Hands out the columns of tensor memory to a kernel's GEMMs, first come first served.
+
+    Where they run out, it stacks a sum of 64 rows, or else counts on the schedule to share them.
+    """
 
     def __init__(self, body: Block, context: Context) -> None:
         self._context, self._by_hand = context, forbids_roles(body, context)
         self._divergence = divergence(body, context.kernel.thread)
         self._columns: dict[tuple[Buffer, bool], int] = {}  # by the fragment, and whether it is an operand
-        self._kinds: dict[Buffer, tuple[str, int]] = {}
+        self._first: dict[Buffer, Gemm] = {}  # into each accumulator
 
-    def select(self, gemm: Gemm, original: Gemm, threads: Threads) -> Gemm | None:
+    def select(self, gemm: Gemm, original: Gemm, threads: Threads) -> list[Stmt] | None:
         """The GEMM with its plan, if it can have one. `original` is the program's statement that it stands for."""
-        remarks, chosen = self._context.remarks, self._planned(gemm, original, threads)
-        if isinstance(chosen, Gemm):
-            return chosen
+        remarks, (before, chosen) = self._context.remarks, self._stacked(gemm, original, threads)
+        if (reason := self.obstacle(chosen, original, threads)) is None:
+            return [*before, chosen]
         has_kind = tcgen05.kind_for(gemm.a.buffer.dtype, gemm.b.buffer.dtype) is not None
         is_avoidable = self._context.options.tcgen05 and gemm.mnk[0] >= min(tcgen05.ROWS) and has_kind
-        (remarks.slow if is_avoidable else remarks.declined)("tcgen05", gemm.loc, f"{chosen}, so mma.sync runs")
+        (remarks.slow if is_avoidable else remarks.declined)("tcgen05", gemm.loc, f"{reason}, so mma.sync runs")
         return None
 
     def obstacle(self, gemm: Gemm, original: Gemm, threads: Threads) -> str | None:
-        """As `select`, but gives the reason instead."""
-        return chosen if isinstance(chosen := self._planned(gemm, original, threads), str) else None
+        """As `refusal`; but if there is none, the GEMM gets its columns and its tiles' swizzles."""
+        if reason := self.refusal(gemm, original, threads):
+            return reason
+        context, form = self._context, form_of(gemm)
+        assert form is not None
+        self._columns.update(_columns(gemm))
+        self._first.setdefault(gemm.c.buffer, gemm)
+        context.panels.update(usable_panels(gemm, form.m, form.n, context))
+        where = f"`{gemm.c.buffer.name}`" + (f" and `{gemm.a.buffer.name}`" if form.a_in_tmem else "")
+        context.remarks.applied("gemm", gemm.loc, f"{form}, with {where} in tensor memory")
+        return None
 
-    def _planned(self, gemm: Gemm, original: Gemm, threads: Threads) -> Gemm | str:
+    def _stacked(self, gemm: Gemm, original: Gemm, threads: Threads) -> tuple[list[Stmt], Gemm]:
+        """An instruction of 64 rows uses half of the lanes, so the sum's second half can take the others.
+
+        A left operand in tensor memory would have to lie in both halves, so it goes through shared memory.
+        """
+        plain, a, sums = replace(gemm, plan=_PLAIN), gemm.a.buffer, gemm.c.buffer
+        if tcgen05.atom_rows(gemm.mnk[0]) != min(tcgen05.ROWS) or type(gemm) is not Gemm:
+            return [], plain
+        stacked, before = replace(gemm, plan=_STACKED), list[Stmt]()
+        if a.scope == "fragment":
+            tile = Buffer.new(f"{a.name}_shared", gemm.a.extents[-2:], a.dtype, "shared", gemm.loc).whole()
+            stacked, before = replace(stacked, a=tile), [copy(gemm.a, tile, gemm.loc)]
+        if sums in self._first:
+            is_taken = self._first[sums].plan == _STACKED
+        elif self._context.options.stack_halves or sum((self._columns | _columns(plain)).values()) > tmem.COLUMNS:
+            benefit = f"the halves of `{sums.name}` lie in the same columns of tensor memory, in different lanes"
+            is_taken = self._context.decide("stack_halves", gemm.loc, benefit, self.refusal(stacked, original, threads))
+        else:
+            is_taken = False
+        return (before, stacked) if is_taken else ([], plain)
+
+    def refusal(self, gemm: Gemm, original: Gemm, threads: Threads) -> str | None:
+        """Why the GEMM cannot be tcgen05's, beside those that already are."""
         context = self._context
         if not context.options.tcgen05:
             return "tcgen05 is switched off"
@@ -97,21 +135,39 @@ class Tcgen05Selector:
             return obstacle
         form, (m, n, k) = form_of(gemm), gemm.mnk
         assert form is not None
-        if self._kinds.get(gemm.c.buffer, (form.kind.name, form.n)) != (form.kind.name, form.n):
+        if _chain(self._first.get(gemm.c.buffer, gemm)) != _chain(gemm):
             return f"another kind of instruction adds to `{gemm.c.buffer.name}`, and the two would keep no order"
         sums, operand = transfers(gemm, threads.size)
         if sums is None or (form.a_in_tmem and operand is None):
             return f"{threads.size // WARPGROUP} warpgroups cannot divide {m} x {n if sums is None else k} evenly"
-        layouts = zip(((gemm.c.buffer, False), (gemm.a.buffer, True)), tmem_layouts(gemm), strict=True)
-        wanted = {key: tmem.aligned(layout.columns) for key, layout in layouts if key[0].scope == "fragment"}
-        if (total := sum({**self._columns, **wanted}.values())) > tmem.COLUMNS:
+        others = self._columns if context.options.share_columns is False else {}
+        if (total := sum((others | _columns(gemm)).values())) > tmem.COLUMNS:
             return f"the kernel would need {total} columns of tensor memory, which has {tmem.COLUMNS}"
-        self._columns.update(wanted)
-        self._kinds[gemm.c.buffer] = form.kind.name, form.n
-        context.panels.update(usable_panels(gemm, form.m, form.n, context))
-        where = f"`{gemm.c.buffer.name}`" + (f" and `{gemm.a.buffer.name}`" if form.a_in_tmem else "")
-        context.remarks.applied("gemm", gemm.loc, f"{form}, with {where} in tensor memory")
-        return replace(gemm, plan=GemmPlan("tcgen05"))
+        return None
+
+
+def _columns(gemm: Gemm) -> dict[tuple[Buffer, bool], int]:
+    layouts = zip(((gemm.c.buffer, False), (gemm.a.buffer, True)), tmem_layouts(gemm), strict=True)
+    return {key: tmem.aligned(layout.columns) for key, layout in layouts if key[0].scope == "fragment"}
+
+
+def _chain(gemm: Gemm) -> tuple[str, int, bool]:
+    """What the MMAs into one accumulator must have in common to follow each other without a wait."""
+    form = form_of(gemm)
+    assert form is not None
+    return form.kind.name, form.n, gemm.transpose_c
+
+
+def wide_chunk_layout(tile: Buffer, context: Context) -> SharedLayout | str:
+    """The only one from which tcgen05 transposes 32-bit elements, or what keeps the tile from having it."""
+    layout = SharedLayout(tile.extents, tile.dtype.bytes, LINE, chunk=WIDE_CHUNK)
+    if tile.extents[-1] * layout.itemsize % LINE or tile.extents[-2] % ROW_STEP:
+        return f"its rows must be a multiple of {LINE} bytes, and their number one of {ROW_STEP}"
+    if tile not in context.tiles and tile in context.panels:
+        return "no other GEMM can read it with K last"
+    if context.tiles.get(tile, layout) != layout:
+        return "it needs a swizzle of its own, and no annotation"
+    return layout
 
 
 def instruction_obstacle(gemm: Gemm, context: Context) -> str | None:
@@ -126,10 +182,9 @@ def instruction_obstacle(gemm: Gemm, context: Context) -> str | None:
         return f"no tcgen05 instruction divides {m} x {n}: it has 64 or 128 rows, and columns in steps of 8 or 16"
     if k % form.k:
         return f"K = {k} is no multiple of {form.k}"
-    if form.a_in_tmem and gemm.transpose_a:
-        return f"`{a.name}` is transposed, and tcgen05 transposes only what is in shared memory"
     for region, k_major in shared_operands(gemm):
-        if not k_major and region.buffer.dtype.bits == 32:
+        is_wide = region.buffer in context.tiles and context.tiles[region.buffer].chunk == WIDE_CHUNK
+        if not k_major and region.buffer.dtype.bits == 32 and not is_wide:
             return f"K is not the last dimension of `{region.buffer.name}`, which has 32-bit elements"
         if context.multiple(region.start[-2]) % ROW_STEP:
             return f"the slice of `{region.buffer.name}` may not start at a multiple of {ROW_STEP} rows"

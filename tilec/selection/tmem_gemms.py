@@ -15,10 +15,10 @@ from tilec.ir.context import Context
 from tilec.ir.program import Mbarriers
 from tilec.ir.stmt import Block, GemmPlan, Stmt, replace_statements, walk
 from tilec.ir.tmem import ScaleCopy, Tcgen05Atom, TmemGemm
-from tilec.layout.shared import LINE, WIDE_CHUNK, SharedLayout
+from tilec.layout.shared import SharedLayout
 from tilec.layout.tmem import CELL, LANES, QUARTER, TmemLayout
 from tilec.selection.panels import shared_operands, usable_panels
-from tilec.selection.tcgen05 import ROW_STEP
+from tilec.selection.tcgen05 import ROW_STEP, wide_chunk_layout
 from tilec.selection.tmem_places import first_lane, layout_of
 
 _FIRST_LANES = (0, QUARTER // 2)  # an atom of 64 rows may take either half of each warp's lanes
@@ -83,17 +83,10 @@ def _widen_chunks(gemm: TmemGemm, context: Context) -> None:
         tile = region.buffer
         if k_major or tile.dtype.bits != 32:
             continue
-        layout = SharedLayout(tile.extents, tile.dtype.bytes, LINE, chunk=WIDE_CHUNK)
-        if tile.extents[-1] * layout.itemsize % LINE or tile.extents[-2] % ROW_STEP:
-            problem = f"its rows must be a multiple of {LINE} bytes, and their number one of {ROW_STEP}"
-        elif tile not in context.tiles and tile in context.panels:
-            problem = "no other GEMM can read it with K last"
-        elif context.tiles.setdefault(tile, layout) != layout:
-            problem = "it needs a swizzle of its own, and no annotation"
-        else:
-            context.note_layout(tile, gemm.loc, _PRESCRIBED)
-            continue
-        raise ProgramError(f"K is not the last dimension of the 32-bit `{tile.name}`, so {problem}", gemm.loc)
+        if isinstance(layout := wide_chunk_layout(tile, context), str):
+            raise ProgramError(f"K is not the last dimension of the 32-bit `{tile.name}`, so {layout}", gemm.loc)
+        context.tiles[tile] = layout
+        context.note_layout(tile, gemm.loc, _PRESCRIBED)
 
 
 def _new_layouts(gemm: TmemGemm, form: Form, context: Context) -> dict[Buffer, TmemLayout]:

@@ -18,7 +18,7 @@ from tilec.inference.uses import table_lookup
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, as_expr, cast, eq
 from tilec.ir.stmt import Block, Let, Stmt, guarded, store
-from tilec.ir.tmem import TMEM_BASE, FreeTmem, TmemFence, TmemMove
+from tilec.ir.tmem import TMEM_BASE, FreeTmem, ReuseColumns, TmemFence, TmemMove
 from tilec.layout.tmem import CELL, QUARTER
 from tilec.plan.storage import Storage
 from tilec.schedule.memory.tmem_lifetime import has_return
@@ -100,6 +100,11 @@ def address_of(element: Load, context: Context) -> Expr:
 @lower_instruction.register
 def _fence(stmt: TmemFence, site: Site, _: Any) -> Block:
     return (run(FENCE_BEFORE() if stmt.is_before else FENCE_AFTER(), stmt.loc),)
+
+
+@lower_instruction.register
+def _reuse(stmt: ReuseColumns, site: Site, _: Any) -> Block:
+    return (Comment(f"from here on `{stmt.tile.buffer.name}` has its columns", loc=stmt.loc),)
 
 
 @lower_instruction.register

@@ -40,7 +40,14 @@ from tilec.ir.tmem import is_tcgen05
 from tilec.layout.shared import CHUNK, SharedLayout
 from tilec.layout.tmem import LANES
 from tilec.schedule.channels import with_channel
-from tilec.schedule.grid.clusters import FEW_ITERATIONS, Cluster, Neighbours, cluster_doubt, cluster_obstacle
+from tilec.schedule.grid.clusters import (
+    FEW_ITERATIONS,
+    LEAST_SAVING,
+    Cluster,
+    Neighbours,
+    cluster_doubt,
+    cluster_obstacle,
+)
 from tilec.selection.copies import instruction_box
 from tilec.selection.tcgen05 import form_of
 
@@ -85,7 +92,7 @@ def _shape_obstacle(gemms: list[Gemm]) -> str | None:
         assert form is not None
         if form.rows != LANES:  # a pair would fold the columns over the lanes, which gives the fragment another layout
             return f"{where} has {m} rows, and a pair needs a multiple of {LANES} in each block"
-        if n not in (pair := replace(form, blocks=PAIR)).widths:
+        if n not in (pair := replace(form, m=PAIR * LANES, blocks=PAIR)).widths:
             return f"{where} has {n} columns, and a pair takes up to {pair.widths[0]} in steps of {pair.n_step}"
     return None
 
@@ -198,4 +205,8 @@ def _doubt(body: Block, axis: int, context: Context) -> str | None:
     loops = [stmt for stmt in walk(body) if isinstance(stmt, For) and any(map(is_tcgen05, walk(stmt.body)))]
     if not loops:
         return "no loop of GEMMs would repay a cluster's slower launch"
+    rights = {gemm.b.buffer for gemm in walk(loops) if is_tcgen05(gemm)}
+    loads = [stmt for stmt in walk(loops) if isinstance(stmt, TensorCopy) and stmt.channel]
+    if sum(x.nbytes for x in loads if x.tile.buffer in rights) / PAIR < LEAST_SAVING * sum(x.nbytes for x in loads):
+        return "half of B is few of the bytes loaded"
     return cluster_doubt(loops, axis, math.prod(loop.extent.hi for loop in loops) <= FEW_ITERATIONS, body, context)

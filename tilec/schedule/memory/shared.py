@@ -65,18 +65,15 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
 
 
 def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
-    """Each tile takes the first columns that are free when it is first used."""
-    columns: dict[Buffer, range] = {}
+    """Unless it has been given shared ones, each tile takes the first columns that are free when it is first used."""
+    columns = dict(context.columns)
     released: set[Buffer] = set()
     for stmt in walk(consumer) if context.tmem else ():
         if isinstance(stmt, ReleaseTile):
             released.add(stmt.tile.buffer)
         for tile in dict.fromkeys(a.buffer.root for a in stmt.accesses() if a.buffer.scope == "tmem"):
-            start, count = 0, context.tmem[tile].columns
-            for taken in sorted((columns[other] for other in columns.keys() - released), key=lambda span: span.start):
-                if start + count > taken.start:
-                    start = tmem.aligned(taken.stop)
-            columns.setdefault(tile, range(start, start + count))
+            taken = (columns[other] for other in columns.keys() - released)
+            columns.setdefault(tile, tmem.first_fit(context.tmem[tile].columns, taken))
     if (end := max((span.stop for span in columns.values()), default=0)) > tmem.COLUMNS:
         raise ResourceError(
             f"the tiles need {end} columns of tensor memory, which has {tmem.COLUMNS}",

@@ -75,6 +75,8 @@ def second_stage_obstacle(accumulator: Buffer, body: Block, context: Context) ->
     moves = (stmt for stmt in walk(body) if isinstance(stmt, TmemMove) and stmt.tile.buffer is accumulator)
     if not all(move.is_last for move in moves):
         return HANDED_BACK
+    if context.columns:
+        return "the results already share their columns"
     taken = sum(aligned(context.tmem[tile].columns) for tile in touched(body) if tile.scope == "tmem")
     if (total := taken + context.tmem[accumulator].columns) > COLUMNS:
         return f"the kernel would need {total} columns of tensor memory, which has {COLUMNS}"
@@ -82,7 +84,8 @@ def second_stage_obstacle(accumulator: Buffer, body: Block, context: Context) ->
 
 
 def _home(fragment: Buffer, layout: TmemLayout, gemm: Gemm, context: Context) -> Buffer:
-    home = replace(fragment, name=f"{fragment.name}_tmem", scope="tmem")
+    """It has the instruction's rows and columns, even if the fragment holds the transpose."""
+    home = Buffer.new(f"{fragment.name}_tmem", layout.shape, fragment.dtype, "tmem", fragment.loc)
     context.tmem[home] = layout
     context.note_layout(home, gemm.loc, PRESCRIBED)
     return home
@@ -90,16 +93,16 @@ def _home(fragment: Buffer, layout: TmemLayout, gemm: Gemm, context: Context) ->
 
 def _with_stored_operands(body: Block, context: Context) -> Block:
     """A left operand is stored outside the loops that leave it alone."""
-    edits, homes = Edits(), dict[Buffer, Buffer]()
+    edits, homes = Edits(), dict[tuple[Buffer, bool], Buffer]()
     for gemm, parents in walk_paths(body):
         if is_tcgen05(gemm) and (fragment := gemm.a.buffer).scope == "fragment":
             _, transfer = transfers(gemm, context.kernel.threads)
             assert transfer is not None
-            if fragment not in homes:
-                homes[fragment] = _home(fragment, tmem_layouts(gemm)[1], gemm, context)
+            if (key := (fragment, gemm.transpose_a)) not in homes:
+                homes[key] = _home(fragment, tmem_layouts(gemm)[1], gemm, context)
             place = next((p for p in parents if isinstance(p, LOOPS) and fragment not in written([p])), gemm)
-            edits.before[place].append(TmemMove(homes[fragment].whole(), gemm.a, transfer, True, loc=gemm.loc))
-            edits.replaced[gemm] = [replace(gemm, a=homes[fragment].whole())]
+            edits.before[place].append(TmemMove(homes[key].whole(), gemm.a, transfer, True, loc=gemm.loc))
+            edits.replaced[gemm] = [replace(gemm, a=homes[key].whole(), transpose_a=False)]
     return edits.apply(body)
 
 
@@ -138,7 +141,7 @@ class _Placer:
 
     def _statement(self, stmt: Stmt, live: bool, exits: _Exits) -> tuple[Stmt, bool]:
         if isinstance(stmt, Gemm):
-            return replace(stmt, c=self.home.whole()), stmt.clear != TRUE
+            return replace(stmt, c=self.home.whole(), transpose_c=False), stmt.clear != TRUE
         if isinstance(stmt, Jump):
             return stmt, exits.after_break if stmt.kind == "break" else exits.after_continue
         if isinstance(stmt, If):

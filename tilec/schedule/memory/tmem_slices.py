@@ -101,6 +101,8 @@ def _longest_run(block: Block, body: Block, context: Context) -> _Run | None:
         if is_last_use and run.statements[-1] in run.work and _is_elementwise(run, context):
             return run
     reason = f"`{load.fragment.buffer.name}` is needed whole, by a reduction or by other work between its uses"
+    if not members:
+        reason = f"`{load.fragment.buffer.name}` holds the transposed product"
     context.decide("sliced_sums", load.loc, "", reason)
     return None
 

@@ -22,7 +22,7 @@ from tilec.ir.expr import Expr, Var, eq, le, linear, lt, terms_of
 from tilec.ir.scheduled import TensorCopy, Wait
 from tilec.ir.stmt import LOOPS, TILE_OPS, Atomic, Block, Extern, Parallel, Stmt, walk_paths
 from tilec.ir.tmem import TmemMove, is_left_running, uses_tensor_memory
-from tilec.plan.storage import Storage
+from tilec.plan.storage import Storage, overlap
 
 LARGEST_FOOTPRINT = 1 << 17
 
@@ -33,6 +33,8 @@ def may_clash(a: Access, b: Access, storage: Storage, context: Context) -> bool:
         return False
     if a.buffer.scope == "shared":
         return storage.overlap(a.buffer, b.buffer)
+    if a.buffer in context.columns and b.buffer in context.columns:
+        return overlap(context.columns[a.buffer], context.columns[b.buffer])
     return context.memory(a.buffer) is context.memory(b.buffer)
 
 
