@@ -93,26 +93,25 @@ def _latent(target, blocks=11, steps=5, **options):
     return Subject(_compile(latent, target, options), (q, kv, chosen), expected)
 
 
-def _chain(target, threads, steps=5, **options):
-    """One GEMM feeds another, so the first result is dead when the operand and the second begin."""
+def _two_products(target, steps=5, **options):
+    """The first result is dead when the second begins."""
     Rows, Square = T.Tensor((steps * 64, 32), BF16), T.Tensor((32, 32), BF16)
 
     @T.prim_func
-    def chain(X: Rows, W: Square, Out: T.Tensor((steps * 64, 32), "float32")):
-        with T.Kernel(1, threads=threads):
+    def two_products(X: Rows, W: Square, Out: T.Tensor((2, steps * 64, 32), "float32")):
+        with T.Kernel(1, threads=128):
             x, w = T.alloc_shared((64, 32), BF16), T.alloc_shared((32, 32), BF16)
             first, second = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
-            narrow = T.alloc_fragment((64, 32), BF16)
             T.copy(W, w)
             for k in T.Pipelined(steps, num_stages=2):
                 T.copy(X[k * 64, 0], x)
                 T.gemm(x, w, first, clear_accum=True)
-                T.copy(first, narrow)
-                T.gemm(narrow, w, second, clear_accum=True)
-                T.copy(second, Out[k * 64, 0])
+                T.copy(first, Out[0, k * 64, 0])
+                T.gemm(x, w, second, transpose_B=True, clear_accum=True)
+                T.copy(second, Out[1, k * 64, 0])
 
-    x, w = (Draw(rows).integers(rows, 32, dtype=BF16, low=-1, high=1) for rows in (steps * 64, 32))
-    return Subject(_compile(chain, target, options), (x, w), product(product(x, w), w))
+    x, w = (Draw(rows).integers(rows, 32, dtype=BF16) for rows in (steps * 64, 32))
+    return Subject(_compile(two_products, target, options), (x, w), np.stack([product(x, w), product(x, w.T)]))
 
 
 def _reduction(target, rows=3, columns=256):
@@ -171,7 +170,7 @@ SWEEP = {
     "attention, sm_100a, pairs": lambda: _attention(
         "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True
     ),
-    "two GEMMs, sm_100a, shared columns": lambda: _chain("sm_100a", 256, share_columns=True),
+    "two GEMMs, sm_100a, shared columns": lambda: _two_products("sm_100a", share_columns=True),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(
         "sm_100a", 13, 96, True, threads=128, persistent=True, tile_counter=True

@@ -1,23 +1,24 @@
 """Lays results and operands that are never live together over the same columns of tensor memory.
 
-Each such tile's life begins with a `ReuseColumns`, which counts as a write by the threads. The handoffs then make the
-threads wait there for the GEMMs that used the columns, and the next GEMM wait for the threads.
+The handoffs order the threads' loads and stores with every GEMM on the same columns. Where one GEMM follows another
+there with no load between, a `ReuseColumns` stands for one.
 
 >>> from tests.passes import show
 >>> show("share_columns", '''
-... T.gemm(a, b, s, clear_accum=True)
-... T.copy(s, C[0, 0])
+... T.fill(p, 1)
+... T.gemm(p, b, s, clear_accum=True)
 ... T.gemm(a, b, acc, clear_accum=True)
-... T.copy(acc, D[0, 0])
+... for i, j in T.Parallel(64, 64):
+...     C[i, j] = s[i, j] * acc[i, j]
 ... ''', target="sm_100a", share_columns=True)
-+ ReuseColumns(s_tmem)
-  tcgen05 s_tmem = a @ b
-  TmemMove(s_tmem, s, <16x256b>, is_last=True)
-  parallel C[i, j] = s[i, j]
+  parallel p[i, j] = 1.0
+  TmemMove(p_tmem, p, <16x128b>, is_store=True)
+  tcgen05 s_tmem = p_tmem @ b
 + ReuseColumns(acc_tmem)
   tcgen05 acc_tmem = a @ b
+  TmemMove(s_tmem, s, <16x256b>, is_last=True)
   TmemMove(acc_tmem, acc, <16x256b>, is_last=True)
-  parallel D[i, j] = acc[i, j]
+  parallel C[i, j] = s[i, j] * acc[i, j]
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ class TooFewColumns(ResourceError):
 class _Life(NamedTuple):
     first: Stmt
     span: range  # of the statements, as `walk` numbers them
+    ends_in_load: bool
 
 
 def share_columns(body: Block, context: Context) -> Block:
@@ -72,7 +74,8 @@ def share_columns(body: Block, context: Context) -> Block:
     edits = Edits()
     for tile in sharing:
         first, loc = lives[tile].first, lives[tile].first.loc
-        edits.before[first].append(ReuseColumns(tile.whole(), loc=loc))
+        if not isinstance(first, TmemMove) and not all(lives[x].ends_in_load for x in groups[tile] if x is not tile):
+            edits.before[first].append(ReuseColumns(tile.whole(), loc=loc))
         if not isinstance(first, Gemm) and not _keep_to_own_lanes(groups[tile], body, context):
             edits.before[first] += [TmemFence(True, loc=loc), Barrier(loc=loc), TmemFence(False, loc=loc)]
     return edits.apply(body)
@@ -89,7 +92,8 @@ def _life(tile: Buffer, body: Block, context: Context) -> _Life:
     if loops and not _starts_afresh(users[0], tile, context):
         users = loops[:1]
     numbers = {stmt: number for number, stmt in enumerate(walk(body))}
-    return _Life(users[0], range(numbers[users[0]], max(map(numbers.__getitem__, walk(users))) + 1))
+    span = range(numbers[users[0]], max(map(numbers.__getitem__, walk(users))) + 1)
+    return _Life(users[0], span, isinstance(users[-1], TmemMove) and not escapes(block))
 
 
 def _starts_afresh(stmt: Stmt, tile: Buffer, context: Context) -> bool:
