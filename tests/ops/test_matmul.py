@@ -6,7 +6,7 @@ import tilec
 from tests.ops.support import DEVICE, assert_near, error, normal, torch
 from tilec import ops
 from tilec.ops import matmul_blocks, matmul_op
-from tilec.ops.blocks import Family, target_for
+from tilec.ops.blocks import Family, dry_run, target_for
 from tilec.ops.kernels.gated_matmul import gated_matmul
 from tilec.ops.kernels.keeping import keeps_float32
 from tilec.ops.kernels.matmul import matmul
@@ -63,7 +63,7 @@ def test_every_target_multiplies_with_the_models_choice(on_target):
 def test_every_block_shape_in_every_layout(on_target, one_block, target, layouts):
     product = Product(a_is_km=layouts[0], b_is_nk=layouts[1])
     tables = (matmul_blocks.blocks_for(most, parse_target(target), product) for most in matmul_blocks.MATMUL_ROWS)
-    for block in dict.fromkeys(itertools.chain(*tables)):
+    for block in dict.fromkeys(itertools.chain(*tables, matmul_blocks._DEEP)):
         one_block(block)
         a, b = normal(block.rows + 8, 328), normal(328, block.columns + 24)
         compare(ops.matmul, torch.matmul, *map(laid_out, (a, b), layouts))
@@ -165,6 +165,16 @@ def test_a_thin_product_is_split_and_gives_the_same_bits_in_any_order():
         kernel.simulate(*operands, outs[-1], None, 8, order="random", seed=seed)
     assert torch.equal(*outs)
     assert_near(outs[0], operands[0].double() @ operands[1].double().mT)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+def test_few_tiles_with_a_long_k_are_split_more_finely(on_target):
+    a, b, bias, calls = normal(4104, 20).T, normal(4104, 40), normal(40), []
+    with dry_run(calls.append):
+        ops.matmul(a, b, bias)
+    assert calls[0].family._choose(*calls[0][1:]).config["parts"] > 4
+    compare(ops.matmul, lambda a, b, bias: a @ b + bias, a, b, bias)
 
 
 @pytest.mark.sweep

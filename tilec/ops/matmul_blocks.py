@@ -94,7 +94,12 @@ _GATED: Table = {  # the columns of both weights together
     inf: [Block(64, 128), Block(128, 128, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
 }
 _GROUPED: Table = {32: [Block(64, 256)], inf: [Block(128, 256, 64, 256)]}  # by the rows of an average group
-# Those below have not been timed. With packed weights, two warpgroups or more take turns to decode and to multiply.
+# Those below have not been timed. These join the others where `is_deep` holds.
+_DEEP = [
+    Block(16, 64, 256, parts=16), Block(16, 64, 256, parts=32), Block(64, 128, parts=8), Block(64, 128, parts=16),
+    Block(128, 128, 64, 256, parts=16), *(Block(64, 64, 128, parts=parts) for parts in (2, 4, 8, 16, 32)),
+]
+# With packed weights, two warpgroups or more take turns to decode and to multiply.
 _PACKED: Table = {
     **{rows: [*(Block(rows, 128, 256, 256, parts) for parts in (1, 2, 3, 4, 8)), Block(rows, 256, 128, 512, parts=4)]
        for rows in (8, 16, 32)},
@@ -195,6 +200,20 @@ def matmul_config(block: Block, target: Target) -> Config:
 
 def matmul_configs(rows: float, target: Target, product: Product) -> list[Config]:
     return [matmul_config(block, target) for block in blocks_for(rows, target, product)]
+
+
+def is_deep(batch: int, m: int, n: int, k: int) -> bool:
+    """Whether a narrow result has so few tiles, and so long a K, that the usual lists may leave most of the card idle.
+
+    >>> is_deep(1, 256, 256, 16384), is_deep(1, 2048, 16, 4096), is_deep(1, 8, 1024, 14336)
+    (True, True, False)
+    """
+    return k >= max(16 * n, 2048) and batch * cdiv(m, 64) * cdiv(n, 128) <= 72
+
+
+def deep_configs(rows: float, target: Target, product: Product) -> list[Config]:
+    blocks = dict.fromkeys([*blocks_for(rows, target, product), *_DEEP])
+    return [matmul_config(block, target) for block in blocks]
 
 
 def gated_configs(rows: float, target: Target, product: Product) -> list[Config]:

@@ -12,7 +12,15 @@ from tilec.ops.kernels.epilogue_backward import epilogue_backward
 from tilec.ops.kernels.gated_matmul import gated_matmul
 from tilec.ops.kernels.keeping import keeps_float32
 from tilec.ops.kernels.matmul import matmul
-from tilec.ops.matmul_blocks import GATED_ROWS, MATMUL_ROWS, families, gated_configs, matmul_configs
+from tilec.ops.matmul_blocks import (
+    GATED_ROWS,
+    MATMUL_ROWS,
+    deep_configs,
+    families,
+    gated_configs,
+    is_deep,
+    matmul_configs,
+)
 from tilec.ops.operands import loadable_bias, product_type, skew, stored, with_aligned_rows, with_some_depth
 from tilec.ops.recording import record
 from tilec.ops.replaying import replay
@@ -21,6 +29,7 @@ from tilec.ops.tensors import described, dtype_name, require, require_order
 from tilec.ops.transforms import bilinear, refuse_tangents
 
 MATMUL, GATED = families(matmul, matmul_configs, MATMUL_ROWS), families(gated_matmul, gated_configs, GATED_ROWS)
+DEEP = families(matmul, deep_configs, MATMUL_ROWS)
 BACKWARD = Family(epilogue_backward, lambda *_: [{}])
 _KEEPING_FLOAT32 = record(torch.abs, 1, 0, [])  # a cheap epilogue whose input is kept unrounded
 
@@ -54,7 +63,8 @@ def _multiply(
         Kind = product_type(max(m, n), batch, a, b, bias, *captured)
         product = Kind(dtype_name(a), a_is_km, b_is_nk, batch > 1, kind, epilogue, described(captured), keeps, wide)
         work = {"M": m, "N": n, "K": k, "batch": batch, "skew": skew(a) | skew(b)}
-        MATMUL(m)((product,), work, a, b, bias, out, kept, rows, *captured)
+        family = (DEEP if is_deep(batch, m, n, k) else MATMUL)(m)
+        family((product,), work, a, b, bias, out, kept, rows, *captured)
 
 
 def _shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, int, int]:
