@@ -12,9 +12,17 @@ class ScaledWriter(PackedWriter):
     load, store = Writer.load, Writer.store
 
     def kernel_kind(self, dice):
+        self.suits_pairs = dice.chance(35)  # they need tiled scales that come by TMA in each iteration
+        if self.suits_pairs:
+            return E4M3, "float32", dice.pick(128, 256), 128, dice.pick(64, 128, 32), 128
         threads, rows = dice.pick((128, 128), (128, 128), (256, 128), (256, 256), (128, 64), (64, 24))
         columns, depth = dice.pick(32, 64, 128, 16, 40), dice.pick(128, 64, 128, 32)
         return dice.pick(E4M3, "float8_e5m2"), "float32", threads, rows, columns, depth
+
+    def options(self):
+        options = super().options()
+        options["pass_configs"].setdefault("tilec.block_pairs", self.suits_pairs or self.dice.chance(40))
+        return options
 
     def gemm(self, block, acc=None, a=None, clear="False", outside=10):
         dice, step = self.dice, self.step(block)
@@ -53,10 +61,10 @@ class ScaledWriter(PackedWriter):
     def _scales(self, block, dtype, rows, count, along):
         """They are 2 or more, so that 4-bit floats times them are integers. Some are loaded ahead of the loop."""
         dice = self.dice
-        while block.parent and not block.hides_fragments and dice.chance(20):
+        while block.parent and not block.hides_fragments and dice.chance(8 if self.suits_pairs else 20):
             block = block.parent
             along = [at if at in (self.bx, self.by, *block.counters) else ZERO for at in along]
-        is_tiled = count % 4 == 0 and dice.chance(70)
+        is_tiled = count % 4 == 0 and (self.suits_pairs or dice.chance(60))
         shape = (cdiv(rows, 128), count // 4, *dice.pick((2, 256), (512,), (32, 16))) if is_tiled else (rows, count)
         extents = along[0].count * shape[0], along[1].count * shape[1], *shape[2:]
         self.parameters.append(f'{(name := self.name("Scales"))}: T.Tensor({extents}, "{dtype}")')

@@ -59,7 +59,7 @@ def test_programs_that_share_memory_or_jump(family, seed):
     assert outcome.verdict in ("simulated", "ran on the GPU"), outcome.detail
 
 
-@pytest.mark.parametrize(("seed", "target"), [(30, "sm_100a"), (33, "sm_120a")])
+@pytest.mark.parametrize(("seed", "target"), [(21, "sm_100a"), (30, "sm_120a")])
 def test_programs_with_block_scales(seed, target):
     assert "block_scales" in reached(compare(load(source_of(seed, scaled_program)), target).remarks)
 
