@@ -48,7 +48,7 @@ def test_each_decision_is_reversed_where_that_changes_the_code():
     assert found[0] == {} and all(
         x in found for x in ({"issuer_warp": False}, {"tcgen05": False}, {"persistent": True})
     )
-    assert {"wgmma": False} not in found
+    assert {"wgmma": False} not in found and {"insert_barriers": False} not in found
 
 
 @pytest.mark.sweep

@@ -22,13 +22,14 @@ from tilec.ir.buffer import Buffer
 from tilec.measuring.racing import REP_MS, WARMUP_MS, Timing
 from tilec.measuring.tensors import require_torch
 from tilec.measuring.timers import Budget, GpuTimer
-from tilec.options import Options
+from tilec.options import DECISIONS, Options
 from tilec.runtime.api import compile
 from tilec.runtime.configs import make_options
 
 HEADER = "Race", "Kernel", "Setting", "ms", "TFLOP/s", "Speed over torch's", "Speed over the default's", "Noise"
 HEADS, HEAD_SIZE = 16, 128
 _MOST_ERROR = 0.02  # the root of the mean square, as a share of the results'
+_SAFEGUARDS = "insert_barriers", "insert_fences"  # the other options that are on by default change speed only
 _Settings = dict[str, bool]
 
 
@@ -92,18 +93,18 @@ def _configs(settings: _Settings) -> dict[str, bool]:
 
 
 def reversals(function: Any, target: Target) -> list[_Settings]:
-    """The default, and then the opposite of each decision that the compiler has weighed, if that gives other code."""
+    """The default, and then the opposite of each switch and each decision weighed, if that gives other code."""
 
     def translated(settings: _Settings) -> Any:
         return compile_program(function.program, target, make_options(function.program, _configs(settings), None))
 
     default = translated({})
-    topics, taken = (
-        {x.topic for x in default.remarks if x.verdict in kinds} for kinds in (("declined",), ("applied",))
-    )
-    topics |= taken | {"wgmma", "tcgen05"}
+    weighed = {remark.topic for remark in default.remarks}
+    taken = {remark.topic for remark in default.remarks if remark.verdict == "applied"}
     found: dict[str, _Settings] = {default.source: {}}
-    for field in (field for field in fields(Options) if field.name in topics and "bool" in str(field.type)):
+    for field in fields(Options):
+        if field.name in _SAFEGUARDS or not (field.default is True or field.name in weighed.intersection(DECISIONS)):
+            continue
         settings = {field.name: not (field.default or field.name in taken)}
         try:
             found.setdefault(translated(settings).source, settings)
