@@ -364,9 +364,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
       #pragma unroll
       for (int r = 0; r < 2; ++r) {
         peak_new[r] = fmaxf(peak_new_running[r * 2], peak_new_running[r * 2 + 1]);
-        const float other_2 = __shfl_xor_sync(4294967295u, peak_new[r], 1, 32);
+        const float other_2 = __shfl_xor_sync(0xffffffffu, peak_new[r], 1, 32);
         peak_new[r] = fmaxf(peak_new[r], other_2);
-        const float other_3 = __shfl_xor_sync(4294967295u, peak_new[r], 2, 32);
+        const float other_3 = __shfl_xor_sync(0xffffffffu, peak_new[r], 2, 32);
         peak_new[r] = fmaxf(peak_new[r], other_3);
       }
       // attention.py:52  T.reduce_max(score, peak, dim=1, clear=False)
@@ -489,9 +489,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
         #pragma unroll
         for (int r = 0; r < 2; ++r) {
           peak_new[r] = fmaxf(peak_new_running_2[r * 2], peak_new_running_2[r * 2 + 1]);
-          const float other_2 = __shfl_xor_sync(4294967295u, peak_new[r], 1, 32);
+          const float other_2 = __shfl_xor_sync(0xffffffffu, peak_new[r], 1, 32);
           peak_new[r] = fmaxf(peak_new[r], other_2);
-          const float other_3 = __shfl_xor_sync(4294967295u, peak_new[r], 2, 32);
+          const float other_3 = __shfl_xor_sync(0xffffffffu, peak_new[r], 2, 32);
           peak_new[r] = fmaxf(peak_new[r], other_3);
         }
         // attention.py:52  T.reduce_max(score, peak, dim=1, clear=False)
@@ -583,13 +583,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
       pin_registers<32>(&weight[0]);
       pin_registers<64>(&acc[0]);
       mbarrier_arrive_if(&v_empty[v_previous], lane == 0);
-      const float other_2 = __shfl_xor_sync(4294967295u, total[0], 1, 32);
+      const float other_2 = __shfl_xor_sync(0xffffffffu, total[0], 1, 32);
       total[0] = total[0] + other_2;
-      const float other_3 = __shfl_xor_sync(4294967295u, total[0], 2, 32);
+      const float other_3 = __shfl_xor_sync(0xffffffffu, total[0], 2, 32);
       total[0] = total[0] + other_3;
-      const float other_4 = __shfl_xor_sync(4294967295u, total[1], 1, 32);
+      const float other_4 = __shfl_xor_sync(0xffffffffu, total[1], 1, 32);
       total[1] = total[1] + other_4;
-      const float other_5 = __shfl_xor_sync(4294967295u, total[1], 2, 32);
+      const float other_5 = __shfl_xor_sync(0xffffffffu, total[1], 2, 32);
       total[1] = total[1] + other_5;
       // attention.py:65  for i, j in T.Parallel(block_M, dim):
       #pragma unroll
@@ -610,7 +610,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
         store_bf16_pair(&Out_tile[r * 2], Out_tile_wide[0], Out_tile_wide[1]);
       }
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // attention.py:68  T.copy(staged, Out[n, top : top + block_M, h, :])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -622,7 +622,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
         stmatrix_x4(&Out_pieces[warp * 2048 + Out_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &Out_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // attention.py:68  T.copy(staged, Out[n, top : top + block_M, h, :])
       if (elect_one()) {
         tma_store_4d_evict_first(&Out_pieces[warp * 2048 + Out_buffer * 1024], Out_map, 0, h, tile * 128 + warp * 16, n);
@@ -630,7 +630,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
       }
       Out_buffer = Out_buffer ^ 1;
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // attention.py:68  T.copy(staged, Out[n, top : top + block_M, h, :])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -642,7 +642,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_kernel(
         stmatrix_x4(&Out_pieces[warp * 2048 + Out_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &Out_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // attention.py:68  T.copy(staged, Out[n, top : top + block_M, h, :])
       if (elect_one()) {
         tma_store_4d_evict_first(&Out_pieces[warp * 2048 + Out_buffer * 1024], Out_map, 64, h, tile * 128 + warp * 16, n);

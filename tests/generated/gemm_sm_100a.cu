@@ -257,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -269,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, col * 256, row * 128 + (warp & 3) * 32 + (warp >> 2) * 16);
@@ -293,7 +293,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -305,7 +305,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, col * 256 + 64, row * 128 + (warp & 3) * 32 + (warp >> 2) * 16);
@@ -329,7 +329,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -341,7 +341,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, col * 256 + 128, row * 128 + (warp & 3) * 32 + (warp >> 2) * 16);
@@ -371,7 +371,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         store_bf16_pair(&C_tile[r * 2], C_tile_wide[0], C_tile_wide[1]);
       }
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -383,7 +383,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, col * 256 + 192, row * 128 + (warp & 3) * 32 + (warp >> 2) * 16);

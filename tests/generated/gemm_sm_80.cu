@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(128) gemm_kernel(
   const int block_x = block_index<0>();
   const int number = block_x;
   const int panel = number >> 8;
-  const int within = number & 255;
+  const int within = number & 0xff;
   const int col = (panel & 1) == 0 ? within >> 3 : 31 - (within >> 3);
   const int row = panel * 8 + (within & 7);
   // gemm.py:22  T.clear(acc)

@@ -223,93 +223,30 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         }
         warpgroup_commit_batch();
         if (next_piece < 4) {
-          if (next_piece == 0) {
-            tma_store_wait_read<1>();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            #pragma unroll
-            for (int r = 0; r < 4; ++r) {
-              alignas(16) bfloat16 C_pieces_matrices[8];
+          #pragma unroll
+          for (int piece = 0; piece < 4; ++piece) {
+            if (next_piece == piece) {
+              tma_store_wait_read<1>();
+              __syncwarp(0xffffffffu);
+              // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
               #pragma unroll
-              for (int v = 0; v < 8; ++v) {
-                C_pieces_matrices[v] = C_tile[r * 8 + v];
+              for (int r = 0; r < 4; ++r) {
+                alignas(16) bfloat16 C_pieces_matrices[8];
+                #pragma unroll
+                for (int v = 0; v < 8; ++v) {
+                  C_pieces_matrices[v] = C_tile[r * 8 + v + piece * 32];
+                }
+                stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
               }
-              stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
-            }
-            fence_proxy_async();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            if (elect_one()) {
-              tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256, last_row * 128 + warp * 16);
-              tma_store_arrive();
-            }
-            C_buffer = C_buffer ^ 1;
-          }
-          if (next_piece == 1) {
-            tma_store_wait_read<1>();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            #pragma unroll
-            for (int r = 0; r < 4; ++r) {
-              alignas(16) bfloat16 C_pieces_matrices[8];
-              #pragma unroll
-              for (int v = 0; v < 8; ++v) {
-                C_pieces_matrices[v] = C_tile[r * 8 + v + 32];
+              fence_proxy_async();
+              __syncwarp(0xffffffffu);
+              // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
+              if (elect_one()) {
+                tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + piece * 64, last_row * 128 + warp * 16);
+                tma_store_arrive();
               }
-              stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
+              C_buffer = C_buffer ^ 1;
             }
-            fence_proxy_async();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            if (elect_one()) {
-              tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + 64, last_row * 128 + warp * 16);
-              tma_store_arrive();
-            }
-            C_buffer = C_buffer ^ 1;
-          }
-          if (next_piece == 2) {
-            tma_store_wait_read<1>();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            #pragma unroll
-            for (int r = 0; r < 4; ++r) {
-              alignas(16) bfloat16 C_pieces_matrices[8];
-              #pragma unroll
-              for (int v = 0; v < 8; ++v) {
-                C_pieces_matrices[v] = C_tile[r * 8 + v + 64];
-              }
-              stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
-            }
-            fence_proxy_async();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            if (elect_one()) {
-              tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + 128, last_row * 128 + warp * 16);
-              tma_store_arrive();
-            }
-            C_buffer = C_buffer ^ 1;
-          }
-          if (next_piece == 3) {
-            tma_store_wait_read<1>();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            #pragma unroll
-            for (int r = 0; r < 4; ++r) {
-              alignas(16) bfloat16 C_pieces_matrices[8];
-              #pragma unroll
-              for (int v = 0; v < 8; ++v) {
-                C_pieces_matrices[v] = C_tile[r * 8 + v + 96];
-              }
-              stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
-            }
-            fence_proxy_async();
-            __syncwarp(4294967295u);
-            // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
-            if (elect_one()) {
-              tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + 192, last_row * 128 + warp * 16);
-              tma_store_arrive();
-            }
-            C_buffer = C_buffer ^ 1;
           }
           next_piece = next_piece + 1;
         }
@@ -340,7 +277,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     }
     if (next_piece <= 0) {
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -352,7 +289,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256, last_row * 128 + warp * 16);
@@ -362,7 +299,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     }
     if (next_piece <= 1) {
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -374,7 +311,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + 64, last_row * 128 + warp * 16);
@@ -384,7 +321,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     }
     if (next_piece <= 2) {
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -396,7 +333,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + 128, last_row * 128 + warp * 16);
@@ -406,7 +343,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     }
     if (next_piece <= 3) {
       tma_store_wait_read<1>();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -418,7 +355,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         stmatrix_x4(&C_pieces[warp * 2048 + C_buffer * 1024 + (lane & 15) * 64 + ((r * 2 + (lane >> 4)) ^ (lane & 7)) * 8], &C_pieces_matrices[0]);
       }
       fence_proxy_async();
-      __syncwarp(4294967295u);
+      __syncwarp(0xffffffffu);
       // gemm.py:31  T.copy(staged, C[row * block_M, col * block_N])
       if (elect_one()) {
         tma_store_2d_evict_first(&C_pieces[warp * 2048 + C_buffer * 1024], C_map, last_col * 256 + 192, last_row * 128 + warp * 16);

@@ -10,7 +10,7 @@ from tilec.backends.calls import UNSWIZZLED, Call, Helper
 from tilec.backends.cuda.conversions import spelled_out
 from tilec.backends.cuda.functions import BIT_CAST, as_call
 from tilec.backends.cuda.narrow import has_instruction, instruction
-from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS, literal
+from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS, hexadecimal, literal
 from tilec.ir.context import Context
 from tilec.ir.expr import COMPARISONS, PREDICATES, Const, Expr, Load, Op, Sum, Var, as_int, cast, const, is_op, op
 
@@ -22,6 +22,7 @@ _OPERATORS = {
 }  # fmt: skip
 _INTEGER_OPERATORS = {"truncdiv": ("/", MULTIPLY), "truncmod": ("%", MULTIPLY)}
 _LOGICAL_OPERATORS = {"and": ("&&", AND), "or": ("||", OR)}
+_LEAST_HEXADECIMAL = 0x80  # `lane & 31` is how people write it
 
 Text = tuple[str, int]  # and how tightly it binds
 
@@ -147,4 +148,6 @@ class ExpressionPrinter:
             sides = (self.text(arg, level if is_op(arg, name) else COMPARE) for arg in (a, b))
             return f" {symbol} ".join(sides), level
         left, right = (ADD, ADD) if level == COMPARE else (UNARY, UNARY) if level == BITS else (level, level + 1)
+        if name in ("and", "or", "xor") and (mask := as_int(b) or 0) >= _LEAST_HEXADECIMAL:
+            return f"{self.text(a, left)} {symbol} {hexadecimal(mask, b.dtype)}", level
         return f"{self.text(a, left)} {symbol} {self.text(b, right)}", level

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from tilec.backends.cuda.expressions import ADD, ExpressionPrinter
 from tilec.backends.cuda.functions import BIT_CAST
 from tilec.backends.cuda.imported import CUDA_TYPES, Imported
 from tilec.backends.cuda.names import Names
+from tilec.backends.cuda.rerolling import LEAST_CASES, count_cases, rerolled
 from tilec.backends.cuda.types import string_literal
 from tilec.backends.lowering import Lowered
 from tilec.errors import NOWHERE, Loc, ProgramError
@@ -120,13 +122,29 @@ class _KernelPrinter:
         return f"{c_type}*{' __restrict__' if is_constant and not self.schedule.dependent_launch else ''} {name}"
 
     def statements(self, block: Block) -> None:
+        starts = []  # of each statement's lines
         for stmt in block:
             for array in self.declarations.get(stmt, ()):
                 self.declare(array)
+            starts.append(len(self.lines))
             try:
                 self.statement(stmt)
             except ValueError as error:
                 raise ProgramError(str(error), stmt.loc, "Use the default rounding, to nearest even.") from error
+        starts.append(len(self.lines))
+        if (count := count_cases(block)) >= LEAST_CASES:
+            self.reroll(starts[: count + 1], block[0].loc)
+
+    def reroll(self, bounds: Sequence[int], loc: Loc) -> None:
+        """Replaces the cases that lie between these lines by a loop, if they are alike."""
+        cases = ["\n".join(self.lines[start:end]) for start, end in itertools.pairwise(bounds)]
+        if body := rerolled(cases, "piece"):
+            self.lines, rest = self.lines[: bounds[0]], self.lines[bounds[-1] :]
+            self.line("#pragma unroll")
+            self.line(f"for (int piece = 0; piece < {len(cases)}; ++piece) {{", loc)
+            self.lines += [line if line.startswith("#line") else f"  {line}" for line in body.split("\n")]
+            self.line("}")
+            self.lines += rest
 
     def declare(self, array: Buffer) -> None:
         c_type, name = self.exprs.c_type(array.dtype), self.names.declare(array, array.name)

@@ -38,9 +38,14 @@ def literal(constant: Const) -> str:
         return f"{'__uint_as_float' if dtype is t.float32 else '__longlong_as_double'}({dtype.to_bits(value):#x})"
     if dtype.bits >= 32 and value == dtype.lowest != 0:  # its magnitude alone would not fit the type
         return f"({value + 1}{_SUFFIXES.get(dtype, '')} - 1)"
-    if dtype.kind == "uint" and 0xFFFF < value < dtype.highest:  # most likely a mask
-        return f"{value:#x}{_SUFFIXES[dtype]}"
+    if dtype.kind == "uint" and value >= 0x1000:  # most likely a mask or a selector of bytes
+        return hexadecimal(int(value), dtype)
     return f"{value}{_SUFFIXES.get(dtype, '')}"
+
+
+def hexadecimal(value: int, dtype: t.DType) -> str:
+    """It has the type of the decimal literal, since a positive value fits that."""
+    return f"{value:#x}{_SUFFIXES.get(dtype, '')}"
 
 
 @functools.lru_cache(maxsize=64)  # each #line directive spells its file
