@@ -43,7 +43,8 @@ class Pattern:
         return Pattern(rows, CHUNK)
 
     def wavefronts(self, layout: SharedLayout) -> tuple[int, int]:
-        inside = flat_index(self.indices, layout.shape) >= 0
+        shape = layout.shape if layout.stages is None else (layout.stages, *layout.shape)
+        inside = flat_index(self.indices, shape) >= 0
         offsets = layout.offset(tuple(np.where(inside[:, None], self.indices, 0).T))
         return wavefronts(np.where(inside, offsets * layout.itemsize, -1), self.nbytes)
 
