@@ -92,6 +92,24 @@ def test_a_manual_check_decides():
     assert best.config == {"flaw": "wrong"} and "not thrice" in best.tuning.candidates[1].reason
 
 
+def test_made_up_scales_do_not_hide_a_wrong_candidate():
+    def scaled(factor):
+        @T.prim_func
+        def scaled_kernel(Scales: T.Tensor((32,), "float8_e8m0fnu"), B: T.Tensor((32,), "float32")):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(32):
+                    B[i] = T.float32(Scales[i]) * factor
+
+        return scaled_kernel
+
+    def reference(scales):
+        return torch.exp2(scales.view(torch.uint8).float() - 127)
+
+    tuner = tilec.autotune(configs=[{"factor": 0}, {"factor": 1}], ref_prog=reference, executor=Watcher())
+    best = tuner(tilec.jit(out_idx=[1])(scaled))()
+    assert [each.config for each in best.tuning.candidates if each.ms] == [{"factor": 1}]
+
+
 def test_inputs_that_cannot_be_made_up_are_asked_for():
     with pytest.raises(ValueError, match=r"(?s)`n`.*set_autotune_inputs"):
         tuned()(T.dynamic("n"))

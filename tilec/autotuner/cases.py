@@ -19,13 +19,14 @@ from tilec.autotuner.recipes import Recipe
 from tilec.autotuner.settings import Settings
 from tilec.autotuner.tensors import Packed, pack
 from tilec.autotuner.trials import Bench
+from tilec.dtypes import float8_e8m0fnu
 from tilec.errors import ArgumentError
 from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
 from tilec.ir.program import Program
 from tilec.measuring.comparison import Tolerance
-from tilec.measuring.inputs import TensorSupplyType, require_values
+from tilec.measuring.inputs import TensorSupplyType, random_scales, require_values
 from tilec.measuring.tensors import SupplyError, bits_of, listed, require_torch, strided_copy
 from tilec.measuring.timers import Timer, time_with_flushes
 from tilec.runtime.arrays import HOST, describe, device_of, is_tensor, is_torch, is_traced
@@ -158,7 +159,10 @@ class Case:
             raise SupplyError(problem, self._program.loc, f"{_ADVICE}.")
         if isinstance(param, Var):
             return self.sizes[param.name]
-        return Packed(*self._signature.geometry(param, self._values), param.dtype.storage, 0, supply)
+        packed = Packed(*self._signature.geometry(param, self._values), param.dtype.storage, 0, supply)
+        if param.coded is float8_e8m0fnu:
+            return replace(packed, content=random_scales([packed.nbytes], np.random.default_rng(0)))
+        return packed
 
     @functools.cached_property
     def _real_inputs(self) -> list[Any]:

@@ -57,6 +57,11 @@ def _random_array(shape: Sequence[int], dtype: DType, random: np.random.Generato
     return random.random(shape, np.float32) * 2 - 1 if dtype.is_float else random.integers(*_integers(dtype), shape)
 
 
+def random_scales(shape: Sequence[int], random: np.random.Generator) -> NDArray[np.uint8]:
+    """The e8m0 codes of 1/2, 1 and 2. Small codes would make zero of every product, and any kernel would pass."""
+    return random.integers(126, 129, shape, np.uint8)
+
+
 def make_tensor(shape: Sequence[int], dtype: DType, supply: TensorSupplyType) -> Any:
     """On the current GPU, or without one on the CPU."""
     torch = require_torch()
@@ -184,9 +189,8 @@ class Inputs:
         elif self.is_output(param) and "atomic" in self._modes[param]:
             array[...] = 0
         elif not self.is_output(param):
-            array[...] = _random_array(shape, param.dtype, random)
-            if param.coded is float8_e8m0fnu:  # 1/2, 1 and 2, since the least scales would make zero of every product
-                array += 126
+            is_scale = param.coded is float8_e8m0fnu
+            array[...] = random_scales(shape, random) if is_scale else _random_array(shape, param.dtype, random)
         return array
 
 
