@@ -8,9 +8,11 @@ within its bound.
 import itertools
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 from tests.ops.support import DEVICE, torch
 from tilec import ops
+from tilec.ops import attention_launches
 
 ROUNDINGS = 2
 POISONS = math.nan, math.inf, -math.inf, "largest"
@@ -34,10 +36,15 @@ class Kind:
     sinks: bool = False
     dropout: bool = False
     deterministic: bool = False
-    mask: str = ""  # "bool", "float" or "documents"
+    mask: str = ""  # "bool", "float", "documents" or "blocks"
     score_mod: str = ""
     unusual_scale: bool = False
     page_size: int = 16
+    softcap: float | None = None
+    wide: bool = False  # the output is float32
+    is_listed: bool = False  # masks skip tiles however few the keys are
+    queries: str = "any"  # "one", or for a paged cache also "few"
+    cache_dtype: torch.dtype | None = None
 
 
 def random_kind(rng):
@@ -45,15 +52,18 @@ def random_kind(rng):
         return rng.random() < share
 
     kv_heads = rng.choice([1, 1, 2])
-    dim, value_dim = rng.choice([(32, 32), (32, 32), (64, 64), (64, 64), (20, 12), (128, 128), (192, 128), (256, 256)])
+    usual = [(32, 32), (32, 32), (64, 64), (64, 64), (20, 12), (128, 128), (192, 128), (256, 256)]
+    dim, value_dim = rng.choice([*usual, *usual, (320, 320), (576, 512)])
     packed = sometimes(0.35)
     return Kind(
         rng.choice([torch.float16, torch.bfloat16]), kv_heads * rng.choice([1, 1, 2, 3]), kv_heads, dim, value_dim,
         causal=sometimes(0.5), windowed=sometimes(0.3), align_ends=sometimes(0.4), packed=packed, sinks=sometimes(0.3),
         dropout=sometimes(0.25), deterministic=sometimes(0.3),
-        mask=rng.choice(["", "", "documents"] if packed else ["", "", "bool", "float", "float", "documents"]),
+        mask=rng.choice(["", "", "documents"] if packed else ["", "", "bool", "float", "float", "documents", "blocks"]),
         score_mod=rng.choice(["", "", "", *SCORE_MODS]), unusual_scale=sometimes(0.15),
-        page_size=rng.choice([1, 3, 8, 16, 24, 64, 256]),
+        page_size=rng.choice([1, 3, 8, 16, 24, 64, 256]), softcap=rng.choice([None, None, None, 20.0]),
+        wide=sometimes(0.15), is_listed=sometimes(0.7), queries=rng.choice(["any", "any", "any", "one", "one", "few"]),
+        cache_dtype=rng.choice([None, None, None, torch.float8_e4m3fn, torch.float8_e5m2]),
     )  # fmt: skip
 
 
@@ -79,10 +89,10 @@ def random_scores(rng, kind, query_shape, key_shape, are_rounded):
 
 def oddly_stored(rng, tensor):
     """The same values on the device, in any order of dimensions, among NaNs. Rows stay aligned, or get copied."""
-    last = tensor.dim() - 1
+    last, unit = tensor.dim() - 1, 16 // tensor.element_size()
     order = [*rng.sample(range(last), last), last] if rng.random() < 0.8 else rng.sample(range(last + 1), last + 1)
-    margins = [rng.choice([0, 0, 8, 8, 3] if dim == last else [0, 1]) for dim in range(last + 1)]
-    if tensor.shape[last] % 8:  # such rows are never copied, and each new alignment would be compiled for
+    margins = [rng.choice([0, 0, unit, unit, 3] if dim == last else [0, 1]) for dim in range(last + 1)]
+    if tensor.shape[last] % unit:  # such rows are never copied, and each new alignment would be compiled for
         return tensor.contiguous().to(DEVICE)
     shape = [tensor.shape[dim] + 2 * margins[dim] for dim in order]
     memory = torch.full(shape, math.nan, dtype=tensor.dtype, device=DEVICE).permute(*map(order.index, range(last + 1)))
@@ -95,7 +105,8 @@ def poisoned(rng, tensor, rows):
     """With poison in all or some of the elements of these rows."""
     poison = rng.choice(POISONS)
     places = rows[..., None] & (torch.rand(tensor.shape) < rng.choice([0.05, 1]))
-    return tensor.masked_fill(places, torch.finfo(tensor.dtype).max if poison == "largest" else poison)
+    value = torch.finfo(tensor.dtype).max if poison == "largest" else poison
+    return tensor.float().masked_fill(places, value).to(tensor.dtype)
 
 
 def assert_within(name, result, exact, bound, rows=None):
@@ -143,9 +154,10 @@ def random_length(rng, longest):
     return rng.choice([1, rng.randint(1, 40), rng.randint(1, longest), rng.randint(longest // 2, longest)])
 
 
-def random_starts(rng, count, longest):
+def random_starts(rng, count, longest, most=None):
     """A table, the number of tokens, and for each token its sequence, position and that sequence's length."""
     lengths = [rng.choice([0, 64, *[random_length(rng, longest // 2)] * 4]) for _ in range(count)]
+    lengths = [min(length, most or length) for length in lengths]
     starts = list(itertools.accumulate(lengths, initial=rng.choice([0, 0, 5])))
     tokens = [(-1, 0, 0)] * (starts[-1] + rng.choice([1, 7]))
     for n, length in enumerate(lengths):
@@ -163,21 +175,47 @@ def random_mask(rng, shape):
     return visible
 
 
+def random_block_mask(rng, shape):
+    """A `BlockMask` whose lists and function disagree, and what it shows."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    size, (i, j) = rng.choice([128, 128, 48]), (torch.arange(shape[2])[:, None], torch.arange(shape[3]))
+    states = torch.randint(3, (shape[0], shape[1], -(-shape[2] // size), -(-shape[3] // size)))
+    lists = [x for state in (1, 2) for x in ((states == state).sum(3), (states != state).byte().argsort(dim=3))]
+    mask = BlockMask.from_kv_blocks(
+        *(x.int().to(DEVICE) for x in lists), size, lambda n, h, i, j: (i + j) % 3 != 0, shape[2:]
+    )
+    states = states[:, :, i // size, j // size]
+    return mask, (states == 2) | (states == 1) & ((i + j) % 3 != 0)
+
+
+def capped(scores, cap):
+    return scores if cap is None else as_float32(cap * torch.tanh(scores / cap))
+
+
 def check_attention(rng, kind, longest):
+    """The simulator is too slow for as many keys as lists and the splitting of keys begin with."""
+    limits = {"FEWEST_LISTED_KEYS": 1 if kind.is_listed else 2**30, "FEWEST_KEYS": 256 if DEVICE == "cuda" else 32}
+    with mock.patch.multiple(attention_launches, **limits):
+        _check_attention(rng, kind, longest)
+
+
+def _check_attention(rng, kind, longest):
     torch.manual_seed(rng.getrandbits(32))
     keywords = {"is_causal": kind.causal, "align_ends": kind.align_ends, "deterministic": kind.deterministic}
-    h = torch.arange(kind.heads)[:, None, None]
+    keywords |= {"softcap": kind.softcap, "out_dtype": torch.float32 if kind.wide else None}
+    h, most = torch.arange(kind.heads)[:, None, None], 1 if kind.queries == "one" else None
     if kind.packed:
         batch, count = 1, rng.randint(1, 4)
-        keywords["query_starts"], queries, (n, i, query_counts) = first = random_starts(rng, count, longest)
+        keywords["query_starts"], queries, (n, i, query_counts) = first = random_starts(rng, count, longest, most)
         second = rng.choice([first, random_starts(rng, count, longest)])
         keywords["key_starts"], keys, (key_n, j, key_counts) = second
         if rng.random() < 0.5:
-            keywords.update(max_query_len=max(64, longest // 2), max_key_len=10**6)
+            keywords.update(max_query_len=most or max(64, longest // 2), max_key_len=10**6)
         n, i, shift = n[:, None], i[:, None], key_counts - query_counts[:, None]
         seen = (n == key_n) & (n >= 0)
     else:
-        batch, queries = rng.randint(1, 2), random_length(rng, longest)
+        batch, queries = rng.randint(1, 2), most or random_length(rng, longest)
         keys = rng.choice([queries, random_length(rng, longest)])
         keys += keys % 128 == 0 and DEVICE == "cpu"  # which is another kernel
         n, i, j = torch.arange(batch)[:, None, None, None], torch.arange(queries)[:, None], torch.arange(keys)
@@ -199,6 +237,9 @@ def check_attention(rng, kind, longest):
     elif kind.mask == "bool":
         visible = random_mask(rng, (batch, 1, queries, keys))
         keywords["attn_mask"], seen = visible.to(DEVICE), seen & visible
+    elif kind.mask == "blocks":
+        keywords["attn_mask"], visible = random_block_mask(rng, shape)
+        seen = seen & visible
     elif kind.mask == "float":
         filler = rng.choice([-math.inf, torch.finfo(torch.float32).min, torch.finfo(torch.bfloat16).min, -1e9, -1e4])
         bias = torch.where(random_mask(rng, (batch, 1, queries, keys)), torch.randn(queries, keys), filler)
@@ -213,7 +254,7 @@ def check_attention(rng, kind, longest):
         rate = keywords["dropout_p"] = rng.choice([0.1, 0.5, 0.99, 0.998, 1 - 1e-9, 1.0])
     gain, generator_seed = 1 / (1 - rate) if rate < 1 else 1, rng.getrandbits(32)
 
-    are_rounded = bool(kind.score_mod or kind.mask == "float" or kind.unusual_scale)
+    are_rounded = bool(kind.score_mod or kind.mask == "float" or kind.unusual_scale or kind.softcap)
     key_shape = batch, kind.kv_heads, keys
     q, k, scale = random_scores(rng, kind, (*shape[:3], kind.dim), (*key_shape, kind.dim), are_rounded)
     v, d_out = (torch.randn(*rows, kind.value_dim).to(kind.dtype) for rows in (key_shape, shape[:3]))
@@ -228,7 +269,7 @@ def check_attention(rng, kind, longest):
     wide = [x.double().requires_grad_() for x in (q, k, v)]
     all_k, all_v = (x.repeat_interleave(group, 1) for x in wide[1:])
     scores = wide[0] @ all_k.mT * scale
-    scores = as_float32(scores) if are_rounded else scores
+    scores = capped(as_float32(scores) if are_rounded else scores, kind.softcap)
     if kind.score_mod:
         keywords["score_mod"] = SCORE_MODS[kind.score_mod]
         scores = as_float32(SCORE_MODS[kind.score_mod](scores, n, h, i, j))
@@ -275,10 +316,11 @@ def check_attention(rng, kind, longest):
     inputs = [oddly_stored(rng, x).requires_grad_() for x in (q, k, v)]
     torch.manual_seed(generator_seed)
     results = ops.attention(*inputs, scale=scale, enable_gqa=True, return_lse=True, **keywords)
+    assert results[0].dtype == (torch.float32 if kind.wide else kind.dtype)
     assert_within("the output", results[0], out, unit * out_size, ~lost_rows)
     assert_within("the log-sum-exp", results[1], lse, 2e-4 + 1e-6 * lse.detach().abs().nan_to_num(0, 0), ~lost_rows)
     leaves = [*inputs, *(keywords[name] for name in learned)]
-    ours = torch.autograd.grad(results, leaves, (oddly_stored(rng, d_out), d_lse.to(DEVICE)))
+    ours = torch.autograd.grad(results, leaves, (oddly_stored(rng, d_out).to(results[0].dtype), d_lse.to(DEVICE)))
     for number, lost in enumerate((lost_rows, lost_keys, lost_keys)):
         assert_within("d" + "QKV"[number], ours[number], gradients[number], unit * sizes[number], ~lost)
     if not lost_rows.any():
@@ -288,36 +330,58 @@ def check_attention(rng, kind, longest):
 
 def check_decode(rng, kind, longest):
     torch.manual_seed(rng.getrandbits(32))
-    batch, size = rng.randint(1, 3), kind.page_size
+    batch, size, group = rng.randint(1, 3), kind.page_size, kind.heads // kind.kv_heads
     lengths = torch.tensor([rng.choice([0, *[random_length(rng, longest)] * 4]) for _ in range(batch)])
     slots = -(-lengths.max().item() // size) + rng.randint(1, 2)
     window = random_length(rng, longest) if kind.windowed else None
-    j = torch.arange(slots * size)
-    seen = (j < lengths[:, None]) & (j >= lengths[:, None] - (window or longest))
-    key_shape = batch, kind.kv_heads, slots * size
-    q, k, scale = random_scores(rng, kind, (batch, kind.heads, 1, kind.dim), (*key_shape, kind.dim), True)
-    v = torch.randn(*key_shape, kind.value_dim).to(kind.dtype)
+    keywords = {"window": window, "softcap": kind.softcap, "out_dtype": torch.float32 if kind.wide else None}
+    most = {"one": 1, "few": rng.randint(3, 4), "any": rng.randint(17, max(longest // 3, 17))}[kind.queries]
+    if kind.packed:
+        keywords["query_starts"], tokens, (n, i, counts) = random_starts(rng, batch, 2 * most, most)
+        keywords["max_query_len"], outer = most, (tokens,)
+    else:
+        n, i, counts = torch.arange(batch).repeat_interleave(most), torch.arange(most).repeat(batch), most
+        outer = (batch,) if most == 1 and rng.random() < 0.8 else (batch, most)
+    # The reference takes all the tokens as queries, and the keys of all sequences side by side.
+    key_n, j = torch.arange(batch).repeat_interleave(slots * size), torch.arange(slots * size).repeat(batch)
+    behind = (lengths[n] - counts + i)[:, None] - j
+    seen = (n[:, None] == key_n) & (behind >= 0) & (behind < (window or 2**30))
+    q, k, scale = random_scores(rng, kind, (kind.heads, len(n), kind.dim), (kind.kv_heads, len(j), kind.dim), True)
+    v, factors = torch.randn(kind.kv_heads, len(j), kind.value_dim).to(kind.dtype), torch.ones(2, kind.kv_heads)
+    if kind.cache_dtype:
+        k, v = (x.clamp(-448, 448).to(kind.cache_dtype) for x in (k, v))
+        factors = torch.stack([2.0 ** torch.randint(-2, 2, (kind.kv_heads,)), torch.rand(kind.kv_heads) + 0.5])
+        keywords["key_scale"], keywords["value_scale"] = factors.to(DEVICE)
     sinks = torch.tensor([rng.choice([rng.gauss(0, 3), -1e9, 1e9]) for _ in range(kind.heads)]) if kind.sinks else None
 
-    all_k, all_v = (x.double().repeat_interleave(kind.heads // kind.kv_heads, 1) for x in (k, v))
-    scores = as_float32(q.double() @ all_k.mT * scale)
-    weights, lse = softmax(scores, seen[:, None, None].expand(scores.shape), None if sinks is None else sinks.double())
+    scaled = (x.double() * factor[:, None, None] for x, factor in zip((k, v), factors, strict=True))
+    all_k, all_v = (x.repeat_interleave(group, 0) for x in scaled)
+    scores = q.double() @ all_k.mT * scale
+    is_plainest = len(outer) == 1 and not (kind.packed or kind.wide or kind.dim > 256)
+    are_rounded = is_plainest or kind.softcap or kind.cache_dtype or not 2.0**-60 < scale < 2.0**60
+    scores = capped(as_float32(scores) if are_rounded else scores, kind.softcap)
+    weights, lse = softmax(scores, seen.expand(scores.shape), None if sinks is None else sinks.double())
+    lse = torch.where(n < 0, -math.inf, lse)
     limits = torch.finfo(kind.dtype)
-    bound = ROUNDINGS * limits.eps * (weights + limits.tiny) @ all_v.abs()
+    bound = ROUNDINGS * limits.eps * (weights + seen * limits.tiny) @ all_v.abs()
 
+    # Poison in all unused slots, and perhaps in a few tokens that only some queries see.
+    is_bad = torch.rand(len(j)) < rng.choice([0, 0.02]) * (most > 1)
+    is_whole = ~(seen & is_bad).any(1).expand(kind.heads, -1)
     order = torch.randperm(batch * slots)
-    caches = (
-        poisoned(rng, x, ~seen[:, None]).transpose(1, 2).unflatten(1, (slots, size)).flatten(0, 1) for x in (k, v)
-    )
-    caches = [oddly_stored(rng, cache[order.argsort()]) for cache in caches]
+    caches = (poisoned(rng, x, is_bad | ~seen.any(0)).transpose(0, 1).unflatten(0, (-1, size)) for x in (k, v))
+    caches = [oddly_stored(rng, cache.float()[order.argsort()].to(cache.dtype)) for cache in caches]
     table = order.view(batch, slots).clone()
-    unused = ~seen.view(batch, slots, size).any(2)
     if rng.random() < 0.5:
-        table[unused] = rng.choice([-1, 0, batch * slots, 2**31 - 1, -(2**31)])
-    tables = (x.to(DEVICE, torch.int64 if kind.deterministic else torch.int32) for x in (table, lengths))
-    out, our_lse = ops.decode_attention(
-        oddly_stored(rng, q[:, :, 0]), *caches, *tables, scale=scale, window=window,
-        sinks=None if sinks is None else sinks.to(DEVICE), return_lse=True,
-    )  # fmt: skip
-    assert_within("the output", out, (weights @ all_v)[:, :, 0], bound[:, :, 0])
-    assert_within("the log-sum-exp", our_lse, lse[..., 0], 2e-4 + 1e-6 * lse[..., 0].abs().nan_to_num(0, 0))
+        table[~seen.any(0).view(batch, slots, size).any(2)] = rng.choice([-1, 0, batch * slots, 2**31 - 1, -(2**31)])
+    tables = [x.to(DEVICE, torch.int64 if kind.deterministic else torch.int32) for x in (table, lengths)]
+    args = oddly_stored(rng, q.transpose(0, 1).unflatten(0, outer)), *caches, *tables
+    keywords |= {"scale": scale, "sinks": None if sinks is None else sinks.to(DEVICE)}
+    out, our_lse = ops.decode_attention(*args, return_lse=True, **keywords)
+    assert (out.shape, our_lse.shape) == ((*outer, kind.heads, kind.value_dim), (*outer, kind.heads))
+    assert_within("the output", out.flatten(0, -3).transpose(0, 1), weights @ all_v, bound, is_whole)
+    assert_within("the log-sum-exp", our_lse.flatten(0, -2).T, lse, 2e-4 + 1e-6 * lse.abs().nan_to_num(0, 0), is_whole)
+    if (most > 1 or kind.wide) and rng.random() < 0.3:
+        given = oddly_stored(rng, torch.full(out.shape, math.nan, dtype=out.dtype))
+        assert ops.decode_attention(*args, out=given, **keywords) is given
+        torch.testing.assert_close(given, out, atol=0, rtol=0, equal_nan=True)

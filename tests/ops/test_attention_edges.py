@@ -107,7 +107,7 @@ def test_masks_whose_memory_is_not_their_meaning_are_refused():
         "holds no values": causal_lower_right(8, 24).clone(),
         "meaning of its own": torch.zeros(8, 24).as_subclass(Special),
         "dense": torch.zeros(8, 24).to_sparse(),
-        "not a BlockMask": create_block_mask(lambda n, h, i, j: i >= j, 1, 1, 8, 24, device="cpu"),
+        "BlockMask for other numbers": create_block_mask(lambda n, h, i, j: i >= j, 1, 1, 8, 20, device="cpu"),
     }
     for words, mask in masks.items():
         with pytest.raises(tilec.ArgumentError, match=words):

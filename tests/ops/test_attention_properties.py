@@ -38,8 +38,43 @@ def test_attention(kind):
     check_calls(check_attention, kind, 0, calls=6, longest=80)
 
 
-def test_decode():
-    check_calls(check_decode, Kind(heads=8, windowed=True, sinks=True, page_size=3), 0, calls=6, longest=150)
+SMALL = {"heads": 2, "kv_heads": 1, "dim": 32, "value_dim": 32}
+sweep = pytest.mark.sweep
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(Kind(**SMALL, mask="blocks", is_listed=True), id="blocks", marks=sweep),
+        pytest.param(Kind(**SMALL, mask="bool", is_listed=True, causal=True), id="padding"),
+        pytest.param(
+            Kind(**SMALL, mask="documents", is_listed=True, packed=True, deterministic=True, softcap=20.0, wide=True),
+            id="documents", marks=sweep,
+        ),
+        pytest.param(Kind(**SMALL, mask="bool", queries="one", sinks=True), id="one query", marks=sweep),
+        pytest.param(Kind(heads=1, kv_heads=1, dim=576, value_dim=512, causal=True), id="widest", marks=sweep),
+    ],
+)  # fmt: skip
+def test_attention_over_several_blocks(kind):
+    check_calls(check_attention, kind, 0, calls=4, longest=100 if kind.dim > 256 else 300)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(Kind(heads=8, windowed=True, sinks=True, page_size=3, queries="one"), id="one"),
+        pytest.param(
+            Kind(heads=4, queries="few", packed=True, windowed=True, sinks=True, softcap=20.0, wide=True,
+                 cache_dtype=torch.float8_e4m3fn),
+            id="few",
+        ),
+        pytest.param(Kind(**SMALL), id="prefill", marks=sweep),
+        pytest.param(Kind(packed=True, page_size=3, cache_dtype=torch.float8_e5m2), id="chunks", marks=sweep),
+        pytest.param(Kind(heads=80, kv_heads=1, dim=576, value_dim=512, queries="one"), id="latent", marks=sweep),
+    ],
+)  # fmt: skip
+def test_decode(kind):
+    check_calls(check_decode, kind, 0, calls=6, longest=150)
 
 
 @pytest.mark.sweep

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,18 @@ import torch
 from torch import Tensor
 
 from tilec.ops import attention_op
+from tilec.ops.attention_transforms import attend_transformed
 from tilec.ops.kernels.scores import LSE
-from tilec.ops.masks import and_mask, causal_diagonal, plus_mask
+from tilec.ops.masks import and_mask, causal_diagonal, from_block_mask, is_block_mask, plus_mask
 from tilec.ops.recording import record
+from tilec.ops.results import is_wide
 from tilec.ops.seeds import new_seed
 from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tables import as_table
 from tilec.ops.tensors import autocast, broadcast, broadcasts_to, require, require_halves, require_tensors
+from tilec.ops.transforms import is_transformed
 
-WIDEST_HEAD = 256
+WIDEST_KEY, WIDEST_VALUE = 576, 512
 _WIDEST_WINDOW = 2**30  # positions and windows add up within 32 bits
 _USUAL_SCALES = 2.0**-60, 2.0**60
 
@@ -28,7 +32,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -41,15 +45,19 @@ def attention(
     max_query_len: int | None = None,
     max_key_len: int | None = None,
     sinks: Tensor | None = None,
+    softcap: float | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    out_dtype: torch.dtype | None = None,
 ) -> Any:
     """As torch's `scaled_dot_product_attention`, on tensors of [..., heads, positions, dim]. docs/ops.md has the rest.
 
     A row that sees no key gives zeros.
     """
+    block_mask = attn_mask if is_block_mask(attn_mask) else None
+    attn_mask = attn_mask if block_mask is None else None
     require_tensors(
         query=query, key=key, value=value, attn_mask=attn_mask, query_starts=query_starts, key_starts=key_starts
     )
@@ -69,12 +77,12 @@ def attention(
         require(q.shape[0] == 1, "packed sequences come as one batch", "Pass tensors of [heads, tokens, dim].")
         is_table = query_starts.dim() == 1 and query_starts.shape[0] > 0 and key_starts.shape == query_starts.shape
         require(is_table, "the starts must be two equally long vectors")
-        require(attn_mask is None, "packed sequences take no attn_mask", "Use mask_mod.")
+        require(attn_mask is None and block_mask is None, "packed sequences take no attn_mask", "Use mask_mod.")
         is_shared = key_starts is query_starts
         query_starts = as_table("query_starts", query_starts)
         key_starts = query_starts if is_shared else as_table("key_starts", key_starts)
-        most_queries = _longest(query_starts, max_query_len)
-        most_keys = most_queries if is_shared and max_key_len is None else _longest(key_starts, max_key_len)
+        most_queries = longest(query_starts, max_query_len)
+        most_keys = most_queries if is_shared and max_key_len is None else longest(key_starts, max_key_len)
         query_starts = query_starts.to(q.device)
         key_starts = query_starts if is_shared else key_starts.to(q.device)
     else:
@@ -82,6 +90,9 @@ def attention(
         require(is_unused, "key_starts, max_query_len and max_key_len go with query_starts")
 
     scale = q.shape[3] ** -0.5 if scale is None else scale
+    score_mod, states = capped(softcap, score_mod), None
+    if block_mask is not None:
+        mask_mod, states = from_block_mask(block_mask, mask_mod, (*q.shape[:3], k.shape[2]), q.device)
     diagonal = None if attn_mask is None else causal_diagonal(attn_mask, q.shape[2], k.shape[2])
     if diagonal is not None:
         if (is_causal or window is not None) and diagonal != (k.shape[2] - q.shape[2] if align_ends else 0):
@@ -100,16 +111,14 @@ def attention(
             mask_mod = functools.partial(and_mask, mask, mask_mod)
         else:
             score_mod = functools.partial(plus_mask, mask, score_mod)
-    if score_mod is None and not _USUAL_SCALES[0] < scale < _USUAL_SCALES[1]:
-        # The kernel would otherwise take the largest score before scaling, and fold the scale into other factors.
-        score_mod = _unchanged
+    score_mod = for_any_scale(scale, score_mod)
     captured: list[Tensor] = []
     score_text, mask_text = record(score_mod, 1, 4, captured, q.device), record(mask_mod, 0, 4, captured, q.device)
     seed = new_seed(q.device) if dropout_p else None
-    out, parts = attention_op.attend(
+    out, parts = (attend_transformed if is_transformed() else attention_op.attend)(
         q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
         key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
-        score_text, mask_text, deterministic,
+        score_text, mask_text, deterministic, is_wide(out_dtype, q), states,
     )  # fmt: skip
     rows = (*outer, *query.shape[-3:-1])
     out = out.view(*rows, v.shape[3])
@@ -120,7 +129,8 @@ def check_heads(heads: int, key: torch.Size, value: torch.Size, dim: int) -> Non
     """`key` and `value` are shapes of [heads, positions, dim]."""
     require(key[:2] == value[:2], "key and value must have the same heads and positions")
     require(key[2] == dim, "query and key must have the same last dimension")
-    require(0 < dim <= WIDEST_HEAD and 0 < value[2] <= WIDEST_HEAD, f"a head has from 1 to {WIDEST_HEAD} dimensions")
+    fits = 0 < dim <= WIDEST_KEY and 0 < value[2] <= WIDEST_VALUE
+    require(fits, f"a head has from 1 to {WIDEST_KEY} dimensions, and a value's at most {WIDEST_VALUE}")
     require(key[0] > 0 and heads % key[0] == 0, "the query's heads must be a multiple of the key's")
 
 
@@ -136,6 +146,18 @@ def checked_window(window: int | None) -> int:
     return 0 if window is None else min(window, _WIDEST_WINDOW)
 
 
+def capped(softcap: float | None, score_mod: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    if softcap is None:
+        return score_mod
+    require(0 < softcap < math.inf, "softcap must be positive and finite", "Leave it out for no cap.")
+    return functools.partial(_capped, softcap, score_mod or _unchanged)
+
+
+def for_any_scale(scale: float, score_mod: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """With no score_mod, a kernel takes the largest score before scaling, and folds the scale into other factors."""
+    return _unchanged if score_mod is None and not _USUAL_SCALES[0] < scale < _USUAL_SCALES[1] else score_mod
+
+
 def _batched(tensor: Tensor, outer: torch.Size, keeps_one: bool = False) -> Tensor:
     """As [batch, heads, positions, dim]."""
     tensor = tensor[None] if tensor.dim() == 2 else tensor
@@ -145,12 +167,16 @@ def _batched(tensor: Tensor, outer: torch.Size, keeps_one: bool = False) -> Tens
     return tensor[None] if tensor.dim() == 3 else tensor.flatten(0, -4)
 
 
-def _longest(starts: Tensor, given: int | None) -> int:
+def longest(starts: Tensor, given: int | None) -> int:
     """A bound that is too low would leave rows out, so the device checks it, along with the table."""
     if given is None:
         return starts.diff(prepend=starts[:1]).max().item()  # type: ignore[no-any-return]
     require(given >= 0, "max_query_len and max_key_len must not be negative")
     return given
+
+
+def _capped(cap: float, score_mod: Callable[..., Any], score: Any, *place: Any) -> Any:
+    return score_mod(cap * torch.tanh(score / cap), *place)
 
 
 def _unchanged(score: Any, *place: Any) -> Any:

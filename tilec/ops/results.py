@@ -1,4 +1,4 @@
-"""What the matrix products share about their results: `out=`, `out_dtype=`, and their count of operations."""
+"""What the operators share about their results: `out=`, `out_dtype=`, and their count of operations."""
 
 from __future__ import annotations
 
@@ -48,10 +48,15 @@ def prepare_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, first: Te
 
 
 def complete(op: Any, fill: Callable[..., None], operations: Callable[..., int]) -> Any:
-    """Returns the operator's `_out` form, which takes `out` and then its arguments. Both get a formula for FLOPs.
+    """Returns `out_form(op, fill)`. Both get a formula for FLOPs, which takes shapes in place of tensors."""
+    writing = out_form(op, fill)
+    register_flop_formula(op._opoverload.overloadpacket)(lambda *args, out_shape: operations(*args))
+    register_flop_formula(writing._opoverload.overloadpacket)(lambda _, *args, out_shape: operations(*args))
+    return writing
 
-    `fill(out, *args)` writes a contiguous tensor. `operations` takes the arguments, with shapes in place of tensors.
-    """
+
+def out_form(op: Any, fill: Callable[..., object]) -> Any:
+    """An operator that takes `out` and then the arguments of `op`. `fill(out, *args)` writes a contiguous tensor."""
 
     def run(out: Tensor, *args: Any) -> None:
         inputs = (x for x in tree_leaves(args) if isinstance(x, Tensor))
@@ -63,10 +68,7 @@ def complete(op: Any, fill: Callable[..., None], operations: Callable[..., int])
 
     parameters = op._schema[1:].partition(") -> ")[0]
     schema = f"(Tensor(a!) out, {parameters}) -> ()"
-    writing = torch.library.custom_op(f"{op._qualname}_out", run, mutates_args=["out"], schema=schema)
-    register_flop_formula(op._opoverload.overloadpacket)(lambda *args, out_shape: operations(*args))
-    register_flop_formula(writing._opoverload.overloadpacket)(lambda _, *args, out_shape: operations(*args))
-    return writing
+    return torch.library.custom_op(f"{op._qualname}_out", run, mutates_args=["out"], schema=schema)
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -39,3 +39,9 @@ def refusing_bad_tables() -> Iterator[None]:
 def require_starts(starts: Tensor, tokens: int, longest: int) -> None:
     with refusing_bad_tables():
         CHECK_STARTS((dtype_name(starts),), {}, starts.contiguous().unsqueeze(1), tokens, longest)
+
+
+def known_values(table: Tensor, stand_in: int) -> list[int]:
+    """This waits for the device. Under tracing a table has no values, and each counts as `stand_in`."""
+    has_values = type(table) is Tensor and not table.is_meta
+    return table.tolist() if has_values else [stand_in] * table.shape[0]

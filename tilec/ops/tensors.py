@@ -89,10 +89,10 @@ def is_vast(tensors: Iterable[torch.Tensor], *counts: int) -> bool:
     return max(counts) > MAX_GRID[1] or max([stride for tensor in tensors for stride in tensor.stride()]) >= 2**31
 
 
-def empty_alike(tensor: torch.Tensor, width: int) -> torch.Tensor:
+def empty_alike(tensor: torch.Tensor, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     """With rows of this width, and the outer dimensions in the order in which `tensor` stores them."""
     order: list[int] = []
     for dim in range(tensor.dim() - 1):  # an insertion sort, since strides may be symbolic
         order.insert(sum(1 for other in order if tensor.stride(other) >= tensor.stride(dim)), dim)
     shape, layout = (*tensor.shape[:-1], width), (*order, tensor.dim() - 1)
-    return torch.empty_permuted(shape, layout, dtype=tensor.dtype, device=tensor.device)
+    return torch.empty_permuted(shape, layout, dtype=dtype or tensor.dtype, device=tensor.device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._library.autograd import make_autograd_impl
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tilec.runtime.autograd import GradientError
 
@@ -45,7 +45,7 @@ def _has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def in_turn(function: Callable[..., Tensor], count: int, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
+def in_turn(function: Callable[..., Any], count: int, dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
     """A rule for `vmap` that makes one call for each element of its batch."""
 
     def element(x: Any, dim: Any, n: int) -> Any:
@@ -53,7 +53,8 @@ def in_turn(function: Callable[..., Tensor], count: int, dims: Sequence[Any], *a
             return [element(*each, n) for each in zip(x, dim, strict=True)]
         return x if dim is None else x.select(dim, n)
 
-    return torch.stack([function(*element(args, dims, n)) for n in range(count)]), 0
+    results = [function(*element(args, dims, n)) for n in range(count)]
+    return tree_map(lambda *each: torch.stack(each), *results), 0
 
 
 def bilinear(

@@ -19,9 +19,15 @@ from tilec.ops.kernels.scores import (
     SINK_WEIGHT,
     Sequences,
     Variant,
+    Walk,
     column,
     formulas,
     is_kept,
+    key_types,
+    list_types,
+    modify_and_hide,
+    out_type,
+    page_types,
     strided,
     tiles,
 )
@@ -46,18 +52,37 @@ def slope_at(peak: Any, slope: Any) -> Any:
     return T.Select(T.abs(peak * slope) < _STEEP, slope, power)
 
 
+@T.macro
+def join_sink(parts: dict[int, Any], Sinks: Any, h: Any, unit: Any, rows: tuple[Any, Any, Any], i: Any) -> None:
+    """Puts the sink into row i's `parts`. `rows` are the peaks, the totals, and the factors of the output."""
+    peak, total, factor = rows
+    # The sink's weight is 2^lead times that of all the keys.
+    gap = T.ieee_fmaf(-peak[i], unit, Sinks[h]) * LOG2E
+    lead = gap - parts[REST] if total[i] != 0 else T.infinity("float32")
+    lesser = T.log2(1 + T.exp2(-T.abs(lead)))
+    factor[i] /= 1 + T.exp2(lead)
+    parts[LSE] = T.max(parts[LSE], Sinks[h]) + lesser * (1 / LOG2E)
+    parts[REST] = T.max(parts[REST], gap) + lesser if total[i] != 0 else parts[REST]
+    parts[SINK_WEIGHT] = 1 / (1 + T.exp2(-lead))
+
+
 def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: int = 2, threads: int = 256) -> Any:
-    """Packed sequences come as one batch, cut by the two tables of starts. None has more queries than `longest`."""
+    """Packed sequences come as one batch, cut by the two tables of starts. None has more queries than `longest`.
+
+    Before the captured tensors come those of the pages, or the lists of each block of queries.
+    """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts = T.dynamic("starts") if variant.packed else 0
+    keys_type, values_type = key_types(variant, batch, keys)
+    tables = page_types(variant) + list_types(variant, "rows")
 
     @T.prim_func
     def attention_kernel(
         Q: strided(variant, "q", (batch, heads, queries, variant.dim)),
-        K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
-        V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
-        Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),
+        K: keys_type,
+        V: values_type,
+        Out: out_type(variant, batch, queries),
         Parts: T.Tensor((batch, heads, queries, PARTS), "float32"),
         QueryStarts: column((starts,), "int32"),
         KeyStarts: column((starts,), "int32"),
@@ -68,7 +93,7 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
         gain: T.float32,
         window: T.int32,
         longest: T.int32,
-        *Captured: captured_types(variant.captured, size_type=variant.size_type),
+        *Captured: (*tables, *captured_types(variant.captured, size_type=variant.size_type)),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, sequences = (longest, starts - 1) if variant.packed else (queries, batch)
@@ -80,30 +105,23 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
             acc = T.alloc_fragment((block_M, value_dim), "float32")
             seen, peak, slope, decay, mass, total = (T.alloc_fragment((block_M,), "float32") for _ in range(6))
 
-            at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
-            score_mod, mask_mod = formulas(variant, Captured)
+            at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window, Captured)
+            mods = formulas(variant, Captured[len(tables) :])
             unit = variant.unit(scale)
             top, kv_head = tile * block_M, h // (heads // kv_heads)
             start, stop = at.keys_of(top, block_M)
+            walk = Walk((start, stop), block_N, Captured[: variant.listed], n, h, top)
             T.copy(Q[at.batch, h, at.first_query + top, 0], q)
             T.clear(acc)
             T.clear(total)
             T.fill(peak, LOWEST)
             T.fill(slope, slope_at(T.float32(LOWEST), unit * LOG2E))
-            for step in T.Pipelined(start // block_N, T.ceildiv(stop, block_N), num_stages=stages):
-                left = step * block_N
-                T.copy(K[at.batch, kv_head, at.first_key + left, 0], k)
+            for step in T.Pipelined(*walk.steps, num_stages=stages):
+                left = walk.start(step)
+                at.load(K, kv_head, left, k)
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
-                if variant.score_mod:
-                    for i, j in T.Parallel(block_M, block_N):
-                        scaled = T.ieee_mul(score[i, j], scale)
-                        score[i, j] = score_mod(scaled, n, h, top + i, left + j)
-                for i, j in T.Parallel(block_M, block_N):
-                    if not at.in_range(top + i, left + j, block_N):
-                        score[i, j] = -T.infinity("float32")
-                if variant.mask_mod:
-                    for i, j in T.Parallel(block_M, block_N):
-                        score[i, j] = score[i, j] if mask_mod(n, h, top + i, left + j) else -T.infinity("float32")
+                place = lambda i, j: (h, top + i, left + j)
+                modify_and_hide(variant, at, score, place, scale, mods, walk.is_masked(step))
                 T.reduce_max(score, seen, dim=1)
                 for i in T.Parallel(block_M):
                     has_grown = (seen[i] - peak[i]) * slope[i] > HEADROOM
@@ -123,22 +141,15 @@ def attention(variant: Variant, block_M: int = 128, block_N: int = 128, stages: 
                     weight[i, j] = T.Select(kept, score[i, j], 0.0)
                 for i, j in T.Parallel(block_M, value_dim):
                     acc[i, j] *= decay[i]
-                T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
+                at.load(V, kv_head, left, v)
                 T.gemm(weight, v, acc)
 
             for i in T.Parallel(block_M):
                 rest = T.log2(total[i]) - exponent(peak[i], peak[i], slope[i])
                 parts = {LSE: peak[i] * unit + rest * (1 / LOG2E), PEAK: peak[i], REST: rest, SINK_WEIGHT: 0.0}
-                decay[i] = (gain if variant.dropout else 1) / total[i] if total[i] != 0 else 0.0
+                decay[i] = (gain if variant.dropout else at.value_scale(kv_head)) / total[i] if total[i] != 0 else 0.0
                 if variant.sinks:
-                    # The sink's weight is 2^lead times that of all the keys.
-                    gap = T.ieee_fmaf(-peak[i], unit, Sinks[h]) * LOG2E
-                    lead = gap - rest if total[i] != 0 else T.infinity("float32")
-                    lesser = T.log2(1 + T.exp2(-T.abs(lead)))
-                    decay[i] /= 1 + T.exp2(lead)
-                    parts[LSE] = T.max(parts[LSE], Sinks[h]) + lesser * (1 / LOG2E)
-                    parts[REST] = T.max(rest, gap) + lesser if total[i] != 0 else rest
-                    parts[SINK_WEIGHT] = 1 / (1 + T.exp2(-lead))
+                    join_sink(parts, Sinks, h, unit, (peak, total, decay), i)
                 # Before the output: a branch that ends the tile makes ptxas doubt that warps stay converged.
                 if top + i < at.queries:
                     for part, value in parts.items():

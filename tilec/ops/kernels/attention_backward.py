@@ -18,8 +18,10 @@ from tilec.ops.kernels.scores import (
     REST,
     Sequences,
     Variant,
+    Walk,
     column,
     formulas,
+    list_types,
     strided,
     tiles,
 )
@@ -71,13 +73,15 @@ def attention_backward(
     """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed.
 
     Those gradients lack dropout's gain. `Stats` is scratch. `Shifted` comes zeroed, and is set if any row has a SHIFT.
-    Where the variant hides keys, `Spoiled` tells whether a gradient may not be finite.
+    Where the variant hides keys, `Spoiled` tells whether a gradient may not be finite. Before the captured tensors
+    come the lists of each block of keys, and with `deterministic` those of each block of queries.
     """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
     pads = T.dynamic("pads")
+    lists = list_types(variant, "columns", *["rows"] * deterministic)
     width = math.lcm(block_keys, block_queries)
     gradients = captured_types(
         [("float32", variant.captured[slot][1]) for slot in learned], "gradient", variant.size_type
@@ -109,14 +113,14 @@ def attention_backward(
         window: T.int32,
         most_queries: T.int32,
         most_keys: T.int32,
-        *Captured: (*captured_types(variant.captured, size_type=variant.size_type), *gradients),
+        *Captured: (*lists, *captured_types(variant.captured, size_type=variant.size_type), *gradients),
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)
-        mods = formulas(variant, Captured)
+        mods = formulas(variant, Captured[len(lists) :])
         kept_gain: Any = gain if variant.dropout else 1
         Sums = T.alloc_global((batch, heads, 0 if deterministic else pads * (PADDING // BAND), BAND * dim), "float32")
-        sums = dict(zip(learned, Captured[len(variant.captured) :], strict=True))
+        sums = dict(zip(learned, Captured[len(lists) + len(variant.captured) :], strict=True))
 
         def sequence(n: Any) -> Sequences:
             return Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
@@ -183,11 +187,11 @@ def attention_backward(
             @T.macro
             def walk(is_shifted: Any) -> None:
                 for h in T.serial(kv_head * group, (kv_head + 1) * group):
-                    for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
-                        top = step * block_queries
-                        scores = Tile(
-                            variant, at, h, stats, lambda i, j: (j, top + j, left + i), scale, mods, Seed, cut
-                        )
+                    others = Walk((start, stop), block_queries, Captured[: len(lists)], n, h, left)
+                    for step in T.Pipelined(*others.steps, num_stages=stages):
+                        top = others.start(step)
+                        place = lambda i, j: (j, top + j, left + i)
+                        scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut, others.is_masked(step))
                         T.copy(Q[at.batch, h, at.first_query + top, 0], q)
                         T.copy(Stats[place_in_stats(at, h, top)], stats)
                         T.copy(dOut[at.batch, h, at.first_query + top, 0], d_out)
@@ -245,9 +249,11 @@ def attention_backward(
                 T.copy(Stats[place_in_stats(at, h, top)], stats)
                 T.clear(d_q)
                 is_shifted = Shifted[0] != 0
-                for step in T.Pipelined(start // block_queries, T.ceildiv(stop, block_queries), num_stages=stages):
-                    left = step * block_queries
-                    scores = Tile(variant, at, h, stats, lambda i, j: (i, top + i, left + j), scale, mods, Seed, cut)
+                others = Walk((start, stop), block_queries, Captured[1 : len(lists)], n, h, top)
+                for step in T.Pipelined(*others.steps, num_stages=stages):
+                    left = others.start(step)
+                    place = lambda i, j: (i, top + i, left + j)
+                    scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut, others.is_masked(step))
                     T.copy(K[at.batch, h // group, at.first_key + left, 0], k)
                     T.copy(V[at.batch, h // group, at.first_key + left, 0], v)
                     T.gemm(q, k, weight, transpose_B=True, clear_accum=True)

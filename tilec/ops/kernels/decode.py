@@ -1,15 +1,35 @@
 """Attention of one new token over a paged cache. Several blocks share the keys of a sequence, and a second kernel joins
 their results. The query heads that share a key head are the rows of one tile."""
 
-import math
 from typing import Any
 
 import tilec.language as T
 from tilec.ops.kernels.grids import blocks
-from tilec.ops.kernels.scores import LOG2E, LONGEST, LOWEST, Variant, strided
+from tilec.ops.kernels.scores import LOG2E, LONGEST, LOWEST, Variant, load_pages, strided
 from tilec.ops.kernels.tables import check_pages
 
-SMALLEST_BOX = 8  # rows; smaller pages are gathered
+
+@T.macro
+def weigh_tile(score: Any, weight: Any, mass: Any, acc: Any, peak: Any, decay: Any, slope: Any) -> None:
+    """One step of the running softmax, in which a weight is 2^((score - peak) * slope)."""
+    T.copy(peak, decay)
+    T.reduce_max(score, peak, dim=1, clear=False)
+    for i in T.Parallel(peak.shape[0]):
+        decay[i] = T.exp2((decay[i] - peak[i]) * slope)
+    for i, j in T.Parallel(*score.shape):
+        score[i, j] = T.exp2((score[i, j] - peak[i]) * slope)
+        mass[i, j] = mass[i, j] * decay[i] + score[i, j]
+    T.copy(score, weight)
+    for i, j in T.Parallel(*acc.shape):
+        acc[i, j] *= decay[i]
+
+
+@T.macro
+def clear_unseen(v: Any, left: Any, start: Any, stop: Any) -> None:
+    """Unused slots may hold NaN, which no weight of 0 hides."""
+    if left < start or left + v.shape[0] > stop:
+        for i, j in T.Parallel(*v.shape):
+            v[i, j] = v[i, j] if start <= left + i < stop else 0
 
 
 def decode(
@@ -19,18 +39,8 @@ def decode(
     """`index_types` are those of the page table and of the lengths."""
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, pages, slots = T.dynamic("batch, pages, slots")
-    group, piece = heads // kv_heads, math.gcd(page_size, block_N)
+    group = heads // kv_heads
     rows = T.align_up(group, 16)
-
-    @T.macro
-    def load(Cache: Any, Table: Any, n: Any, kv_head: Any, left: Any, tile: Any) -> None:
-        if piece < SMALLEST_BOX:
-            for i, j in T.Parallel(*tile.shape):
-                tile[i, j] = Cache[T.int32(Table[n, (left + i) // page_size]), (left + i) % page_size, kv_head, j]
-        else:
-            for first in tuple(range(0, block_N, piece)):
-                page, row = T.int32(Table[n, (left + first) // page_size]), (left + first) % page_size
-                T.copy(Cache[page, row : row + piece, kv_head, 0 : tile.shape[1]], tile[first : first + piece, :])
 
     @T.prim_func
     def decode_kernel(
@@ -73,25 +83,14 @@ def decode(
             T.fill(peak, LOWEST)
             for step in T.Pipelined(first + part * share, T.min(first + (part + 1) * share, last), num_stages=stages):
                 left = step * block_N
-                load(K, Table, n, kv_head, left, k)
-                load(V, Table, n, kv_head, left, v)
+                load_pages(K, lambda slot: Table[n, slot], kv_head, left, k)
+                load_pages(V, lambda slot: Table[n, slot], kv_head, left, v)
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(rows, block_N):
                     is_seen = start <= left + j < length
                     score[i, j] = T.ieee_mul(score[i, j], scale) if is_seen else -T.infinity("float32")
-                T.copy(peak, decay)
-                T.reduce_max(score, peak, dim=1, clear=False)
-                for i in T.Parallel(rows):
-                    decay[i] = T.exp2((decay[i] - peak[i]) * LOG2E)
-                for i, j in T.Parallel(rows, block_N):
-                    score[i, j] = T.exp2((score[i, j] - peak[i]) * LOG2E)
-                    mass[i, j] = mass[i, j] * decay[i] + score[i, j]
-                T.copy(score, weight)
-                for i, j in T.Parallel(rows, value_dim):
-                    acc[i, j] *= decay[i]
-                if left < start or left + block_N > length:  # unused slots may hold NaN, which no weight of 0 hides
-                    for i, j in T.Parallel(block_N, value_dim):
-                        v[i, j] = v[i, j] if start <= left + i < length else 0
+                weigh_tile(score, weight, mass, acc, peak, decay, LOG2E)
+                clear_unseen(v, left, start, length)
                 T.gemm(weight, v, acc)
             T.reduce_sum(mass, total, dim=1)
             for i, j in T.Parallel(rows, value_dim):
@@ -106,7 +105,8 @@ def decode(
             j = T.get_thread_binding()
             # Until here a page outside the cache has read as zeros. Blocks of its own keep the check beside the join.
             if h >= heads:
-                check_pages(Table, Lengths, n, seen_keys(n), K, (h - heads) * value_dim + j, heads * value_dim)
+                readers = lambda slot: Table[n, slot], lambda: Lengths[n]
+                check_pages(*readers, seen_keys(n), pages, page_size, (h - heads) * value_dim + j, heads * value_dim)
                 T.thread_return()
             sink = Sinks[h] if variant.sinks else -T.infinity("float32")
             level = T.alloc_var("float32", T.max(sink, LOWEST))

@@ -14,7 +14,21 @@ from typing import Any
 import tilec.language as T
 from tilec.ops.kernels.formula import captured_types
 from tilec.ops.kernels.grids import blocks
-from tilec.ops.kernels.scores import HIDING, PARTS, PEAK, REST, Sequences, Variant, column, formulas, strided, tiles
+from tilec.ops.kernels.scores import (
+    HIDING,
+    PARTS,
+    PEAK,
+    REST,
+    Sequences,
+    Variant,
+    column,
+    formulas,
+    key_types,
+    out_type,
+    page_types,
+    strided,
+    tiles,
+)
 from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, place_in_stats, slope, weigh
 
 SPAN = 1024  # rows for a block
@@ -22,7 +36,7 @@ SIDE = 32  # of a tile of scores
 THREADS = 128
 # No tile of the kernels before has fewer rows than these, and all have a multiple.
 _FORWARD_ROWS = 64
-_BACKWARD_ROWS = 16
+_BACKWARD_ROWS = 16  # and forwards, for the widest heads
 
 
 def _is_bad(value: Any) -> Any:
@@ -79,7 +93,7 @@ def _is_lost(acc: Any) -> Any:
 
 
 def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> Any:
-    """Before the captured tensors comes `Parts`; or for the backward pass `Spoiled`, `Stats`, dQ, dK and dV.
+    """Before the captured tensors come `Parts` and those of the pages; or backwards, `Spoiled`, `Stats`, dQ, dK, dV.
 
     With `starts_early` these are dependent launches, which hides most of their time.
     """
@@ -87,7 +101,8 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
-    own = [T.Tensor((batch, heads, queries, PARTS), "float32")]
+    keys_type, values_type = key_types(variant, batch, keys)
+    own = [T.Tensor((batch, heads, queries, PARTS), "float32"), *page_types(variant)]
     if is_backward:
         own = [
             T.Tensor((1,), "int32"),
@@ -100,9 +115,9 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
     @T.prim_func
     def mending_kernel(
         Q: strided(variant, "q", (batch, heads, queries, variant.dim)),
-        K: strided(variant, "k", (batch, kv_heads, keys, variant.dim)),
-        V: strided(variant, "v", (batch, kv_heads, keys, variant.value_dim)),
-        Out: strided(variant, "out", (batch, heads, queries, variant.value_dim)),  # or its gradient
+        K: keys_type,
+        V: values_type,
+        Out: out_type(variant, batch, queries),  # or its gradient
         QueryStarts: column((starts,), "int32"),
         KeyStarts: column((starts,), "int32"),
         Seed: T.Tensor((1,), "int32"),
@@ -137,10 +152,10 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                     T.pdl_sync()
                 if is_backward and Spoiled[0] == 0:
                     T.thread_return()
-                at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window)
+                at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window, Rest[1:])
                 first, length = (at.first_key, at.keys) if by_key else (at.first_query, at.queries)
-                begin = span * SPAN
-                step = _BACKWARD_ROWS if is_backward else _FORWARD_ROWS
+                begin, value_scale = span * SPAN, at.value_scale
+                step = _BACKWARD_ROWS if is_backward or max(dim, value_dim) > 256 else _FORWARD_ROWS
                 if begin >= length:
                     T.thread_return()
                 if not _is_spoiled(Result, (at.batch, head, first + begin), length - begin, SPAN, step, is_backward):
@@ -158,9 +173,9 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                             place = lambda i, j: (i, top + i, left + j)
                             scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut)
                             T.copy(Q[at.batch, h, at.first_query + top, 0], q)
-                            T.copy(K[at.batch, kv_head, at.first_key + left, 0], k)
+                            at.load(K, kv_head, left, k)
                             if name != "d_v":
-                                T.copy(V[at.batch, kv_head, at.first_key + left, 0], v)
+                                at.load(V, kv_head, left, v)
                             if is_backward:
                                 T.copy(Out[at.batch, h, at.first_query + top, 0], d_out)
                                 T.copy(Rows[place_in_stats(at, h, top)], stats)
@@ -188,6 +203,6 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                     for i, j in T.Parallel(*acc.shape):
                         element = at.batch, head, first + row + i, j
                         if row + i < length and _is_bad(Result[element]) and T.isfinite(acc[i, j]):
-                            Result[element] = acc[i, j] * gain * (scale if has_slopes else 1)
+                            Result[element] = acc[i, j] * gain * (scale if has_slopes else value_scale(head // group))
 
     return mending_kernel

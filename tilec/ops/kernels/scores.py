@@ -14,12 +14,24 @@ from tilec.ops.kernels.formula import Formula
 LOG2E = math.log2(math.e)
 LONGEST = 2**29
 WHOLE = 128
+SMALLEST_BOX = 8  # rows; smaller pages are gathered
+BLOCK = 128  # queries and keys of a block that a list names
 HIDING = -104  # below this, an exponential is 0 in float32
 LOWEST = -3.4028234663852886e38  # of float32. A first peak that is finite lets a row see no key.
 # What `Parts` holds for each row. PEAK and REST are its log-sum-exp in a form that keeps its precision at any size: a
 # weight is 2^((score - PEAK) * unit * LOG2E - REST).
 PARTS = 4
 LSE, PEAK, REST, SINK_WEIGHT = range(PARTS)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """The keys and values lie in caches of [pages, page size, heads, dim]."""
+
+    page_size: int
+    dtype: str
+    index_types: tuple[str, str]  # of the page table and of the lengths
+    scales_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,9 @@ class Variant:
     captured: tuple[tuple[str, int], ...] = ()
     vast: bool = False  # a stride needs 64 bits, or the heads or the sequences are too many for a grid's y or z
     hides: bool = False  # there may be padding, so the results need mending
+    listed: bool = False  # lists name the blocks of scores in which the mask_mod shows anything
+    paging: Paging | None = None
+    wide: bool = False  # the output is float32
 
     @property
     def size_type(self) -> str:
@@ -64,10 +79,10 @@ def tiles(length: Any, block: int) -> Any:
     return T.ceildiv(T.min(length, LONGEST), block)
 
 
-def strided(variant: Variant, name: str, shape: Sequence[Any]) -> Any:
+def strided(variant: Variant, name: str, shape: Sequence[Any], dtype: str | None = None) -> Any:
     """A tensor whose last dimension is contiguous."""
     strides = [T.dynamic(f"{name}_stride_{dim}", variant.size_type) for dim in range(len(shape) - 1)]
-    return T.StridedTensor(shape, (*strides, 1), variant.dtype)
+    return T.StridedTensor(shape, (*strides, 1), dtype or variant.dtype)
 
 
 def column(shape: Sequence[Any], dtype: str) -> Any:
@@ -75,18 +90,76 @@ def column(shape: Sequence[Any], dtype: str) -> Any:
     return T.Tensor((*shape, 1), dtype)
 
 
-class Sequences:
-    """Where the queries and the keys of sequence `n` lie, in tensors of [batch, heads, positions, dim]."""
+def key_types(variant: Variant, batch: Any, keys: Any) -> tuple[Any, ...]:
+    """Of the keys and of the values."""
+    outer, dtype = (batch, variant.kv_heads, keys), variant.dtype
+    if paging := variant.paging:
+        outer, dtype = (T.dynamic("pages"), paging.page_size, variant.kv_heads), paging.dtype
+    widths = {"k": variant.dim, "v": variant.value_dim}
+    return tuple(strided(variant, name, (*outer, width), dtype) for name, width in widths.items())
 
-    def __init__(self, variant: Variant, n: Any, Starts: Sequence[Any], lengths: Sequence[Any], window: Any) -> None:
-        self._variant, self._window, self.n = variant, window, n
+
+def out_type(variant: Variant, batch: Any, queries: Any) -> Any:
+    shape = batch, variant.heads, queries, variant.value_dim
+    return strided(variant, "out", shape, "float32" if variant.wide else None)
+
+
+def page_types(variant: Variant) -> tuple[Any, ...]:
+    """Of the page table, the lengths, and each head's scale for its values; none without pages."""
+    if not (paging := variant.paging):
+        return ()
+    count, slots = T.dynamic("count, slots")
+    table, lengths = column((count, slots), paging.index_types[0]), column((count,), paging.index_types[1])
+    return table, lengths, T.Tensor((variant.kv_heads,), "float32")
+
+
+@T.macro
+def load_pages(Cache: Any, page_of: Any, kv_head: Any, left: Any, tile: Any) -> None:
+    """`page_of(slot)` reads a sequence's row of the page table. A page outside the cache reads as zeros."""
+    page_size = int(Cache.shape[1])
+    piece = math.gcd(page_size, tile.shape[0])
+    if piece < SMALLEST_BOX:
+        for i, j in T.Parallel(*tile.shape):
+            tile[i, j] = Cache[T.int32(page_of((left + i) // page_size)), (left + i) % page_size, kv_head, j]
+    else:
+        for first in tuple(range(0, tile.shape[0], piece)):
+            page, row = T.int32(page_of((left + first) // page_size)), (left + first) % page_size
+            T.copy(Cache[page, row : row + piece, kv_head, 0 : tile.shape[1]], tile[first : first + piece, :])
+
+
+class Sequences:
+    """Where the queries and the keys of sequence `n` lie, in tensors of [batch, heads, positions, dim] or in pages."""
+
+    def __init__(
+        self, variant: Variant, n: Any, Starts: Sequence[Any], lengths: Sequence[Any], window: Any,
+        Pages: Sequence[Any] = (),
+    ) -> None:  # fmt: skip
+        """With paging, `Pages` starts with the tensors of `page_types`."""
+        self._variant, self._window, self._Pages, self.n = variant, window, Pages, n
         self.is_packed = variant.packed
         self.batch = 0 if variant.packed else n
-        self.first_query, self.first_key = (starts[n, 0] if variant.packed else 0 for starts in Starts)
-        if variant.packed:
-            lengths = [starts[n + 1, 0] - starts[n, 0] for starts in Starts]
+        self.first_query = self.first_key = 0
         self.queries, self.keys = lengths
+        if variant.packed:
+            self.first_query, self.queries = Starts[0][n, 0], Starts[0][n + 1, 0] - Starts[0][n, 0]
+        if variant.paging:
+            room = Pages[0].shape[1] * variant.paging.page_size
+            T.assume(room <= LONGEST)
+            self.keys = T.int32(T.clamp(Pages[1][n, 0], 0, T.min(room, LONGEST)))
+        elif variant.packed:
+            self.first_key, self.keys = Starts[1][n, 0], Starts[1][n + 1, 0] - Starts[1][n, 0]
         self._shift = self.keys - self.queries if variant.align_ends else 0
+
+    def load(self, Keys: Any, kv_head: Any, left: Any, tile: Any) -> None:
+        """A tile of keys or of values."""
+        if self._variant.paging:
+            load_pages(Keys, lambda slot: self._Pages[0][self.n, slot, 0], kv_head, left, tile)
+        else:
+            T.copy(Keys[self.batch, kv_head, self.first_key + left, 0], tile)
+
+    def value_scale(self, kv_head: Any) -> Any:
+        paging = self._variant.paging
+        return self._Pages[2][kv_head] if paging and paging.scales_values else 1
 
     def keys_of(self, top: Any, rows: int) -> tuple[Any, Any]:
         """The range of keys that these queries may see."""
@@ -119,6 +192,43 @@ class Sequences:
         return functools.reduce(T.And, tests) if tests else True
 
 
+def list_types(variant: Variant, *names: str) -> tuple[Any, ...]:
+    """Of lists of [sequences or 1, heads or 1, blocks, 1 + most entries]; none unless the variant is listed.
+
+    A list starts with its length. An entry is twice a block's number, plus 1 if the mask hides a part of it.
+    """
+    shapes = [T.dynamic(f"{x}_sequences, {x}_heads, {x}_blocks, {x}_width") for x in names if variant.listed]
+    return tuple(column(shape, "int32") for shape in shapes)
+
+
+class Walk:
+    """The tiles that meet a block's own, which starts at `corner`. They are those of a range, or those of a list."""
+
+    def __init__(self, reach: tuple[Any, Any], size: int, Lists: Sequence[Any], n: Any, h: Any, corner: Any) -> None:
+        self._size, self._Lists = size, Lists[0] if Lists else None
+        if self._Lists is None:
+            self.steps = reach[0] // size, T.ceildiv(reach[1], size)
+        else:
+            self._row = T.min(n, self._Lists.shape[0] - 1), T.min(h, self._Lists.shape[1] - 1), corner // BLOCK
+            self.steps = 0, self._number(0) * (BLOCK // size)
+
+    def _number(self, position: Any) -> Any:
+        assert self._Lists is not None
+        return self._Lists[(*self._row, position, 0)] & (2 * LONGEST // BLOCK - 1)  # which keeps positions in 32 bits
+
+    def _entry(self, step: Any) -> Any:
+        return self._number(1 + step // (BLOCK // self._size))
+
+    def start(self, step: Any) -> Any:
+        if self._Lists is None:
+            return step * self._size
+        return self._entry(step) // 2 * BLOCK + step % (BLOCK // self._size) * self._size
+
+    def is_masked(self, step: Any) -> Any:
+        """Whether the mask_mod may hide any of the tile."""
+        return True if self._Lists is None else self._entry(step) % 2 == 1
+
+
 def formulas(variant: Variant, Captured: Sequence[Any]) -> tuple[Formula, Formula]:
     return Formula(variant.score_mod, Captured, is_score=True), Formula(variant.mask_mod, Captured)
 
@@ -131,3 +241,21 @@ def is_kept(seed: Any, cut: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
         bits = (bits ^ bits >> 15) * T.uint32(0x85EBCA77)
         bits = bits ^ bits >> 13
     return bits >> 1 >= cut
+
+
+@T.macro
+def modify_and_hide(variant: Variant, at: Sequences, score: Any, place: Any, scale: Any, mods: Any, masks: Any) -> None:
+    """Applies the score_mod to a tile of products, and puts minus infinity where a query does not see a key.
+
+    `place(i, j)` gives an element's head, query and key. `masks` says whether the mask_mod needs asking.
+    """
+    if variant.score_mod:
+        for i, j in T.Parallel(*score.shape):
+            scaled = T.ieee_mul(score[i, j], scale)
+            score[i, j] = mods[0](scaled, at.n, *place(i, j))
+    for i, j in T.Parallel(*score.shape):
+        if not at.in_range(*place(i, j)[1:], score.shape[1]):
+            score[i, j] = -T.infinity("float32")
+    if variant.mask_mod and masks:
+        for i, j in T.Parallel(*score.shape):
+            score[i, j] = score[i, j] if mods[1](at.n, *place(i, j)) else -T.infinity("float32")

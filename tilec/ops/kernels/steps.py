@@ -77,3 +77,13 @@ def _slope(step: Step, constants: Sequence[Any]) -> float | None:
     if step.name == "mul":
         return next((abs(constant) for constant in constants if constant is not None), math.inf)
     return 1.0 if step.name in _LINEAR else math.inf if step.name in _SMOOTH else None
+
+
+def depends_on(steps: Sequence[Step], argument: int) -> bool:
+    """Whether the result may change with that argument. An index into a broadcast dimension is multiplied by 0."""
+    changing: set[int] = set()
+    for number, step in enumerate(steps):
+        is_zero = step.name == "mul" and not step.is_float and 0 in constants_of(step, steps)
+        if (step.name, step.detail) == ("argument", argument) or not (is_zero or changing.isdisjoint(step.operands)):
+            changing.add(number)
+    return len(steps) - 1 in changing

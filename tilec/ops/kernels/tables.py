@@ -3,7 +3,7 @@
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.scores import column
+from tilec.ops.kernels.scores import LONGEST, Sequences, Variant, column, page_types
 
 _THREADS = 128
 BAD_ORDER = "query_starts and key_starts must not decrease, and must lie between 0 and the number of tokens"
@@ -30,10 +30,35 @@ def check_starts(dtype: str) -> Any:
 
 
 @T.macro
-def check_pages(Table: Any, Lengths: Any, n: Any, seen: tuple[Any, Any], Cache: Any, thread: Any, threads: int) -> None:
-    """Only the pages that hold sequence n's `seen` range of keys must exist."""
-    pages, page_size = Cache.shape[:2]
+def check_pages(
+    page_of: Any, length_of: Any, seen: tuple[Any, Any], pages: Any, page_size: int, thread: Any, threads: int
+) -> None:
+    """Only the pages that hold a sequence's `seen` range of keys must exist."""
     start, stop = seen
-    T.device_assert(Lengths[n] == stop, BAD_LENGTH)
+    T.device_assert(length_of() == stop, BAD_LENGTH)
     for slot in T.serial(start // page_size + thread, T.ceildiv(stop, page_size), threads):
-        T.device_assert(0 <= Table[n, slot] < pages, BAD_PAGE)
+        T.device_assert(0 <= page_of(slot) < pages, BAD_PAGE)
+
+
+def check_page_table(variant: Variant) -> Any:
+    assert variant.paging is not None
+    page_size, (table_type, lengths_type, _) = variant.paging.page_size, page_types(variant)
+    starts = T.dynamic("starts") if variant.packed else 0
+
+    @T.prim_func
+    def check_page_table_kernel(
+        Table: table_type,
+        Lengths: lengths_type,
+        QueryStarts: column((starts,), "int32"),
+        sequences: T.int32,
+        queries: T.int32,
+        window: T.int32,
+        pages: T.int32,
+    ) -> None:
+        with T.Kernel(sequences, threads=_THREADS) as n:
+            at = Sequences(variant, n, (QueryStarts,), (queries, None), window, (Table, Lengths))
+            seen = T.Select(at.queries > 0, at.keys_of(0, 1)[0], LONGEST), at.keys
+            readers = lambda slot: Table[n, slot, 0], lambda: Lengths[n, 0]
+            check_pages(*readers, seen, pages, page_size, T.get_thread_binding(), _THREADS)
+
+    return check_page_table_kernel

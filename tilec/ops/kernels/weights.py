@@ -42,6 +42,7 @@ class Tile:
     mods: tuple[Formula, Formula]
     Seed: Any
     cut: Any
+    is_masked: Any = True  # whether the mask_mod may hide any of them
 
     def scaled(self, product: Any) -> Any:
         return T.ieee_mul(product, self.scale)
@@ -78,7 +79,7 @@ def weigh(tile: Tile, score: Any, width: int, is_shifted: Any, modified: Any = N
     for i, j in T.Parallel(*score.shape):
         if not at.in_range(*place(i, j)[1:], width):
             score[i, j] = 0.0
-    if variant.mask_mod:
+    if variant.mask_mod and tile.is_masked:
         for i, j in T.Parallel(*score.shape):
             score[i, j] = score[i, j] if tile.mods[1](at.n, tile.h, *place(i, j)[1:]) else 0.0
 
