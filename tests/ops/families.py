@@ -22,7 +22,7 @@ from transformers.models.auto import modeling_auto
 import tilec
 from tests.ops.support import DEVICE
 from tilec import ops
-from tilec.ops import hugging_face
+from tilec.ops import attention_api, hugging_face
 
 LENGTH, WIDTH, VOCABULARY = 12, 32, 128
 MOST_PARAMETERS = 30_000_000
@@ -101,22 +101,26 @@ DEPTH = r"(.*_)?(num|n)_(.*_)?layers?|(en|de)coder_layers|depth|layers"
 
 def plain_attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False,
-    align_ends=False, sinks=None, score_mod=None, return_lse=False, deterministic=False,
+    window=None, align_ends=False, sinks=None, softcap=None, score_mod=None, return_lse=False, deterministic=False,
 ):  # fmt: skip
     """What docs/ops.md says, in float32."""
     assert not dropout_p and query.dim() == 4
-    if max(query.shape[-1], value.shape[-1]) > 256:
-        raise tilec.ArgumentError("a head has from 1 to 256 dimensions")
+    attention_api.check_heads(query.shape[1], key.shape[1:], value.shape[1:], query.shape[3])
     key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query.float() @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     n, h, i, j = torch.meshgrid(*(torch.arange(size, device=query.device) for size in scores.shape), indexing="ij")
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
     if score_mod:
         scores = score_mod(scores, n, h, i, j)
     if attn_mask is not None:
         assert attn_mask.dtype == torch.bool or attn_mask.is_floating_point()
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    behind = i + (key.shape[2] - query.shape[2] if align_ends else 0) - j
     if is_causal:
-        scores = scores.masked_fill(j > i + (key.shape[2] - query.shape[2] if align_ends else 0), -torch.inf)
+        scores = scores.masked_fill(behind < 0, -torch.inf)
+    if window:
+        scores = scores.masked_fill(behind.abs() >= window, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     is_blind = (scores == -torch.inf).all(-1, keepdim=True)
@@ -136,10 +140,10 @@ def checked_attention(query, key, value, attn_mask=None, *args, **keywords):
     halves = [
         torch.nn.functional.pad(x.expand(-1, 2, -1, -1), (0, 64 - x.shape[3])).half() for x in (query, key, value)
     ]
-    wanted = plain_attention(*halves, attn_mask, *args, **keywords)[0].float()
+    wanted = plain_attention(*halves, attn_mask, *args, **keywords | {"return_lse": False}).float()
     if wanted.isfinite().all():
         *operands, sinks = (None if x is None else x.to(DEVICE) for x in (*halves, attn_mask, keywords["sinks"]))
-        got = ops.attention(*operands, *args, **keywords | {"sinks": sinks})[0].float().cpu()
+        got = ops.attention(*operands, *args, **keywords | {"sinks": sinks, "return_lse": False}).float().cpu()
         torch.testing.assert_close(got, wanted, atol=0.01 * halves[2].abs().max().item(), rtol=0)
     return result
 

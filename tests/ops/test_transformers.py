@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import tilec
-from tests.ops.support import DEVICE, normal, torch
+from tests.ops.support import DEVICE, error, normal, torch
 from tilec import ops
 from tilec.ops import hugging_face, model_masks
 
@@ -56,14 +56,47 @@ def pair(name="LlamaForCausalLM"):
 @pytest.mark.parametrize(
     "mask", [None, torch.ones_like(RIGHT), RIGHT, RIGHT.flip(1)], ids=["none", "ones", "right", "left"]
 )
-def test_a_causal_model_reaches_the_causal_kernel_and_makes_no_dense_mask(plain, monkeypatch, mask):
-    ours, _ = pair()
+@pytest.mark.parametrize(("name", "window"), [("LlamaForCausalLM", None), ("MistralForCausalLM", 6)])
+def test_a_causal_model_reaches_the_causal_kernel_and_makes_no_dense_mask(plain, monkeypatch, mask, name, window):
+    ours, _ = pair(name)
     monkeypatch.setattr(model_masks.LazyMask, "dense", None)
     monkeypatch.setattr(masking_utils, "sdpa_mask", None)
-    with torch.no_grad():
-        ours(TOKENS, attention_mask=mask)
+    ours(TOKENS, attention_mask=mask)
     *_, given, _, is_causal = plain.call_args.args
+    assert plain.call_args.kwargs["window"] == window
     assert is_causal and (given is None if mask is None or mask.all() else given.shape == (2, 1, 1, 12))
+
+
+def test_an_encoders_padding_is_a_bool_for_each_key(plain):
+    pair("BertModel")[0](TOKENS, attention_mask=RIGHT)
+    assert plain.call_args.args[3].equal(RIGHT[:, None, None] > 0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])
+def test_continuous_batching_attends_as_eager_does(monkeypatch, name):
+    """The kernel's result is held to that of transformers' own function, call by call."""
+    interface, errors = transformers.AttentionInterface, []
+    theirs = interface._global_mapping["paged|eager"]
+    monkeypatch.setitem(interface._global_mapping, "paged|eager", theirs)
+    ops.register_with_transformers(continuous_batching=True)
+    ours = interface._global_mapping["paged|eager"]
+
+    def both(*args, **keywords):
+        (out, _), (wanted, _) = ours(*args, **keywords), theirs(*args, **keywords)
+        used = slice(keywords.get("cu_seq_lens_q", [None])[-1])
+        errors.append(error(out[:, used], wanted[:, used].double()))
+        return out, None
+
+    interface.register("paged|eager", both)
+    model = pair(name)[1].to(DEVICE, torch.float16)
+    model.set_attn_implementation("paged|eager")
+    settings = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16, use_cuda_graph=False)
+    generation = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    prompts = [TOKENS[0].tolist(), TOKENS[1, :7].tolist()]
+    results = model.generate_batch(prompts, generation, settings, progress_bar=False)
+    assert [len(each.generated_tokens) for each in results.values()] == [3, 3]
+    assert errors and max(errors) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -73,8 +106,12 @@ def test_a_causal_model_reaches_the_causal_kernel_and_makes_no_dense_mask(plain,
 )  # fmt: skip
 def test_the_kernel_gives_eagers_result_even_in_padding(dtype, is_dense):
     inputs = {"input_ids": TOKENS.to(DEVICE), "attention_mask": RIGHT.flip(1).to(DEVICE)}
-    with torch.set_grad_enabled(is_dense):
-        ours, theirs = (model.to(DEVICE, dtype)(**inputs).logits for model in pair())
+    if is_dense:
+        transformers.AttentionMaskInterface.register("tilec_dense", masking_utils.eager_mask)
+        transformers.AttentionInterface.register("tilec_dense", hugging_face._attend)
+    models = pair()
+    models[0].set_attn_implementation("tilec_dense" if is_dense else "tilec")
+    ours, theirs = (model.to(DEVICE, dtype)(**inputs).logits for model in models)
     torch.testing.assert_close(ours, theirs, atol=8 * torch.finfo(dtype).eps * theirs.abs().max().item(), rtol=0)
 
 
@@ -160,6 +197,15 @@ def saved(mask):
         {"q_length": 3, "q_offset": 14, "kv_offset": 5, "dtype": torch.float16},
         {"mask_function": masking_utils.sliding_window_causal_mask_function(5), "local_size": 5},
         {"mask_function": masking_utils.sliding_window_causal_mask_function(12), "local_size": 12},
+        {
+            "mask_function": masking_utils.sliding_window_causal_mask_function(3),
+            "local_size": 3,
+            "q_length": 5,
+            "q_offset": 7,
+            "attention_mask": RIGHT.bool(),
+        },
+        {"mask_function": masking_utils.chunked_causal_mask_function(5, torch.zeros(2).long()), "local_size": 5},
+        {"mask_function": masking_utils.bidirectional_mask_function, "attention_mask": RIGHT.bool()},
     ],
 )
 def test_a_lazy_mask_is_eagers_to_all_who_look(changes):

@@ -11,6 +11,7 @@ from torch import Tensor
 from tilec.ops.attention_api import attention
 from tilec.ops.hugging_face_experts import register_experts
 from tilec.ops.model_masks import LazyMask, make_mask
+from tilec.ops.results import needs_gradient
 from tilec.ops.tensors import require
 
 _ADVICE = 'Use attn_implementation="eager".'
@@ -26,8 +27,11 @@ _LEAST_HALF = torch.finfo(torch.float16).min
 _ABSORBING = -1e30  # adding a score to it in float32 changes nothing
 
 
-def register_with_transformers(name: str = "tilec") -> str:
-    """After this, a model takes `attn_implementation=name` and `experts_implementation=name`. Returns the name."""
+def register_with_transformers(name: str = "tilec", *, continuous_batching: bool = False) -> str:
+    """After this, a model takes `attn_implementation=name` and `experts_implementation=name`. Returns the name.
+
+    Continuous batching takes only transformers' own names. With `continuous_batching`, "paged|eager" is tilec's.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     is_plain = not any(word in name for word in ("flash", "sdpa", "flex_attention", "eager", "/", "|"))
@@ -35,6 +39,8 @@ def register_with_transformers(name: str = "tilec") -> str:
     register_experts(name)
     AttentionInterface.register(name, _attend)
     AttentionMaskInterface.register(name, make_mask)
+    if continuous_batching:
+        AttentionInterface.register("paged|eager", _attend_in_batch)
     return name
 
 
@@ -55,30 +61,27 @@ def _attend(
         _refuse_causality_without_mask(module, is_causal)
 
     mask = attention_mask
-    shift = None
-    blind = None
+    shift = window = blind = None
+    dropout, has_sink = dropout if module.training else 0.0, s_aux is not None or sinks is not None
     if isinstance(mask, LazyMask):
         is_as_made = mask.elements is None and mask.shape[2:] == (queries, keys) and indices is None
-        # In eager, gradients flow through the scores of a query that sees no key. That takes the finite mask.
-        if is_as_made and (mask.blind is None or not torch.is_grad_enabled()):
-            shift = mask.shift
-            blind = mask.blind
-            mask = mask.visible
+        # In eager, gradients flow through the scores of a query that sees no key, and `_as_blind` has only the plain.
+        is_plain = has_sink or (softcap is None and position_bias is None and not dropout)
+        if is_as_made and (mask.blind is None or is_plain or not torch.is_grad_enabled()):
+            shift, window, blind, mask = mask.shift, mask.window, mask.blind, mask.visible
         else:
             mask = mask.dense()
     # Such a query weighs all keys alike, unless a sink takes all the weight.
-    mean = None
-    if blind is not None and s_aux is None and sinks is None:
-        mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // value.shape[1], 1)
+    mean = None if blind is None or has_sink else _as_blind(query, key, value, scaling)
     if mask is None or mask.shape[-2] == 1:
         _refuse_packing(query.shape[0], cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
     if indices is not None:
         mask = _only_selected(mask, indices, keys, query.dtype)
     bias = None if position_bias is None else position_bias.expand(*query.shape[:3], keys)
-    if shift is not None:  # the rest of a static cache is empty
+    if shift is not None and shift + queries < keys:  # the rest of a static cache is empty
         keys = shift + queries
         key, value = key[:, :, :keys], value[:, :, :keys]
-    mask = None if mask is None else mask[..., :keys]
+    mask = mask[..., :keys] if mask is not None and mask.shape[-1] > keys else mask
     is_causal = shift is not None and queries > 1
 
     # Eager adds float16's least value in float16, where it swallows the score. In float32 it would not.
@@ -87,8 +90,6 @@ def _attend(
         half_mask, mask = mask.expand(*query.shape[:3], keys), None
 
     def score_mod(score: Any, n: Any, h: Any, i: Any, j: Any) -> Any:
-        if softcap is not None:
-            score = softcap * torch.tanh(score / softcap)
         if bias is not None:
             score = score + bias[n, h, i, j]
         if half_mask is not None:
@@ -96,16 +97,56 @@ def _attend(
             score = score + torch.where(added == _LEAST_HALF, _ABSORBING, added)
         return score
 
-    out, lse = attention(
-        query, key, value, mask, dropout if module.training else 0.0, is_causal, scale=scaling, enable_gqa=True,
-        align_ends=is_causal and shift != 0, sinks=s_aux, return_lse=True, deterministic=bool(deterministic),
-        score_mod=None if softcap is None and bias is None and half_mask is None else score_mod,
+    result = attention(
+        query, key, value, mask, dropout, is_causal, scale=scaling, enable_gqa=True, window=window,
+        align_ends=(is_causal or window is not None) and shift != 0, sinks=s_aux, softcap=softcap,
+        score_mod=None if bias is None and half_mask is None else score_mod, return_lse=sinks is not None,
+        deterministic=bool(deterministic),
     )  # fmt: skip
+    out, lse = (result, None) if sinks is None else result
     if mean is not None:
         out = torch.where(blind, mean.to(out.dtype), out)
-    if sinks is not None:
+    if sinks is not None and lse is not None:
         require(sinks.shape == (*lse.shape, 1), "`sinks` must be [batch, heads, queries, 1]", _ADVICE)
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _as_blind(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """What eager gives a query that sees no key: the values' mean, with the gradient of a softmax of equal scores.
+
+    To first order that softmax adds the query times the covariance of the keys and values.
+    """
+    group, mean = query.shape[1] // value.shape[1], value.mean(2, keepdim=True)
+    if not needs_gradient(query, key):
+        return mean.repeat_interleave(group, 1)
+    root = key.shape[2] ** -0.5  # applied twice, so that float16 holds what lies between
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    covariance = key.mT @ ((value - mean).detach() * root) * (root * scale)
+    change = query @ covariance.repeat_interleave(group, 1)
+    return mean.repeat_interleave(group, 1) + (change - change.detach())
+
+
+def _attend_in_batch(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor,
+    scaling: float | None = None, **keywords: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """For continuous batching, which packs the requests' new tokens, and gathers their keys from its cache."""
+    if "cu_seq_lens_q" not in keywords:  # as in the pass from which it learns the cache's shapes
+        return _attend(module, query, key, value, attention_mask, scaling=scaling, **keywords)
+    require(keywords.get("position_bias") is None, "tilec's continuous batching does not take `position_bias`")
+    query_starts, key_starts = keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
+
+    def shows(n: Any, h: Any, i: Any, j: Any) -> Any:
+        return attention_mask[0, 0, query_starts[n] + i, key_starts[n] + j] == 0
+
+    # Not every layer passes its window on, but the mask has it. Otherwise the mask says no more than the tables.
+    may_slide = getattr(module.config, "sliding_window", None) is not None
+    out = attention(
+        query, key, value, is_causal=True, scale=scaling, enable_gqa=True, align_ends=True, query_starts=query_starts,
+        key_starts=key_starts, max_query_len=int(keywords["max_length_q"]), max_key_len=int(keywords["max_length_k"]),
+        sinks=keywords.get("s_aux"), softcap=keywords.get("softcap"), mask_mod=shows if may_slide else None,
+    )  # fmt: skip
     return out.transpose(1, 2).contiguous(), None
 
 
