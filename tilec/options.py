@@ -49,6 +49,7 @@ class Options:
     persistent: bool | None = None
     defer_stores: bool | None = None
     tile_counter: bool | None = None
+    launch_control: bool | None = None
     tile_order: bool | None = None
     cache_hints: bool | None = None
     late_sums: bool | None = None

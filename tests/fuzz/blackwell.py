@@ -8,7 +8,7 @@ from tests.fuzz.pipelines import SMALL
 ROWS, DEPTH = 1024, 32  # of the input, and of most GEMMs
 FORCED = {"block_pairs": 75, "sliced_sums": 50, "persistent": 65, "rotate": 15, "multicast": 10}
 FORCED |= {"share_columns": 40, "stack_halves": 40, "wide_chunks": 40}
-FORBIDDEN = {"double_sums": 15, "warp_stores": 15, "fold_clears": 15, "issuer_warp": 5}
+FORBIDDEN = {"double_sums": 15, "warp_stores": 15, "fold_clears": 15, "issuer_warp": 5, "launch_control": 15}
 
 
 class Products:

@@ -12,9 +12,22 @@ from typing import NamedTuple
 from tests.mutation.traces import BARRIERS
 
 _LAUNCH = "launch"
-_ASYNCHRONOUS_PROXY = ("cp.async.bulk.tensor", "wgmma.mma_async", "tcgen05.mma", "tcgen05.cp")
+_ASYNCHRONOUS_PROXY = (
+    "cp.async.bulk.tensor",
+    "clusterlaunchcontrol.try_cancel",
+    "wgmma.mma_async",
+    "tcgen05.mma",
+    "tcgen05.cp",
+)
 _ASYNCHRONOUS = (*_ASYNCHRONOUS_PROXY, "tcgen05.ld", "tcgen05.st", "tcgen05.commit", "cp.async.mbarrier")
-_SIGNALS = ("mbarrier.arrive", "mbarrier.expect", "cp.async.bulk", "cp.async.mbarrier", "tcgen05.commit")
+_SIGNALS = (
+    "clusterlaunchcontrol.try_cancel",
+    "mbarrier.arrive",
+    "mbarrier.expect",
+    "cp.async.bulk",
+    "cp.async.mbarrier",
+    "tcgen05.commit",
+)
 _WAITS = ("mbarrier.try_wait", *BARRIERS)
 
 

@@ -144,7 +144,7 @@ USUAL = {
     "attention, persistent, turns": lambda: _attention("sm_90a", 9, 96, False, persistent=True, take_turns=True),
     "reduction across warps": lambda: _reduction("sm_80"),
     "GEMM, sm_100a, persistent, two accumulators": lambda: _gemm(
-        "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=True, double_sums=True
+        "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=True, double_sums=True, launch_control=True
     ),
     "GEMM, sm_100a, first warp issues after cp.async": lambda: _gemm(
         "sm_100a", 128, 64, 224, 128, 128, tma=False, warp_specialize=False, fold_clears=False

@@ -15,7 +15,7 @@ from tests.sim.witnessed import WITNESSED
 from tests.sim.witnesses import WITNESSES
 from tilec.errors import SimulationError
 from tilec.sim import Form, descriptors, parse, tmem_layouts
-from tilec.sim.instructions import tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
+from tilec.sim.instructions import bulk, launch_control, tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
 
 pytestmark = pytest.mark.filterwarnings("error::tilec.errors.TilecWarning")
 
@@ -248,3 +248,22 @@ def test_each_copy_shape_matters(patch, shape, low):
 def test_a_commit_must_reach_every_block_of_its_mask(patch, commit):
     patch.setattr(tcgen05_mma, "multicast_ranks", lambda warp, mask: (warp.block.rank,))
     assert some_witness_fails("commit", commit)
+
+
+ANSWER_FAULTS = {
+    "x and y change places": lambda first: first and (first[1], first[0], first[2]),
+    "it names the cluster, not its first block": lambda first: first and (first[0] // 2, *first[1:]),
+    "a success reads as a failure": lambda first: None,
+}
+
+
+@pytest.mark.parametrize("fault", ANSWER_FAULTS)
+def test_each_part_of_launch_controls_answer_matters(patch, fault):
+    whole = launch_control.answer_for
+    patch.setattr(launch_control, "answer_for", lambda first: whole(ANSWER_FAULTS[fault](first)))
+    assert some_witness_fails("launch control", "multicast")
+
+
+def test_an_answer_must_reach_every_block_of_the_cluster(patch):
+    patch.setattr(bulk, "multicast_ranks", lambda warp, mask: (warp.block.rank,))
+    assert some_witness_fails("launch control", "multicast")

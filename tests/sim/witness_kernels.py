@@ -183,6 +183,30 @@ def row_maxima(values, maxima):
     gl.store(maxima + gl.arange(0, 128, largest.type.layout), largest)
 
 
+@gluon.constexpr_function
+def in_all_blocks(blocks):
+    return [[0]] * (blocks - 1)
+
+
+@gluon.jit
+def cancelling(takers):
+    """Each cluster of the grid gets the number of the one that has done its work."""
+    answer = gl.allocate_shared_memory(
+        gl.int64, [2], gl.SwizzledSharedLayout(1, 1, 1, [0], in_all_blocks(gl.num_ctas()))
+    )
+    landed = bw.mbarrier.allocate_mbarrier()
+    bw.mbarrier.init(landed, count=1)
+    x, y, phase, goes_on = gl.program_id(0), gl.program_id(1), 0, gl.to_tensor(True)
+    own = x + y * gl.num_programs(0)
+    while goes_on:
+        gl.atomic_add(takers + x + y * gl.num_programs(0), 1 + own, sem="relaxed")
+        bw.mbarrier.expect(landed, 16)
+        bw.clc.try_cancel(answer, landed)
+        bw.mbarrier.wait(landed, phase)
+        result = bw.clc.load_result(answer)
+        goes_on, x, y, phase = result.is_canceled(), result.program_id(0), result.program_id(1), phase ^ 1
+
+
 @triton.jit
 def specialised_gemm(a, b, c, k):
     row, column = 128 * tl.program_id(0), 128 * tl.program_id(1)

@@ -170,6 +170,15 @@ def row_maxima(**options):
     return report
 
 
+def cancelled_launches(blocks, **options):
+    """In a random order a try may fail early, and the cluster that it would have cancelled then starts."""
+    takers = np.full(12, -1, np.int32)
+    report = simulate(compiled(witness_kernels.cancelling, ["*i32"], num_ctas=blocks), [takers], (4, 3), **options)
+    is_own, is_inherited = takers == np.arange(12), np.r_[False, False, takers[2:] == takers[:-2]]
+    assert is_own[:2].all() and is_inherited.any() and (is_own | is_inherited).all(), takers
+    return report
+
+
 def specialised_gemm(**options):
     (a, a_bytes), (b, b_bytes) = operand(0, (136, 336), "bf16"), operand(1, (336, 72), "bf16")
     c = np.full((136, 72), np.nan, np.float32)
@@ -237,6 +246,8 @@ WITNESSES = {
     "TMA on a pair": StagedProduct(256, [[1, 0]], [[1, 0]], [[1, 0]], pairs=True, multicast=False),
     "TMA multicast": StagedProduct(256, [[1, 0]], [[0, 0]], [[1, 0]], pairs=False, multicast=True),
     "TMA multicast on pairs": StagedProduct(512, [[1, 0], [2, 0]], [[1, 0], [0, 0]], [[1, 0], [2, 0]], True, True),
+    "launch control": functools.partial(cancelled_launches, 1),
+    "launch control in a cluster": functools.partial(cancelled_launches, 2),
     "a load that reduces": row_maxima,
     "Triton's GEMM with a warp for each role": specialised_gemm,
     "Triton's attention": causal_attention,

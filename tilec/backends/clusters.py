@@ -29,6 +29,36 @@ ARRIVE_IN_EACH_BLOCK = helper(
     """,
     SHARED_ADDRESS,
 )
+TRY_CANCEL = helper(
+    """
+    // Asks for the work of a cluster that has yet to start. The answer's 16 bytes land like those of a TMA load.
+    template <bool FOR_ALL_BLOCKS> DEVICE void try_cancel_launch(void* answer, void* barrier) {
+      if constexpr (FOR_ALL_BLOCKS)
+        asm volatile("clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+                     ".multicast::cluster::all.b128 [%0], [%1];"
+                     :: "r"(shared_address(answer)), "r"(shared_address(barrier)) : "memory");
+      else
+        asm volatile("clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%0], [%1];"
+                     :: "r"(shared_address(answer)), "r"(shared_address(barrier)) : "memory");
+    }
+    """,
+    SHARED_ADDRESS,
+)
+CANCELLED_BLOCK = helper(
+    """
+    // The first block of the cluster that an answer has cancelled, or -1.
+    DEVICE int cancelled_block(const void* answer) {
+      int block = -1;
+      asm volatile("{ .reg .b64 low, high; .reg .b128 answer; .reg .pred p; "
+                   "ld.shared.v2.b64 {low, high}, [%1]; mov.b128 answer, {low, high}; "
+                   "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p, answer; "
+                   "@p clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %0, answer; }"
+                   : "+r"(block) : "r"(shared_address(answer)) : "memory");
+      return block;
+    }
+    """,
+    SHARED_ADDRESS,
+)
 GRID_SIZE = helper("DEVICE int grid_size() { return gridDim.x; }")
 DRAW_TILE = helper(f"""
     // A launch draws exactly `count` times, which leaves its counter at zero for the next.

@@ -9,7 +9,7 @@ from tilec.backends import clusters, explicit, library, map_updates, mma, roles,
 from tilec.backends.addresses import guard_global_accesses
 from tilec.backends.atomics import lower_atomic
 from tilec.backends.bounds import drop_known_tests
-from tilec.backends.calls import Comment, run
+from tilec.backends.calls import Comment, pointer, run
 from tilec.backends.divisions import divide_once, round_up_safely
 from tilec.backends.lane_reads import reread_lane
 from tilec.backends.loops import lower_parallel
@@ -256,6 +256,8 @@ def _on_registers(stmt: _S, context: Context) -> _S:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr.buffer.scope == "fragment":
             return context.registers_of(expr.buffer)[flatten(expr.args, expr.buffer.extents),]
+        if is_op(expr, "cancelled_block") and isinstance(answer := expr.args[0], Load):
+            return clusters.CANCELLED_BLOCK(pointer(answer))
         return _from_first_lane(expr.args[0], context) if is_op(expr, "warp_uniform") else expr
 
     return stmt.map_operands(lambda expr: expr.rewrite(rule))

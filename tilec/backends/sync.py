@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilec import dtypes as t
 from tilec.backends import clusters, library, tcgen05, wgmma
 from tilec.backends.calls import Helper, helper, pointer, run
-from tilec.backends.state import Site, unrolled
+from tilec.backends.state import Site, lower_instruction, unrolled
 from tilec.backends.tcgen05.memory import FENCE_AFTER, FENCE_BEFORE
 from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.context import Threads
 from tilec.ir.expr import TRUE, Expr, all_of, cast, const, eq, op, reinterpret, select
-from tilec.ir.scheduled import Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Wait
+from tilec.ir.scheduled import CancelLaunch, Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Step, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 from tilec.math import round_up
+from tilec.plan import Plan
 
 _COLLECTIVES = {
     "shfl_idx": "__shfl_sync", "shfl_xor": "__shfl_xor_sync", "shfl_up": "__shfl_up_sync",
@@ -51,21 +54,27 @@ _MATCH_ALL = helper("""
 """)
 
 
-def open_barriers(channel: Channel, readers: dict[Block, int], loc: Loc) -> Block:
-    """`readers` are the roles that may free a stage, each with its warps."""
-    steps = {
-        role: {s.kind for s in walk(role) if isinstance(s, ChannelOp) and s.channel is channel} for role in readers
-    }
-    releases = sum(readers[role] for role, kinds in steps.items() if "release" in kinds)
-    senders = PAIR if channel.is_paired else 1  # the blocks whose threads arrive here; a commit stands for both
-    frees = releases * senders + sum("retire" in kinds for kinds in steps.values())
+def open_barriers(channel: Channel, plan: Plan, loc: Loc) -> Block:
+    def runs(role: Block, kind: Step) -> bool:
+        return any(isinstance(s, ChannelOp) and s.channel is channel and s.kind == kind for s in walk(role))
+
+    senders = PAIR if channel.is_paired else 1  # the blocks whose loads count here
+    # In each block, every warp of the threads frees a stage, and so does a producer that has read it.
+    warps = plan.roles[0].threads.size // WARP * runs(plan.consumer, "release") + _producer_frees(channel)
+    issuers = runs(plan.issuer, "release") + runs(plan.consumer + plan.issuer, "retire")
+    frees = warps * senders * channel.blocks + issuers * (1 if plan.is_paired else channel.blocks)
     fills = 1 if channel.is_accumulator else senders * channel.counts_bytes + WARPGROUP * channel.gathers
 
     def one_stage(stage: Expr) -> Block:
-        sides = ((channel.full, fills), (channel.empty, frees * channel.blocks))
+        sides = ((channel.full, fills), (channel.empty, frees))
         return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
 
     return unrolled("stage", channel.stages, one_stage, loc)
+
+
+def _producer_frees(channel: Channel) -> bool:
+    """Its own next request comes after its read anyway, but another block's does not."""
+    return channel.has_answers and channel.blocks > 1
 
 
 def start_position(channel: Channel, is_producer: bool, loc: Loc) -> Block:
@@ -117,6 +126,10 @@ def lower_channel_op(
         return by_one_loader(unrolled("stage", channel.stages, lambda _: step, loc), site)
     if stmt.kind == "commit" and channel.gathers:
         return run(library.MBARRIER_ARRIVE_AFTER_COPIES(full), loc), *advance
+    if stmt.kind == "commit" and channel.has_answers:
+        ranks = range(channel.blocks if _producer_frees(channel) else 0)
+        arrivals = (run(clusters.ARRIVE_IN_EACH_BLOCK(empty, rank, template=channel.blocks), loc) for rank in ranks)
+        return run(library.PROXY_FENCE(), loc), *arrivals, *advance
     if stmt.kind == "publish":
         return run(library.MBARRIER_ARRIVE(full, True), loc), *advance
     return (store(previous, stage, loc), *advance) if stmt.kind == "advance" else advance
@@ -128,6 +141,16 @@ def _expect_bytes(acquire: ChannelOp, full: Expr) -> Block:
     expect = run(library.MBARRIER_EXPECT(full, blocks * acquire.nbytes), loc)
     arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(full, 0, template=1), loc)
     return guarded(clusters.is_even_block() if blocks > 1 else TRUE, [expect], loc, [arrive])
+
+
+@lower_instruction.register
+def _cancel_launch(stmt: CancelLaunch, site: Site, _: Any) -> Block:
+    """The even block asks for its cluster. The producer's phase is that of the empty barrier, a lap ahead."""
+    channel, loc, stage = stmt.channel, stmt.loc, stmt.channel.stage[()]
+    full, is_shared = pointer(channel.full[stage,]), channel.blocks > 1
+    ask = clusters.TRY_CANCEL(pointer(channel.tiles[0][stage, 0]), full, template=str(is_shared).lower())
+    wait = library.MBARRIER_WAIT(full, channel.phase[()] ^ 1)
+    return *guarded(clusters.is_even_block() if is_shared else TRUE, [run(ask, loc)], loc), run(wait, loc)
 
 
 def by_one_loader(block: Block, site: Site) -> Block:

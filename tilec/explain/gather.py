@@ -17,7 +17,7 @@ from tilec.hardware.targets import WARP
 from tilec.hardware.tmem import COLUMNS
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, as_int
-from tilec.ir.launch import RESIDENT_BLOCKS, Launch
+from tilec.ir.launch import Launch
 from tilec.ir.printer import format_expr
 from tilec.ir.scheduled import channels_of
 from tilec.ir.stmt import touched
@@ -40,7 +40,7 @@ def gather(watched: Watched, launch: Launch, binary: Binary | None) -> KernelFac
         entry=launch.entry,
         loc=launch.loc,
         grid=tuple(map(_number, context.kernel.grid)),
-        persistent=any(RESIDENT_BLOCKS in extent.variables for extent in launch.grid),
+        persistent=watched.plan.work.is_persistent,
         cluster=launch.cluster,
         threads=launch.threads,
         shared_bytes=launch.shared_bytes,

@@ -15,6 +15,7 @@ _DEALING = {
     "one each": "a block for each tile",
     "strided": "persistent blocks, each taking every n-th tile",
     "counter": "persistent blocks that draw tiles from a counter",
+    "launch control": "persistent blocks that cancel the launch of others, and take their tiles",
 }
 _QUEUES = {"gemm": "wgmma", "cp_async": "cp.async", "tma_store": "TMA store"}
 

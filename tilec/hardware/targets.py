@@ -27,6 +27,7 @@ class Feature(enum.Flag):
     FAST_MULTICAST = enum.auto()
     TCGEN05 = enum.auto()  # with tensor memory
     TCGEN05_INT8 = enum.auto()
+    LAUNCH_CONTROL = enum.auto()  # a cluster can cancel another's launch
     MMA_SCALED = enum.auto()  # mma.sync with block scales
 
 
@@ -46,7 +47,7 @@ class Target:
 
 
 _SINCE_HOPPER = Feature.MMA_FP8 | Feature.TMA | Feature.STMATRIX | Feature.WIDE_ATOMICS
-_WITH_TCGEN05 = _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05
+_WITH_TCGEN05 = _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05 | Feature.LAUNCH_CONTROL
 
 TARGETS = {
     target.name: target

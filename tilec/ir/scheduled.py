@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilec.ir.buffer import Access, Buffer, Mode, Region
-from tilec.ir.expr import Expr, Op, Var
+from tilec.ir.expr import Expr, Load, Op, Var
 from tilec.ir.stmt import Block, Parallel, Queue, Stmt, walk
 
 Step = Literal[
@@ -36,6 +36,7 @@ class Channel:
     # One issuer serves a pair of blocks. It waits on the even block's barriers, where both blocks' loads or releases
     # count, and its commits arrive in both.
     is_paired: bool = False
+    has_answers: bool = False  # launch control fills it, and the producer reads each stage too, before its commit
 
     def __repr__(self) -> str:
         return self.name
@@ -169,6 +170,18 @@ class DrawTile(Stmt):
     result: Var
     count: Expr
     binding_fields = ("result",)
+
+
+@dataclass(frozen=True, eq=False)
+class CancelLaunch(Instruction):
+    """Tries to cancel a cluster that has yet to start, and waits until the answer is in the channel's stage."""
+
+    channel: Channel
+
+
+def cancelled_block(answer: Load) -> Expr:
+    """From the first word of an answer: the first block of the cancelled cluster, or -1 if there was none."""
+    return Op("cancelled_block", (answer,), answer.dtype)
 
 
 @dataclass(frozen=True, eq=False)

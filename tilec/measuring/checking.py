@@ -132,8 +132,7 @@ def check(
 
 def _residencies(kernel: JITKernel) -> tuple[int | None, ...]:
     """A persistent kernel runs with a block for each tile, so that any two may race, and with many tiles a block."""
-    grids = (extent for launch in kernel._variants.hopeful.launches for extent in launch.grid)
-    is_persistent = any(RESIDENT_BLOCKS in extent.variables for extent in grids)
+    is_persistent = any((remark.topic, remark.verdict) == ("persistent", "applied") for remark in kernel.remarks)
     return (int(RESIDENT_BLOCKS.hi), None) if is_persistent else (None,)
 
 

@@ -23,8 +23,9 @@ from tilec.plan.order import Order
 from tilec.plan.storage import Storage
 
 RoleName = Literal["consumer", "producer", "issuer"]
-# A block takes one tile; or it is persistent, and takes every n-th or draws each from a counter.
-Dealing = Literal["one each", "strided", "counter"]
+# A block takes one tile; or it is persistent, and takes every n-th, draws each from a counter, or cancels the block
+# that would have had it.
+Dealing = Literal["one each", "strided", "counter", "launch control"]
 _OPERATIONS = (*TILE_OPS, TensorCopy, TmaCopy, CpAsync, MmaAtom, WgmmaAtom, Tcgen05Atom, TmemMove)
 
 

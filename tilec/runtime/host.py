@@ -59,7 +59,9 @@ class HostCall:
         variant, steps = Plan(self._signature, variants, self._call).steps(addresses, in_whole_clusters)
         total = sim.Report()
         for step in steps:
-            report = self._simulate_step(_parse(variant.binary.ptx_with_paths), step, options)
+            room = in_whole_clusters(variant, step.launch)
+            resident = {"resident_clusters": room // math.prod(step.launch.cluster)} if room else {}
+            report = self._simulate_step(_parse(variant.binary.ptx_with_paths), step, {**options, **resident})
             total.instructions += report.instructions
             total.warnings += report.warnings
             total.forms |= report.forms

@@ -47,6 +47,7 @@ def run_ptx(
     cluster: int | Sequence[int] = (1, 1, 1),
     cooperative: bool = False,
     dependent_launch: bool = False,
+    resident_clusters: int = 2,
     order: Order = "late",
     seed: int = 0,
     memory: Sequence[Array] = (),
@@ -69,6 +70,7 @@ def run_ptx(
         cooperative: Whether all blocks start together, as they must if they wait for each other. `%envreg1` and
             `%envreg2` then point to the workspace of a grid barrier.
         dependent_launch: Whether the previous kernel may still run until `griddepcontrol.wait`.
+        resident_clusters: How many clusters start at once, and so share the others' work by launch control.
         order: When asynchronous work completes: as late as is legal, at once, or at random by `seed`, which also
             shuffles the warps.
         memory: Further arrays, which the kernel reaches only through their addresses.
@@ -87,6 +89,8 @@ def run_ptx(
     kernel = (parse(ptx) if isinstance(ptx, str) else ptx).kernel(entry)
     if order not in get_args(Order):
         raise ArgumentError(f"order must be one of {', '.join(get_args(Order))}, not {order!r}")
+    if resident_clusters < 1:
+        raise ArgumentError(f"resident_clusters must be positive, not {resident_clusters}")
     shapes = _shapes(kernel, _dim3("grid", grid), _dim3("block", block), _dim3("cluster", cluster))
     spans = _shared_spans(kernel, shared_bytes, shared_buffers)
     names = [*names, *(f"argument {index}" for index in range(len(names), len(args)))]
@@ -103,6 +107,7 @@ def run_ptx(
     draws, starts_early = random.Random(seed), checks and dependent_launch
     launch = Launch(kernel, *shapes, shared_bytes, spans, parameters, reachable, order, draws, checks, starts_early)
     launch.fenced_reads, launch.strict_tcgen05 = fenced_reads, strict_tcgen05
+    launch.resident_clusters = resident_clusters
     launch.workspace = address_of(workspace) if cooperative else 0
     with np.errstate(all="ignore"), _blas().limit(limits=1), _progress_bar(launch, progress) as show:
 

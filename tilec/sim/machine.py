@@ -75,6 +75,9 @@ class Launch:
     fenced_reads: bool = False  # whether an mbarrier arrival is known to overtake its warp's loads
     strict_tcgen05: bool = True  # whether tcgen05 gets only what PTX promises
     workspace: int = 0  # the address of what the driver lends a cooperative grid for its barrier, or else 0
+    resident_clusters: int = 1  # the first so many count as running, and launch control can cancel only the others
+    started: int = 0  # the clusters below this number have started, or are cancelled
+    cancelled: set[int] = field(default_factory=set)  # clusters, by their numbers
     instructions: int = 0
     signals: int = 0  # counts the changes that a polling thread may be waiting for
     traffic: defaultdict[Instruction, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
@@ -82,6 +85,11 @@ class Launch:
     forms: set[Form] = field(default_factory=set)
     released: Released = field(default_factory=dict)
     _histories: dict[Memory, History | None] = field(default_factory=dict)
+
+    @property
+    def clusters(self) -> Dim3:
+        x, y, z = (blocks // each for blocks, each in zip(self.grid, self.cluster, strict=True))
+        return x, y, z
 
     def history(self, memory: Memory) -> History | None:
         if not memory.address:
@@ -113,8 +121,10 @@ def unflatten(index: Any, extents: Dim3) -> tuple[Any, Any, Any]:
 class Cluster:
     """Blocks that run together, and share a clock."""
 
-    def __init__(self, launch: Launch, index: Dim3) -> None:
-        self.launch, self.index = launch, index
+    def __init__(self, launch: Launch, number: int) -> None:
+        self.launch, self.index = launch, unflatten(number, launch.clusters)
+        self._last = number  # of the clusters whose work it does
+        launch.started = number + 1
         size = prod(launch.cluster)
         self.timeline = Timeline(size * cdiv(prod(launch.block), WARP), size)
         self.in_flight: dict[Work, None] = {}
@@ -130,6 +140,17 @@ class Cluster:
             watched = self.launch.checks and memory.space != "local" and memory.end <= _LARGEST_SHADOWED_ARRAY
             self._shadows[memory] = Shadow(memory, self.timeline) if watched else None
         return self._shadows[memory]
+
+    def cancel_next(self) -> Dim3 | None:
+        """The first block of the cluster that it cancels. Resident ones share the rest evenly, but a try may fail."""
+        launch = self.launch
+        self._last += launch.resident_clusters
+        is_unlucky = launch.order == "random" and launch.random.random() < 0.1
+        if is_unlucky or not launch.started <= self._last < prod(launch.clusters):
+            return None
+        launch.cancelled.add(self._last)
+        x, y, z = (at * size for at, size in zip(unflatten(self._last, launch.clusters), launch.cluster, strict=True))
+        return x, y, z
 
     def pass_barrier(self) -> None:
         for shadow in filter(None, self._shadows.values()):

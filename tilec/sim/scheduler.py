@@ -11,7 +11,7 @@ from tilec.sim.barriers import MBarrier
 from tilec.sim.faults import DeadlockError, Fault, ProtocolError, RaceError
 from tilec.sim.flow import BasicBlock
 from tilec.sim.lanes import blend, in_lane, lanes_of, name_lanes, ranges
-from tilec.sim.machine import Cluster, Launch, Strand, Warp, unflatten
+from tilec.sim.machine import Cluster, Launch, Strand, Warp
 from tilec.sim.owned import Owned, touched_in_flight
 from tilec.sim.races import mention
 from tilec.sim.syntax import Instruction
@@ -26,8 +26,7 @@ _AUDIENCE = 8  # clusters that are started to hear a release
 
 def run(launch: Launch, tick: Callable[[int], None], together: bool) -> None:
     """Runs one cluster after another, unless they signal each other or start `together`. `tick` gets blocks done."""
-    x, y, z = (blocks // each for blocks, each in zip(launch.grid, launch.cluster, strict=True))
-    waiting = (Cluster(launch, unflatten(index, (x, y, z))) for index in range(x * y * z))
+    waiting = (Cluster(launch, number) for number in range(prod(launch.clusters)) if number not in launch.cancelled)
     resident = list(waiting) if together else []
     size, done, stalls, signals = prod(launch.cluster), 0, 0, 0
     while True:
@@ -38,7 +37,7 @@ def run(launch: Launch, tick: Callable[[int], None], together: bool) -> None:
                 _finish(cluster)
                 resident.remove(cluster)
                 done, stalls = done + size, 0
-        tick(done)
+        tick(done + size * len(launch.cancelled))
         if moved:
             continue
         # Readers get to see each value of a counter, since a later value would order more than the program waits for.

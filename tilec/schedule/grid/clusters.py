@@ -36,7 +36,7 @@ from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr, cast
-from tilec.ir.scheduled import ChannelOp, TensorCopy
+from tilec.ir.scheduled import ChannelOp, TensorCopy, channels_of, has_gathers
 from tilec.ir.stmt import (
     LOOPS,
     Atomic,
@@ -222,6 +222,18 @@ def cluster_doubt(loops: list[For], axis: int, is_brief: bool, body: Block, cont
         return f"the grid may be odd and short along {'xyz'[axis]}, so too many blocks would be spare"
     if math.prod(extent.hi for extent in grid) <= context.target.sms and is_brief:
         return "a single wave of this loop would not repay a cluster's slower launch"
-    if any(map(Taint(body, context.kernel.block, lambda buffer: False).steers, loops)):
+    evens_out = context.options.launch_control is not False and not launch_control_obstacle(body, context)
+    if not evens_out and any(map(Taint(body, context.kernel.block, lambda buffer: False).steers, loops)):
         return "the tiles differ in length, and the blocks of a cluster cannot draw them from a counter"
     return None
+
+
+def launch_control_obstacle(body: Block, context: Context) -> str | None:
+    """Why persistent blocks, or clusters, could not take their tiles by cancelling the launch of others."""
+    if not context.target.has(Feature.LAUNCH_CONTROL):
+        return f"{context.target} has no cluster launch control"
+    if context.options.max_sms:
+        return "it launches the whole grid, which max_sms forbids"
+    if has_gathers(body):
+        return "the producer's four warps would each need the answer; with producer_gathers=False one thread asks"
+    return None if channels_of(body) else "there is no producer"

@@ -15,31 +15,41 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilec.analysis.by_hand import forbids_persistence
 from tilec.analysis.slicing import without_dead_code
 from tilec.analysis.uniformity import Taint
 from tilec.dtypes import int32, int64
 from tilec.errors import ResourceError
-from tilec.hardware.targets import MAX_GRID
+from tilec.hardware.targets import MAX_GRID, Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, le, lt, op, select
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS
-from tilec.ir.scheduled import ChannelOp, DrawTile, WarpStore, channels_of, has_gathers, warp_uniform
-from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, guarded, store, walk
+from tilec.ir.scheduled import (
+    CancelLaunch,
+    ChannelOp,
+    DrawTile,
+    WarpStore,
+    cancelled_block,
+    channels_of,
+    has_gathers,
+    warp_uniform,
+)
+from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, Stmt, guarded, store, walk
 from tilec.layout.shared import SharedLayout
 from tilec.plan import Dealing, Work
 from tilec.plan.order import Order, Panels, RowMajor
 from tilec.schedule.channels import deepened, new_channel, with_channel
-from tilec.schedule.grid.clusters import BLOCKS, Cluster
+from tilec.schedule.grid.clusters import BLOCKS, Cluster, launch_control_obstacle
 from tilec.schedule.grid.order import choose_order
 from tilec.schedule.memory.registers import two_blocks_fit
 from tilec.schedule.memory.shared import plan_storage, spare_shared_bytes
 from tilec.schedule.pipelining.tiles import defer_stores
 
 ONE = as_expr(1)
+ANSWER_BYTES = 16  # of launch control
 MOST_TILES = 2**31 - 2**20  # which leaves room to count past the last by a launch's blocks
 
 
@@ -118,7 +128,11 @@ def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
     before, grid.consumer, after = defer_stores(grid.consumer, context)
     limit = context.options.max_sms
     resident = op("max", (op("min", RESIDENT_BLOCKS, limit) if limit else RESIDENT_BLOCKS) // size, 1)
-    if _draws_tiles(grid.producer, cluster, context):
+    if _cancels_launches(grid.producer, context):
+        grid.dealing = "launch control"
+        grid.extents = (tiles.count * size, ONE, ONE)
+        _loop_by_launch_control(grid, tiles, context)
+    elif _draws_tiles(grid.producer, cluster, context):
         grid.dealing = "counter"
         grid.extents = (op("min", tiles.count, resident), ONE, ONE)
         _loop_by_counter(grid, tiles, context)
@@ -229,6 +243,37 @@ def _is_uneven(producer: Block, context: Context) -> bool:
     """Whether some tiles may be longer than others."""
     taint = Taint(producer, context.kernel.block, lambda buffer: False)
     return any(taint.steers(stmt) for stmt in walk(producer) if isinstance(stmt, For | Forever | If))
+
+
+def _cancels_launches(producer: Block, context: Context) -> bool:
+    if not context.target.has(Feature.LAUNCH_CONTROL):
+        return False
+    obstacle = launch_control_obstacle(producer, context)
+    doubt = "the tile counter is forced" if context.options.tile_counter else None
+    benefit = "the whole grid is launched, and running blocks cancel those that wait and take their tiles"
+    return context.decide("launch_control", context.kernel.loc, benefit, obstacle, doubt)
+
+
+def _loop_by_launch_control(grid: Grid, tiles: _Tiles, context: Context) -> None:
+    """Once it has issued a tile's loads, the producer asks for the next. Each role of the cluster reads the answer."""
+    loc, size = context.kernel.loc, BLOCKS if tiles.cluster else 1
+    answer = Buffer.new("next_tile", (ANSWER_BYTES // int32.bytes,), int32, "shared", loc)
+    context.tiles[answer] = SharedLayout(answer.extents, int32.bytes, aligned_to=ANSWER_BYTES)
+    channel = replace(new_channel([answer], 2, context), blocks=size, has_answers=True)
+    step = functools.partial(ChannelOp, channel=channel, loc=loc)
+    block, cancelled = Var("cancelled", lo=-1), cancelled_block(channel.tiles[0][channel.stage[()], 0])
+    own = Buffer.new("own_block", (), int32, "local", loc)[()]
+
+    def looped(role: Block, *exchange: Stmt) -> Block:
+        first = Var("first_block", lo=0)
+        leave = guarded(lt(block, 0), [Jump("break", loc=loc)], loc)
+        body = Let(first, own, loc=loc), *tiles.bound(first // size, role), *exchange, *leave, store(own, block, loc)
+        return store(own, grid.indices[0], loc), Forever(body, loc=loc)
+
+    ask = step("acquire", nbytes=ANSWER_BYTES), CancelLaunch(channel, loc=loc)
+    grid.producer = looped(grid.producer, *ask, Let(block, cancelled, loc=loc), step("commit"))
+    receive = step("wait"), Let(block, warp_uniform(cancelled), loc=loc), step("advance"), step("release")
+    grid.consumer = looped(grid.consumer, *receive)
 
 
 def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:

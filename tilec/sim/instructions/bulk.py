@@ -58,7 +58,7 @@ class _Stores:
 
 
 @dataclass(slots=True)
-class _Issuer:
+class Issuer:
     """The lane that starts a copy."""
 
     warp: Warp
@@ -164,17 +164,17 @@ def _value(op: Op, operand: Operand) -> _InLane:
     return lambda strand, lane: in_lane(strand.registers[slot], lane) + offset
 
 
-def _each_lane(op: Op, issue: Callable[[Strand, _Issuer], None]) -> Step:
+def each_lane(op: Op, issue: Callable[[Strand, Issuer], None]) -> Step:
     blocks = 2 if op.take("cta_group::2") else 1
 
     def step(strand: Strand) -> None:
         for lane in lanes_of(strand.mask):
-            issue(strand, _Issuer(strand.warp, lane, op.instruction, blocks))
+            issue(strand, Issuer(strand.warp, lane, op.instruction, blocks))
 
     return step
 
 
-def _own_address(op: Op, operand: Operand, space: str) -> _InLane:
+def own_address(op: Op, operand: Operand, space: str) -> _InLane:
     """A shared address as the cluster sees it."""
     value = _value(op, operand)
     if space == "shared::cluster":
@@ -227,7 +227,7 @@ def _place_box(fields: MapFields, coordinates: list[int], shared: int) -> _Place
     return _Placed(box, shared & -_SWIZZLE_PERIOD, first & -LINE, -dims[0] * size % CHUNK * reaches_end)
 
 
-def _read_box(issuer: _Issuer, fields: MapFields, placed: _Placed) -> tuple[Access | None, Array]:
+def _read_box(issuer: Issuer, fields: MapFields, placed: _Placed) -> tuple[Access | None, Array]:
     box, fill = placed.box, _NAN_FILL * fields.oob_fill
     pieces = np.full(len(box.shared.units) * CHUNK // 2, fill, np.uint16).view(np.complex128)
     if box.tensor is None:
@@ -260,9 +260,9 @@ def _tensor_copy(op: Op) -> Step:
     if to == "global":
         return _tensor_store(op)
     tensor, mask = _tensor(op, op.operands[1]), _value(op, op.operands[3]) if multicasts else None
-    target, barrier = _own_address(op, op.operands[0], to), _own_address(op, op.operands[2], to)
+    target, barrier = own_address(op, op.operands[0], to), own_address(op, op.operands[2], to)
 
-    def issue(strand: Strand, issuer: _Issuer) -> None:
+    def issue(strand: Strand, issuer: Issuer) -> None:
         lane = issuer.lane
         map_address, fields, coordinates = tensor(strand, lane)
         placed = _place_box(fields, coordinates, target(strand, lane))
@@ -275,14 +275,14 @@ def _tensor_copy(op: Op) -> Step:
             access = issuer.shared(address, LINE, placed.box.shared, placed.shared_shift, "shared::cluster")
             issuer.load(source, pieces, access, signalled)
 
-    return _each_lane(op, issue)
+    return each_lane(op, issue)
 
 
 def _tensor_store(op: Op) -> Step:
     tensor, source = _tensor(op, op.operands[0]), _value(op, op.operands[1])
     operation = op.take(*OPERATIONS) if "reduce" in op.name else ""
 
-    def issue(strand: Strand, issuer: _Issuer) -> None:
+    def issue(strand: Strand, issuer: Issuer) -> None:
         (map_address, fields, coordinates), address = tensor(strand, issuer.lane), source(strand, issuer.lane)
         kind = fields.element.type
         if min(coordinates) < 0:
@@ -300,11 +300,11 @@ def _tensor_store(op: Op) -> Step:
                 reduction(operation, kind) if operation else None,
             )
 
-    return _each_lane(op, issue)
+    return each_lane(op, issue)
 
 
 @lru_cache(maxsize=1024)
-def _run_of_chunks(start: int, nbytes: int) -> Pattern:
+def run_of_chunks(start: int, nbytes: int) -> Pattern:
     if nbytes <= 0 or nbytes % CHUNK or start % CHUNK:
         raise AccessError(f"misaligned: a bulk copy's addresses and its size, {nbytes}, must be multiples of 16")
     return Pattern(np.arange(start, start + nbytes, CHUNK), CHUNK)
@@ -316,19 +316,19 @@ def _plain_copy(op: Op) -> Step:
     combine = reduction(op.take(*OPERATIONS), op.types[0]) if "reduce" in op.name else None
     if combine and to != "global":
         raise op.unsupported("into shared memory")
-    target = _value(op, op.operands[0]) if to == "global" else _own_address(op, op.operands[0], to)
+    target = _value(op, op.operands[0]) if to == "global" else own_address(op, op.operands[0], to)
     source, size = _value(op, op.operands[1]), _value(op, op.operands[2])
-    barrier = None if to == "global" else _own_address(op, op.operands[3], to)
+    barrier = None if to == "global" else own_address(op, op.operands[3], to)
     mask = _value(op, op.operands[4]) if multicasts else None
 
-    def issue(strand: Strand, issuer: _Issuer) -> None:
+    def issue(strand: Strand, issuer: Issuer) -> None:
         lane = issuer.lane
         nbytes = size(strand, lane)
 
         def run_at(space: str, address: int) -> Access:
             if nbytes > OFFSET_MASK:
                 raise AccessError(f"out of bounds: a bulk copy of {nbytes} bytes")
-            pattern = _run_of_chunks(address % LINE, nbytes)
+            pattern = run_of_chunks(address % LINE, nbytes)
             if space == "global":
                 return issuer.in_global(pattern, address & -LINE)
             return issuer.shared(address, CHUNK, pattern, address & OFFSET_MASK & -LINE, space)
@@ -341,7 +341,7 @@ def _plain_copy(op: Op) -> Step:
             issuer.load(read, read.read(), run_at("shared::cluster", address), signalled)
             _keep_alive(read.memory, signalled, strand.warp)
 
-    return _each_lane(op, issue)
+    return each_lane(op, issue)
 
 
 def _keep_alive(source: Memory, barrier: MBarrier, warp: Warp) -> None:

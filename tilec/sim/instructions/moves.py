@@ -11,7 +11,7 @@ from tilec.sim.lanes import UNSIGNED, blend, spread
 from tilec.sim.machine import Step, Strand
 from tilec.sim.memory import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, address_of, as_pieces
 from tilec.sim.owned import Owned
-from tilec.sim.syntax import TYPE_BITS
+from tilec.sim.syntax import TYPE_BITS, Operand
 
 # Clocks advance with the instructions run. Each name's value is the shift of the part that it reads.
 _CLOCKS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32, "%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
@@ -20,6 +20,8 @@ _CLOCKS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32, "%globaltimer": 0, "%glo
 @translates("mov")
 def _move(op: Op) -> Step:
     (kind,), (target, source) = op.types, op.operands
+    if kind == "b128":
+        return _move_halves(op)
     if isinstance(source, tuple) and len(source) > 1:
         return _pack(op, TYPE_BITS[kind])
     if isinstance(target, tuple) and len(target) > 1:
@@ -37,6 +39,26 @@ def _move(op: Op) -> Step:
         value = registers[d] = registers[a]
         if value.__class__ is Owned:  # ptxas gives both names one register, so this is no access
             value.owner.slots.add(d)
+
+    return step
+
+
+def halves(op: Op, operand: Operand) -> list[int]:
+    """The slots of a 128-bit value: a register of that size is kept as two of 64 bits."""
+    if isinstance(operand, tuple) and len(operand) == 2:
+        return op.sources(operand, "b64")
+    if not isinstance(operand, str) or (variable := op.variable(operand)) is None:
+        raise op.unsupported("with such operands")
+    return [op.storage.slot((variable, half), 64) for half in range(2)]
+
+
+def _move_halves(op: Op) -> Step:
+    targets, sources = (halves(op, operand) for operand in op.operands)
+    op.written += targets
+
+    def step(strand: Strand) -> None:
+        for d, a in zip(targets, sources, strict=True):
+            strand.registers[d] = strand.registers[a]
 
     return step
 
