@@ -14,6 +14,7 @@ from tilec.backends.cuda.printer import print_file, print_kernel, variables_of
 from tilec.backends.float_rules import FloatRules
 from tilec.backends.lowering import Lowered, in_registers, lower
 from tilec.errors import Remarks, ResourceError
+from tilec.hardware.occupancy import least_shared_bytes
 from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Feature, Target
 from tilec.inference.conversions import convert_clashes
 from tilec.inference.late_sums import join_sums_late
@@ -32,6 +33,7 @@ from tilec.ir.program import Kernel, Program
 from tilec.ir.scaled import ScaledGemm
 from tilec.ir.sized_tiles import room_requirements, with_room
 from tilec.ir.stmt import Block, accesses, touched, walk, written
+from tilec.ir.tmem import uses_tensor_memory
 from tilec.layout.shared import SharedLayout
 from tilec.options import Facts, Options
 from tilec.passes.accumulators import zero_unset_accumulators
@@ -256,7 +258,7 @@ def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context:
         loc=context.kernel.loc,
         grid=plan.work.grid,
         threads=plan.threads,
-        shared_bytes=plan.storage.allocation,
+        shared_bytes=_shared_bytes(plan, context),
         args=(*(x for x in available if x in used), *lowered.tensor_maps),
         written=frozenset((*stored, *context.scratch)),
         shared_spans=tuple(SharedSpan(tile.name, span.start, len(span)) for tile, span in plan.storage.spans.items()),
@@ -267,6 +269,18 @@ def _launch(entry: str, program: Program, plan: Plan, lowered: Lowered, context:
         scratch=tuple(context.scratch),
         requirements=(*room_requirements(context.kernel), *launch_limits(program, context.kernel, lowered.body)),
     )
+
+
+def _shared_bytes(plan: Plan, context: Context) -> int:
+    """A program that allocates tensor memory itself may free it early for another block, and so is left alone."""
+    needed, columns = plan.storage.allocation, plan.storage.tmem_allocation
+    if not columns or uses_tensor_memory(context.kernel.body):
+        return needed
+    least = least_shared_bytes(context.target, plan.threads, plan.registers.at_launch or 0, columns)
+    if least > needed:
+        reason = f"it asks for {least:,} bytes of shared memory, so that no block waits for its {columns} columns"
+        context.remarks.applied("residency", context.kernel.loc, reason)
+    return max(needed, least)
 
 
 def _layouts(context: Context) -> list[tuple[str, str]]:

@@ -21,6 +21,7 @@ class Options:
     tma: bool = True
     warp_specialize: bool = True
     hoist_loads: bool = True  # out of the loops that do not change them, as far as registers allow
+    packed_floats: bool = True  # two float32 products in one instruction, where the target has that
     share_sm: bool = True  # limit registers so that two blocks fit an SM
     lean_producer: bool = False  # off unless the other threads would spill: it gives them all that it can
     reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile

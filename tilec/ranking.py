@@ -19,7 +19,7 @@ from tilec.cost.rates import FITTED, rates_of
 from tilec.cost.workload import LIKELY_SIZE, measure
 from tilec.errors import ResourceError
 from tilec.hardware.registers import with_producer
-from tilec.hardware.targets import MAX_REGISTERS, Target
+from tilec.hardware.targets import MAX_REGISTERS, Feature, Target
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.program import Program
@@ -63,6 +63,8 @@ def ranked_candidates(
         yield replace(options, more_threads=True)
     if spill_bytes and options.hoist_loads and any(_holds_loads(plan, context) for plan, context in plans):
         yield replace(options, hoist_loads=False)  # those loads then hit in L1, as a spill would at best
+    if spill_bytes and options.packed_floats and target.has(Feature.PACKED_FLOAT32):
+        yield replace(options, packed_floats=False)  # whose operands must lie in aligned pairs of registers
     if not options.lean_producer and any(_may_grow(plan, context) for plan, context in plans):
         yield replace(options, lean_producer=True)  # this costs the consumers nothing
     base = replace(options, lean_producer=False)

@@ -17,8 +17,6 @@ template <int AXIS> DEVICE int block_index() {
   return AXIS == 0 ? blockIdx.x : AXIS == 1 ? blockIdx.y : blockIdx.z;
 }
 
-DEVICE int grid_size() { return gridDim.x; }
-
 DEVICE bool elect_one() {
   unsigned elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -64,8 +62,6 @@ DEVICE void await_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
-
-template <class T> DEVICE T floor_div(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 
 DEVICE void mbarrier_wait(void* barrier, int parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
@@ -127,6 +123,17 @@ template <int BLOCKS> DEVICE void mbarrier_arrive_in_each_block(void* barrier, i
                :: "r"(shared_address(barrier)), "r"(lane), "n"(BLOCKS) : "memory");
 }
 
+// The first block of the cluster that an answer has cancelled, or -1.
+DEVICE int cancelled_block(const void* answer) {
+  int block = -1;
+  asm volatile("{ .reg .b64 low, high; .reg .b128 answer; .reg .pred p; "
+               "ld.shared.v2.b64 {low, high}, [%1]; mov.b128 answer, {low, high}; "
+               "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p, answer; "
+               "@p clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %0, answer; }"
+               : "+r"(block) : "r"(shared_address(answer)) : "memory");
+  return block;
+}
+
 template <int COLUMNS> DEVICE void tmem_free_pair(int address) {
   asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;"
                :: "r"(address), "n"(COLUMNS) : "memory");
@@ -146,6 +153,17 @@ DEVICE void mbarrier_arrive_expect(void* barrier, int bytes) {
 DEVICE void tma_load_2d_for_pair(void* tile, const TensorMap& map, void* barrier, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2 [%0], [%1, {%3, %4}], [%2];"
                :: "r"(shared_address(tile)), "l"(&map), "r"(shared_address(barrier) & ~0x1000000u), "r"(x), "r"(y) : "memory");
+}
+
+// Asks for the work of a cluster that has yet to start. The answer's 16 bytes land like those of a TMA load.
+template <bool FOR_ALL_BLOCKS> DEVICE void try_cancel_launch(void* answer, void* barrier) {
+  if constexpr (FOR_ALL_BLOCKS)
+    asm volatile("clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster::all.b128 [%0], [%1];"
+                 :: "r"(shared_address(answer)), "r"(shared_address(barrier)) : "memory");
+  else
+    asm volatile("clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%0], [%1];"
+                 :: "r"(shared_address(answer)), "r"(shared_address(barrier)) : "memory");
 }
 
 // Names a matrix in shared memory. The offsets are in bytes.
@@ -183,15 +201,17 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
   bfloat16* const a = (bfloat16*)(shared_memory + 0);  // 4 x 128 x 64, full-bank (128-byte) swizzle
   bfloat16* const b = (bfloat16*)(shared_memory + 65536);  // 4 x 128 x 64, full-bank (128-byte) swizzle
   bfloat16* const C_pieces = (bfloat16*)(shared_memory + 131072);  // 16 x 16 x 64, full-bank (128-byte) swizzle
-  unsigned long long* const a_b_full = (unsigned long long*)(shared_memory + 163840);  // 4, row-major
-  unsigned long long* const a_b_empty = (unsigned long long*)(shared_memory + 163872);  // 4, row-major
-  int* const tmem_address = (int*)(shared_memory + 163904);  // 2, row-major
-  unsigned long long* const acc_tmem_full = (unsigned long long*)(shared_memory + 163912);  // 2, row-major
-  unsigned long long* const acc_tmem_empty = (unsigned long long*)(shared_memory + 163928);  // 2, row-major
+  int* const next_tile = (int*)(shared_memory + 163840);  // 2 x 4, row-major
+  unsigned long long* const a_b_full = (unsigned long long*)(shared_memory + 163872);  // 4, row-major
+  unsigned long long* const a_b_empty = (unsigned long long*)(shared_memory + 163904);  // 4, row-major
+  unsigned long long* const next_tile_full = (unsigned long long*)(shared_memory + 163936);  // 2, row-major
+  unsigned long long* const next_tile_empty = (unsigned long long*)(shared_memory + 163952);  // 2, row-major
+  int* const tmem_address = (int*)(shared_memory + 163968);  // 2, row-major
+  unsigned long long* const acc_tmem_full = (unsigned long long*)(shared_memory + 163976);  // 2, row-major
+  unsigned long long* const acc_tmem_empty = (unsigned long long*)(shared_memory + 163992);  // 2, row-major
   const int warp = warp_uniform(thread_index() >> 5);
   const int lane = thread_index() & 31;
   const int block_x = block_index<0>();
-  const int blocks = grid_size();
   if (warp == 8 && elect_one()) {
     prefetch_tensor_map(A_map);
     prefetch_tensor_map(B_map);
@@ -200,6 +220,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     for (int stage = 0; stage < 2; ++stage) {
       mbarrier_init(&acc_tmem_full[stage], 1);
       mbarrier_init(&acc_tmem_empty[stage], 16);
+    }
+    #pragma unroll
+    for (int stage = 0; stage < 2; ++stage) {
+      mbarrier_init(&next_tile_full[stage], 1);
+      mbarrier_init(&next_tile_empty[stage], 19);
     }
     #pragma unroll
     for (int stage = 0; stage < 4; ++stage) {
@@ -219,20 +244,27 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
   const int tensor_memory = warp_uniform(tmem_address[0]);
   int acc_tmem_stage;
   int acc_tmem_phase;
+  int next_tile_stage;
+  int next_tile_phase;
+  int own_block;
   int acc_tmem_previous;
+  int next_tile_previous;
   if (warp < 8) {
     // the program's own threads
     grow_registers<232>();
     acc_tmem_stage = 0;
     acc_tmem_phase = 0;
+    next_tile_stage = 0;
+    next_tile_phase = 0;
     await_previous_kernel();
     int C_buffer;
     C_buffer = 0;
+    own_block = block_x;
     alignas(16) float acc[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
     alignas(16) bfloat16 C_tile[32];  // threads: 4 by column 2, 8 by row 1, 4 by row 32, 2 by row 16; registers: 2 by column 1, 2 by row 8, 8 by column 8
-    #pragma unroll 1
-    for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
-      const int number = (block_x >> 1) + round * (blocks >> 1);
+    while (true) {
+      const int first_block = own_block;
+      const int number = first_block >> 1;
       const int panel = number >> 7;
       const int within = number & 127;
       const int rank = block_x & 1;
@@ -390,6 +422,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         tma_store_arrive();
       }
       C_buffer = C_buffer ^ 1;
+      mbarrier_wait(&next_tile_full[next_tile_stage], next_tile_phase);
+      const int cancelled = warp_uniform(cancelled_block(&next_tile[next_tile_stage * 4]));
+      next_tile_previous = next_tile_stage;
+      next_tile_phase = next_tile_phase ^ (int)(next_tile_stage == 1);
+      next_tile_stage = next_tile_stage == 1 ? 0 : next_tile_stage + 1;
+      fence_proxy_async();
+      __syncwarp();
+      mbarrier_arrive_in_each_block<2>(&next_tile_empty[next_tile_previous], lane);
+      if (cancelled < 0) {
+        break;
+      }
+      own_block = cancelled;
     }
     tma_store_wait_read<0>();
     tcgen05_before_thread_sync();
@@ -405,12 +449,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
     int a_b_stage;
     int a_b_phase;
     if (warp == 8 && elect_one()) {
+      next_tile_stage = 0;
+      next_tile_phase = 1;
       a_b_stage = 0;
       a_b_phase = 1;
       await_previous_kernel();
-      #pragma unroll 1
-      for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
-        const int number = (block_x >> 1) + round * (blocks >> 1);
+      own_block = block_x;
+      while (true) {
+        const int first_block = own_block;
+        const int number = first_block >> 1;
         const int panel = number >> 7;
         const int within = number & 127;
         const int rank = block_x & 1;
@@ -431,6 +478,22 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
           a_b_phase = a_b_phase ^ (int)(a_b_stage == 3);
           a_b_stage = a_b_stage == 3 ? 0 : a_b_stage + 1;
         }
+        mbarrier_wait(&next_tile_empty[next_tile_stage], next_tile_phase);
+        mbarrier_arrive_expect(&next_tile_full[next_tile_stage], 16);
+        if (cluster_rank() == 0) {
+          try_cancel_launch<true>(&next_tile[next_tile_stage * 4], &next_tile_full[next_tile_stage]);
+        }
+        mbarrier_wait(&next_tile_full[next_tile_stage], next_tile_phase ^ 1);
+        const int cancelled = cancelled_block(&next_tile[next_tile_stage * 4]);
+        fence_proxy_async();
+        mbarrier_arrive_in_each_block<2>(&next_tile_empty[next_tile_stage], 0);
+        mbarrier_arrive_in_each_block<2>(&next_tile_empty[next_tile_stage], 1);
+        next_tile_phase = next_tile_phase ^ (int)(next_tile_stage == 1);
+        next_tile_stage = next_tile_stage == 1 ? 0 : next_tile_stage + 1;
+        if (cancelled < 0) {
+          break;
+        }
+        own_block = cancelled;
       }
       #pragma unroll
       for (int stage = 0; stage < 4; ++stage) {
@@ -438,17 +501,24 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         a_b_phase = a_b_phase ^ (int)(a_b_stage == 3);
         a_b_stage = a_b_stage == 3 ? 0 : a_b_stage + 1;
       }
+      #pragma unroll
+      for (int stage = 0; stage < 2; ++stage) {
+        mbarrier_wait(&next_tile_empty[next_tile_stage], next_tile_phase);
+        next_tile_phase = next_tile_phase ^ (int)(next_tile_stage == 1);
+        next_tile_stage = next_tile_stage == 1 ? 0 : next_tile_stage + 1;
+      }
     }
     if (warp == 9 && cluster_rank() == 0) {
       // the issuer of the MMAs
       acc_tmem_stage = 0;
       acc_tmem_phase = 0;
+      next_tile_stage = 0;
+      next_tile_phase = 0;
       a_b_stage = 0;
       a_b_phase = 0;
       await_previous_kernel();
       int a_b_previous;
-      #pragma unroll 1
-      for (int round = 0; round < floor_div((blocks >> 1) + 255 - (block_x >> 1), blocks >> 1); ++round) {
+      while (true) {
         mbarrier_wait(&acc_tmem_empty[acc_tmem_stage], acc_tmem_phase ^ 1);
         // gemm.py:23  for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
         #pragma unroll 1
@@ -477,6 +547,17 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm_kernel(
         acc_tmem_previous = acc_tmem_stage;
         acc_tmem_phase = acc_tmem_phase ^ (int)(acc_tmem_stage == 1);
         acc_tmem_stage = acc_tmem_stage == 1 ? 0 : acc_tmem_stage + 1;
+        mbarrier_wait(&next_tile_full[next_tile_stage], next_tile_phase);
+        const int cancelled = warp_uniform(cancelled_block(&next_tile[next_tile_stage * 4]));
+        next_tile_previous = next_tile_stage;
+        next_tile_phase = next_tile_phase ^ (int)(next_tile_stage == 1);
+        next_tile_stage = next_tile_stage == 1 ? 0 : next_tile_stage + 1;
+        fence_proxy_async();
+        __syncwarp();
+        mbarrier_arrive_in_each_block<2>(&next_tile_empty[next_tile_previous], lane);
+        if (cancelled < 0) {
+          break;
+        }
       }
     }
   }

@@ -18,9 +18,9 @@ from tests.schedule.test_operands import FP8, chain, chain_arguments, quantised,
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
 
-# These need taller and wider tiles. The random programs of tests/fuzz/blackwell.py force them together.
-LARGE_TILES_ONLY = ("block_pairs", "sliced_sums", "share_columns", "stack_halves", "wide_chunks")
-DECISIONS = [decision for decision in decisions.DECISIONS if decision not in LARGE_TILES_ONLY]
+# Most of these need larger tiles. The random programs of tests/fuzz/blackwell.py force them together.
+BLACKWELLS = ("launch_control", "block_pairs", "sliced_sums", "share_columns", "stack_halves", "wide_chunks")
+DECISIONS = [decision for decision in decisions.DECISIONS if decision not in BLACKWELLS]
 ROWS = 8
 M, N, K = 136, 168, 168
 SHAPE = (1, 200, 2, 32)

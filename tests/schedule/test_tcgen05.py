@@ -1,6 +1,7 @@
 """Accumulators in tensor memory change hands rightly in any control flow, and what does not fit falls back."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -206,3 +207,36 @@ def test_what_tcgen05_cannot_do_falls_back_with_the_reason(run, target, block, d
     kernel = check(run, target, main, a, b, Out(product(a, b.T), accum))
     assert words in reason(kernel, "tcgen05").message and "T.gemm" in reason(kernel, "tcgen05").loc.text
     assert TCGEN05 not in kernel.get_ptx()
+
+
+def test_a_warp_whose_factors_are_1_leaves_its_sums_in_tensor_memory(run):
+    """At first all factors are 1, then all but one row's, and later fewer."""
+
+    @T.prim_func
+    def main(A: T.Tensor(A_VALUES.shape, "float16"), B: T.Tensor(B_VALUES.shape, "float16"), C: T.Tensor((SIDE, SIDE))):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((SIDE, DEPTH), "float16"), T.alloc_shared((DEPTH, SIDE), "float16")
+            acc, factor = T.alloc_fragment((SIDE, SIDE), "float32"), T.alloc_fragment((SIDE,), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(STEPS, num_stages=2):
+                load(A, B, a, b, k)
+                for i in T.Parallel(SIDE):
+                    factor[i] = 1 + (i + 16 * k) // 79
+                for i, j in T.Parallel(SIDE, SIDE):
+                    acc[i, j] *= factor[i]
+                T.gemm(a, b, acc)
+            T.copy(acc, C)
+
+    expected = 0
+    for k in range(STEPS):
+        expected = expected * (1 + (np.arange(SIDE)[:, None] + 16 * k) // 79) + PRODUCTS[k]
+    kernel = check(run, "sm_100a", main, A_VALUES, B_VALUES, Out(expected))
+    assert {"skip_ones", "packed_floats"} <= applied(kernel)
+    skipped = kernel.kernel_source.split("if (all_one == 0) {")[1].split("tmem_await_stores")[0]
+    assert "tcgen05_ld" in skipped and "tcgen05_st" in skipped and "mul_f32x2" in skipped
+
+
+def test_a_packed_product_never_meets_a_packed_sum():
+    """ptxas 13.0 would fuse them, and s * c - m * c would no longer be 0 where s is m."""
+    ptx = tilec.compile(attention(1, 1, 128, 64, False, 64, 64, 1, 128), target="sm_100a").get_ptx()
+    assert set(re.findall(r"(\w+)\.rn\.f32x2", ptx)) == {"mul", "fma"}

@@ -15,7 +15,7 @@ from tests.sim.witnessed import WITNESSED
 from tests.sim.witnesses import WITNESSES
 from tilec.errors import SimulationError
 from tilec.sim import Form, descriptors, parse, tmem_layouts
-from tilec.sim.instructions import bulk, launch_control, tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
+from tilec.sim.instructions import bulk, floating, launch_control, tcgen05, tcgen05_mma, tcgen05_operands, tensor_core
 
 pytestmark = pytest.mark.filterwarnings("error::tilec.errors.TilecWarning")
 
@@ -267,3 +267,10 @@ def test_each_part_of_launch_controls_answer_matters(patch, fault):
 def test_an_answer_must_reach_every_block_of_the_cluster(patch):
     patch.setattr(bulk, "multicast_ranks", lambda warp, mask: (warp.block.rank,))
     assert some_witness_fails("launch control", "multicast")
+
+
+def test_each_half_of_a_packed_float32_matters(patch):
+    whole = floating._decoder
+    patch.setattr(floating, "_decoder", lambda kind, flush: altered(whole(kind, flush), lambda x: x[..., ::-1]))
+    patch.setattr(witnesses, "parsed", parse)  # the fault is planted as the PTX is translated
+    assert some_witness_fails("packed float32", "fma")

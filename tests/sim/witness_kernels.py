@@ -183,6 +183,13 @@ def row_maxima(values, maxima):
     gl.store(maxima + gl.arange(0, 128, largest.type.layout), largest)
 
 
+@gluon.jit
+def packed_products(values):
+    at = values + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
+    a, b, c = gl.load(at), gl.load(at + 256), gl.load(at + 512)
+    gl.store(at, bw.fma2(bw.mul2(a, b), a, c))
+
+
 @gluon.constexpr_function
 def in_all_blocks(blocks):
     return [[0]] * (blocks - 1)

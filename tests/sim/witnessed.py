@@ -38,6 +38,7 @@ _VALUES = {
     "cp layout": _LAYOUTS[:4],
     "cp cta_group": [1, 2],
     "commit": ["cta_group::1", "cta_group::1, multicast", "cta_group::2, multicast"],
+    "packed float32": ["add", "sub", "mul", "fma"],
     "launch control": ["one block", "multicast"],
     "TMA load": ["cta_group::2"],
 }

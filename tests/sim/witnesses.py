@@ -170,6 +170,14 @@ def row_maxima(**options):
     return report
 
 
+def packed_products(**options):
+    a, b, c = values = small_integers(0, (3, 256), np.float32)
+    expected = a * b * a + c
+    report = simulate(compiled(witness_kernels.packed_products, ["*fp32"]), [values], **options)
+    np.testing.assert_array_equal(values[0], expected)
+    return report
+
+
 def cancelled_launches(blocks, **options):
     """In a random order a try may fail early, and the cluster that it would have cancelled then starts."""
     takers = np.full(12, -1, np.int32)
@@ -246,6 +254,7 @@ WITNESSES = {
     "TMA on a pair": StagedProduct(256, [[1, 0]], [[1, 0]], [[1, 0]], pairs=True, multicast=False),
     "TMA multicast": StagedProduct(256, [[1, 0]], [[0, 0]], [[1, 0]], pairs=False, multicast=True),
     "TMA multicast on pairs": StagedProduct(512, [[1, 0], [2, 0]], [[1, 0], [0, 0]], [[1, 0], [2, 0]], True, True),
+    "packed float32": packed_products,
     "launch control": functools.partial(cancelled_launches, 1),
     "launch control in a cluster": functools.partial(cancelled_launches, 2),
     "a load that reduces": row_maxima,

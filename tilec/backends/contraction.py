@@ -17,7 +17,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Const, Expr, Load, Op, Var, is_op
 from tilec.ir.stmt import Block, For, Forever, Let, Stmt, Store, transform, walk
 
-_FMA = {t.float32: Helper("fmaf"), t.float64: Helper("fma")}
+FMA = {t.float32: Helper("fmaf"), t.float64: Helper("fma")}
 _PASS_ON = ("neg", "cast", "select", "min", "max", "add", "sub")  # a large operand survives these, up to its sign
 
 _Holder = Expr | Buffer  # a named scalar, or an array
@@ -29,7 +29,7 @@ def contract(body: Block, fast_math: bool) -> Block:
 
 
 def _is_plain(expr: Expr, *names: str) -> bool:
-    return isinstance(expr, Op) and expr.name in names and not expr.mode and expr.dtype.storage in _FMA
+    return isinstance(expr, Op) and expr.name in names and not expr.mode and expr.dtype.storage in FMA
 
 
 def _nodes(stmt: Stmt) -> Iterator[Expr]:
@@ -120,7 +120,7 @@ class _Contraction:
             return node
         # Of two products, the one with fewer values is left to be rounded, once for all the sums that share it.
         term, other = max(choices, key=lambda choice: self._variety(choice[0]))
-        return _FMA[node.dtype.storage](*self._factors(term), other, dtype=node.dtype)
+        return FMA[node.dtype.storage](*self._factors(term), other, dtype=node.dtype)
 
     def _product(self, term: Expr) -> Expr | None:
         if _is_plain(term, "neg"):

@@ -17,15 +17,20 @@
 Each statement runs for both iterations before the next one does. That is legal if the two iterations have their own
 elements of each array that they write, or if only one statement uses it. The results are the same bit for bit, but for
 the payloads of NaNs.
+
+On Blackwell, products and fused multiply-adds of float32 share an instruction too (`packed_floats`). Sums do not:
+ptxas 13.0 fuses a packed product into a packed sum, whatever its rounding and --fmad say.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from dataclasses import replace
 
 from tilec import dtypes as t
-from tilec.backends.calls import Call
+from tilec.backends.calls import Call, Helper, helper
+from tilec.backends.contraction import FMA
 from tilec.backends.cuda.narrow import (
     HALVES,
     JOIN,
@@ -40,6 +45,7 @@ from tilec.backends.cuda.types import C_TYPES, NARROW_FLOATS
 from tilec.backends.divisions import may_divide_by_zero
 from tilec.backends.paired_integers import Halves, PairedIntegers, flipped, twice
 from tilec.backends.shuffles import BYTE_PERM
+from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer, flatten
 from tilec.ir.context import Context
 from tilec.ir.expr import (
@@ -66,10 +72,41 @@ def pair_up(body: Block, context: Context) -> Block:
     def rule(stmt: Stmt) -> Block:
         if isinstance(stmt, Let | Store) and _has_narrow_floats(stmt.value):
             return (replace(stmt, value=stmt.value.rewrite(narrowed)),)
-        return _Pairs(stmt, context).loop() if isinstance(stmt, For) and _is_candidate(stmt) else (stmt,)
+        is_candidate = isinstance(stmt, For) and _is_candidate(stmt, packs)
+        return _Pairs(stmt, packs, context).loop() if isinstance(stmt, For) and is_candidate else (stmt,)
 
+    packs = _packs_float32(context)
     values = (stmt.value for stmt in walk(body) if isinstance(stmt, Let | Store))
-    return transform(body, rule) if any(map(_has_narrow_floats, values)) else body
+    return transform(body, rule) if packs or any(map(_has_narrow_floats, values)) else body
+
+
+def _packs_float32(context: Context) -> bool:
+    """These instructions keep subnormal numbers, which fast math allows, but a flag that asks to flush does not."""
+    flushes = any("ftz" in flag for flag in context.options.compile_flags)
+    return context.target.has(Feature.PACKED_FLOAT32) and context.options.packed_floats and not flushes
+
+
+def _packed_name(expr: Expr) -> str | None:
+    """Of the instruction that does this operation on two float32."""
+    if isinstance(expr, Call):
+        return "fma" if expr.helper is FMA[t.float32] else None
+    return "mul" if is_op(expr, "mul") and not expr.mode and expr.dtype is t.float32 else None
+
+
+@functools.cache
+def _packed_float32(name: str, arity: int) -> Helper:
+    """Takes each operand's two values, and gives the two results in one word."""
+    letters = "abc"[:arity]
+    moves = " ".join(f"mov.b64 {x}, {{%{2 * n + 1}, %{2 * n + 2}}};" for n, x in enumerate(letters))
+    values = [f"{x}{half}" for x in letters for half in range(2)]
+    return helper(f"""
+        DEVICE unsigned long long {name}_f32x2({", ".join(f"float {x}" for x in values)}) {{
+          unsigned long long both;
+          asm("{{ .reg .b64 {", ".join(letters)}; {moves} "
+              "{name}.rn.f32x2 %0, {", ".join(letters)}; }}"
+              : "=l"(both) : {", ".join(f'"f"({x})' for x in values)});
+          return both;
+        }}""")
 
 
 def _has_narrow_floats(expr: Expr) -> bool:
@@ -79,7 +116,7 @@ def _has_narrow_floats(expr: Expr) -> bool:
     )
 
 
-def _is_candidate(loop: For) -> bool:
+def _is_candidate(loop: For, packs: bool) -> bool:
     statements = [stmt for stmt in loop.body if isinstance(stmt, Let | Store)]
     if (
         loop.kind != "unrolled"
@@ -88,7 +125,8 @@ def _is_candidate(loop: For) -> bool:
         or len(statements) < len(loop.body)
     ):
         return False
-    if not any(_has_narrow_floats(stmt.value) for stmt in statements):
+    has_products = packs and any(_packed_name(node) for stmt in statements for node in stmt.value.walk())
+    if not has_products and not any(_has_narrow_floats(stmt.value) for stmt in statements):
         return False
     bound = {loop.var, *(stmt.var for stmt in statements if isinstance(stmt, Let))}
     geometry = (part for stmt in statements for element in stmt.elements() for part in element.buffer.geometry)
@@ -106,8 +144,8 @@ def _has_no_effects(expr: Expr) -> bool:
 class _Pairs:
     """A word is a uint32 or a uint16 that holds a value of both iterations, the even one's in its low half."""
 
-    def __init__(self, loop: For, context: Context) -> None:
-        self._loop, self._context = loop, context
+    def __init__(self, loop: For, packs: bool, context: Context) -> None:
+        self._loop, self._packs, self._context = loop, packs, context
         self._pair = Var.counter("pair", loop.extent // 2)
         even = cast(self._pair * 2 if self._pair.hi else 0, loop.var.dtype)
         self._values: tuple[dict[Var, Expr], ...] = {loop.var: even}, {loop.var: even + 1}  # in each iteration
@@ -221,6 +259,13 @@ class _Pairs:
         if self._is_packed(expr):
             both = self._named("both", self._word(expr))
             return _split(both, expr.dtype)[0], SECOND(both, dtype=expr.dtype, template=C_TYPES[expr.dtype])
+        if (
+            self._packs
+            and (name := _packed_name(expr))
+            and len(set(self._in_each(expr))) > 1
+            and not self._reads_chained(expr)
+        ):
+            return self._float32_halves(name, expr)
         if is_op(expr, "cast") and (word := self._from_fp8_pair(expr.args[0])) is not None:
             args = [[half] for half in _split(self._named("both", word), t.float16)]
         elif expr.args and not isinstance(expr, Load) and _may_run_eagerly(expr, self._context):
@@ -228,6 +273,13 @@ class _Pairs:
         else:
             return self._in_each(expr)
         return expr.with_args(args[0]), expr.with_args(args[1])
+
+    def _float32_halves(self, name: str, expr: Expr) -> Halves:
+        self._gains = True
+        self._context.remarks.applied("packed_floats", self._loc, "two float32 products share each instruction")
+        operands = (half for arg in expr.args for half in self._halves(arg))
+        both = self._named("both", _packed_float32(name, len(expr.args))(*operands, dtype=t.uint64))
+        return reinterpret(cast(both, t.uint32), t.float32), reinterpret(cast(op("shr", both, 32), t.uint32), t.float32)
 
     def _word(self, expr: Expr) -> Expr:
         """Of a float16 or a bfloat16."""

@@ -6,7 +6,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -18,8 +18,11 @@ from tilec.errors import PerformanceWarning, TilecError
 from tilec.hardware.targets import TARGETS, Feature, Target
 from tilec.hardware.tcgen05 import SCALES_IN_CELL, tiled_scale
 from tilec.ir.buffer import Buffer
-from tilec.runtime import memory
+from tilec.runtime import driver, memory
 from tilec.runtime.api import compile
+from tilec.runtime.functions import load_function
+from tilec.runtime.kernel import JITKernel
+from tilec.runtime.variants import HOPEFUL
 
 Array = NDArray[Any]
 RAGGED = (200, 248, 176)  # no tile divides these
@@ -34,6 +37,8 @@ class Rung:
     instruction: str  # the PTX must hold this, or the rung would not show what it claims to
     options: Mapping[str, object] = field(default_factory=dict)
     tolerance: float = 0
+    on_card: Callable[[], Any] | None = None  # a larger program, which would take the simulator too long
+    counts_blocks: bool = False  # on a card, the driver must agree on how many blocks an SM holds
 
 
 def _attended(q: Array, k: Array, v: Array) -> Array:
@@ -87,6 +92,24 @@ def _tcgen05_start() -> list[Rung]:
     ]
 
 
+def _tcgen05_schedules() -> list[Rung]:
+    def cancelling(name: str, instruction: str, on_pairs: bool) -> Rung:
+        """Only a grid of more blocks than run at once has any to cancel."""
+        options = {"persistent": True, "block_pairs": on_pairs, "multicast": False}
+        few, many = (_gemm(name, instruction, (128 * tiles, 16, 32, 128, 16, 16), options) for tiles in (6, 2000))
+        return replace(few, on_card=many.program)
+
+    wide = 128, 256, 16, 128, 256, 16
+    return [
+        _gemm("GEMM, on pairs of blocks", "cta_group::2", options={"block_pairs": True}),
+        cancelling("GEMM, by launch control", "try_cancel", on_pairs=False),
+        cancelling("GEMM, on pairs by launch control", "cluster::all", on_pairs=True),
+        _gemm("GEMM, in both halves of the lanes", "tcgen05.mma", (64, 64, 16, 64, 64, 16), {"stack_halves": True}),
+        _gemm("TF32, B along N", "kind::tf32", (128, 64, 32, 128, 64, 32), {"wide_chunks": True}, dtype="float32"),
+        replace(_gemm("blocks on an SM, as the driver counts", "tcgen05.mma", wide), counts_blocks=True),
+    ]
+
+
 def ladder(target: Target) -> list[Rung]:
     has_tcgen05, has_tma = target.has(Feature.TCGEN05), target.has(Feature.TMA)
     best = "tcgen05.mma" if has_tcgen05 else "wgmma" if target.has(Feature.WGMMA) else "mma.sync"
@@ -121,9 +144,15 @@ def ladder(target: Target) -> list[Rung]:
     if target.has(Feature.FAST_MULTICAST):
         rungs.append(_gemm("GEMM, multicast", "multicast", options={"multicast": True}))
     if has_tcgen05:
-        rungs.append(_gemm("GEMM, on pairs of blocks", "cta_group::2", options={"block_pairs": True}))
+        rungs += _tcgen05_schedules()
     rungs += _scaled_rungs(target, best)
-    return [*rungs, Rung("attention", functools.partial(programs.attention, 300, 64), _attended, best, tolerance=0.01)]
+    attention = Rung("attention", functools.partial(programs.attention, 300, 64), _attended, best, tolerance=0.01)
+    if has_tcgen05:
+        plainest = {"packed_floats": False, "skip_ones": False}
+        shared = plainest | {"share_columns": True, "rotate": False}
+        rungs.append(replace(attention, name="attention, with scalar arithmetic", options=plainest))
+        rungs.append(replace(attention, name="attention, in shared columns", options=shared))
+    return [*rungs, attention]
 
 
 def _draw(param: Buffer, random: np.random.Generator) -> tuple[Array, Array]:
@@ -137,7 +166,8 @@ def _draw(param: Buffer, random: np.random.Generator) -> tuple[Array, Array]:
 def attempt(rung: Rung, target: Target, simulate: bool) -> str | None:
     """What is wrong, if anything."""
     configs = {f"tilec.{name}": value for name, value in rung.options.items()}
-    kernel = compile(function := rung.program(), target=target.name, pass_configs=configs)
+    function = rung.program() if simulate or rung.on_card is None else rung.on_card()
+    kernel = compile(function, target=target.name, pass_configs=configs)
     if rung.instruction not in kernel.get_ptx():
         return f"the kernel has no {rung.instruction}"
     random = np.random.default_rng(0)
@@ -150,10 +180,21 @@ def attempt(rung: Rung, target: Target, simulate: bool) -> str | None:
         on_card = [memory.upload(array) for array in arrays]
         kernel(*on_card)
         result = memory.download(on_card[-1])
+        if rung.counts_blocks and (dispute := residency_dispute(kernel)):
+            return dispute
     if not (wrong := np.argwhere(~(np.abs(result.astype(float) - expected) <= rung.tolerance))).size:
         return None
     first = tuple(wrong[0].tolist())
     return f"{len(wrong):,} of {result.size:,} values are wrong; {first} is {result[first]:g}, not {expected[first]:g}"
+
+
+def residency_dispute(kernel: JITKernel) -> str | None:
+    card, variant = driver.current_device(), kernel._variants.get(HOPEFUL)
+    (launch,), resources = variant.compiled.launches, kernel.explain().kernels[0].resources
+    assert resources is not None
+    function = load_function(card, kernel._variants.cubin_for(variant, card), launch.entry, launch.shared_bytes)
+    ours, theirs = resources.blocks_per_sm, function.resident_blocks(launch) // card.multiprocessors
+    return None if ours == theirs else f"tilec counts on {ours} blocks on an SM, and the driver on {theirs}"
 
 
 def main(number: str, target_name: str, where: str) -> str | None:

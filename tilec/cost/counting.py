@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilec.cost.arithmetic import instructions
-from tilec.cost.rates import LANES, SECTOR, SHARED_BYTES_A_CYCLE, SPECIAL_LANES, Rates
+from tilec.cost.rates import LANES, SECTOR, SHARED_BYTES_A_CYCLE, Rates
 from tilec.cost.samples import Samples
 from tilec.dtypes import DType
 from tilec.hardware.mma import MMA_N, WGMMA_M
 from tilec.hardware.targets import VECTOR_BYTES, WARP, WARPGROUP
+from tilec.hardware.tcgen05 import ROWS
 from tilec.ir import explicit, scheduled
 from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer, Region
@@ -185,7 +186,9 @@ class WorkCounter:
         reads = {"mma": (plan.warps_n, plan.warps_m), "wgmma": (plan.warps_n, m // WGMMA_M)}.get(plan.emitter, (1, 1))
         operands = zip((gemm.a, gemm.b), (m, n // plan.blocks), reads, strict=True)
         nbytes = sum(rows * k * dtype.bytes * times for x, rows, times in operands if x.buffer.scope == "shared")
-        cycles = 2 * m * n * k / self._tensor_rate(plan.emitter, dtype)
+        # A tcgen05.mma of 64 rows leaves half of the lanes idle.
+        busy_rows = 2 * m if plan.emitter == "tcgen05" and m % ROWS[0] else m
+        cycles = 2 * busy_rows * n * k / self._tensor_rate(plan.emitter, dtype)
         amounts = {"tensor": cycles, "shared": nbytes / SHARED_BYTES_A_CYCLE}
         if plan.emitter == "mma":
             amounts["issue"] = (
@@ -229,7 +232,7 @@ class WorkCounter:
             return not wide or wide <= self.samples.origins(expr)
 
         count, special = instructions(stmt.value, varies, self._context.options.fast_math)
-        amounts: dict[Any, Any] = {"issue": count * lanes / LANES, "special": special * lanes / SPECIAL_LANES}
+        amounts: dict[Any, Any] = {"issue": count * lanes / LANES, "special": special * lanes / self._rates.special}
         place = None if isinstance(stmt, ir.Let) else stmt.place
         for element in dict.fromkeys(e for e in stmt.elements() if e.buffer.scope in ("global", "shared")):
             nbytes = self._bytes(element, own)

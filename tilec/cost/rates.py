@@ -9,7 +9,6 @@ from tilec.hardware.targets import Target
 
 SHARED_BYTES_A_CYCLE = 128
 LANES = 128  # float32 operations that an SM starts in a cycle
-SPECIAL_LANES = 16  # exponentials, roots and the like
 SECTOR = 32  # bytes that memory moves at least
 COPY_SHARE = 0.89  # of a memory's nominal bandwidth, which a plain copy reaches
 # These two are judged, not fitted.
@@ -25,16 +24,18 @@ class Rates:
     l2_bytes: int
     tensor: Mapping[str, int]  # by emitter: an SM's operations a cycle on 16-bit operands
     float64: int  # the same for float64
+    special: int = 16  # exponentials, roots and the like that an SM starts in a cycle
 
 
 # By target, for its usual card. Only the H200's row is measured; the others follow NVIDIA's data sheets.
+# Blackwell's rates for each cycle are published figures too, as the FlashAttention-4 authors give them.
 _RATES = {
     "sm_80": Rates(108, 1.41e9, 1.8e12, 40 << 20, {"mma": 2048}, 128),  # A100
     "sm_86": Rates(84, 1.74e9, 0.62e12, 6 << 20, {"mma": 1024}, 4),  # A40
     "sm_89": Rates(128, 2.52e9, 0.9e12, 72 << 20, {"mma": 512}, 4),  # RTX 4090
     "sm_90a": Rates(132, 1.755e9, 4.3e12, 60 << 20, {"mma": 2560, "wgmma": 4096}, 256),  # H200
     "sm_100a": Rates(148, 1.6e9, 7e12, 126 << 20, {"mma": 2048, "tcgen05": 8192}, 128),  # B200
-    "sm_103a": Rates(160, 1.6e9, 7e12, 126 << 20, {"mma": 2048, "tcgen05": 8192}, 4),  # B300
+    "sm_103a": Rates(160, 1.6e9, 7e12, 126 << 20, {"mma": 2048, "tcgen05": 8192}, 4, special=32),  # B300
     "sm_120a": Rates(170, 2.4e9, 1.6e12, 96 << 20, {"mma": 512}, 4),  # RTX 5090
 }
 

@@ -14,7 +14,6 @@ from tilec.cost.rates import Rates
 from tilec.hardware.occupancy import block_limits
 from tilec.hardware.registers import GRANULE
 from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
-from tilec.hardware.tmem import COLUMNS
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.scheduled import WarpStore
@@ -129,9 +128,8 @@ def _occupancy(plan: Plan, context: Context, needed: int) -> tuple[int, int]:
     planned = plan.registers
     limit = min(MAX_REGISTERS, REGISTERS_PER_SM // (plan.threads * (planned.blocks_per_sm or 1)) // GRANULE * GRANULE)
     used = planned.at_launch or min(limit, needed + SCALAR_REGISTERS)
-    blocks = min(block_limits(context.target, plan.threads, used, plan.storage.allocation).values())
-    blocks = min(blocks, COLUMNS // (plan.storage.tmem_allocation or 1))
-    return max(blocks, 1), planned.consumer or limit
+    limits = block_limits(context.target, plan.threads, used, plan.storage.allocation, plan.storage.tmem_allocation)
+    return max(min(limits.values()), 1), planned.consumer or limit
 
 
 def _memory_bytes(traffic: Mapping[Traffic, float], counter: WorkCounter, window: list[float], rates: Rates) -> float:

@@ -14,7 +14,6 @@ from tilec.explain.replay import Watched
 from tilec.explain.roles import Roles
 from tilec.hardware.occupancy import block_limits, warps_per_sm
 from tilec.hardware.targets import WARP
-from tilec.hardware.tmem import COLUMNS
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, as_int
 from tilec.ir.launch import Launch
@@ -79,8 +78,7 @@ def _unique_names(buffers: Mapping[Buffer, None]) -> dict[Buffer, str]:
 
 def _resources(watched: Watched, launch: Launch, usage: Usage) -> Resources:
     target, columns = watched.context.target, watched.plan.storage.tmem_allocation
-    limits = block_limits(target, launch.threads, usage.registers, launch.shared_bytes)
-    limits |= {"tensor memory": COLUMNS // columns} if columns else {}
+    limits = block_limits(target, launch.threads, usage.registers, launch.shared_bytes, columns)
     blocks = min(limits.values())
     tightest = tuple(resource for resource, limit in limits.items() if limit == blocks)
     occupancy = blocks * cdiv(launch.threads, WARP) / warps_per_sm(target)

@@ -27,6 +27,7 @@ class Feature(enum.Flag):
     FAST_MULTICAST = enum.auto()
     TCGEN05 = enum.auto()  # with tensor memory
     TCGEN05_INT8 = enum.auto()
+    PACKED_FLOAT32 = enum.auto()
     LAUNCH_CONTROL = enum.auto()  # a cluster can cancel another's launch
     MMA_SCALED = enum.auto()  # mma.sync with block scales
 
@@ -47,7 +48,9 @@ class Target:
 
 
 _SINCE_HOPPER = Feature.MMA_FP8 | Feature.TMA | Feature.STMATRIX | Feature.WIDE_ATOMICS
-_WITH_TCGEN05 = _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05 | Feature.LAUNCH_CONTROL
+_WITH_TCGEN05 = (
+    _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05 | Feature.LAUNCH_CONTROL | Feature.PACKED_FLOAT32
+)
 
 TARGETS = {
     target.name: target

@@ -182,13 +182,14 @@ def _stages(target: Target, stage_bytes: int, other_bytes: int) -> int:
 def config_of(block: Block, target: Target, item_bytes: int = 2) -> dict[str, Any]:
     """A program with run-time sizes cannot tell whether pairs pay, so each block says it."""
     stage_bytes = (block.rows + block.columns) * block.depth * item_bytes
+    sharing = ("multicast", "block_pairs") if target.has(Feature.TCGEN05) else ("multicast",)
     return {
         "block_M": block.rows,
         "block_N": block.columns,
         "block_K": block.depth,
         "stages": _stages(target, stage_bytes, block.threads // WARP * _STORE_BYTES),
         "threads": block.threads,
-        "pass_configs": {"tilec.multicast": block.pairs},
+        "pass_configs": {f"tilec.{name}": block.pairs for name in sharing},
     }
 
 

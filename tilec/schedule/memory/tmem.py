@@ -83,6 +83,12 @@ def second_stage_obstacle(accumulator: Buffer, body: Block, context: Context) ->
     return None
 
 
+def is_unused_after(fragment: Buffer, rest: Block) -> bool:
+    """Whatever needs an accumulator beyond its block, or after a GEMM, loads it again."""
+    user = next((stmt for stmt in rest if fragment in touched([stmt])), None)
+    return user is None or (isinstance(user, TmemMove) and not user.is_store)
+
+
 def _home(fragment: Buffer, layout: TmemLayout, gemm: Gemm, context: Context) -> Buffer:
     """It has the instruction's rows and columns, even if the fragment holds the transpose."""
     home = Buffer.new(f"{fragment.name}_tmem", layout.shape, fragment.dtype, "tmem", fragment.loc)

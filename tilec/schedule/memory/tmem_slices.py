@@ -50,7 +50,7 @@ from tilec.ir.stmt import (
 )
 from tilec.ir.tmem import TmemMove, uses_tensor_memory
 from tilec.schedule.memory.registers import register_budget
-from tilec.schedule.memory.tmem import second_stage_obstacle
+from tilec.schedule.memory.tmem import is_unused_after, second_stage_obstacle
 
 LEAST_REGISTERS = 32  # of a slice in each thread, which is what one instruction loads
 
@@ -97,7 +97,7 @@ def _longest_run(block: Block, body: Block, context: Context) -> _Run | None:
     members = tuple(itertools.takewhile(lambda stmt: _can_join(stmt, load, context), block))
     for end in range(len(members), 1, -1):
         run = _Run(load, members[:end])
-        is_last_use = all(_is_dead(move.fragment.buffer, block[end:]) for move in _moves(run))
+        is_last_use = all(is_unused_after(move.fragment.buffer, block[end:]) for move in _moves(run))
         if is_last_use and run.statements[-1] in run.work and _is_elementwise(run, context):
             return run
     reason = f"`{load.fragment.buffer.name}` is needed whole, by a reduction or by other work between its uses"
@@ -131,12 +131,6 @@ def _can_join(stmt: Stmt, load: TmemMove, context: Context) -> bool:
 
 def _fragments(statements: list[Stmt]) -> set[Buffer]:
     return {buffer for buffer in touched(statements) if buffer.scope == "fragment"}
-
-
-def _is_dead(fragment: Buffer, rest: Block) -> bool:
-    """Whatever needs an accumulator beyond its block, or after a GEMM, loads it again."""
-    user = next((stmt for stmt in rest if fragment in touched([stmt])), None)
-    return user is None or (isinstance(user, TmemMove) and not user.is_store)
 
 
 def _at_own_elements(buffer: Buffer, run: _Run) -> bool:

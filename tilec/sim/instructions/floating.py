@@ -16,8 +16,9 @@ from tilec.sim.decode import Op, lanewise, reader, translates
 from tilec.sim.formats import F32, F64, FORMATS, larger, round_directed, round_to_odd, smaller, two_sum
 from tilec.sim.instructions.integer import LOGIC, ORDERINGS, combine_predicates, integer_ordering
 from tilec.sim.lanes import UNSIGNED, WARP, Array, mask_of, spread
-from tilec.sim.machine import Step, Strand
+from tilec.sim.machine import Step, Strand, Wait
 from tilec.sim.races import mention
+from tilec.sim.report import Form
 from tilec.sim.syntax import TYPE_BITS
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
@@ -117,9 +118,16 @@ def _exact64(name: str, mode: str) -> _Function:
 def _arithmetic(op: Op) -> Step:
     if len(op.types) == 2:
         return _mixed_precision(op)
-    if op.name in ("add", "sub", "mul") and op.modifiers in ([], ["ftz"]):
-        return _fusable(op)
-    return _rounded(op)
+    step = _fusable(op) if op.name in ("add", "sub", "mul") and op.modifiers in ([], ["ftz"]) else _rounded(op)
+    if op.types != ["f32x2"]:
+        return step
+    form = Form("packed float32", op.name)
+
+    def noted(strand: Strand) -> Wait | None:
+        strand.warp.launch.forms.add(form)
+        return step(strand)
+
+    return noted
 
 
 def _rounded(op: Op) -> Step:
