@@ -90,7 +90,8 @@ def _packed_name(expr: Expr) -> str | None:
     """Of the instruction that does this operation on two float32."""
     if isinstance(expr, Call):
         return "fma" if expr.helper is FMA[t.float32] else None
-    return "mul" if is_op(expr, "mul") and not expr.mode and expr.dtype is t.float32 else None
+    is_product = isinstance(expr, Op) and expr.name == "mul" and not expr.mode
+    return "mul" if is_product and expr.dtype is t.float32 else None
 
 
 @functools.cache
