@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilec
@@ -96,14 +97,15 @@ def test_no_tokens():
     assert out.shape == (0, 64) and not torch.autograd.grad(out.sum(), tensors[2])[0].any()
 
 
-def test_compiled_and_counted():
+def test_compiled_checkpointed_and_counted():
     chosen, tensors = layer()
     ours, _ = both(chosen)
     with FlopCounterMode(display=False) as counter:
         gradients = torch.autograd.grad(ours(*tensors).sum(), tensors)
     assert counter.get_total_flops() == 3 * chosen.numel() * 2 * 3 * 64 * 32
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    assert all(map(torch.equal, torch.autograd.grad(compiled(*tensors).sum(), tensors), gradients))
+    for out in (compiled(*tensors), checkpoint(ours, *tensors, use_reentrant=False)):
+        assert all(map(torch.equal, torch.autograd.grad(out.sum(), tensors), gradients))
 
 
 @pytest.mark.parametrize("transform", ["grad of grad", *(pytest.param(x, marks=sweep) for x in ("jvp", "grad"))])

@@ -107,8 +107,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    gate, up, *inputs = ctx.saved_tensors[:6]
-    routes, needs = Routes(*ctx.saved_tensors[6:]), ctx.needs_input_grad[:4]
+    gate, up, *saved = ctx.saved_tensors  # a checkpoint gives them out only once
+    inputs, routes, needs = saved[:4], Routes(*saved[4:]), ctx.needs_input_grad[:4]
     if d_out is None:
         return (None,) * 10
     if torch.is_grad_enabled():  # for a second derivative
