@@ -71,6 +71,12 @@ def test_a_switch_that_changes_nothing_is_no_finding(speed):
     assert "rotate" not in [finding.topic for finding in speed(gemm(4096, 4096, 4096, **WIDE), rotate=False).findings]
 
 
+def test_an_early_start_that_the_rule_declines_is_not_advised(speed):
+    assert {finding.topic for finding in speed(gemm(128, 128, 128)).findings}.isdisjoint(
+        ("dependent_launch", "persistent")
+    )
+
+
 def test_following_the_advice_gains_what_it_says(speed):
     shallow = speed(gemm(4096, 4096, 4096, 128, 256, 64, 1, 256))
     first = shallow.findings[0]

@@ -46,7 +46,7 @@ class Trials:
                 }
                 self.symptoms |= {remark for remark in slow if (remark.topic, remark.loc) not in warned}
                 effect = taken or next((x for x in remarks if x.verdict == "applied" and x not in self._remarks), None)
-                cause = f"{with_term(name)} is {'switched off' if value is False else 'forced'}"
+                cause = f"{with_term(name)} is {'switched off' if value is False else f'set to {value}'}"
                 cause += f". By default, {_told(effect)}" if effect else ""
                 loc = effect.loc if effect else self._home
                 advice = f"{'Leave out' if gain >= LEAST_GAIN else 'Time the kernel without'} {name}={value}"
@@ -67,7 +67,11 @@ class Trials:
         doubted = {name for launch in self._launches for name in launch.journal.doubted}
         declined = {x.topic: x for x in self._remarks if x.verdict == "declined" and x.topic in doubted}
         for name, remark in declined.items():
-            if gain := self._safe_gain(self._with({name: True})):
+            other = self._with({name: True})
+            # The model credits an early start to every launch, and cannot see the crowding that the rule has measured.
+            if other and _starts_early(other) != _starts_early(self._launches):
+                continue
+            if gain := self._safe_gain(other):
                 cause = f"the cost model favours {with_term(name)}, which a rule declined: {remark.message}"
                 yield Finding(name, remark.loc, cause, f"Time the kernel with {name}=True", gain)
 
@@ -128,6 +132,10 @@ class Trials:
         pairs = zip(self._launches, other, strict=True)
         spills = any(new.load.spare_registers < min(old.load.spare_registers, 0) for old, new in pairs)
         return gain if not spills and (gain := self._gain(other)) >= LEAST_GAIN else 0
+
+
+def _starts_early(launches: Sequence[Priced]) -> list[bool]:
+    return [launch.plan.dependent_launch for launch in launches]
 
 
 def _told(remark: Remark) -> str:
