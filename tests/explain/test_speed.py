@@ -17,6 +17,7 @@ from examples.specialised_gemm import specialised_gemm
 from tests.explain.programs import line_of, strided
 from tilec.explain.opcodes import count_sass
 from tilec.explain.speed.sass import Function, Instruction
+from tilec.toolchain import nvcc
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
 WIDE = {"block_N": 256, "stages": 4, "threads": 256}
@@ -148,6 +149,20 @@ def test_the_programs_own_roles_have_their_registers_but_no_timeline():
     [details] = tilec.compile(specialised_gemm(128, 256, 128), target="sm_90a").explain().speed.kernels
     assert details.live_registers["threads 0 to 255"] > 128 and details.live_registers["threads 256 to 383"] <= 40
     assert not details.timeline
+
+
+def test_without_live_ranges_the_highest_register_stands_in(monkeypatch):
+    exact, listing = built("sm_90a").explain().speed.kernels[0].live_registers, nvcc.listing
+
+    def as_for_cuda_12(cubin, flag):
+        if "life-range" in flag:
+            raise tilec.ToolchainError("Cannot print life ranges as flow analysis is disabled")
+        return listing(cubin, flag)
+
+    monkeypatch.setattr(nvcc, "listing", as_for_cuda_12)
+    explanation = built("sm_90a").explain()
+    rough = explanation.speed.kernels[0].live_registers
+    assert all(exact[role.name] <= rough[role.name] <= role.registers for role in explanation.kernels[0].roles)
 
 
 def test_the_limit_counts_all_of_a_gemm_that_only_some_threads_run(speed):

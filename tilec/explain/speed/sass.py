@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilec.errors import ToolchainError
+from tilec.hardware.targets import MAX_REGISTERS
 from tilec.math import round_up
 from tilec.toolchain import file_names, nvcc
 from tilec.toolchain.tools import MissingToolError
@@ -118,14 +120,15 @@ class Function:
 
 def read_functions(binary: nvcc.Binary) -> dict[str, Function]:
     """By entry. Empty without nvdisasm."""
-    try:  # nvdisasm gives only one of the two at a time
-        located, counted = (
-            _sections(nvcc.listing(binary.cubin, flag))
-            for flag in ("--print-line-info-inline", "--life-range-mode=count")
-        )
+    try:
+        located = _sections(nvcc.listing(binary.cubin, "--print-line-info-inline"))
     except MissingToolError:
         return {}
-    return {name: _function(text, counted[name], binary.paths) for name, text in located.items()}
+    try:  # it gives only one of the two at a time
+        counted = _sections(nvcc.listing(binary.cubin, "--life-range-mode=count"))
+    except ToolchainError:  # nvdisasm 13 has no live ranges for CUDA 12's cubins before sm_100
+        counted = {}
+    return {name: _function(text, counted.get(name, ""), binary.paths) for name, text in located.items()}
 
 
 def _sections(listing: str) -> dict[str, str]:
@@ -157,5 +160,5 @@ def _function(text: str, counted: str, paths: file_names.Paths) -> Function:
         successors = tuple(target for target in targets if target < len(found))
         highest = max(map(int, re.findall(r"\bR(\d+)", operands)), default=0)
         reached = round_up(highest + 1, _WIDEST_OPERAND)
-        instructions.append(Instruction(opcode, place, live.get(address, 0), reached, successors))
+        instructions.append(Instruction(opcode, place, live.get(address, MAX_REGISTERS), reached, successors))
     return Function(tuple(instructions))
