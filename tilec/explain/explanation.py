@@ -68,6 +68,7 @@ class Explanation(ProgramFacts):
         raise ArgumentError(f"{self.name} has no buffer named {name!r}", None, f"Its buffers are {names}.")
 
     def to_json(self) -> str:
+        """The whole explanation, as JSON."""
         return json.dumps({"version": JSON_VERSION, **_plain(self), "speed": _plain(self.speed)}, indent=2)
 
     def to_html(self) -> str:
