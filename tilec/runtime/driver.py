@@ -7,8 +7,8 @@ import ctypes
 import functools
 import importlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.errors import DeviceError
@@ -121,23 +121,32 @@ def current_device() -> Device:
     return device(int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0)
 
 
-@functools.lru_cache(maxsize=4096)
 def encode_tensor_map(card: Device, given: MapArguments) -> bytes:
+    return map_encoder(card, replace(given, address=0))(given.address)
+
+
+@functools.lru_cache(maxsize=1024)
+def map_encoder(card: Device, fields: MapArguments) -> Callable[[int], bytes]:
+    """From an address to the map with these other fields. Converting them costs more than the driver's own work."""
     cuda = bindings()
-    with card.current():
-        status, encoded = cuda.cuTensorMapEncodeTiled(
-            cuda.CUtensorMapDataType(given.dtype),
-            given.rank,
-            given.address,
-            [cuda.cuuint64_t(n) for n in given.dims],
-            [cuda.cuuint64_t(n) for n in given.strides or (0,)],  # an empty list would arrive as a null pointer
-            [cuda.cuuint32_t(n) for n in given.box],
-            [cuda.cuuint32_t(n) for n in given.element_strides],
-            cuda.CUtensorMapInterleave(given.interleave),
-            cuda.CUtensorMapSwizzle(given.swizzle),
-            cuda.CUtensorMapL2promotion(given.l2),
-            cuda.CUtensorMapFloatOOBfill(given.oob_fill),
-        )
-    if status:
-        raise failure(f"cuTensorMapEncodeTiled with {given}", status)
-    return mended(ctypes.string_at(encoded.getPtr(), MAP_BYTES), given, card.capability[0])
+    dtype = cuda.CUtensorMapDataType(fields.dtype)
+    rest = (
+        [cuda.cuuint64_t(n) for n in fields.dims],
+        [cuda.cuuint64_t(n) for n in fields.strides or (0,)],  # an empty list would arrive as a null pointer
+        [cuda.cuuint32_t(n) for n in fields.box],
+        [cuda.cuuint32_t(n) for n in fields.element_strides],
+        cuda.CUtensorMapInterleave(fields.interleave),
+        cuda.CUtensorMapSwizzle(fields.swizzle),
+        cuda.CUtensorMapL2promotion(fields.l2),
+        cuda.CUtensorMapFloatOOBfill(fields.oob_fill),
+    )
+
+    @functools.lru_cache(maxsize=128)
+    def encode(address: int) -> bytes:
+        with card.current():
+            status, encoded = cuda.cuTensorMapEncodeTiled(dtype, fields.rank, address, *rest)
+        if status:
+            raise failure(f"cuTensorMapEncodeTiled with {replace(fields, address=address)}", status)
+        return mended(ctypes.string_at(encoded.getPtr(), MAP_BYTES), fields, card.capability[0])
+
+    return encode

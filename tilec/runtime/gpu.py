@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
@@ -28,16 +28,24 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
-class _Bound:
-    """A step with its stream and its tensors, which lacks only a counter and scratch memory."""
+class _Queued:
+    """A step on one stream, with all that does not depend on addresses."""
 
     step: Step
     function: Function
     stream: int
-    addresses: Mapping[Buffer, int]
+    config: Any
+    encoders: Sequence[Callable[[int], bytes] | None]  # for each argument that is a tensor map
     takes_counter: bool
     allocators: Sequence[Callable[[], Any]]
-    prepared: dict[Key, Prepared] = field(default_factory=dict)  # by counter slot and scratch addresses
+
+
+class _Bound(NamedTuple):
+    """One with its tensors, which lacks only a counter and scratch memory."""
+
+    queued: _Queued
+    addresses: Mapping[Buffer, int]
+    prepared: dict[Key, Prepared]  # by counter slot and scratch addresses
 
 
 class GpuPlan:
@@ -59,6 +67,7 @@ class GpuPlan:
         self.allocators = self._allocators(plan.geometries)
         self.prepared: dict[Key, tuple[Prepared, ...]] = {}
         self._unfinished: dict[Key, list[_Bound]] = {}
+        self._queued: dict[tuple[Variant, int], list[_Queued]] = {}
 
     def run(self, key: Key) -> None:
         """`key` is the stream, then the addresses of the tensors passed and of those allocated."""
@@ -86,14 +95,11 @@ class GpuPlan:
                 require_storage(tensor, buffer.name)
         addresses = dict(zip(self._buffers, key[1:], strict=False))
         variant, steps = self._plan.steps(addresses, self._resident_blocks)
-        bound = [
-            _Bound(
-                step, self._function(variant, step.launch), key[0], addresses,
-                any(arg is COUNTER_SLOT for arg in step.args), self._allocators(step.scratch),
-            )
-            for step in steps
-        ]  # fmt: skip
-        if any(each.takes_counter or each.allocators for each in bound):
+        place = variant, key[0]
+        if (queued := self._queued.get(place)) is None:
+            queued = _keep(self._queued, place, [self._queue(variant, step, key[0]) for step in steps])
+        bound = [_Bound(each, addresses, {}) for each in queued]
+        if any(each.takes_counter or each.allocators for each in queued):
             return self._finish(_keep(self._unfinished, key, bound))
         return _keep(self.prepared, key, tuple(self._finish(bound)))
 
@@ -104,27 +110,19 @@ class GpuPlan:
 
     def _finish(self, steps: Sequence[_Bound]) -> Iterator[Prepared]:
         """A generator, so that scratch memory lives until its launch is on the stream."""
-        for bound in steps:
-            key: Key = (bound.function.counter_slot(bound.stream) if bound.takes_counter else 0,)
-            if bound.allocators:
-                scratch = [allocate() for allocate in bound.allocators]
+        for queued, addresses, prepared in steps:
+            key: Key = (queued.function.counter_slot(queued.stream) if queued.takes_counter else 0,)
+            if queued.allocators:
+                scratch = [allocate() for allocate in queued.allocators]
                 key += tuple(map(self._framework.address, scratch))
-            yield bound.prepared.get(key) or _keep(bound.prepared, key, self._arguments(bound, key[0], key[1:]))
+            yield prepared.get(key) or _keep(prepared, key, _arguments(queued, addresses, key[0], key[1:]))
 
-    def _arguments(self, bound: _Bound, slot: int, scratch: Sequence[int]) -> Prepared:
-        step = bound.step
-        addresses = {**bound.addresses, **dict(zip(step.scratch, scratch, strict=True))}
-        values = []
-        for arg in step.args:
-            if isinstance(arg, MapArgument):
-                values.append(driver.encode_tensor_map(self._card, arg.at(addresses[arg.buffer])))
-            elif isinstance(arg, Var):
-                values.append(scalar_bytes(slot, arg.dtype))
-            else:
-                values.append(arg if isinstance(arg, bytes) else addresses[arg].to_bytes(8, "little"))
-        pointers = _pointers_to(values)
-        config = launch_config(step.launch, step.grid, bound.stream)
-        return config, bound.function.handle, ctypes.addressof(pointers), pointers
+    def _queue(self, variant: Variant, step: Step, stream: int) -> _Queued:
+        return _Queued(
+            step, self._function(variant, step.launch), stream, launch_config(step.launch, step.grid, stream),
+            [driver.map_encoder(self._card, x.fields) if isinstance(x, MapArgument) else None for x in step.args],
+            any(arg is COUNTER_SLOT for arg in step.args), self._allocators(step.scratch),
+        )  # fmt: skip
 
     def _allocators(self, geometries: Mapping[Buffer, Geometry]) -> tuple[Callable[[], Any], ...]:
         allocator = self._framework.allocator
@@ -138,12 +136,30 @@ class GpuPlan:
         return self._function(variant, launch).resident_blocks(launch)
 
 
+def _arguments(queued: _Queued, addresses: Mapping[Buffer, int], slot: int, scratch: Sequence[int]) -> Prepared:
+    if scratch:
+        addresses = {**addresses, **dict(zip(queued.step.scratch, scratch, strict=True))}
+    values = []
+    for arg, encode in zip(queued.step.args, queued.encoders, strict=True):
+        if isinstance(arg, bytes):
+            values.append(arg)
+        elif isinstance(arg, MapArgument):
+            assert encode is not None
+            values.append(encode(addresses[arg.buffer]))
+        elif isinstance(arg, Var):
+            values.append(scalar_bytes(slot, arg.dtype))
+        else:
+            values.append(addresses[arg].to_bytes(8, "little"))
+    pointers = _pointers_to(values)
+    return queued.config, queued.function.handle, ctypes.addressof(pointers), pointers
+
+
 @functools.lru_cache(maxsize=256)
 def _for_profilers(cubin: bytes, variant: Variant) -> bytes:
     return cubin_with_paths(cubin, variant.binary.paths)
 
 
-def _keep(cache: dict[Key, Value], key: Key, value: Value) -> Value:
+def _keep(cache: dict[Any, Value], key: object, value: Value) -> Value:
     if len(cache) >= _MOST_PREPARED:
         cache.clear()
     cache[key] = value
