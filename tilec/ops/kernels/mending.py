@@ -32,7 +32,6 @@ from tilec.ops.kernels.scores import (
 from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, place_in_stats, slope, weigh
 
 SPAN = 1024  # rows for a block
-SIDE = 32  # of a tile of scores
 THREADS = 128
 # No tile of the kernels before has fewer rows than these, and all have a multiple.
 _FORWARD_ROWS = 64
@@ -64,13 +63,13 @@ def _is_spoiled(Result: Any, corner: Any, rows: Any, span: int, step: int, by_co
 def _add_product(scores: Tile, coefficient: Any, weight: Any, operand: Any, acc: Any, by_key: bool) -> None:
     """A bad row of the operand makes NaN of the rows of `acc` that take something from it, and leaves the others."""
     is_bad = T.alloc_fragment(operand.shape, "float32")
-    is_bad_row = T.alloc_shared((SIDE,), "float32")
-    narrow = T.alloc_shared((SIDE, SIDE), operand.dtype)
+    is_bad_row = T.alloc_shared(operand.shape[:1], "float32")
+    narrow = T.alloc_shared(weight.shape, operand.dtype)
     for i, j in T.Parallel(*operand.shape):
         is_bad[i, j] = _flag(_is_bad(operand[i, j]))
         operand[i, j] = operand[i, j] if is_bad[i, j] == 0 else 0
     T.reduce_max(is_bad, is_bad_row, dim=1)
-    for i, j in T.Parallel(SIDE, SIDE):
+    for i, j in T.Parallel(*weight.shape):
         value = coefficient[i, j] if is_bad_row[i if by_key else j] == 0 else float("nan")
         narrow[i, j] = value if scores.counts(weight[i, j], i, j) else 0.0
     T.gemm(narrow, operand, acc, transpose_A=by_key)
@@ -101,6 +100,8 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
+    is_widest = max(dim, value_dim) > 256
+    side = 16 if is_widest else 32  # of a tile of scores
     keys_type, values_type = key_types(variant, batch, keys)
     own = [T.Tensor((batch, heads, queries, PARTS), "float32"), *page_types(variant)]
     if is_backward:
@@ -140,10 +141,10 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
             has_slopes = name in ("d_q", "d_k")
             grid = tiles(most[by_key], SPAN), Result.shape[1], sequences
             with blocks(variant.vast, *grid, threads=THREADS) as (span, head, n):
-                q, k = (T.alloc_shared((SIDE, dim), dtype) for _ in range(2))
-                v, d_out = (T.alloc_shared((SIDE, value_dim), dtype) for _ in range(2))
-                stats = T.alloc_shared((PLANES, SIDE), "float32")
-                weight, coefficient, raw = (T.alloc_fragment((SIDE, SIDE), "float32") for _ in range(3))
+                q, k = (T.alloc_shared((side, dim), dtype) for _ in range(2))
+                v, d_out = (T.alloc_shared((side, value_dim), dtype) for _ in range(2))
+                stats = T.alloc_shared((PLANES, side), "float32")
+                weight, coefficient, raw = (T.alloc_fragment((side, side), "float32") for _ in range(3))
                 operand = {"out": v, "d_q": k, "d_k": q, "d_v": d_out}[name]
                 acc = T.alloc_fragment(operand.shape, "float32")
 
@@ -155,21 +156,21 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                 at = Sequences(variant, n, (QueryStarts, KeyStarts), (queries, keys), window, Rest[1:])
                 first, length = (at.first_key, at.keys) if by_key else (at.first_query, at.queries)
                 begin, value_scale = span * SPAN, at.value_scale
-                step = _BACKWARD_ROWS if is_backward or max(dim, value_dim) > 256 else _FORWARD_ROWS
+                step = _BACKWARD_ROWS if is_backward or is_widest else _FORWARD_ROWS
                 if begin >= length:
                     T.thread_return()
                 if not _is_spoiled(Result, (at.batch, head, first + begin), length - begin, SPAN, step, is_backward):
                     T.thread_return()
-                for own_tile in T.serial(begin // SIDE, T.ceildiv(T.min(begin + SPAN, length), SIDE)):
-                    row = own_tile * SIDE
-                    if not _is_spoiled(Result, (at.batch, head, first + row), length - row, SIDE, 1, False):
+                for own_tile in T.serial(begin // side, T.ceildiv(T.min(begin + SPAN, length), side)):
+                    row = own_tile * side
+                    if not _is_spoiled(Result, (at.batch, head, first + row), length - row, side, 1, False):
                         continue
-                    start, stop = at.queries_of(row, SIDE) if by_key else at.keys_of(row, SIDE)
+                    start, stop = at.queries_of(row, side) if by_key else at.keys_of(row, side)
                     T.clear(acc)
                     for member in T.serial(group if by_key else 1):
                         h, kv_head = (head * group + member, head) if by_key else (head, head // group)
-                        for other in T.serial(start // SIDE, T.ceildiv(stop, SIDE)):
-                            top, left = (other * SIDE, row) if by_key else (row, other * SIDE)
+                        for other in T.serial(start // side, T.ceildiv(stop, side)):
+                            top, left = (other * side, row) if by_key else (row, other * side)
                             place = lambda i, j: (i, top + i, left + j)
                             scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut)
                             T.copy(Q[at.batch, h, at.first_query + top, 0], q)
@@ -180,14 +181,14 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                                 T.copy(Out[at.batch, h, at.first_query + top, 0], d_out)
                                 T.copy(Rows[place_in_stats(at, h, top)], stats)
                             else:
-                                for i in T.Parallel(SIDE):
+                                for i in T.Parallel(side):
                                     rest = Rows[at.batch, h, at.first_query + top + i, REST]
                                     stats[OFFSET, i] = T.infinity("float32") if rest == -T.infinity("float32") else rest
                                     stats[SHIFT, i] = Rows[at.batch, h, at.first_query + top + i, PEAK]
                             T.gemm(q, k, weight, transpose_B=True, clear_accum=True)
                             if has_slopes and variant.score_mod:
                                 T.copy(weight, raw)
-                            weigh(scores, weight, SIDE, True, coefficient if by_key else None)
+                            weigh(scores, weight, side, True, coefficient if by_key else None)
                             if by_key and variant.score_mod:
                                 _hide_from_spoiled_rows(weight, coefficient)
                             if has_slopes:
@@ -195,7 +196,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                                 slope(scores, coefficient, weight, raw, {}, True)
                                 _add_product(scores, coefficient, weight, operand, acc, by_key)
                             else:
-                                for i, j in T.Parallel(SIDE, SIDE):
+                                for i, j in T.Parallel(side, side):
                                     weight[i, j] = scores.dropped(weight[i, j], i, j)
                                 _add_product(scores, weight, weight, operand, acc, by_key)
                             if _is_lost(acc):
