@@ -3,7 +3,7 @@
     python -m benchmarks.host_time
 
 The tensors are small, so the GPU keeps up. A figure is the least mean of several batches of calls, taken in turn.
-Without a GPU, only the first calls are timed, and they build their kernels without running them.
+Without a GPU, only the first calls are timed. They then only warm up, for which torch first imports its compiler.
 """
 
 import os
@@ -62,10 +62,9 @@ def with_backward(call: Call, leaves: list[torch.Tensor]) -> Callable[[], object
     return lambda: torch.autograd.grad(call(), leaves, gradient)
 
 
-def eager_calls() -> None:
-    print(f"{'Host time, µs':36}{'tilec':>8}{'torch':>8}{'ratio':>8}")
+def eager_calls(*cases: str) -> None:
     for name in ("matmul", "attention"):
-        for case in ("no gradients", "with gradients", "forward and backward"):
+        for case in cases:
             *both, leaves = calls(name, learns=case != "no gradients")
             ours, theirs = microseconds(*(with_backward(x, leaves) if "backward" in case else x for x in both))
             print(f"{f'{name}, {case}':36}{ours:8.1f}{theirs:8.1f}{ours / theirs:8.2f}", flush=True)
@@ -88,13 +87,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TILEC_CACHE_DIR"] = folder
         first_calls("empty")
+        if DEVICE == "cuda":
+            print(f"{'Host time, µs':36}{'tilec':>8}{'torch':>8}{'ratio':>8}")
+            eager_calls("no gradients", "with gradients")
         # The second process shares the machine only with the builds below, which are not timed.
-        again = subprocess.Popen([sys.executable, "-m", "benchmarks.host_time", "--again"])
+        with subprocess.Popen([sys.executable, "-m", "benchmarks.host_time", "--again"]):
+            if DEVICE == "cuda":
+                ops.warm_up(*(with_backward(*calls(name, learns=True)[::2]) for name in ("attention", "matmul")))
         if DEVICE == "cuda":
-            ops.warm_up(lambda: [with_backward(*calls(name, True)[::2])() for name in ("attention", "matmul")])
-        again.wait()
-        if DEVICE == "cuda":
-            eager_calls()
+            eager_calls("forward and backward")
 
 
 if __name__ == "__main__":
