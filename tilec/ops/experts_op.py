@@ -56,12 +56,12 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The result, and if `keeps`, each row's two first products."""
     out, *kept = _outputs(x, weights, gate_up, down, slots, tokens, rows, ends, activation, keeps)
-    (m,), (experts, n, width) = slots.shape, down.shape
-    gate, up = gate_up[:, :width].mT, gate_up[:, width:].mT
+    (m,), (experts, width, inner) = slots.shape, down.shape
+    gate, up = gate_up[:, :inner].mT, gate_up[:, inner:].mT
     a, (gate, b_is_nk) = with_aligned_rows(x[None]), stored(gate)
     up = with_aligned_rows(up.mT if b_is_nk else up)
     product = product_type(m, experts, a, gate, up)(dtype_name(x), b_is_nk=b_is_nk, epilogue=activation, keeps=keeps)
-    hidden, results = x.new_empty((m, width)), x.new_empty((m, n))
+    hidden, results = x.new_empty((m, inner)), x.new_empty((m, width))
     GATED(m // experts)((product,), {}, a, gate, up, tokens, ends, hidden, *(kept if keeps else (None, None)))
     fill_rows(results, hidden, down.mT, ends)
     _fill_sums(out, results, rows, ends, weights.contiguous())
@@ -103,10 +103,9 @@ def gates_backward(
     """Each row's hidden values times its weight, and the gradients of its first products and of the weights."""
     hidden, d_gates, d_weights = _gates_gradients(d_hidden, gate, up, weights)
     product = Product(dtype_name(up), epilogue=activation)
-    inputs = d_hidden.contiguous(), gate.contiguous(), up.contiguous(), weights.reshape(-1).contiguous(), slots, ends
-    GATES_BACKWARD(
-        (product, dtype_name(weights)), {}, *inputs, hidden, d_gates.unflatten(1, (2, -1)), d_weights.view(-1)
-    )
+    inputs = (tensor.contiguous() for tensor in (d_hidden, gate, up, weights.reshape(-1), slots, ends))
+    outputs = hidden, d_gates.unflatten(1, (2, -1)), d_weights.view(-1)
+    GATES_BACKWARD((product, dtype_name(weights)), {}, *inputs, *outputs)
     return hidden, d_gates, d_weights
 
 

@@ -18,7 +18,10 @@ def matmul(
     product: Product, block_M: int = 128, block_N: int = 256, block_K: int = 64, stages: int = 4, threads: int = 256,
     parts: int = 1, starts_early: bool = False, holds_b: bool = False,
 ) -> Any:  # fmt: skip
-    """`starts_early` launches the second kernel under the first, which needs sm_90a or later."""
+    """`starts_early` launches the second kernel under the first, which needs sm_90a or later.
+
+    `holds_b` decodes a packed B into a fragment, and not into shared memory.
+    """
     M, N, K = T.dynamic("M, N, K")
     batch, count = (T.dynamic("batch"), None) if product.batched else (1, 1)
     dtype, a_is_km, b_is_nk = product.dtype, product.a_is_km, product.b_is_nk

@@ -2,8 +2,8 @@
 
 The codes of a weight of [N, K] are stored in panels of 16 rows and 512 bytes, as [K / depth, N / 16, 128] words. In a
 panel, the codes that one thread gives to the tensor cores lie together in 16 bytes, and two neighbours along K lie 16
-bits apart. So a thread makes one load for a panel, and one mask gives it a pair of 16-bit floats. The order is only
-there for speed: `place` defines it, and any order would give the same results.
+bits apart. So a thread makes one load for a panel, and one mask gives it a pair of 16-bit floats. `place` defines the
+order, for the packing and the kernels alike.
 """
 
 from __future__ import annotations
@@ -53,7 +53,13 @@ class Coding:
 
 
 def place(format: Format, n: Any, k: Any) -> tuple[Any, Any]:
-    """The word of its panel that holds the code of row n and column k, and its lowest bit there."""
+    """The word of its panel that holds the code of row n and column k, and its lowest bit there.
+
+    Saved models hold their codes in this order, so it must not change.
+
+    >>> [place(FORMATS["int4"], n, k) for n, k in ((0, 0), (0, 1), (0, 8), (0, 32), (8, 0), (0, 2), (1, 0))]
+    [(0, 0), (0, 16), (0, 4), (1, 0), (2, 0), (4, 0), (16, 0)]
+    """
     n, k, span = n % PANEL_ROWS, k % format.depth, format.depth // 2
     thread = n % 8 * 4 + k % 8 // 2
     return thread * 4 + n // 8 * 2 + k // span, k % span // 8 * format.bits + k % 2 * 16

@@ -82,7 +82,7 @@ def corner(Matrices: Any, n: Any, row: Any, column: Any, is_transposed: bool) ->
 
 
 def right_tile(product: Product, shape: tuple[int, int], is_held: bool) -> Any:
-    """A decoded tile may be held in registers, where mma.sync takes it from."""
+    """A decoded tile may be held in registers, from which mma.sync and wgmma take it."""
     if is_held:
         return T.alloc_fragment(shape[::-1], product.dtype)
     return shared_tile(shape, product.dtype, product.b_is_nk)
