@@ -213,6 +213,8 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
     try:
         return attempt(first)
     except TooFewColumns as too_large:
+        if "rotate" in first.decisions:  # which keeps a loop's results live throughout
+            return _without("rotate", too_large.message, new_context, options)
         return _without("share_columns", too_large.message, new_context, options)
     except ResourceError as too_large:
         if "block_pairs" in first.decisions:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.fuzz.blackwell import blackwell_program
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
 from tests.fuzz.faults import FAULTS, finder, planted
@@ -62,6 +63,12 @@ def test_programs_that_share_memory_or_jump(family, seed):
 @pytest.mark.parametrize(("seed", "target"), [(21, "sm_100a"), (30, "sm_120a")])
 def test_programs_with_block_scales(seed, target):
     assert "block_scales" in reached(compare(load(source_of(seed, scaled_program)), target).remarks)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n == 7 else pytest.mark.sweep) for n in range(40)])
+def test_programs_in_the_shapes_of_blackwells_schedules(seed):
+    outcome = judge(source_of(seed, blackwell_program), "sm_100a")
+    assert outcome.verdict in ("simulated", "ran on the GPU", "refused"), outcome.detail
 
 
 @pytest.mark.parametrize(("seed", "target"), [(0, "sm_80"), (1, "sm_90a")])
