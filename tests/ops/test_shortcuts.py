@@ -78,6 +78,15 @@ def test_what_layouts_do_not_tell_is_still_seen():
         ops.matmul(a, b)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_casts_and_copies_are_made_again_at_each_call(mode):
+    for seed in range(2):
+        a, b = normal(8, 128, dtype=torch.float32, seed=seed)[:, ::2], normal(64, 64, seed=seed).T
+        with mode(), torch.autocast(DEVICE, torch.bfloat16), no_whole_way() if seed else contextlib.nullcontext():
+            out = ops.matmul(a, b)
+        assert_near(out, a.bfloat16().double() @ b.double())
+
+
 def test_modes_and_the_profiler_see_the_operator_after_a_shortcut_was_made():
     from torch.utils.flop_counter import FlopCounterMode
 

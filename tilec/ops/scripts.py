@@ -182,6 +182,8 @@ class DryRun(TorchDispatchMode):
             raise UnscriptableError
         if not isinstance(result := function(*args, **keywords), Tensor) or result.is_neg():
             raise UnscriptableError
+        if result.is_cpu and getattr(args[0], "is_cpu", True) is False:  # the host is about to read it, as in `tolist`
+            raise UnscriptableError
         if _storage(result) not in self._roots:
             if function.is_view:  # of a tensor from outside the call, such as the 0 of `x[i] = 0`
                 raise UnscriptableError
