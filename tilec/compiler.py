@@ -15,7 +15,7 @@ from tilec.backends.float_rules import FloatRules
 from tilec.backends.lowering import Lowered, in_registers, lower
 from tilec.errors import Remarks, ResourceError
 from tilec.hardware.occupancy import least_shared_bytes
-from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, Feature, Target
+from tilec.hardware.targets import MAX_THREADS, VECTOR_BYTES, WARPGROUP, Feature, Target
 from tilec.inference.conversions import convert_clashes
 from tilec.inference.late_sums import join_sums_late
 from tilec.inference.operands import fix_given_layouts
@@ -25,7 +25,7 @@ from tilec.inference.swizzles import choose_swizzles
 from tilec.inference.warp_reductions import split_warp_reductions
 from tilec.inference.warp_scans import fit_scans, split_warp_scans
 from tilec.ir.buffer import Buffer
-from tilec.ir.context import Context
+from tilec.ir.context import TEAMS, Context
 from tilec.ir.expr import Expr, Var
 from tilec.ir.journal import Journal
 from tilec.ir.launch import COUNTER_SLOT, Compiled, Launch, SharedSpan
@@ -43,7 +43,6 @@ from tilec.passes.fission import split_tile_loads
 from tilec.passes.launch_limits import launch_limits
 from tilec.passes.loop_shapes import shape_loops
 from tilec.passes.masks import guard_masks
-from tilec.passes.more_threads import with_more_threads
 from tilec.passes.own_gemms import adopt_own_gemms
 from tilec.passes.own_rings import deepen_own_rings
 from tilec.passes.reductions import normalise_reductions
@@ -51,15 +50,18 @@ from tilec.passes.scans import normalise_scans
 from tilec.passes.split_k import split_k
 from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.tables import forward_tables
+from tilec.passes.thread_counts import team_obstacle, with_more_threads, with_threads
 from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.unrolling import unroll_tile_loops
 from tilec.passes.views import resolve_views
 from tilec.plan import Plan
+from tilec.schedule.grid.teams import ALTERNATING, register_doubt, teams_would_pay
 from tilec.schedule.memory.tmem_columns import TooFewColumns
 from tilec.schedule.scheduler import schedule
 from tilec.selection.block_scales import select_scalings
 from tilec.selection.clears import fold_clears
 from tilec.selection.converting_loads import split_converting_loads
+from tilec.selection.epilogue_inputs import stage_inputs
 from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
 from tilec.selection.operands import place_operands
@@ -88,6 +90,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     select_tensor_memory,
     select_scalings,
     stage_scales,
+    stage_inputs,
     place_operands,
     transpose_wide_operands,
     select_gemms,
@@ -151,7 +154,10 @@ def context_for(
 ) -> Context:
     kernel = _with_overlaps(with_room(program.kernels[number], program, facts.tile_room), program, facts)
     kernel = with_requirements(kernel, program)
-    if options.more_threads and options.insert_barriers:
+    has_teams = bool(options.alternate_tiles) and not team_obstacle(kernel)
+    if has_teams:
+        kernel = with_threads(kernel, WARPGROUP)
+    elif options.more_threads and options.insert_barriers:
         kernel = with_more_threads(kernel)
     if kernel.threads > MAX_THREADS:
         raise ResourceError(
@@ -169,6 +175,9 @@ def context_for(
     tiles = {tile: layout for tile, (layout, _) in kernel.layouts.items() if isinstance(layout, SharedLayout)}
     kept = Journal() if journal else None
     context = Context(kernel, target, options, Remarks(), alignments, refined, tiles=tiles, journal=kept)
+    if has_teams:
+        context.teams = TEAMS
+        context.decide("alternate_tiles", kernel.loc, ALTERNATING)
     context.kernel = split_k(context)
     return context
 
@@ -200,23 +209,40 @@ def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
 
 
 def schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Plan, Context]:
+    """Teams change every layout, so the plan without them is finished first, to see whether they would pay."""
+    forced = options.alternate_tiles
+    plan, context = _fitted(new_context, replace(options, alternate_tiles=None) if forced else options)
+    if not forced and not teams_would_pay(plan, context):  # as in most kernels, where a remark would be noise
+        return plan, context
+    obstacle, doubt = team_obstacle(context.kernel), None if forced else register_doubt(plan)
+    if not (obstacle or doubt) and forced is not False:
+        try:
+            return _attempt(new_context(replace(options, alternate_tiles=True)))
+        except ResourceError as too_large:
+            obstacle = too_large.message
+    context.decide("alternate_tiles", context.kernel.loc, ALTERNATING, obstacle, doubt)
+    return plan, context
+
+
+def _attempt(context: Context) -> tuple[Plan, Context]:
+    body = context.run((*TILE_PASSES, *INFERENCE), context.kernel.body)
+    return schedule(body, context), context
+
+
+def _fitted(new_context: Callable[[Options], Context], options: Options) -> tuple[Plan, Context]:
     """A producer keeps its rings to itself from the start, so a kernel that is too large with one may fit without.
 
     Likewise without tcgen05, whose layouts may call for more conversions.
     """
-
-    def attempt(context: Context) -> tuple[Plan, Context]:
-        body = context.run((*TILE_PASSES, *INFERENCE), context.kernel.body)
-        return schedule(body, context), context
-
     first = new_context(options)
     try:
-        return attempt(first)
-    except TooFewColumns as too_large:
-        if "rotate" in first.decisions:  # which keeps a loop's results live throughout
-            return _without("rotate", too_large.message, new_context, options)
-        return _without("share_columns", too_large.message, new_context, options)
+        return _attempt(first)
     except ResourceError as too_large:
+        if isinstance(too_large, TooFewColumns):  # `rotate` keeps a loop's results live throughout
+            decision = "rotate" if "rotate" in first.decisions else "share_columns"
+            return _without(decision, too_large.message, new_context, options)
+        if "stage_inputs" in first.decisions:
+            return _without("stage_inputs", too_large.message, new_context, options)
         if "block_pairs" in first.decisions:
             reason = f"no tile may lie over a pair's rings, and then {too_large.message}"
             return _without("block_pairs", reason, new_context, options)
@@ -231,7 +257,7 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
             retreats["tcgen05"] = "mma.sync runs, since with tcgen05", replace(options, tcgen05=False)
         for topic, (words, fewer) in retreats.items():
             with contextlib.suppress(ResourceError):
-                plan, context = attempt(new_context(fewer))
+                plan, context = _attempt(new_context(fewer))
                 context.remarks.slow(topic, too_large.loc or context.kernel.loc, f"{words} {too_large.message}")
                 return plan, context
         raise too_large from None
@@ -242,7 +268,7 @@ def _without(
 ) -> tuple[Plan, Context]:
     """For a decision whose obstacle shows only once the kernel is planned."""
     forbidden: dict[str, Any] = {decision: False}
-    plan, context = schedule_that_fits(new_context, replace(options, **forbidden))
+    plan, context = _fitted(new_context, replace(options, **forbidden))
     loc = next((remark.loc for remark in context.remarks if remark.topic == decision), context.kernel.loc)
     context.remarks.retract("declined", decision, loc)
     context.remarks.declined(decision, loc, reason)

@@ -25,6 +25,7 @@ class Options:
     share_sm: bool = True  # limit registers so that two blocks fit an SM
     lean_producer: bool = False  # off unless the other threads would spill: it gives them all that it can
     reread_lane: bool = False  # off unless a persistent block would spill: it keeps no address from tile to tile
+    anchor_operands: bool = False  # off unless ptxas would serialise wgmmas for a move of their register operand
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
     split_k: bool | None = None  # unlike the others, it changes how sums are rounded
@@ -34,6 +35,7 @@ class Options:
     transpose_tiles: bool | None = None
     permute_k: bool | None = None
     stage_scales: bool | None = None
+    stage_inputs: bool | None = None
     decode_tables: bool | None = None
     fold_clears: bool | None = None
     guard_masks: bool | None = None
@@ -48,6 +50,7 @@ class Options:
     tile_sums: bool | None = None
     multicast: bool | None = None
     persistent: bool | None = None
+    alternate_tiles: bool | None = None
     defer_stores: bool | None = None
     tile_counter: bool | None = None
     launch_control: bool | None = None

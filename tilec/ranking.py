@@ -26,7 +26,7 @@ from tilec.ir.program import Program
 from tilec.ir.scheduled import has_gathers
 from tilec.math import cdiv
 from tilec.options import Facts, Options
-from tilec.passes.more_threads import may_have_more_threads
+from tilec.passes.thread_counts import may_have_more_threads
 from tilec.plan import Plan
 
 # The decisions that hold registers, with about how many of those are scalars, which liveness does not count.
@@ -35,6 +35,7 @@ _SCALARS = {
     "register_operands": 0,
     "early_loads": 2,
     "defer_stores": 8,
+    "alternate_tiles": 0,
     "persistent": 16,
     "rotate": 0,
     "defer_release": 1,
@@ -98,7 +99,7 @@ def _plans(program: Program, target: Target, options: Options, facts: Facts) -> 
 
 def _needs_more_threads(plan: Plan, context: Context) -> bool:
     """Whether the live fragments alone are more than any thread can hold."""
-    if not context.options.insert_barriers or not may_have_more_threads(context.kernel):
+    if not context.options.insert_barriers or context.teams > 1 or not may_have_more_threads(context.kernel):
         return False
     return Liveness(plan.consumer, context).registers(plan.consumer) > MAX_REGISTERS
 
@@ -115,7 +116,7 @@ def _holds_loads(plan: Plan, context: Context) -> bool:
 def _may_grow(plan: Plan, context: Context) -> bool:
     if not plan.producer or plan.registers.blocks_per_sm != 1 or context.kernel.role_registers is not None:
         return False
-    most = with_producer(context.kernel.threads, 1, lean=True, gathers=has_gathers(plan.producer)).consumer or 0
+    most = with_producer(context.consumers.size, 1, lean=True, gathers=has_gathers(plan.producer)).consumer or 0
     return most > (plan.registers.consumer or MAX_REGISTERS)
 
 

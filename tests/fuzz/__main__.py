@@ -18,6 +18,7 @@ from tests.fuzz.scalars import scalar_program
 from tests.fuzz.scaled import scaled_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
+from tests.fuzz.teams import team_program
 from tests.fuzz.trial import judge
 
 TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
@@ -32,6 +33,7 @@ FAMILIES = {
     "scalars": scalar_program,
     "scaled": scaled_program,
     "blackwell": blackwell_program,
+    "teams": team_program,
 }
 
 

@@ -80,6 +80,7 @@ def verify_passes(program, target, options):
         kernel, work = watched.context.kernel, watched.plan.work
         tensors = (*program.params, *program.scratch, *watched.context.scratch)
         launch = (*program.params, *program.sizes, kernel.thread, *work.indices, work.blocks, COUNTER_SLOT)
+        launch += () if work.team is None else (work.team,)
         ranks = (s.var for s in walk(watched.plan.producer) if isinstance(s, Let) and s.var.name == "rank")
         dealt = (*kernel.block, *ranks)
         is_dealt, checked = False, set()

@@ -27,10 +27,11 @@ SHAPE = (1, 200, 2, 32)
 BLOCK_ROWS = {"gemm": 64, "thin": 32}
 CASES = [(name, target) for name in ("gemm", "attention") for target in ("sm_90a", "sm_100a")]
 CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
-# test_composition.py, test_more_threads.py, test_sums.py, test_split_k.py and explicit/test_own_rings.py have those.
+# Each of these is forced in the test file of its own topic.
 NEED_PROGRAMS_OF_THEIR_OWN = {"compact_loops", "producer_gathers", "more_threads", "own_rings", "tile_sums"}
+NEED_PROGRAMS_OF_THEIR_OWN |= {"split_k", "alternate_tiles", "stage_inputs"}
 SWEPT = [("chain", "sm_90a"), ("quantised", "sm_90a")]
-COVERED = [name for name in DECISIONS if name not in {*NEED_PROGRAMS_OF_THEIR_OWN, "split_k"}]
+COVERED = [name for name in DECISIONS if name not in NEED_PROGRAMS_OF_THEIR_OWN]
 FACTORS = [*COVERED, "capped", "variant", "reread_lane"]
 
 

@@ -5,7 +5,7 @@ import pytest
 import tilec.language as T
 from tests.checking import Draw, Out, check, product
 from tests.passes import program_of
-from tilec.passes.more_threads import may_have_more_threads
+from tilec.passes.thread_counts import may_have_more_threads
 
 
 def test_an_accumulator_of_256_registers_is_shared_among_more_threads(run):

@@ -101,10 +101,10 @@ def bytes_with_rings(body: Block) -> int:
     return ROOM_FOR_PADDING + sum(tile.size * tile.dtype.bytes * depth for tile, depth in depths.items())
 
 
-def blocks_with_rings(body: Block, target: Target) -> int:
+def blocks_with_rings(body: Block, target: Target, more_bytes: int = 0) -> int:
     """How many blocks then fit an SM, as far as that matters."""
     room = target.shared_bytes + RESERVED_SHARED
-    return min(room // (bytes_with_rings(body) + RESERVED_SHARED), MOST_BLOCKS)
+    return min(room // (bytes_with_rings(body) + more_bytes + RESERVED_SHARED), MOST_BLOCKS)
 
 
 def filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:

@@ -83,7 +83,7 @@ class Lowered:
 def lower(schedule: Plan, context: Context) -> Lowered:
     kernel, loc = context.kernel, context.kernel.loc
     warp, lane = Var.counter("warp", cdiv(kernel.threads, WARP)), Var.counter("lane", WARP)
-    site = Site(context, context.block, warp, lane)
+    site = Site(context, context.block, warp, lane, team=schedule.work.team)
     lowering = _Lowering(schedule, context)
 
     def site_of(role: Block, registers: int | None) -> Site:
@@ -100,9 +100,18 @@ def lower(schedule: Plan, context: Context) -> Lowered:
     # Under a test that may differ between lanes, ptxas gives each shuffle a second, slow copy.
     ranges = [stmt for stmt in walk(schedule.consumer) if isinstance(stmt, OnThreads)]
     is_uniform = feeds_descriptors or any(isinstance(stmt, Reduce | Scan) for stmt in walk(ranges))
+    number = library.UNIFORM(thread // WARP) if is_uniform else thread // WARP
+    places = [Let(kernel.thread, thread, loc=loc), Let(block_warp := warp, number, loc=loc)]
+    if site.team is not None:
+        block_warp, warps = Var.counter("block_warp", schedule.threads // WARP), kernel.threads // WARP
+        places = [
+            Let(kernel.thread, thread % kernel.threads, loc=loc),
+            Let(block_warp, number, loc=loc),
+            Let(warp, block_warp % warps, loc=loc),
+            Let(site.team, block_warp // warps % context.teams, loc=loc),
+        ]
     head: list[Stmt] = [
-        Let(kernel.thread, thread, loc=loc),
-        Let(warp, library.UNIFORM(thread // WARP) if is_uniform else thread // WARP, loc=loc),
+        *places,
         Let(lane, thread % WARP, loc=loc),
         *(Let(var, library.BLOCK_INDEX(template=axis), loc=loc) for axis, var in enumerate(schedule.work.indices)),
         Let(schedule.work.blocks, clusters.GRID_SIZE(), loc=loc),
@@ -110,7 +119,7 @@ def lower(schedule: Plan, context: Context) -> Lowered:
         *explicit.prologue(schedule.consumer, site),
         *map_updates.prologue(schedule.producer + schedule.consumer, site),
     ]
-    body = roles.joined(schedule, site, body, producer, issuer)
+    body = roles.joined(schedule, replace(site, threads=context.consumers, warp=block_warp), body, producer, issuer)
     return Lowered((*_for_one_thread(tuple(head), schedule, context), *body), site.tensor_maps)
 
 
@@ -129,7 +138,7 @@ def in_registers(lowered: Lowered, context: Context) -> Lowered:
 class _Lowering:
     def __init__(self, schedule: Plan, context: Context) -> None:
         has_source = any("bar" in text for text in context.kernel.prelude)
-        self.barriers = sync.BarrierNumbers(schedule.consumer, schedule.threads, has_source)
+        self.barriers = sync.BarrierNumbers(schedule, has_source)
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
         self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store))  # and not by TMA
         self.unmet = unmet_releases(schedule.consumer)
@@ -139,7 +148,7 @@ class _Lowering:
         if not has_gathers(block):
             return self.block(block, site)
         warp, loc = Var.counter("loader_warp", WARPGROUP // WARP), site.context.kernel.loc
-        own = replace(site, threads=Threads(site.threads.end, WARPGROUP), warp=warp)
+        own = replace(site, threads=Threads(site.context.consumers.end, WARPGROUP), warp=warp)
         number = library.UNIFORM(library.THREAD_INDEX() // WARP % (WARPGROUP // WARP))
         return Let(warp, number, loc=loc), *self.block(block, own)
 

@@ -31,7 +31,7 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
 
     is_loader = all_of([is_warp("eq", warps if producer else 0), library.ELECT(dtype=bool_)])
     setup: list[Stmt] = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
-    setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, schedule, loc)]
+    setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, schedule, site.context.block, loc)]
     meet = [library.SYNC_BLOCK()]
     if schedule.is_paired or any(channel.blocks > 1 for channel in channels):
         meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]

@@ -49,6 +49,7 @@ class Site:
     free_registers: Callable[[Stmt], int] = lambda _: 0  # of each thread, while a scheduled statement runs
     preheaders: tuple[Preheader, ...] = ()  # of the loops that a load may leave, outermost first
     before_waits: list[Stmt] | None = None  # takes the loads that may run before the waits which precede the statement
+    team: Var | None = None  # if the block has two
 
     @property
     def thread(self) -> Expr:

@@ -13,8 +13,8 @@ from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.context import Threads
-from tilec.ir.expr import TRUE, Expr, all_of, cast, const, eq, op, reinterpret, select
-from tilec.ir.scheduled import CancelLaunch, Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Step, Wait
+from tilec.ir.expr import TRUE, Expr, all_of, as_expr, cast, const, eq, op, reinterpret, select
+from tilec.ir.scheduled import Anchor, CancelLaunch, Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Step, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
 from tilec.math import round_up
 from tilec.plan import Plan
@@ -46,6 +46,13 @@ _KEEP_ALIVE = helper("""
         asm volatile("st.shared.u32 [%0], %1;" :: "r"(blocks), "r"(((const unsigned*)words)[i]));
     }
 """)
+_ANCHOR = helper("""
+    // Changes no bit. It keeps ptxas from setting these registers while an earlier wgmma runs.
+    template <int WORDS> DEVICE void anchor_registers(void* words) {
+      #pragma unroll
+      for (int i = 0; i < WORDS; ++i) asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(((unsigned*)words)[i]));
+    }
+""")
 _MATCH_ALL = helper("""
     template <class T> DEVICE unsigned match_all(unsigned mask, T value) {
       int all_agree;
@@ -54,13 +61,15 @@ _MATCH_ALL = helper("""
 """)
 
 
-def open_barriers(channel: Channel, plan: Plan, loc: Loc) -> Block:
+def open_barriers(channel: Channel, plan: Plan, threads: Threads, loc: Loc) -> Block:
+    """`threads` are those that read each stage."""
+
     def runs(role: Block, kind: Step) -> bool:
         return any(isinstance(s, ChannelOp) and s.channel is channel and s.kind == kind for s in walk(role))
 
     senders = PAIR if channel.is_paired else 1  # the blocks whose loads count here
     # In each block, every warp of the threads frees a stage, and so does a producer that has read it.
-    warps = plan.roles[0].threads.size // WARP * runs(plan.consumer, "release") + _producer_frees(channel)
+    warps = threads.size // WARP * runs(plan.consumer, "release") + _producer_frees(channel)
     issuers = runs(plan.issuer, "release") + runs(plan.consumer + plan.issuer, "retire")
     frees = warps * senders * channel.blocks + issuers * (1 if plan.is_paired else channel.blocks)
     fills = 1 if channel.is_accumulator else senders * channel.counts_bytes + WARPGROUP * channel.gathers
@@ -172,9 +181,17 @@ def lower_keep_alive(stmt: KeepAlive, site: Site) -> Stmt:
     )
 
 
+@lower_instruction.register
+def _anchor(stmt: Anchor, site: Site, _: Any) -> Block:
+    array = site.context.registers_of(stmt.fragment)
+    return (run(_ANCHOR(pointer(array[0,]), template=array.size * array.dtype.bytes // 4), stmt.loc),)
+
+
 def lower_turn(turn: PingPongBarrier, site: Site) -> Block:
     """Warpgroup g waits for its turn on barrier g + 1, where the one before it arrives."""
     groups, group, loc = site.threads.size // WARPGROUP, site.warp // (WARPGROUP // WARP), turn.loc
+    if site.team is not None:
+        groups, group = site.context.teams, site.team
     take = run(library.NAMED_BARRIER(group + 1, 2 * WARPGROUP), loc)
     hand_on = run(_BARRIER_ARRIVE(select(eq(group, groups - 1), 1, group + 2), 2 * WARPGROUP), loc)
     if turn.kind in ("take", "pass"):
@@ -196,7 +213,8 @@ def lower_wait(wait: Wait, site: Site) -> Block:
 class BarrierNumbers:
     """Gives each range of threads a named barrier that the program does not use itself."""
 
-    def __init__(self, body: Block, launched: int, has_source: bool) -> None:
+    def __init__(self, plan: Plan, has_source: bool) -> None:
+        body, launched = plan.consumer, plan.threads
         numbers = [stmt.number for stmt in walk(body) if isinstance(stmt, Barrier) and stmt.number is not None]
         taken = {n for n in range(NAMED_BARRIERS) for number in numbers if number.lo <= n <= number.hi < NAMED_BARRIERS}
         if any(isinstance(stmt, PingPongBarrier) for stmt in walk(body)):
@@ -206,8 +224,8 @@ class BarrierNumbers:
         # likely counts from the bottom too.
         if has_source or any(number.hi >= NAMED_BARRIERS for number in numbers):
             self._free.reverse()
-        self._numbers: dict[Threads, int] = {}
-        self._launched = launched
+        self._numbers: dict[Threads, Expr] = {}
+        self._launched, self._team = launched, plan.work.team
 
     def lower(self, barrier: Barrier, threads: Threads) -> Stmt:
         loc, warp_threads = barrier.loc, round_up(threads.size, WARP)
@@ -228,12 +246,15 @@ class BarrierNumbers:
                 f"Make the range start and end at multiples of {WARP}.",
             )
         if threads not in self._numbers:
-            if not self._free:
-                raise ResourceError(
-                    f"the kernel needs more than {NAMED_BARRIERS} barriers", loc, "Use fewer ranges of threads."
-                )
-            self._numbers[threads] = self._free.pop(0)
+            first = self._next(loc)
+            self._numbers[threads] = first if self._team is None else select(eq(self._team, 0), first, self._next(loc))
         return run(library.NAMED_BARRIER(self._numbers[threads], warp_threads), loc)
+
+    def _next(self, loc: Loc) -> Expr:
+        if not self._free:
+            problem = f"the kernel needs more than {NAMED_BARRIERS} barriers"
+            raise ResourceError(problem, loc, "Use fewer ranges of threads.")
+        return as_expr(self._free.pop(0))
 
 
 def lower_collective(stmt: Collective) -> Stmt:

@@ -32,6 +32,8 @@ def duration(load: Workload, rates: Rates, fit: Fit, follows: bool = False) -> D
     elif "persistent" in load.taken:  # the fewest blocks that need no more rounds
         each, bound = _wave(load, math.ceil(load.tiles / waves), rates, fit)
         cycles = each * waves * load.longest
+        if "alternate_tiles" in load.taken:  # nothing covers the last epilogue
+            cycles += _wave(load, math.ceil(load.tiles / waves), rates, fit, takes_turns=False).cycles - each
     else:
         each, bound = _wave(load, wave, rates, fit)
         cycles = each * (waves - 1) + _wave(load, load.tiles - wave * (waves - 1), rates, fit).cycles * load.longest
@@ -42,7 +44,7 @@ def duration(load: Workload, rates: Rates, fit: Fit, follows: bool = False) -> D
     )
 
 
-def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
+def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit, takes_turns: bool = True) -> Duration:
     """So many tiles at once. Alone on an SM a tile's phases follow each other; neighbours fill each other's gaps."""
     together = math.ceil(blocks / rates.sms)
     loop, edge = (_busy(load, phase, blocks / together, rates, fit) for phase in (load.loop, load.edge))
@@ -65,6 +67,8 @@ def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit) -> Duration:
     exposed = 1 if load.edge.stalls else exposed
     outside *= 1 - SECOND_ACCUMULATOR_HIDES * ("double_sums" in load.taken)
     alone = looping + outside + exposed * max(edge["L2"], edge["memory"])
+    if "alternate_tiles" in load.taken and takes_turns:
+        alone = _norm((looping, alone / 2), fit.sharpness * 2)
 
     units = {unit: together * (loop[unit] + edge[unit]) for unit in loop}
     full = _joined(units, 0, 0, fit)

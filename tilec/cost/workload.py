@@ -53,7 +53,7 @@ class Workload:
     fills: float  # of a tile's most strained ring,
     stages: int  # its depth,
     rings: int  # and how many rings take turns
-    warpgroups: float
+    warpgroups: float  # that work on one tile
     blocks_per_sm: int
     most_blocks: int  # at once, on the whole GPU
     cluster: int

@@ -41,6 +41,8 @@ def _work(work: Work) -> str:
         parts.append(f"rasterised in panels of {work.order.height}")
     elif isinstance(work.order, LongestFirst):
         parts.append("the longest first")
+    if work.team is not None:
+        parts.append("with two warpgroups on alternate tiles")
     if math.prod(work.cluster) > 1:
         parts.append(f"in clusters of {' x '.join(map(str, work.cluster))}")
     return ", ".join(parts)

@@ -25,7 +25,7 @@ class Roles:
         self._context = context
         added = [name for name in self._blocks if name != _OWN]
         self._own = _OWN if added else "all threads"
-        self.all = [Role(self._own, 0, context.kernel.threads, plan.registers.consumer)]
+        self.all = [Role(self._own, *context.consumers, plan.registers.consumer)]
         budgets: dict[Threads, int | None] = {}
         for stmt, parents in walk_paths(self._blocks.get(_OWN, ())):
             if isinstance(stmt, OnThreads) and self._range((*parents, stmt)) == (stmt.first, stmt.count):
@@ -34,7 +34,7 @@ class Roles:
                 budgets[threads] = counts[-1] if counts else budgets.get(threads)
         self.all += [Role(str(threads), *threads, budgets[threads]) for threads in sorted(budgets)]
         for number, name in enumerate(added):
-            self.all.append(Role(name, context.kernel.threads + number * WARP, WARP, plan.registers.producer))
+            self.all.append(Role(name, context.consumers.end + number * WARP, WARP, plan.registers.producer))
 
     def statements(self) -> Iterator[tuple[Stmt, str]]:
         for name, block in self._blocks.items():

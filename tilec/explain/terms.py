@@ -1,6 +1,7 @@
 """What the field calls the techniques behind tilec's options, where an option's name does not say."""
 
 KNOWN_AS = {
+    "alternate_tiles": "ping-pong over tiles",
     "cache_hints": "L2 eviction policy",
     "defer_release": "a wgmma group in flight",
     "defer_stores": "overlapped epilogue",
@@ -16,6 +17,7 @@ KNOWN_AS = {
     "rotate": "software pipelining",
     "skip_joins": "conditional shuffles",
     "skip_ones": "conditional rescaling",
+    "stage_inputs": "TMA-load epilogue",
     "step back": "recompilation",
     "take_turns": "ping-pong",
     "tile_counter": "dynamic tile scheduler",

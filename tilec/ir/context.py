@@ -19,6 +19,8 @@ from tilec.layout.shared import SharedLayout
 from tilec.layout.tmem import TmemLayout
 from tilec.options import DECISIONS, Options
 
+TEAMS = 2  # warpgroups that take alternate tiles
+
 
 class Threads(NamedTuple):
     first: int
@@ -61,6 +63,7 @@ class Context:
     mapped: set[Buffer] = field(default_factory=set)  # made from pointers, and loaded before any store through one
     own_rings: list[Buffer] = field(default_factory=list)  # tiles that the program orders itself, given their stages
     counters: list[Load] = field(default_factory=list)  # scalars of the schedule's, which are 0 at launch
+    teams: int = 1  # how often the block has the program's threads, each time for a tile of their own
     journal: Journal | None = None
     _registers: dict[Buffer, Buffer] = field(default_factory=dict)
 
@@ -105,6 +108,11 @@ class Context:
     @property
     def block(self) -> Threads:
         return Threads(0, self.kernel.threads)
+
+    @property
+    def consumers(self) -> Threads:
+        """The program's threads, in all teams."""
+        return Threads(0, self.kernel.threads * self.teams)
 
     def threads_of(self, parents: Iterable[Stmt]) -> Threads:
         ranges = [Threads(parent.first, parent.count) for parent in parents if isinstance(parent, OnThreads)]

@@ -206,6 +206,13 @@ class KeepAlive(Stmt):
     array: Buffer
 
 
+@dataclass(frozen=True, eq=False)
+class Anchor(Instruction):
+    """Writes each register of a fragment with its own value, in a way that ptxas cannot move."""
+
+    fragment: Buffer
+
+
 def warp_uniform(value: Expr) -> Expr:
     """Says that all lanes have the same value, which lets ptxas use uniform registers."""
     return Op("warp_uniform", (value,), value.dtype)

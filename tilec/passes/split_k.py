@@ -67,7 +67,7 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.math import cdiv
-from tilec.passes.more_threads import ignores_threads
+from tilec.passes.thread_counts import ignores_threads
 
 PARTS = (2, 3, 4, 6, 8)  # clusters of 5 or 7 leave more SMs unused
 CLUSTERED_SHARE = 10 / 11  # of the SMs, which clusters of more than two blocks can fill

@@ -40,6 +40,7 @@ class Work:
     order: Order
     dealing: Dealing
     paired_index: Var | None  # the program's block index along which the compiler has formed clusters
+    team: Var | None = None  # where two warpgroups take alternate tiles, the one that a thread belongs to
 
     @property
     def is_persistent(self) -> bool:

@@ -15,6 +15,7 @@ class Storage:
     spans: dict[Buffer, range]  # in bytes
     columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory
     tmem_address: Buffer | None = None  # two words: the allocation's address, and a count of the warps that are done
+    per_team: frozenset[Buffer] = frozenset()  # the tiles whose spans hold a copy for each team
 
     @property
     def tmem_allocation(self) -> int:

@@ -39,7 +39,8 @@ _TOO_FEW_REGISTERS = "Insufficient registers"  # ptxas gives up, where otherwise
 _MANY_BYTES = 1024  # stands for the spills of a build that has far too few registers
 # Lower levels, and -O1, would leave fragments in local memory. Given to ptxas too, this one would cost setmaxnreg.
 _FEWER_PASSES = "-Xcicc=--Ofast-compile=min"
-_UNSET_ACCUMULATOR = "defining accumulator registers"  # why ptxas serialises wgmmas
+_UNSET_ACCUMULATOR = "defining accumulator registers"  # two reasons why ptxas serialises wgmmas
+_MOVED_OPERAND = "defining input registers"
 SourceHook = Callable[[str, Target], str]
 _source_hook: SourceHook | None = None
 _warning_registry: dict[Any, Any] = {}
@@ -221,7 +222,7 @@ class Variants:
         with contextlib.suppress(ResourceError):
             while any((last := attempts[-1]).badness):
                 spill_bytes = _MANY_BYTES if last.shortfall else last.badness[-1]
-                options = _with_clears(last) or self._next_best(last.options, facts, spill_bytes)
+                options = _with_workaround(last) or self._next_best(last.options, facts, spill_bytes)
                 if options is None or any(options == attempt.options for attempt in attempts):
                     break
                 attempts.append(self._attempt(options, facts))
@@ -300,11 +301,14 @@ def _is_nvcc_before_12_9() -> bool:
     return tools.release(tools.find("nvcc")) < (12, 9)
 
 
-def _with_clears(variant: Variant) -> Options | None:
-    """ptxas 12.8 serialises a loop's wgmmas if their accumulator enters it unset, even though the first ignores it."""
-    is_unset = any(_UNSET_ACCUMULATOR in loss.message for loss in variant.losses())
-    if is_unset and variant.options.fold_clears is None and _is_nvcc_before_12_9():
-        return dataclasses.replace(variant.options, fold_clears=False)
+def _with_workaround(variant: Variant) -> Options | None:
+    """For wgmmas that ptxas serialises needlessly. It costs less than giving up a decision."""
+    options, complaints = variant.options, " ".join(loss.message for loss in variant.losses())
+    # ptxas 12.8 does so if an accumulator enters a loop unset, even though the first wgmma ignores it.
+    if _UNSET_ACCUMULATOR in complaints and options.fold_clears is None and _is_nvcc_before_12_9():
+        return dataclasses.replace(options, fold_clears=False)
+    if _MOVED_OPERAND in complaints and not options.anchor_operands:
+        return dataclasses.replace(options, anchor_operands=True)
     return None
 
 

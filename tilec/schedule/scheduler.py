@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import DependentLaunch
+from tilec.ir.expr import Var
 from tilec.ir.journal import WHOLE
 from tilec.ir.scheduled import ChannelOp, Commit, Wait, WarpStore, channels_of, has_gathers
 from tilec.ir.stmt import Block, store, touched, walk
@@ -17,6 +18,7 @@ from tilec.schedule.channels import form_channels
 from tilec.schedule.explicit.checks import demands_of, resolve_explicit
 from tilec.schedule.grid.clusters import form_clusters
 from tilec.schedule.grid.pairs import pair_blocks
+from tilec.schedule.grid.teams import alternate_tiles
 from tilec.schedule.grid.work import plan_grid
 from tilec.schedule.memory.pointer_loads import map_pointer_loads
 from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
@@ -31,6 +33,7 @@ from tilec.schedule.pipelining.loads import make_loads_asynchronous, start_loads
 from tilec.schedule.pipelining.modulo import pipeline_gemms
 from tilec.schedule.pipelining.ping_pong import take_turns
 from tilec.schedule.pipelining.releases import share_fences, sink_releases
+from tilec.schedule.ptxas.anchors import anchor_operands
 from tilec.schedule.ptxas.hold_waits import hold_waits
 from tilec.schedule.ptxas.live_operands import keep_operands_alive
 from tilec.schedule.remarks import remark_on
@@ -72,6 +75,7 @@ AFTER_BARRIERS = (
     take_turns,
     hold_waits,
     keep_operands_alive,
+    anchor_operands,
     skip_idle_gemms,
 )
 
@@ -115,7 +119,12 @@ def schedule(body: Block, context: Context) -> Plan:
     context.columns.update(storage.columns)
     consumer = context.run(AFTER_BARRIERS, free_tensor_memory(consumer, storage, context), "consumer")
     registers = demands.registers or plan_registers(consumer, bool(producer), has_issuer, storage.nbytes, context)
-    threads = context.kernel.threads
+    work, threads = grid.work, context.consumers.size
+    if context.teams > 1:
+        assert grid.round is not None
+        work = replace(work, team=(team := Var.counter("team", context.teams)))
+        consumer = alternate_tiles(producer, consumer, grid.round, team, context)
+        context.note_pass("alternate_tiles", {"consumer": consumer})
     loaders = Threads(threads, WARPGROUP if has_gathers(producer) else WARP)
     added = [Role("producer", loaders, registers.producer, producer)] if producer else []
     if has_issuer:
@@ -123,11 +132,11 @@ def schedule(body: Block, context: Context) -> Plan:
         context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
         added.append(Role("issuer", Threads(threads + WARP, WARP), registers.producer, issuer))
     places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(consumer))
-    awaits_at_start = bool(producer) and not places_own and _starts_early(grid.work, storage, context)
+    awaits_at_start = bool(producer) and not places_own and _starts_early(work, storage, context)
     plan = Plan(
-        work=grid.work,
+        work=work,
         threads=threads + registers.producer_threads,
-        roles=(Role("consumer", context.block, registers.consumer, consumer), *added),
+        roles=(Role("consumer", context.consumers, registers.consumer, consumer), *added),
         storage=storage,
         registers=registers,
         dependent_launch=demands.dependent_launch or awaits_at_start,

@@ -21,19 +21,17 @@ harmless.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from functools import partial
 
 from tilec.analysis.moves import inlined, move_of
 from tilec.analysis.slicing import escapes
 from tilec.analysis.versions import blocks_with_rings
-from tilec.ir.buffer import Buffer, Scope
 from tilec.ir.context import Context
-from tilec.ir.expr import Const, Expr, Load, Op, Var, as_expr, cast
-from tilec.ir.stmt import Block, For, Gemm, Let, Parallel, Stmt, Store, read, replace_statements, store, walk, written
+from tilec.ir.expr import Load, Var, as_expr, cast
+from tilec.ir.stmt import Block, For, Gemm, Let, Parallel, Stmt, Store, read, replace_statements, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.selection.copies import tensor_copy
 from tilec.selection.gemms import derived_from
+from tilec.selection.staging import may_move, through
 
 LEAST_SHARERS = 8  # iterations that read one element
 
@@ -68,27 +66,18 @@ def _staged(user: Parallel, loop: For, body: Block, earlier: dict[Stmt, list[Stm
         if not isinstance(plain, Load) or loop.var not in plain.variables or not own.isdisjoint(plain.variables):
             continue
         sharers = {var: _sharers(plain, var, extent) for var, extent in zip(user.vars, user.shape, strict=True)}
-        if not LEAST_SHARERS <= math.prod(sharers.values()) < math.prod(user.shape) or not _may_move(plain, context):
+        if not LEAST_SHARERS <= math.prod(sharers.values()) < math.prod(user.shape) or not may_move(plain, context):
             continue
-        fill, changed = _through("shared", load, plain, sharers, current)
+        fill, changed = through("shared", load, plain, sharers, current)
         with_ring = replace_statements(body, earlier | {user: [*fills, fill, changed]})
         fits = blocks_with_rings(with_ring, context.target) >= max(blocks_with_rings(body, context.target), 1)
         if not fits or isinstance(tensor_copy(fill, SharedLayout(fill.shape, load.dtype.bytes), context), str):
-            fill, changed = _through("fragment", load, plain, sharers, current)
+            fill, changed = through("fragment", load, plain, sharers, current)
         benefit = f"`{load.buffer.name}` has a load of its own, which can start early"
         if context.decide("stage_scales", user.loc, benefit):
             fills.append(fill)
             current = changed
     return [*fills, current]
-
-
-def _may_move(element: Load, context: Context) -> bool:
-    """Whether it has the same value before its loop, and does no harm where the loop would have skipped it."""
-    tensor = element.buffer
-    nodes = (node for node in element.walk() if isinstance(node, Op))
-    may_fault = any(node.name.endswith(("div", "mod")) and not isinstance(node.args[1], Const) for node in nodes)
-    is_indirect = tensor.root.address is not None or any(index.reads_memory for index in element.args)
-    return context.is_constant(tensor) and not (may_fault or is_indirect or context.kernel.thread in element.variables)
 
 
 def _sharers(element: Load, var: Var, extent: int) -> int:
@@ -99,19 +88,3 @@ def _sharers(element: Load, var: Var, extent: int) -> int:
         if within not in element.substitute({var: cast(group * run + within, var.dtype)}).variables:
             return run
     return 1
-
-
-def _through(
-    scope: Scope, load: Load, plain: Load, sharers: dict[Var, int], user: Parallel
-) -> tuple[Parallel, Parallel]:
-    """The loop that loads each element once, in the tensor's order, and the user as it then reads them."""
-    counts = {var: extent // sharers[var] for var, extent in zip(user.vars, user.shape, strict=True)}
-    moving = sorted((var for var in user.vars if counts[var] > 1), key=lambda var: var in plain.args[-1].variables)
-    groups = {var: Var.counter(var.name, counts[var]) for var in moving}
-    firsts = {var: cast(groups.get(var, as_expr(0)) * sharers[var], var.dtype) for var in user.vars}
-    staged = Buffer.new(f"{load.buffer.name}_staged", [counts[var] for var in moving], load.dtype, scope, user.loc)
-    at = tuple(groups.values())
-    fill = Parallel(at, staged.shape, (store(staged[at], plain.substitute(firsts), user.loc),), loc=user.loc)
-    change = partial(Expr.replaced, old=load, new=staged[[var // sharers[var] for var in moving]])
-    steps: list[Stmt] = [stmt.map_operands(change) for stmt in user.body]
-    return fill, replace(user, body=tuple(steps))

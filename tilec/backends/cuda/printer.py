@@ -20,7 +20,7 @@ from tilec.backends.lowering import Lowered
 from tilec.errors import NOWHERE, Loc, ProgramError
 from tilec.hardware.targets import VECTOR_BYTES, Target
 from tilec.ir.buffer import Buffer
-from tilec.ir.context import Context
+from tilec.ir.context import TEAMS, Context
 from tilec.ir.expr import Expr, Var, cast, is_op, negate
 from tilec.ir.launch import TensorMapSpec
 from tilec.ir.stmt import Assert, Block, Extern, For, Forever, If, Jump, Let, Print, Stmt, Store, walk, walk_paths
@@ -101,13 +101,19 @@ class _KernelPrinter:
         self.line(f"// {_one_line(f'{kernel.loc}  {kernel.loc.text}')}")
         self.line(f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}({declared}) {{')
         self.depth += 1
-        for tile, span in schedule.storage.spans.items():
-            c_type, layout = self.exprs.c_type(tile.dtype), self.context.tiles[tile]
-            note = f"{' x '.join(map(str, tile.extents)) or 'scalar'}, {layout}"
-            name = self.names.declare(tile, tile.name)
-            self.line(f"{c_type}* const {name} = ({c_type}*)(shared_memory + {span.start});  // {note}")
+        self.point_to_tiles()
         self.statements(self.lowered.body)
         return "\n".join([*self.lines, "}", ""])
+
+    def point_to_tiles(self, team: Var | None = None) -> None:
+        """Those of the whole block, or a team's own copies."""
+        storage = self.schedule.storage
+        for tile, span in storage.spans.items():
+            if (tile in storage.per_team) == (team is not None):
+                c_type, name = self.exprs.c_type(tile.dtype), self.names.declare(tile, tile.name)
+                start = span.start if team is None else self.exprs.text(team * (len(span) // TEAMS) + span.start)
+                note = f"{' x '.join(map(str, tile.extents)) or 'scalar'}, {self.context.tiles[tile]}"
+                self.line(f"{c_type}* const {name} = ({c_type}*)(shared_memory + {start});  // {note}")
 
     def parameter(self, parameter: Parameter, written: frozenset[Buffer]) -> str:
         if isinstance(parameter, TensorMapSpec):
@@ -173,6 +179,8 @@ class _KernelPrinter:
                 self.line(f"// {_one_line(note if loc == self.context.kernel.loc else source)}")
             case Let(var=var, value=value) if var in self.used:
                 self.bind(var, text(value), loc)
+                if var is self.schedule.work.team:
+                    self.point_to_tiles(var)
             case Let(value=value):
                 if any(
                     isinstance(node, Call) and node.helper.name.startswith(("__", "match")) for node in value.walk()

@@ -33,7 +33,6 @@ from tilec.ir.scheduled import (
     DrawTile,
     WarpStore,
     cancelled_block,
-    channels_of,
     has_gathers,
     warp_uniform,
 )
@@ -41,16 +40,19 @@ from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, Stmt, guarded, sto
 from tilec.layout.shared import SharedLayout
 from tilec.plan import Dealing, Work
 from tilec.plan.order import Order, Panels, RowMajor
-from tilec.schedule.channels import deepened, new_channel, with_channel
+from tilec.schedule.channels import new_channel
 from tilec.schedule.grid.clusters import BLOCKS, Cluster, launch_control_obstacle
 from tilec.schedule.grid.order import choose_order
+from tilec.schedule.grid.rings import deepen_rings
+from tilec.schedule.grid.teams import require_use_for_teams
 from tilec.schedule.memory.registers import two_blocks_fit
-from tilec.schedule.memory.shared import plan_storage, spare_shared_bytes
+from tilec.schedule.memory.shared import plan_storage
 from tilec.schedule.pipelining.tiles import defer_stores
 
 ONE = as_expr(1)
 ANSWER_BYTES = 16  # of launch control
 MOST_TILES = 2**31 - 2**20  # which leaves room to count past the last by a launch's blocks
+_TEAMS_STRIDE = "warpgroups that take alternate tiles must know each other's; alternate_tiles=False would allow it"
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Grid:
     order: Order = field(default_factory=RowMajor)
     dealing: Dealing = "one each"
     paired_index: Var | None = None
+    round: Var | None = None  # counts a block's tiles, if it takes every n-th
 
     @property
     def work(self) -> Work:
@@ -79,6 +82,8 @@ def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context
     grid = Grid(kernel.grid, (size, 1, 1) if size > 1 else kernel.cluster, producer, consumer)
     grid.order = order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
     is_persistent = _becomes_persistent(producer, consumer, context)
+    if context.teams > 1:
+        require_use_for_teams(producer, is_persistent, context)
     if not is_persistent and not cluster and order == RowMajor():
         bindings = [
             Let(var, cast(index, var.dtype), loc=kernel.loc)
@@ -124,7 +129,7 @@ def _unless_too_many(launched: tuple[Expr, Expr, Expr], order: Order, context: C
 
 def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
     kernel, cluster, size = context.kernel, tiles.cluster, BLOCKS if tiles.cluster else 1
-    _double_single_stages(grid, context)
+    grid.producer, grid.consumer = deepen_rings(grid.producer, grid.consumer, context)
     before, grid.consumer, after = defer_stores(grid.consumer, context)
     limit = context.options.max_sms
     resident = op("max", (op("min", RESIDENT_BLOCKS, limit) if limit else RESIDENT_BLOCKS) // size, 1)
@@ -140,7 +145,7 @@ def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
         grid.dealing = "strided"
         grid.extents = (ceildiv(tiles.count, op("max", ceildiv(tiles.count, resident), 1)) * size, ONE, ONE)
         first, stride = grid.indices[0] // size, grid.blocks // size
-        turn = Var.counter("round", iterations := ceildiv(tiles.count - first, stride))
+        grid.round = turn = Var.counter("round", iterations := ceildiv(tiles.count - first, stride))
         grid.producer, grid.consumer = (
             (For(turn, iterations, tiles.bound(first + turn * stride, role), unroll_factor=1, loc=kernel.loc),)
             if role
@@ -216,27 +221,13 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
         doubt = "its tiles differ in length, and a producer that gathers cannot draw them from a counter"
     fits_one_wave = math.prod(extent.hi for extent in kernel.grid) <= (limit or context.target.sms)
     doubt = "all blocks run at once anyway" if fits_one_wave else doubt
+    doubt = None if context.teams > 1 else doubt
     is_taken = context.decide(
         "persistent", kernel.loc, "each block stays, and takes one tile after another", obstacle, doubt
     )
     if limit and not is_taken and not fits_one_wave:
         context.remarks.slow("max_sms", kernel.loc, "only a persistent kernel can be held to max_sms, and this is none")
     return is_taken
-
-
-def _double_single_stages(grid: Grid, context: Context) -> None:
-    """A tile that is loaded once and read through a loop gets a second stage, so that the next one can land early."""
-    for channel in channels_of(grid.consumer):
-        ops = [n for n, stmt in enumerate(grid.consumer) if isinstance(stmt, ChannelOp) and stmt.channel is channel]
-        spans_a_loop = ops and any(isinstance(stmt, For) for stmt in walk(grid.consumer[ops[0] : ops[-1]]))
-        nbytes = sum(context.tiles[ring].stage_bytes for ring in channel.tiles)
-        if channel.stages == 1 and spans_a_loop and nbytes <= spare_shared_bytes(grid.consumer, context):
-            deeper = deepened(channel, 2, context)
-            reason = f"`{channel.name}` gets a second stage, so that the next tile's can land early"
-            context.remarks.applied("tma", channel.tiles[0].loc, reason)
-            grid.producer, grid.consumer = (
-                with_channel(role, channel, deeper) for role in (grid.producer, grid.consumer)
-            )
 
 
 def _is_uneven(producer: Block, context: Context) -> bool:
@@ -248,7 +239,7 @@ def _is_uneven(producer: Block, context: Context) -> bool:
 def _cancels_launches(producer: Block, context: Context) -> bool:
     if not context.target.has(Feature.LAUNCH_CONTROL):
         return False
-    obstacle = launch_control_obstacle(producer, context)
+    obstacle = _TEAMS_STRIDE if context.teams > 1 else launch_control_obstacle(producer, context)
     doubt = "the tile counter is forced" if context.options.tile_counter else None
     benefit = "the whole grid is launched, and running blocks cancel those that wait and take their tiles"
     return context.decide("launch_control", context.kernel.loc, benefit, obstacle, doubt)
@@ -279,7 +270,10 @@ def _loop_by_launch_control(grid: Grid, tiles: _Tiles, context: Context) -> None
 def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> bool:
     obstacle = None if producer else "there is no producer"
     if cluster:
-        obstacle = "the blocks of a cluster take their tiles together; without clusters each draws its own"
+        decision = "block_pairs" if "block_pairs" in context.decisions else "multicast"
+        obstacle = f"the blocks of a cluster take their tiles together; with {decision}=False each draws its own"
+    elif context.teams > 1:
+        obstacle = _TEAMS_STRIDE
     elif has_gathers(producer):
         obstacle = "the producer's four warps would each need the number; with producer_gathers=False one thread draws"
     is_uneven = _is_uneven(producer, context)

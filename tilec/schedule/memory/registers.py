@@ -19,12 +19,13 @@ SPARE_WITH_MMA = 36
 
 def register_budget(body: Block, context: Context, blocks: int = 1) -> int:
     """What each of the program's threads gets beside a producer, with so many blocks on an SM."""
-    return consumer_registers(context.kernel.threads, blocks, has_gathers(body))
+    return consumer_registers(context.consumers.size, blocks, has_gathers(body))
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
     columns = sum(aligned(layout.columns) for layout in context.tmem.values())
-    return 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes and 2 * columns <= COLUMNS
+    has_room = 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes and 2 * columns <= COLUMNS
+    return has_room and context.teams == 1  # two teams take all of the registers
 
 
 def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
@@ -48,7 +49,7 @@ def plan_registers(
         return RegisterPlan(0, kernel.min_blocks_per_sm)
     if context.options.share_sm:
         blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
-    plan = with_producer(kernel.threads, blocks, context.options.lean_producer, has_gathers(consumer))
+    plan = with_producer(context.consumers.size, blocks, context.options.lean_producer, has_gathers(consumer))
     if has_issuer:
         plan = replace(plan, producer_threads=max(plan.producer_threads, 2 * WARP))
     if plan.consumer:

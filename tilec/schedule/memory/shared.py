@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 from tilec.analysis.by_hand import may_overlay_tiles
 from tilec.dtypes import int32
@@ -24,28 +25,40 @@ ROOM_FOR_BARRIERS = 512
 
 def spare_shared_bytes(body: Block, context: Context) -> int:
     """What is left if no tile lies over another."""
-    layouts = [context.tiles[tile] for tile in touched(body) if tile in context.tiles]
-    taken = sum(round_up(layout.nbytes, layout.alignment) for layout in layouts)
+    tiles = [tile for tile in touched(body) if tile in context.tiles]
+    per_team = _per_team(tiles, body, context)
+    taken = sum(_padded_bytes(tile, context) * (context.teams if tile in per_team else 1) for tile in tiles)
     return context.target.shared_bytes - taken - ROOM_FOR_BARRIERS
+
+
+def _per_team(tiles: Iterable[Buffer], body: Block, context: Context) -> frozenset[Buffer]:
+    if context.teams == 1:
+        return frozenset()
+    return frozenset(tiles).difference(ring for channel in channels_of(body) for ring in channel.tiles)
+
+
+def _padded_bytes(tile: Buffer, context: Context) -> int:
+    return round_up(context.tiles[tile].nbytes, context.tiles[tile].alignment)
 
 
 def plan_storage(consumer: Block, context: Context) -> Storage:
     live = _live_ranges(consumer, context)
+    per_team = _per_team(live, consumer, context)
     spans: dict[Buffer, range] = {}
     for tile in sorted(live, key=lambda tile: (-context.tiles[tile].alignment, -context.tiles[tile].nbytes)):
         layout, (first, last) = context.tiles[tile], live[tile]
-        start = 0
+        start, nbytes = 0, context.teams * _padded_bytes(tile, context) if tile in per_team else layout.nbytes
         for taken in sorted(
             (spans[t] for t in spans if live[t][0] <= last and first <= live[t][1]), key=lambda r: r.start
         ):
-            if start + layout.nbytes > taken.start:
+            if start + nbytes > taken.start:
                 start = max(start, round_up(taken.stop, layout.alignment))
-        spans[tile] = range(start, start + layout.nbytes)
+        spans[tile] = range(start, start + nbytes)
     for a, b in itertools.combinations(spans, 2):
         if Storage(spans).overlap(a, b):
             early, late = sorted((a, b), key=live.__getitem__)
             context.remarks.applied("storage", late.loc, f"`{late.name}` reuses the shared memory of `{early.name}`")
-    return completed(Storage(spans), consumer, context)
+    return completed(Storage(spans, per_team=per_team), consumer, context)
 
 
 def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
@@ -58,7 +71,7 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
         start = round_up(Storage(spans).nbytes, MBARRIER_BYTES)
         context.tiles[array] = SharedLayout(array.extents, array.dtype.bytes)
         spans[array] = range(start, start + context.tiles[array].nbytes)
-    storage = Storage(spans, columns, address)
+    storage = Storage(spans, columns, address, storage.per_team)
     if storage.nbytes > context.target.shared_bytes:
         raise _too_large(storage, list(_live_ranges(consumer, context)), consumer, context)
     return storage

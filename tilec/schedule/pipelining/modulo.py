@@ -171,7 +171,7 @@ class _Search:
         if best is None and is_alone:
             # Nothing hides the latency of its waits, which the model lacks. So it takes any gain that costs no copy.
             free = (p for p in staged if p.registers <= budget and not p.split.held and not p.split.moves)
-            best = next((pipeline for pipeline in free if pipeline.cycles < serial), None)
+            best = next((pipeline for pipeline in free if round(pipeline.cycles) < round(serial)), None)
         return best
 
     def _usual(self) -> _Pipeline | None:

@@ -60,6 +60,8 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
     obstacle = _obstacle(pieces, tile, context)
     if not loops:
         obstacle = obstacle or "no loop of wgmmas that is sure to be reached comes before it"
+    if context.teams > 1:
+        obstacle = "the other warpgroup's GEMMs already cover the store"
     overlapped = (*loops[:1], *pieces)
     needed = Liveness(overlapped, context).registers(overlapped) + STORE_REGISTERS
     budget = register_budget(tile, context)

@@ -177,7 +177,7 @@ def _stored_by_warps(result: _Result, rings: Rings, earlier: Rings, body: Block,
     removed = Edits()
     removed.replaced.update({source: [], sink: []})
     kind = tensor.dtype, width  # stores of one kind take turns in the same buffers
-    room = spare_shared_bytes(removed.apply(body), context) // (warps * ROWS * width * size)
+    room = spare_shared_bytes(removed.apply(body), context) // (context.teams * warps * ROWS * width * size)
     if room < 1 and kind in earlier:
         rings.setdefault(kind, earlier[kind])
     buffers = rings[kind][0].extents[0] // warps if kind in rings else min(2, room)

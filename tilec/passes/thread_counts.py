@@ -1,4 +1,5 @@
-"""Gives a block twice the threads that the program asks for, so that each holds half as much of every fragment.
+"""Runs a program on other threads than it asks for: twice as many, so that each holds half as much of every fragment;
+or one warpgroup, so that two of those can take alternate tiles.
 
 Legal if nothing in the program can tell how many threads there are: it shares out all its work by tile operations.
 
@@ -38,7 +39,20 @@ from tilec.layout.fragment import FragmentLayout
 
 def may_have_more_threads(kernel: Kernel) -> bool:
     """Beyond two warpgroups, each thread's share of the SM's registers shrinks as fast as its fragments do."""
-    if kernel.threads > WARPGROUP or kernel.min_blocks_per_sm or kernel.role_registers or kernel.mbarriers:
+    return kernel.threads <= WARPGROUP and _may_change_threads(kernel)
+
+
+def team_obstacle(kernel: Kernel) -> str | None:
+    """Why one warpgroup could not run the program, beside a second that has another tile."""
+    if kernel.min_blocks_per_sm or kernel.role_registers:
+        return "the program divides the SM's registers itself"
+    if kernel.threads != WARPGROUP and not (kernel.threads == 2 * WARPGROUP and _may_change_threads(kernel)):
+        return f"a tile must be the work of one warpgroup; use threads={WARPGROUP}"
+    return None
+
+
+def _may_change_threads(kernel: Kernel) -> bool:
+    if kernel.min_blocks_per_sm or kernel.role_registers or kernel.mbarriers:
         return False
     if any(isinstance(layout, FragmentLayout) for layout, _ in kernel.layouts.values()):
         return False
@@ -55,9 +69,12 @@ def ignores_threads(kernel: Kernel) -> bool:
 
 
 def with_more_threads(kernel: Kernel) -> Kernel:
-    if not may_have_more_threads(kernel):
+    return with_threads(kernel, 2 * kernel.threads) if may_have_more_threads(kernel) else kernel
+
+
+def with_threads(kernel: Kernel, threads: int) -> Kernel:
+    if threads == kernel.threads:
         return kernel
-    threads = 2 * kernel.threads
     return replace(kernel, threads=threads, thread=Var.counter(kernel.thread.name, threads))
 
 
