@@ -241,8 +241,8 @@ def _fitted(new_context: Callable[[Options], Context], options: Options) -> tupl
         if isinstance(too_large, TooFewColumns):  # `rotate` keeps a loop's results live throughout
             decision = "rotate" if "rotate" in first.decisions else "share_columns"
             return _without(decision, too_large.message, new_context, options)
-        if "stage_inputs" in first.decisions:
-            return _without("stage_inputs", too_large.message, new_context, options)
+        if hungry := next((name for name in ("stage_inputs", "split_rows") if name in first.decisions), None):
+            return _without(hungry, too_large.message, new_context, options)
         if "block_pairs" in first.decisions:
             reason = f"no tile may lie over a pair's rings, and then {too_large.message}"
             return _without("block_pairs", reason, new_context, options)

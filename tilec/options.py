@@ -42,6 +42,7 @@ class Options:
     compact_loops: bool | None = None
     hold_operands: bool | None = None
     producer_gathers: bool | None = None
+    gather4: bool | None = None
     own_rings: bool | None = None
     defer_release: bool | None = None
     early_loads: bool | None = None
@@ -63,6 +64,7 @@ class Options:
     hold_waits: bool | None = None
     dependent_launch: bool | None = None
     issuer_warp: bool | None = None
+    split_rows: bool | None = None
     double_sums: bool | None = None
     block_pairs: bool | None = None
     sliced_sums: bool | None = None

@@ -1,4 +1,4 @@
-"""Loops of GEMMs in the shapes that tcgen05's own schedules take: pairs, slices, shared columns and launch control."""
+"""Loops of GEMMs in the shapes that tcgen05's own schedules take: pairs, slices, shared columns and split rows."""
 
 import textwrap
 
@@ -7,7 +7,7 @@ from tests.fuzz.pipelines import SMALL
 
 ROWS, DEPTH = 1024, 32  # of the input, and of most GEMMs
 FORCED = {"block_pairs": 75, "sliced_sums": 50, "persistent": 65, "rotate": 15, "multicast": 10}
-FORCED |= {"share_columns": 40, "stack_halves": 40, "wide_chunks": 40}
+FORCED |= {"share_columns": 40, "stack_halves": 40, "wide_chunks": 40, "split_rows": 60}
 FORBIDDEN = {"double_sums": 15, "warp_stores": 15, "fold_clears": 15, "issuer_warp": 5, "launch_control": 15}
 
 
@@ -17,10 +17,11 @@ class Products:
     def __init__(self, dice):
         self.dice = dice
         self.threads, self.m = dice.pick(
-            (128, 128), (128, 128), (256, 128), (256, 128), (256, 256), (256, 64), (128, 64), (128, 32)
+            (128, 128), (128, 128), (256, 128), (256, 256), (256, 256), (256, 64), (128, 64), (128, 32)
         )
         self.n = dice.pick(64, 32, 64, 96, 128)
         self.dtype = dice.pick("float16", "float16", "float16", "float16", "float32", "float8_e4m3fn")
+        self.gathers = dice.chance(25)
         self.each = f"for i, j in T.Parallel({self.m}, {self.n}):"
         self.before, self.body, self.after = [], [], []
         self.outputs, self.results, self.sums, self.rights = {}, [], [], []
@@ -31,7 +32,13 @@ class Products:
 
     def loaded(self, shape, index, where):
         tile = self.new("tile", shape, self.dtype, "shared")
-        where.append(f"T.copy(In[{index} * 24 + {'k * 40' if where is self.body else 8}, 0], {tile})")
+        first = f"{index} * 24 + {'k * 40' if where is self.body else 8}"
+        if self.gathers and where is self.body and self.dice.chance(60):
+            row = self.dice.pick("Table[(i + k) % 16] * 350 - 9", "i * 7 % 300", "Table[i // 16] * 16 + i % 16")
+            value = self.dice.pick("{}", "{}", "T.if_then_else(i % 5 > k, {}, 0)").format(f"In[{first} + {row}, j]")
+            where.append(f"for i, j in T.Parallel{shape}: {tile}[i, j] = {value}")
+        else:
+            where.append(f"T.copy(In[{first}, 0], {tile})")
         return tile
 
     def left(self):

@@ -170,6 +170,14 @@ SWEEP = {
     "attention, sm_100a, pairs": lambda: _attention(
         "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True
     ),
+    "attention, sm_100a, two issuers": lambda: _attention(
+        "sm_100a", 3, 256, False, block_M=256, persistent=True, split_rows=True, share_columns=True, rotate=False
+    ),
+    "one tile by gather4 for two GEMMs, sm_100a": lambda: _latent("sm_100a", blocks=1, steps=20, gather4=True),
+    "GEMM, alternate tiles": lambda: _gemm("sm_90a", 64, 704, 160, 64, 128, stages=2, alternate_tiles=True),
+    "GEMM, alternate tiles, staged": lambda: _gemm(
+        "sm_90a", 64, 704, 96, 64, 128, stages=2, alternate_tiles=True, warp_stores=False
+    ),
     "two GEMMs, sm_100a, shared columns": lambda: _two_products("sm_100a", share_columns=True),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(

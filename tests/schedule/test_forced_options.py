@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # f
 
 # Most of these need larger tiles. The random programs of tests/fuzz/blackwell.py force them together.
 BLACKWELLS = ("launch_control", "block_pairs", "sliced_sums", "share_columns", "stack_halves", "wide_chunks")
+BLACKWELLS += ("split_rows", "gather4")
 DECISIONS = [decision for decision in decisions.DECISIONS if decision not in BLACKWELLS]
 ROWS = 8
 M, N, K = 136, 168, 168

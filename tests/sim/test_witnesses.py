@@ -274,3 +274,16 @@ def test_each_half_of_a_packed_float32_matters(patch):
     patch.setattr(floating, "_decoder", lambda kind, flush: altered(whole(kind, flush), lambda x: x[..., ::-1]))
     patch.setattr(witnesses, "parsed", parse)  # the fault is planted as the PTX is translated
     assert some_witness_fails("packed float32", "fma")
+
+
+GATHER_FAULTS = {
+    "the rows change places": lambda rows: [(rows[n ^ 1][0], offset) for n, (_, offset) in enumerate(rows)],
+    "a row's coordinates change places": lambda rows: [(corner[::-1], offset) for corner, offset in rows],
+    "the rows lie further apart": lambda rows: [(corner, 2 * offset) for corner, offset in rows],
+}
+
+
+@pytest.mark.parametrize("fault", GATHER_FAULTS)
+def test_where_gather4_puts_each_row_matters(patch, fault):
+    patch.setattr(bulk, "gathered_rows", altered(bulk.gathered_rows, GATHER_FAULTS[fault]))
+    assert some_witness_fails("TMA load", "gather4")

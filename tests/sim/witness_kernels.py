@@ -175,6 +175,60 @@ def staged_product(a, b, c, steps, SPREAD: gl.constexpr, PAIRS: gl.constexpr, MU
 
 
 @gluon.jit
+def gathered_rows(source, numbers, out, column):
+    """Triton reads the tile back by its own idea of where each row has landed."""
+    width: gl.constexpr = source.block_type.shape[1]
+    tile, landed = gl.allocate_shared_memory(source.dtype, [32, width], source.layout), bw.mbarrier.allocate_mbarrier()
+    bw.mbarrier.init(landed, count=1)
+    in_fours: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 4], [32, 1], [1, 4], [1, 0]))
+    rows = gl.load(numbers + gl.arange(0, 32, in_fours))
+    bw.mbarrier.expect(landed, 32 * width * 2)
+    bw.tma.async_gather(source, rows, column, landed, tile)
+    bw.mbarrier.wait(landed, 0)
+    layout: gl.constexpr = in_registers(16, False, [])
+    gl.store(addresses(out, 32, width, layout), tile.load(layout))
+
+
+@gluon.jit
+def _issue(left, right, sums, done):
+    bw.tcgen05_mma(left, right, sums, use_acc=False, mbarriers=[done])
+
+
+@gluon.jit
+def _store_when_done(c, sums, done):
+    bw.mbarrier.wait(done, 0)
+    gl.store(addresses(c, 128, 64, sums.get_reg_layout()), sums.load())
+
+
+@gluon.jit
+def _store_both(c, upper, lower, upper_done, lower_done):
+    _store_when_done(c, upper, upper_done)
+    _store_when_done(c + 128 * 64, lower, lower_done)
+
+
+@gluon.jit
+def two_issuers(a, b, c):
+    """Two warps each multiply 128 rows by the same B, and each commits its own MMAs."""
+    top, bottom = to_shared(a, 128, 64, 128, False, False), to_shared(a + 128 * 64, 128, 64, 128, False, False)
+    right = to_shared(b, 64, 64, 128, False, False).permute((1, 0))
+    upper = bw.allocate_tensor_memory(gl.float32, [128, 64], in_tmem(128, 64, 1, 1))
+    lower = bw.allocate_tensor_memory(gl.float32, [128, 64], in_tmem(128, 64, 1, 1))
+    done = bw.mbarrier.allocate_mbarrier(2)
+    for part in gl.static_range(2):
+        bw.mbarrier.init(done.index(part), count=1)
+    publish()
+    gl.warp_specialize(
+        [
+            (_store_both, (c, upper, lower, done.index(0), done.index(1))),
+            (_issue, (top, right, upper, done.index(0))),
+            (_issue, (bottom, right, lower, done.index(1))),
+        ],
+        [1, 1],
+        [24, 24],
+    )
+
+
+@gluon.jit
 def row_maxima(values, maxima):
     """On sm_103a a load from tensor memory can reduce what it brings."""
     tile = bw.allocate_tensor_memory(gl.float32, [128, 32], in_tmem(128, 32, 1, 1))

@@ -40,7 +40,7 @@ _VALUES = {
     "commit": ["cta_group::1", "cta_group::1, multicast", "cta_group::2, multicast"],
     "packed float32": ["add", "sub", "mul", "fma"],
     "launch control": ["one block", "multicast"],
-    "TMA load": ["cta_group::2"],
+    "TMA load": ["cta_group::2", "gather4"],
 }
 
 WITNESSED = frozenset(Form(field, str(value)) for field, values in _VALUES.items() for value in values)

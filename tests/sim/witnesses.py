@@ -163,6 +163,28 @@ class StagedProduct:
         return report
 
 
+def gathered_rows(swizzle, **options):
+    """Two boxes to a row, the second of which overhangs the tensor. Some rows lie outside it."""
+    (values, stored), width = operand(0, (50, swizzle), "f16"), swizzle
+    rows = np.random.default_rng(0).integers(-5, 55, 32, np.int32)
+    layout = f"NVMMASharedLayout(swizzle_byte_width={swizzle}, element_bitwidth=16)"
+    kernel = compiled(witness_kernels.gathered_rows, [f"tensordesc<fp16[1,{width}],{layout}>", "*i32", "*fp16", "i32"])
+    out = np.full((32, width), np.nan, np.float16)
+    report = simulate(kernel, [*map_arguments(kernel, [stored]), rows, out, 16], **options)
+    np.testing.assert_array_equal(out, np.pad(values, ((0, 10), (0, 16)))[rows, 16:])
+    return report
+
+
+def two_issuers(**options):
+    (a, a_bytes), (b, b_bytes) = operand(0, (256, 64), "f16"), operand(1, (64, 64), "f16")
+    c = np.full((256, 64), np.nan, np.float32)
+    report = simulate(
+        compiled(witness_kernels.two_issuers, ["*fp16", "*fp16", "*fp32"]), [a_bytes, b_bytes, c], **options
+    )
+    np.testing.assert_array_equal(c, a @ b.T)
+    return report
+
+
 def row_maxima(**options):
     values, maxima = np.random.default_rng(0).standard_normal((128, 32), np.float32), np.full(128, np.nan, np.float32)
     report = simulate(compiled(witness_kernels.row_maxima, ["*fp32"] * 2, capability=103), [values, maxima], **options)
@@ -254,6 +276,8 @@ WITNESSES = {
     "TMA on a pair": StagedProduct(256, [[1, 0]], [[1, 0]], [[1, 0]], pairs=True, multicast=False),
     "TMA multicast": StagedProduct(256, [[1, 0]], [[0, 0]], [[1, 0]], pairs=False, multicast=True),
     "TMA multicast on pairs": StagedProduct(512, [[1, 0], [2, 0]], [[1, 0], [0, 0]], [[1, 0], [2, 0]], True, True),
+    **{f"gather4, swizzle {swizzle}": functools.partial(gathered_rows, swizzle) for swizzle in (32, 64, 128)},
+    "two issuing warps": two_issuers,
     "packed float32": packed_products,
     "launch control": functools.partial(cancelled_launches, 1),
     "launch control in a cluster": functools.partial(cancelled_launches, 2),

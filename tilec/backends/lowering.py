@@ -21,7 +21,7 @@ from tilec.backends.reductions import lower_reduce
 from tilec.backends.scans import lower_scan
 from tilec.backends.state import Emitter, Preheader, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
-from tilec.backends.tma import lower_tensor_copy
+from tilec.backends.tma import issue_boxes, lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.buffer import flatten
@@ -69,6 +69,7 @@ from tilec.ir.tmem import ByIssuer, cta_group
 from tilec.math import cdiv
 from tilec.passes.gathers import name_loads
 from tilec.plan import Plan
+from tilec.selection.row_gathers import ROWS, WARPS, four_rows
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
 _S = TypeVar("_S", bound=Stmt)
@@ -90,8 +91,10 @@ def lower(schedule: Plan, context: Context) -> Lowered:
         return replace(site, free_registers=free_registers(role, registers, schedule, context))
 
     producer = lowering.producer(schedule.producer, site_of(schedule.producer, schedule.registers.producer))
-    body = lowering.block(schedule.consumer, site_of(schedule.consumer, schedule.registers.consumer))
-    issuer = lowering.block(schedule.issuer, site)
+    own_site = site_of(schedule.consumer, schedule.registers.consumer)
+    body = lowering.for_part(schedule.consumer, warp // (WARPGROUP // WARP), own_site)
+    issuer_number = library.UNIFORM(library.THREAD_INDEX() // WARP - (kernel.threads // WARP + 1))
+    issuer = lowering.for_part(schedule.issuer, issuer_number, site)
     body = reread_lane(body, lane, schedule.work, context)
     producer, body, issuer = (_for_one_thread(role, schedule, context) for role in (producer, body, issuer))
 
@@ -140,7 +143,8 @@ class _Lowering:
         has_source = any("bar" in text for text in context.kernel.prelude)
         self.barriers = sync.BarrierNumbers(schedule, has_source)
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
-        self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store))  # and not by TMA
+        by_tma = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Gather) and stmt.nbytes)
+        self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store)) - by_tma
         self.unmet = unmet_releases(schedule.consumer)
         self.read_by_engines = {x.buffer for x in accesses(schedule.consumer + schedule.issuer) if x.async_proxy}
 
@@ -152,12 +156,30 @@ class _Lowering:
         number = library.UNIFORM(library.THREAD_INDEX() // WARP % (WARPGROUP // WARP))
         return Let(warp, number, loc=loc), *self.block(block, own)
 
+    def for_part(self, block: Block, number: Expr, site: Site) -> Block:
+        """For a role whose warps may divide the rows in tensor memory among them."""
+        if site.context.issuers == 1:
+            return self.block(block, site)
+        part = Var.counter("part", site.context.issuers)
+        return Let(part, number, loc=site.context.kernel.loc), *self.block(block, replace(site, part=part))
+
     def gather(self, gather: Gather, site: Site) -> Block:
         """An element that cp.async cannot copy is stored by its thread, which then sees it land before it arrives."""
+        if gather.nbytes:
+            return self.gather4(gather, site)
         lowered = lower_parallel(gather, site)
         if any(isinstance(stmt, Store) and stmt.place.buffer.scope == "shared" for stmt in walk(lowered)):
             return *lowered, run(library.BLOCK_FENCE(), gather.loc)
         return lowered
+
+    def gather4(self, gather: Gather, site: Site) -> Block:
+        """A warp's lanes issue one after another, so the groups of rows are spread evenly over the warps."""
+        lanes, channel, loc = gather.shape[0] // (ROWS * WARPS), gather.channel, gather.loc
+        rows = four_rows(gather, site.warp * lanes + site.lane % lanes, site.context)
+        assert not isinstance(rows, str) and channel is not None
+        names = [Let(Var.like("row", number), number, loc=loc) for number in rows.numbers]
+        issue = issue_boxes(rows.first, site, channel.full[channel.stage[()],], rows=[name.var for name in names])
+        return *self.block(tuple(names), site), *guarded(lt(site.lane, lanes), issue, loc)
 
     def block(self, block: Block, site: Site) -> Block:
         result: list[Stmt] = []

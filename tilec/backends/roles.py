@@ -20,7 +20,7 @@ from tilec.plan import Plan
 
 
 def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:
-    """The producer is one thread of the first added warp, or all four if it gathers. The issuer is the second warp."""
+    """The producer is one thread of the first added warp, or all four if it gathers. The issuers are the next warps."""
     loc, plan, warps = site.context.kernel.loc, schedule.registers, site.threads.size // WARP
     if not (channels := channels_of(schedule.consumer + schedule.issuer)):
         return consumer
@@ -31,7 +31,7 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
 
     is_loader = all_of([is_warp("eq", warps if producer else 0), library.ELECT(dtype=bool_)])
     setup: list[Stmt] = [run(library.PREFETCH_MAP(tensor_map), loc) for tensor_map in site.tensor_maps.values()]
-    setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, schedule, site.context.block, loc)]
+    setup += [stmt for channel in channels for stmt in sync.open_barriers(channel, schedule, site.context)]
     meet = [library.SYNC_BLOCK()]
     if schedule.is_paired or any(channel.blocks > 1 for channel in channels):
         meet = [clusters.CLUSTER_ARRIVE(template="true"), clusters.CLUSTER_WAIT()]
@@ -71,7 +71,9 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
     )
     if issuer:
         issues = Comment("the issuer of the MMAs", loc=loc), *started(schedule.issuer, issuer)
-        is_issuer = all_of([is_warp("eq", warps + 1), clusters.is_even_block() if schedule.is_paired else TRUE])
+        count = site.context.issuers
+        own_warps = [is_warp("eq", warps + 1)] if count == 1 else [is_warp("ne", warps), is_warp("le", warps + count)]
+        is_issuer = all_of([*own_warps, clusters.is_even_block() if schedule.is_paired else TRUE])
         added += guarded(is_issuer, issues, loc)
     return *head, If(is_warp("lt", warps), own, added, loc=loc)
 

@@ -50,6 +50,7 @@ class Site:
     preheaders: tuple[Preheader, ...] = ()  # of the loops that a load may leave, outermost first
     before_waits: list[Stmt] | None = None  # takes the loads that may run before the waits which precede the statement
     team: Var | None = None  # if the block has two
+    part: Var | None = None  # of the accumulators' rows, if each has an issuer of its own
 
     @property
     def thread(self) -> Expr:

@@ -12,7 +12,7 @@ from tilec.backends.tcgen05.memory import FENCE_AFTER, FENCE_BEFORE
 from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.hardware.tcgen05 import PAIR
-from tilec.ir.context import Threads
+from tilec.ir.context import Context, Threads
 from tilec.ir.expr import TRUE, Expr, all_of, as_expr, cast, const, eq, op, reinterpret, select
 from tilec.ir.scheduled import Anchor, CancelLaunch, Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Step, Wait
 from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
@@ -61,16 +61,16 @@ _MATCH_ALL = helper("""
 """)
 
 
-def open_barriers(channel: Channel, plan: Plan, threads: Threads, loc: Loc) -> Block:
-    """`threads` are those that read each stage."""
+def open_barriers(channel: Channel, plan: Plan, context: Context) -> Block:
+    loc, readers = context.kernel.loc, context.kernel.threads // WARP // channel.parts
 
     def runs(role: Block, kind: Step) -> bool:
         return any(isinstance(s, ChannelOp) and s.channel is channel and s.kind == kind for s in walk(role))
 
     senders = PAIR if channel.is_paired else 1  # the blocks whose loads count here
     # In each block, every warp of the threads frees a stage, and so does a producer that has read it.
-    warps = threads.size // WARP * runs(plan.consumer, "release") + _producer_frees(channel)
-    issuers = runs(plan.issuer, "release") + runs(plan.consumer + plan.issuer, "retire")
+    warps = readers * runs(plan.consumer, "release") + _producer_frees(channel)
+    issuers = context.issuers * (runs(plan.issuer, "release") + runs(plan.consumer + plan.issuer, "retire"))
     frees = warps * senders * channel.blocks + issuers * (1 if plan.is_paired else channel.blocks)
     fills = 1 if channel.is_accumulator else senders * channel.counts_bytes + WARPGROUP * channel.gathers
 
@@ -78,7 +78,7 @@ def open_barriers(channel: Channel, plan: Plan, threads: Threads, loc: Loc) -> B
         sides = ((channel.full, fills), (channel.empty, frees))
         return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
 
-    return unrolled("stage", channel.stages, one_stage, loc)
+    return unrolled("stage", channel.parts * channel.stages, one_stage, loc)
 
 
 def _producer_frees(channel: Channel) -> bool:
@@ -96,7 +96,9 @@ def lower_channel_op(
 ) -> Block:
     channel, loc = stmt.channel, stmt.loc
     stage, phase, previous = channel.stage[()], channel.phase[()], channel.previous[()]
-    full, empty = pointer(channel.full[stage,]), pointer(channel.empty[stage,])
+    first = site.part * channel.stages if site.part is not None and channel.parts > 1 else 0
+    full, empty = pointer(channel.full[first + stage,]), pointer(channel.empty[first + stage,])
+    freed = pointer(channel.empty[first + previous,])
     if stmt.kind in ("acquire", "reserve"):
         wait = run(library.MBARRIER_WAIT(empty, phase), loc)
         counts = stmt.kind == "acquire" and channel.counts_bytes
@@ -110,10 +112,9 @@ def lower_channel_op(
     if stmt.kind == "claim":
         return (run(library.MBARRIER_WAIT(empty, phase ^ 1), loc),)
     if stmt.kind in ("finish", "retire"):
-        barrier = full if stmt.kind == "finish" else pointer(channel.empty[previous,])
+        barrier = full if stmt.kind == "finish" else freed
         return tcgen05.by_one_lane((tcgen05.commit(barrier, channel, loc),), loc)
     if stmt.kind == "release":
-        freed = pointer(channel.empty[previous,])
         if channel.blocks > 1 or channel.is_paired:  # a pair's arrivals go to its first block alone
             arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(freed, site.lane, template=channel.blocks), loc)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from tilec.backends import library
 from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
@@ -68,16 +69,19 @@ def tensor_map_of(copy: TensorCopy, site: Site) -> Var:
     return site.tensor_maps.setdefault(spec, Var(f"{tensor.name}_map", uint64))
 
 
-def issue_boxes(copy: TensorCopy, site: Site, barrier: Load | None, for_pair: bool = False) -> Block:
+def issue_boxes(
+    copy: TensorCopy, site: Site, barrier: Load | None, for_pair: bool = False, rows: Sequence[Expr] = ()
+) -> Block:
     """One thread's instructions: loads that complete on `barrier`, or without one, stores.
 
-    A load `for_pair` completes on that barrier in the even block.
+    A load `for_pair` completes on that barrier in the even block. With `rows`, the copy of one row gathers those.
     """
     loc = copy.loc
     tensor_map = tensor_map_of(copy, site) if copy.map_address is None else _MAP_AT(copy.map_address, dtype=uint64)
     # Without fast multicast, ptxas makes a call of any load that may reach another block, and then ignores setmaxnreg.
     space = "cluster" if copy.multicast is not None or site.context.target.has(Feature.FAST_MULTICAST) else "cta"
     rank, kind = len(copy.tensor.extents), "load" if barrier is not None else "add" if copy.adds else "store"
+    kind, space = ("gather4", "cta") if rows else (kind, space)
     instruction = _instruction(kind, rank, copy.eviction, copy.multicast is not None, space, for_pair)
     signals = [pointer(barrier), *([] if copy.multicast is None else [copy.multicast])] if barrier is not None else []
     # A staged tile has one more leading dimension than the tile that the pairs were made for.
@@ -86,7 +90,8 @@ def issue_boxes(copy: TensorCopy, site: Site, barrier: Load | None, for_pair: bo
     def boxes(depth: int, in_tensor: list[Expr], in_tile: list[Expr]) -> Block:
         if depth == len(copy.pairs):
             corner = engine_pointer(copy.tile.buffer[in_tile])
-            return (run(instruction(corner, tensor_map, *signals, *map(_coordinate, in_tensor[::-1])), loc),)
+            coordinates = (in_tensor[-1], *rows) if rows else in_tensor[::-1]
+            return (run(instruction(corner, tensor_map, *signals, *map(_coordinate, coordinates)), loc),)
         (outer, inner), size = copy.pairs[depth], copy.box[depth]
 
         def one(number: Expr) -> Block:
@@ -111,14 +116,15 @@ def _coordinate(index: Expr) -> Expr:
 
 @functools.cache
 def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space: str, for_pair: bool) -> Helper:
-    is_load, adds = kind == "load", kind == "add"
+    is_load, adds, gathers = kind in ("load", "gather4"), kind == "add", kind == "gather4"
+    coordinates = ("x", "y0", "y1", "y2", "y3") if gathers else "xyzwv"[:rank]
     operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:
         operands["void* barrier"] = f'"r"(shared_address(barrier){f" & ~{tma.ODD_BLOCK:#x}u" if for_pair else ""})'
     if is_multicast:
         operands["unsigned short blocks"] = '"h"(blocks)'
-    box = f"[%1, {library.operand_list(len(operands), rank)}]"
-    operands |= {f"int {name}": f'"r"({name})' for name in "xyzwv"[:rank]}
+    box = f"[%1, {library.operand_list(len(operands), len(coordinates))}]"
+    operands |= {f"int {name}": f'"r"({name})' for name in coordinates}
     policy = tma.EVICTION_POLICIES.get(eviction)
     modifiers = (
         (".multicast::cluster" if is_multicast else "")
@@ -127,7 +133,8 @@ def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space:
     )
     extras = (", %3" if is_multicast else "") + (f", {policy:#x}" if policy else "")
     if is_load:
-        instruction = f"shared::{space}.global.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
+        route = f"shared::{space}.global{'.tile::gather4' if gathers else ''}"
+        instruction = f"{route}.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
     else:
         instruction = f"global.shared::cta{'.add' if adds else ''}.bulk_group{modifiers} {box}, [%0]{extras};"
     name = f"tma_{kind}{'_multicast' if is_multicast else ''}_{rank}d" + (f"_{eviction}" if policy else "")

@@ -106,6 +106,7 @@ def _tcgen05_schedules() -> list[Rung]:
         cancelling("GEMM, on pairs by launch control", "cluster::all", on_pairs=True),
         _gemm("GEMM, in both halves of the lanes", "tcgen05.mma", (64, 64, 16, 64, 64, 16), {"stack_halves": True}),
         _gemm("TF32, B along N", "kind::tf32", (128, 64, 32, 128, 64, 32), {"wide_chunks": True}, dtype="float32"),
+        Rung("GEMM, of rows that TMA gathers", programs.gathered_matmul, lambda a, b: a[::-1] @ b, "gather4"),
         replace(_gemm("blocks on an SM, as the driver counts", "tcgen05.mma", wide), counts_blocks=True),
     ]
 
@@ -152,6 +153,8 @@ def ladder(target: Target) -> list[Rung]:
         shared = plainest | {"share_columns": True, "rotate": False}
         rungs.append(replace(attention, name="attention, with scalar arithmetic", options=plainest))
         rungs.append(replace(attention, name="attention, in shared columns", options=shared))
+        two_tiles = functools.partial(programs.attention, 300, 64, block_M=256)
+        rungs.append(replace(attention, name="attention, with two issuers", program=two_tiles))
     return [*rungs, attention]
 
 

@@ -89,13 +89,33 @@ def scaled_matmul(
     return scaled_matmul_kernel
 
 
+def gathered_matmul(size: int = 128, depth: int = 32) -> Any:
+    """A's rows are taken in reverse."""
+    square = T.Tensor((size, size), "float16")
+
+    @T.prim_func
+    def gathered_kernel(A: square, B: square, C: T.Tensor((size, size), "float32")) -> None:
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((size, depth), "float16"), T.alloc_shared((depth, size), "float16")
+            acc = T.alloc_fragment((size, size), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(size // depth, num_stages=2):
+                for i, j in T.Parallel(size, depth):
+                    a[i, j] = A[size - 1 - i, step * depth + j]
+                T.copy(B[step * depth, 0], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, C)
+
+    return gathered_kernel
+
+
 def attention(seq: int, dim: int, block_M: int = 128, block_N: int = 64, heads: int = 1, causal: bool = True) -> Any:
     """The scores are taken as they are, as powers of 2. Only one causal head may end inside a tile."""
     matrix = T.Tensor((heads * seq, dim), "float16")
 
     @T.prim_func
     def attention_kernel(Q: matrix, K: matrix, V: matrix, Out: matrix) -> None:
-        with T.Kernel(T.ceildiv(seq, block_M), heads, threads=2 * block_M) as (tile, head):
+        with T.Kernel(T.ceildiv(seq, block_M), heads, threads=min(2 * block_M, 256)) as (tile, head):
             first = head * seq
             q, k, v = (T.alloc_shared((rows, dim), "float16") for rows in (block_M, block_N, block_N))
             score, weight = (T.alloc_fragment((block_M, block_N), dtype) for dtype in ("float32", "float16"))

@@ -34,7 +34,8 @@ class Roles:
                 budgets[threads] = counts[-1] if counts else budgets.get(threads)
         self.all += [Role(str(threads), *threads, budgets[threads]) for threads in sorted(budgets)]
         for number, name in enumerate(added):
-            self.all.append(Role(name, context.consumers.end + number * WARP, WARP, plan.registers.producer))
+            size = WARP * (context.issuers if name == "issuer" else 1)
+            self.all.append(Role(name, context.consumers.end + number * WARP, size, plan.registers.producer))
 
     def statements(self) -> Iterator[tuple[Stmt, str]]:
         for name, block in self._blocks.items():

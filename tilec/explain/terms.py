@@ -17,6 +17,7 @@ KNOWN_AS = {
     "rotate": "software pipelining",
     "skip_joins": "conditional shuffles",
     "skip_ones": "conditional rescaling",
+    "split_rows": "two query tiles",
     "stage_inputs": "TMA-load epilogue",
     "step back": "recompilation",
     "take_turns": "ping-pong",

@@ -29,6 +29,7 @@ class Feature(enum.Flag):
     TCGEN05_INT8 = enum.auto()
     PACKED_FLOAT32 = enum.auto()
     LAUNCH_CONTROL = enum.auto()  # a cluster can cancel another's launch
+    GATHER4 = enum.auto()  # TMA loads any four rows
     MMA_SCALED = enum.auto()  # mma.sync with block scales
 
 
@@ -48,9 +49,8 @@ class Target:
 
 
 _SINCE_HOPPER = Feature.MMA_FP8 | Feature.TMA | Feature.STMATRIX | Feature.WIDE_ATOMICS
-_WITH_TCGEN05 = (
-    _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05 | Feature.LAUNCH_CONTROL | Feature.PACKED_FLOAT32
-)
+_WITH_TCGEN05 = _SINCE_HOPPER | Feature.FAST_MULTICAST | Feature.TCGEN05 | Feature.LAUNCH_CONTROL
+_WITH_TCGEN05 |= Feature.PACKED_FLOAT32 | Feature.GATHER4
 
 TARGETS = {
     target.name: target

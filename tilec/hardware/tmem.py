@@ -13,9 +13,9 @@ import numpy as np
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.layout.fragment import FragmentLayout, Table
 from tilec.layout.tmem import CELL, LANES, QUARTER, TmemLayout
+from tilec.layout.tmem import COLUMNS as COLUMNS
 from tilec.math import cdiv, round_up
 
-COLUMNS = 512
 FEWEST_COLUMNS = 32  # an allocation is a power of two from here
 COLUMN_ALIGNMENT = 8
 LANE_SHIFT = 16  # an address is lane << 16 | column
@@ -90,11 +90,11 @@ class Transfer:
 
 
 def plan_transfer(
-    lanes: Table, slots: Table, itemsize: int, threads: int, shape: Shape, first_warp: int = 0
+    lanes: Table, slots: Table, itemsize: int, threads: int, shape: Shape, first_warp: int = 0, by_columns: bool = False
 ) -> Transfer | None:
     """For elements at these places, and for up to four warps or a multiple of four.
 
-    Warpgroups divide each warp's lanes first, so that rows stay within warps.
+    Warpgroups divide each warp's lanes first, so that rows stay within warps; or else only the columns.
     """
     packs = itemsize == 2 and not (slots % 2).any()
     per_word, groups = CELL // itemsize, cdiv(threads, WARPGROUP)
@@ -102,7 +102,7 @@ def plan_transfer(
         return None
     slots = slots // 2 if packs else slots
     bands, words = np.unique(lanes % QUARTER // shape.lanes) * shape.lanes, np.unique(slots // per_word)
-    across = math.gcd(groups, len(bands))
+    across = 1 if by_columns else math.gcd(groups, len(bands))
     if len(words) % (groups // across):
         return None
     band_shares, word_shares = bands.reshape(across, -1), words.reshape(groups // across, -1)
@@ -154,4 +154,4 @@ def _runs(words: Table, shape: Shape) -> list[tuple[int, int]] | None:
 def whole_transfer(layout: TmemLayout, threads: int, is_sum: bool) -> Transfer | None:
     """Gives each thread the elements that it would have of an mma.sync's accumulator or left operand."""
     shape = LIKE_SUMS if is_sum and layout.itemsize == CELL else LIKE_OPERANDS
-    return plan_transfer(*layout.tables, layout.itemsize, threads, shape)
+    return plan_transfer(*layout.tables, layout.itemsize, threads, shape, by_columns=layout.parts > 1)

@@ -114,6 +114,16 @@ class Context:
         """The program's threads, in all teams."""
         return Threads(0, self.kernel.threads * self.teams)
 
+    @property
+    def tmem_parts(self) -> int:
+        """The equal shares of tensor memory, in each of which every tile has the same columns."""
+        return max((layout.parts for layout in self.tmem.values()), default=1)
+
+    @property
+    def issuers(self) -> int:
+        """The warps that issue tcgen05.mma, each for its own part of the rows."""
+        return self.tmem_parts if "split_rows" in self.decisions else 1
+
     def threads_of(self, parents: Iterable[Stmt]) -> Threads:
         ranges = [Threads(parent.first, parent.count) for parent in parents if isinstance(parent, OnThreads)]
         return ranges[-1] if ranges else self.block

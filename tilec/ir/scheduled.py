@@ -31,6 +31,7 @@ class Channel:
     blocks: int = 1  # of the cluster, which fill each other's rings and so free a stage together
     # It hands tensor memory from the issuer of tcgen05.mma to the threads, and has no tiles.
     is_accumulator: bool = False
+    parts: int = 1  # of that accumulator's rows, each with its own issuer, warpgroup and mbarriers
     gathers: bool = False  # all the producer's threads fill it, by cp.async, and each arrives when its own part is in
     counts_bytes: bool = True  # one thread fills it, or a part of it, and arrives for that
     # One issuer serves a pair of blocks. It waits on the even block's barriers, where both blocks' loads or releases
@@ -110,9 +111,10 @@ class TensorCopy(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Parallel):
-    """A load into `channel` that TMA cannot make. The producer's whole warpgroup makes it, by cp.async."""
+    """A load into `channel` that is no box. The producer's whole warpgroup makes it, by cp.async or by gather4."""
 
     channel: Channel | None = None
+    nbytes: int = 0  # that TMA brings
 
 
 def channel_of(stmt: Stmt) -> Channel | None:

@@ -299,6 +299,7 @@ class GemmPlan:
     paired: tuple[bool, bool] = (False, False)  # along M and N; see `Atom.accumulator`
     blocks: int = 1  # that run each tcgen05.mma together; on a pair, `b` is a block's half
     is_stacked: bool = False  # see `TmemLayout`
+    parts: int = 1  # of the rows, each with a warpgroup and a share of tensor memory to itself
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ import numpy as np
 from tilec.layout.fragment import Table
 from tilec.math import cdiv, round_up
 
-LANES = 128
+LANES, COLUMNS = 128, 512
 QUARTER = 32  # the lanes that one warp reaches
 CELL = 4  # bytes of one lane in one column
 
@@ -26,7 +26,8 @@ class TmemLayout:
     Unless the user's `formula` says otherwise, the tile is cut into atoms of `rows` rows, which lie side by side.
     An atom of 64 rows takes the first half of each warp's lanes, unless it is `folded`: each so many columns are then
     cut into parts that lie below each other, and fill all lanes. If it is `stacked`, the second half of its columns
-    takes the other half of the lanes. Neighbours in a row are `spacing` slots apart.
+    takes the other half of the lanes. Neighbours in a row are `spacing` slots apart. If it has `parts`, each of its
+    atoms lies in another equal share of the memory, at the same place.
 
     >>> TmemLayout((128, 24), itemsize=4, rows=64).place((81, 5))
     (33, 29)
@@ -34,6 +35,8 @@ class TmemLayout:
     (67, 6)
     >>> TmemLayout((64, 128), itemsize=4, rows=64, stacked=True).place((3, 70))
     (19, 6)
+    >>> TmemLayout((256, 64), itemsize=4, parts=2).place((130, 5))
+    (2, 261)
     """
 
     shape: tuple[int, ...]
@@ -42,6 +45,7 @@ class TmemLayout:
     spacing: int = 1
     folded: int = 0
     stacked: bool = False
+    parts: int = 1
     formula: Callable[[Sequence[Any]], tuple[Any, Any]] | None = None  # on the compiler's expressions
     values: tuple[Table, Table] | None = field(default=None, compare=False, repr=False)  # the formula's
 
@@ -71,6 +75,9 @@ class TmemLayout:
             lane = row % self.rows + column % self.folded // part * self.rows
             return lane, atom * (width * self.rows // LANES) + along * self.spacing
         lane = row % self.rows if band == QUARTER else row % self.rows // band * QUARTER + row % band
+        if self.parts > 1:
+            share = COLUMNS // self.parts * per_cell
+            return lane, row // self.rows * share + (atom - row // self.rows) // atoms * width + column * self.spacing
         if self.stacked:
             half = self.shape[-1] // 2
             return lane + column // half * band, atom * (width // 2) + column % half * self.spacing
@@ -100,11 +107,13 @@ class TmemLayout:
 
     @property
     def columns(self) -> int:
-        return cdiv((int(self.tables[1].max()) + 1) * self.itemsize, CELL)
+        """Of one part."""
+        return cdiv((int(self.tables[1].max()) + 1) * self.itemsize, CELL) - (COLUMNS - COLUMNS // self.parts)
 
     def __str__(self) -> str:
         if self.formula is not None:
             return "the user's function"
         lanes = f"each {self.folded} columns folded over the lanes" if self.folded else "a lane for each row"
         lanes = "the halves of each row in two lanes" if self.stacked else lanes
-        return f"{lanes}, in atoms of {self.rows} rows" + (", one value to a cell" if self.spacing > 1 else "")
+        apart = f", {COLUMNS // self.parts} columns apart" if self.parts > 1 else ""
+        return f"{lanes}, in atoms of {self.rows} rows{apart}" + (", one value to a cell" if self.spacing > 1 else "")

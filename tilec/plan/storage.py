@@ -16,9 +16,12 @@ class Storage:
     columns: dict[Buffer, range] = field(default_factory=dict)  # of tensor memory
     tmem_address: Buffer | None = None  # two words: the allocation's address, and a count of the warps that are done
     per_team: frozenset[Buffer] = frozenset()  # the tiles whose spans hold a copy for each team
+    tmem_parts: int = 1  # the equal shares of tensor memory, each of which has the `columns`
 
     @property
     def tmem_allocation(self) -> int:
+        if self.tmem_parts > 1:
+            return tmem.COLUMNS
         return tmem.allocation(max(span.stop for span in self.columns.values())) if self.columns else 0
 
     @property

@@ -1,6 +1,6 @@
 """Hands tile loads to a producer, which runs ahead of the other threads through rings of buffers.
 
-One thread of it issues TMA. A load that is no box, such as a gather, takes the whole warpgroup and cp.async.
+One thread of it issues TMA. A load that is no box takes the whole warpgroup, and cp.async or gather4.
 
 A load may be handed over if its tile carries nothing between versions, its source is memory that the kernel never
 writes, no acquire comes before it, and its address and the control flow around it need nothing that only the consumers
@@ -26,6 +26,7 @@ know.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -42,7 +43,7 @@ from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
 from tilec.ir.explicit import awaits_last_kernel
-from tilec.ir.expr import as_expr
+from tilec.ir.expr import Var, as_expr
 from tilec.ir.scheduled import Channel, ChannelOp, Gather, TensorCopy
 from tilec.ir.stmt import (
     Block,
@@ -59,6 +60,7 @@ from tilec.ir.stmt import (
 )
 from tilec.schedule.memory.registers import two_blocks_fit
 from tilec.selection.copies import cp_async_obstacle, tensor_copy
+from tilec.selection.row_gathers import four_rows
 
 TileLoad = TensorCopy | Gather
 
@@ -208,7 +210,7 @@ def _loads(version: Version, context: Context) -> list[TileLoad] | str:
     gemms = [stmt for stmt in walk(version.loop.body) if isinstance(stmt, Gemm) and stmt.is_asynchronous]
     is_wanted = len(gemms) > 1 or version.tile in read(gemms)
     doubt = None if is_wanted else "only the threads read this tile, and they may as well prefetch it themselves"
-    benefit = f"the producer's four warps load this tile by cp.async, since TMA cannot: {reason}"
+    benefit = f"the producer's four warps load this tile, since no box of TMA's can: {reason}"
     if not context.decide("producer_gathers", version.fills[0].loc, benefit, obstacle, doubt):
         return reason
     return [_as_gather(fill, context) for fill in version.fills]
@@ -219,7 +221,13 @@ def _as_gather(fill: Parallel, context: Context) -> Gather:
     stmt = only_store(fill.body)
     assert stmt is not None
     layout = Loop(replace(fill, body=(stmt,), layout=None), (), Threads(0, WARPGROUP)).default_layout(context)
-    return Gather(fill.vars, fill.extents, (stmt,), layout, asynchronous=True, loc=fill.loc)
+    gather = Gather(fill.vars, fill.extents, (stmt,), layout, asynchronous=True, loc=fill.loc)
+    if not context.target.has(Feature.GATHER4):
+        return gather
+    rows = four_rows(fill, Var("group", lo=0), context)
+    benefit = "each of the producer's lanes loads four of the rows by TMA, in place of cp.async"
+    is_taken = context.decide("gather4", fill.loc, benefit, rows if isinstance(rows, str) else None)
+    return replace(gather, nbytes=math.prod(fill.shape) * stmt.place.dtype.bytes) if is_taken else gather
 
 
 def _open_channel(
@@ -227,15 +235,16 @@ def _open_channel(
 ) -> None:
     first = next(iter(fed.values()))
     stages = max(version.loop.stages if version.loop else 1 for version in first)
-    gathered = [isinstance(copies[fill], Gather) for each in fed.values() for x in each for fill in x.fills]
-    channel = replace(new_channel(list(fed), stages, context), gathers=any(gathered), counts_bytes=not all(gathered))
+    loads = [copies[fill] for versions in fed.values() for version in versions for fill in version.fills]
+    gathers, counts_bytes = any(isinstance(load, Gather) for load in loads), any(load.nbytes for load in loads)
+    channel = replace(new_channel(list(fed), stages, context), gathers=gathers, counts_bytes=counts_bytes)
     rings = dict(zip(fed, channel.tiles, strict=True))
 
     for together in zip(*fed.values(), strict=True):
         block, users = together[0].block, together[0].users
         fills = sorted((fill for version in together for fill in version.fills), key=block.index)
         boxes = [copy for fill in fills if isinstance(copy := copies[fill], TensorCopy)]
-        nbytes = sum(copy.nbytes for copy in boxes)
+        nbytes = sum(copies[fill].nbytes for fill in fills)
         edits.before[fills[0]].append(ChannelOp("acquire", channel, nbytes, loc=fills[0].loc))
         edits.after[fills[-1]].append(ChannelOp("commit", channel, loc=fills[-1].loc))
         edits.before[users[0]].append(ChannelOp("wait", channel, loc=users[0].loc))
@@ -257,12 +266,12 @@ def new_channel(tiles: list[Buffer], stages: int, context: Context) -> Channel:
     return replace(empty_channel(name, stages, loc), tiles=rings)
 
 
-def empty_channel(name: str, stages: int, loc: Loc) -> Channel:
-    full, empty = (Buffer.new(f"{name}_{side}", (stages,), uint64, "shared") for side in ("full", "empty"))
+def empty_channel(name: str, stages: int, loc: Loc, parts: int = 1) -> Channel:
+    full, empty = (Buffer.new(f"{name}_{side}", (parts * stages,), uint64, "shared") for side in ("full", "empty"))
     stage, phase, previous = (
         Buffer.new(f"{name}_{x}", (), int32, "local", loc) for x in ("stage", "phase", "previous")
     )
-    return Channel(name, (), stages, full, empty, stage, phase, previous)
+    return Channel(name, (), stages, full, empty, stage, phase, previous, parts=parts)
 
 
 def with_channel(body: Block, old: Channel, new: Channel) -> Block:

@@ -46,7 +46,7 @@ from tilec.schedule.stores.ragged import store_ragged_rows
 from tilec.schedule.stores.tma import add_by_tma, hint_streaming_stores, store_by_tma
 from tilec.schedule.stores.warp import store_by_warps
 from tilec.schedule.sync.barriers import insert_barriers
-from tilec.schedule.sync.handoffs import choose_issuer, hand_over
+from tilec.schedule.sync.handoffs import choose_issuer, choose_split_rows, hand_over
 from tilec.schedule.sync.tmem_fences import order_tensor_memory
 from tilec.schedule.sync.waits import insert_waits
 
@@ -84,6 +84,7 @@ def schedule(body: Block, context: Context) -> Plan:
     loc = context.kernel.loc
     body = context.run(UP_TO_CHANNELS, body)
     has_issuer = choose_issuer(body, context)
+    choose_split_rows(body, has_issuer, context)
     body, cluster = pair_blocks(body, has_issuer, context)
     context.note_pass("pair_blocks", {WHOLE: body})
     body = context.run(BEFORE_ROLES, body)
@@ -130,7 +131,7 @@ def schedule(body: Block, context: Context) -> Plan:
     if has_issuer:
         issuer, consumer = split_issuer(consumer)
         context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
-        added.append(Role("issuer", Threads(threads + WARP, WARP), registers.producer, issuer))
+        added.append(Role("issuer", Threads(threads + WARP, context.issuers * WARP), registers.producer, issuer))
     places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(consumer))
     awaits_at_start = bool(producer) and not places_own and _starts_early(work, storage, context)
     plan = Plan(

@@ -13,11 +13,12 @@ from tilec.hardware.tcgen05 import Form
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.scaled import scaling_of
-from tilec.ir.stmt import Block, Gemm, GemmPlan, Stmt, copy
+from tilec.ir.stmt import Block, Gemm, GemmPlan, Stmt, copy, walk
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import LINE, WIDE_CHUNK, SharedLayout
-from tilec.layout.tmem import TmemLayout
+from tilec.layout.tmem import LANES, TmemLayout
 from tilec.selection.panels import shared_operands, usable_panels
+from tilec.selection.tcgen05_rows import PARTS, rows_obstacle, wants_split_rows
 
 ROW_STEP = 8  # at which a descriptor may start; finer steps are not documented
 _PLAIN, _STACKED = GemmPlan("tcgen05"), GemmPlan("tcgen05", is_stacked=True)
@@ -42,10 +43,9 @@ def tmem_layouts(gemm: Gemm) -> tuple[TmemLayout, TmemLayout]:
     """Of the accumulator, and of a left operand that comes from registers."""
     (m, n, k), rows = gemm.mnk, tcgen05.atom_rows(gemm.mnk[0])
     assert rows is not None
-    sums = replace(
-        tcgen05.accumulator_layout((m, n), gemm.c.buffer.dtype, rows), stacked=(gemm.plan or _PLAIN).is_stacked
-    )
-    return sums, TmemLayout((m, k), gemm.a.buffer.dtype.bytes, rows)
+    plan, sums = gemm.plan or _PLAIN, tcgen05.accumulator_layout((m, n), gemm.c.buffer.dtype, rows)
+    operand = TmemLayout((m, k), gemm.a.buffer.dtype.bytes, rows, parts=plan.parts)
+    return replace(sums, stacked=plan.is_stacked, parts=plan.parts), operand
 
 
 def transfers(gemm: Gemm, threads: int) -> tuple[tmem.Transfer | None, tmem.Transfer | None]:
@@ -73,6 +73,9 @@ class Tcgen05Selector:
         self._divergence = divergence(body, context.kernel.thread)
         self._columns: dict[tuple[Buffer, bool], int] = {}  # by the fragment, and whether it is an operand
         self._first: dict[Buffer, Gemm] = {}  # into each accumulator
+        gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm)]
+        may_split = context.options.split_rows is not False and not rows_obstacle(gemms, context)
+        self._plain = replace(_PLAIN, parts=PARTS) if may_split and wants_split_rows(body, context) else _PLAIN
 
     def select(self, gemm: Gemm, original: Gemm, threads: Threads) -> list[Stmt] | None:
         """The GEMM with its plan, if it can have one. `original` is the program's statement that it stands for."""
@@ -102,7 +105,7 @@ class Tcgen05Selector:
 
         A left operand in tensor memory would have to lie in both halves, so it goes through shared memory.
         """
-        plain, a, sums = replace(gemm, plan=_PLAIN), gemm.a.buffer, gemm.c.buffer
+        plain, a, sums = replace(gemm, plan=self._plain), gemm.a.buffer, gemm.c.buffer
         if tcgen05.atom_rows(gemm.mnk[0]) != min(tcgen05.ROWS) or type(gemm) is not Gemm:
             return [], plain
         stacked, before = replace(gemm, plan=_STACKED), list[Stmt]()
@@ -137,6 +140,8 @@ class Tcgen05Selector:
         assert form is not None
         if _chain(self._first.get(gemm.c.buffer, gemm)) != _chain(gemm):
             return f"another kind of instruction adds to `{gemm.c.buffer.name}`, and the two would keep no order"
+        if self._plain.parts > 1 and m != PARTS * LANES:
+            return f"the other GEMMs have {PARTS * LANES} rows, half for each warpgroup"
         sums, operand = transfers(gemm, threads.size)
         if sums is None or (form.a_in_tmem and operand is None):
             return f"{threads.size // WARPGROUP} warpgroups cannot divide {m} x {n if sums is None else k} evenly"
@@ -148,7 +153,7 @@ class Tcgen05Selector:
 
 def _columns(gemm: Gemm) -> dict[tuple[Buffer, bool], int]:
     layouts = zip(((gemm.c.buffer, False), (gemm.a.buffer, True)), tmem_layouts(gemm), strict=True)
-    return {key: tmem.aligned(layout.columns) for key, layout in layouts if key[0].scope == "fragment"}
+    return {key: tmem.aligned(layout.columns) * layout.parts for key, layout in layouts if key[0].scope == "fragment"}
 
 
 def _chain(gemm: Gemm) -> tuple[str, int, bool]:

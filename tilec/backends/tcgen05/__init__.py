@@ -27,7 +27,7 @@ def emit(gemm: Gemm, site: Site) -> Block:
         return by_hand.lower_gemm(gemm, site)
     form = form_of(gemm)
     assert form is not None
-    setup, issue = products(gemm, form, site.context)
+    setup, issue = products(gemm, form, site.context, site.part)
     return run(FENCE_AFTER(), gemm.loc), *setup, *by_one_lane(issue, gemm.loc)
 
 

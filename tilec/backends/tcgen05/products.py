@@ -17,8 +17,8 @@ from tilec.ir.stmt import Block, Gemm
 from tilec.ir.tmem import TmemGemm
 
 
-def products(gemm: Gemm, form: Form, context: Context) -> tuple[Block, Block]:
-    """The descriptors' bindings, and the instructions."""
+def products(gemm: Gemm, form: Form, context: Context, part: Expr | None = None) -> tuple[Block, Block]:
+    """The descriptors' bindings, and the instructions; for all rows, or for one instruction's `part` of them."""
     loc, (m, n, k) = gemm.loc, gemm.mnk
     setup, b_at = bind_descriptor(gemm.b, gemm.transpose_b, 0, context, loc, "tcgen05")
     if not form.a_in_tmem:
@@ -42,7 +42,7 @@ def products(gemm: Gemm, form: Form, context: Context) -> tuple[Block, Block]:
         def one_row(i: Expr) -> Block:
             return unrolled("n", n // form.n, lambda j: multiply(step, i, j), loc)
 
-        return unrolled("m", m // form.rows, one_row, loc)
+        return unrolled("m", m // form.rows, one_row, loc) if part is None else one_row(part)
 
     copies = copy_scales(gemm, form.blocks, context) if isinstance(gemm, ScaledGemm) else ()
     return tuple(setup), (*copies, *unrolled("k", k // form.k, one_step, loc))

@@ -40,9 +40,8 @@ def _second_stages(consumer: Block, context: Context) -> list[_Change]:
         ops = [n for n, stmt in enumerate(consumer) if isinstance(stmt, ChannelOp) and stmt.channel is channel]
         spans_a_loop = ops and any(isinstance(stmt, For) for stmt in walk(consumer[ops[0] : ops[-1]]))
         if (spans_a_loop or context.teams > 1) and (nbytes := _stage_bytes(channel, context)) <= spare:
-            changes.append(
-                (channel, 2, f"`{channel.name}` gets a second stage, so that the next tile's can land early")
-            )
+            reason = f"`{channel.name}` gets a second stage, so that the next tile's can land early"
+            changes.append((channel, 2, reason))
             spare -= nbytes
     return changes
 

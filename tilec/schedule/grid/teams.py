@@ -88,14 +88,8 @@ def teams_would_pay(plan: Plan, context: Context) -> bool:
     load = measure(plan, context, rates, dict.fromkeys(context.refined, LIKELY_SIZE))
     taken = load.taken - {"defer_stores"} | {"alternate_tiles"}
     more = stages_to_add(channels_of(plan.consumer), context.target.shared_bytes - plan.storage.nbytes, context)
-    teams = replace(
-        load,
-        taken=taken,
-        stages=load.stages + more,
-        warpgroups=1,
-        blocks_per_sm=1,
-        most_blocks=min(load.most_blocks, rates.sms),
-    )
+    teams = replace(load, taken=taken, stages=load.stages + more, warpgroups=1)
+    teams = replace(teams, blocks_per_sm=1, most_blocks=min(load.most_blocks, rates.sms))
     together, in_turn = (duration(each, rates, FITTED).cycles for each in (load, teams))
     return in_turn < (1 - LEAST_GAIN) * together
 

@@ -23,7 +23,7 @@ def register_budget(body: Block, context: Context, blocks: int = 1) -> int:
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
-    columns = sum(aligned(layout.columns) for layout in context.tmem.values())
+    columns = COLUMNS if context.tmem_parts > 1 else sum(aligned(layout.columns) for layout in context.tmem.values())
     has_room = 2 * shared_bytes + RESERVED_SHARED <= context.target.shared_bytes and 2 * columns <= COLUMNS
     return has_room and context.teams == 1  # two teams take all of the registers
 
@@ -51,7 +51,7 @@ def plan_registers(
         blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
     plan = with_producer(context.consumers.size, blocks, context.options.lean_producer, has_gathers(consumer))
     if has_issuer:
-        plan = replace(plan, producer_threads=max(plan.producer_threads, 2 * WARP))
+        plan = replace(plan, producer_threads=max(plan.producer_threads, (1 + context.issuers) * WARP))
     if plan.consumer:
         split = f"the producer keeps {plan.producer} registers and the other threads get {plan.consumer}"
         context.remarks.applied(

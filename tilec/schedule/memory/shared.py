@@ -71,7 +71,7 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
         start = round_up(Storage(spans).nbytes, MBARRIER_BYTES)
         context.tiles[array] = SharedLayout(array.extents, array.dtype.bytes)
         spans[array] = range(start, start + context.tiles[array].nbytes)
-    storage = Storage(spans, columns, address, storage.per_team)
+    storage = Storage(spans, columns, address, storage.per_team, context.tmem_parts)
     if storage.nbytes > context.target.shared_bytes:
         raise _too_large(storage, list(_live_ranges(consumer, context)), consumer, context)
     return storage
@@ -87,11 +87,14 @@ def _columns(consumer: Block, context: Context) -> dict[Buffer, range]:
         for tile in dict.fromkeys(a.buffer.root for a in stmt.accesses() if a.buffer.scope == "tmem"):
             taken = (columns[other] for other in columns.keys() - released)
             columns.setdefault(tile, tmem.first_fit(context.tmem[tile].columns, taken))
-    if (end := max((span.stop for span in columns.values()), default=0)) > tmem.COLUMNS:
+    if (end := context.tmem_parts * max((span.stop for span in columns.values()), default=0)) > tmem.COLUMNS:
         raise ResourceError(
             f"the tiles need {end} columns of tensor memory, which has {tmem.COLUMNS}",
             context.kernel.loc,
-            *(f"`{tile.name}` (line {tile.loc.line}) takes {len(span)}." for tile, span in columns.items()),
+            *(
+                f"`{tile.name}` (line {tile.loc.line}) takes {len(span) * context.tmem_parts}."
+                for tile, span in columns.items()
+            ),
             "Use smaller tiles.",
         )
     return columns
@@ -103,7 +106,7 @@ def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, i
     ends = {outer: position[stmt] for stmt, parents in paths.items() for outer in (*parents, stmt)}
     by_hand = not may_overlay_tiles(consumer, context)
     epilogue = next((number for stmt, number in position.items() if isinstance(stmt, EpilogueStart)), 0)
-    live: dict[Buffer, tuple[int, int]] = {}
+    live, issuers = dict[Buffer, tuple[int, int]](), context.issuers
     for stmt, parents in paths.items():
         # A value may cross a loop's back edge, and ranges of threads run side by side.
         outer = next((parent for parent in parents if isinstance(parent, (*LOOPS, Parallel, OnThreads))), stmt)
@@ -111,7 +114,8 @@ def _live_ranges(consumer: Block, context: Context) -> dict[Buffer, tuple[int, i
         tiles = [access.buffer.root for access in stmt.accesses() if access.buffer.scope == "shared"]
         if isinstance(stmt, ChannelOp):
             first, tiles = 0, list(stmt.channel.tiles)  # the producer runs ahead from the start
-            if stmt.channel.is_paired:  # the odd block's threads cannot tell when its loads have landed
+            # The odd block's threads cannot tell when its loads have landed, nor a warpgroup when the other's MMAs end.
+            if stmt.channel.is_paired or issuers > 1:
                 last = len(paths)
         if by_hand:
             first, last = (0, epilogue - 1) if position[stmt] < epilogue else (epilogue, len(paths))

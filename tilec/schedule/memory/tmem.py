@@ -78,7 +78,7 @@ def second_stage_obstacle(accumulator: Buffer, body: Block, context: Context) ->
     if context.columns:
         return "the results already share their columns"
     taken = sum(aligned(context.tmem[tile].columns) for tile in touched(body) if tile.scope == "tmem")
-    if (total := taken + context.tmem[accumulator].columns) > COLUMNS:
+    if (total := (taken + context.tmem[accumulator].columns) * context.tmem_parts) > COLUMNS:
         return f"the kernel would need {total} columns of tensor memory, which has {COLUMNS}"
     return None
 

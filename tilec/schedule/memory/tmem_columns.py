@@ -52,7 +52,7 @@ def share_columns(body: Block, context: Context) -> Block:
     tiles = [tile for tile in touched(body) if tile.scope == "tmem"]
     if not tiles or uses_tensor_memory(context.kernel.body):
         return body
-    apart = sum(tmem.aligned(context.tmem[tile].columns) for tile in tiles)
+    apart = context.tmem_parts * sum(tmem.aligned(context.tmem[tile].columns) for tile in tiles)
     if context.options.share_columns is False or (apart <= tmem.COLUMNS and not context.options.share_columns):
         return body
     lives = {tile: _life(tile, body, context) for tile in tiles}
@@ -60,7 +60,7 @@ def share_columns(body: Block, context: Context) -> Block:
     for tile in sorted(tiles, key=lambda tile: -context.tmem[tile].columns):
         taken = (span for other, span in columns.items() if overlap(lives[tile].span, lives[other].span))
         columns[tile] = tmem.first_fit(context.tmem[tile].columns, taken)
-    if (end := max(span.stop for span in columns.values())) > tmem.COLUMNS:
+    if (end := context.tmem_parts * max(span.stop for span in columns.values())) > tmem.COLUMNS:
         problem = f"the tiles that are live together need {end} columns of tensor memory, which has {tmem.COLUMNS}"
         raise TooFewColumns(problem, context.kernel.loc)
     groups = {tile: [other for other in tiles if overlap(columns[tile], columns[other])] for tile in tiles}
@@ -108,6 +108,7 @@ def _starts_afresh(stmt: Stmt, tile: Buffer, context: Context) -> bool:
 
 
 def _keep_to_own_lanes(tiles: list[Buffer], body: Block, context: Context) -> bool:
-    """Whether no two warps load or store the same lanes of these tiles. Then their moves need no barrier."""
+    """Whether no two warps load or store the same cells of these tiles. Then their moves need no barrier."""
     starts = {s.transfer.starts for s in walk(body) if isinstance(s, TmemMove) and s.tile.buffer in tiles}
-    return context.kernel.threads == WARPGROUP or starts == {(0, tmem.LIKE_SUMS.lanes << tmem.LANE_SHIFT)}
+    has_own_columns = context.kernel.threads == WARPGROUP * context.tmem_parts
+    return has_own_columns or starts == {(0, tmem.LIKE_SUMS.lanes << tmem.LANE_SHIFT)}

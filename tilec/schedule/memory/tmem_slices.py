@@ -240,8 +240,9 @@ def _cuts(run: _Run, context: Context) -> Iterator[_Cut]:
         transfers = []
         for columns in np.arange(home.shape[1]).reshape(-1, share // width, width).swapaxes(0, 1):
             lanes, slots, kept = (table[:, columns.ravel()] for table in (*home.tables, numbers))
-            part = tmem.plan_transfer(lanes, slots, home.itemsize, whole.layout.threads, tmem.SHAPES[whole.shape])
-            threads = np.arange(whole.layout.threads)[:, None]
+            shape, count = tmem.SHAPES[whole.shape], whole.layout.threads
+            part = tmem.plan_transfer(lanes, slots, home.itemsize, count, shape, by_columns=home.parts > 1)
+            threads = np.arange(count)[:, None]
             if part is not None and whole.layout.holds(threads, kept.ravel()[part.layout.flat]).all():
                 transfers.append(part)
         if len(transfers) == share // width and all(part.layout == transfers[0].layout for part in transfers):

@@ -32,13 +32,14 @@ from tilec.inference.operands import PRESCRIBED
 from tilec.ir.buffer import PRIVATE_SCOPES, Access, Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import as_expr
-from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channels_of, has_gathers
-from tilec.ir.stmt import LOOPS, Block, Gemm, If, Jump, Stmt, accesses, redirect, touched, transform, walk
+from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, Step, channel_of, channels_of, has_gathers
+from tilec.ir.stmt import LOOPS, Block, Gemm, If, Jump, Stmt, accesses, redirect, touched, transform, walk, written
 from tilec.ir.tmem import ByIssuer, TmemMove, cta_group, is_tcgen05
 from tilec.plan.storage import Storage
 from tilec.schedule.channels import empty_channel, producers_view
 from tilec.schedule.memory.tmem import HANDED_BACK, second_stage_obstacle
 from tilec.schedule.sync.hazards import may_clash
+from tilec.selection.tcgen05_rows import rows_obstacle, wants_split_rows
 
 ISSUER, THREADS = True, False
 
@@ -55,6 +56,26 @@ def choose_issuer(body: Block, context: Context) -> bool:
     obstacle = "the producer's gathers take all of the added warps" if has_gathers(body) else obstacle
     reason = obstacle and f"the program's first warp issues the MMAs, since {obstacle}"
     return context.decide("issuer_warp", gemms[0].loc, "an added warp issues the MMAs", reason)
+
+
+def choose_split_rows(body: Block, has_issuer: bool, context: Context) -> None:
+    """Whether each warpgroup has an issuer and handoffs of its own, and so never waits for the other.
+
+    Legal if its MMAs depend on no other threads: it moves only its own rows, in its own half of tensor memory, and the
+    operands in shared memory come straight from the producer.
+    """
+    gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm) and _is_automatic(stmt)]
+    if not gemms or not wants_split_rows(body, context):
+        return
+    obstacle = rows_obstacle([stmt for stmt in walk(body) if isinstance(stmt, Gemm)], context)
+    if not all(gemm.plan and gemm.plan.parts > 1 for gemm in gemms):
+        obstacle = obstacle or "the rows were not laid out for it"
+    by_threads = written(stmt for stmt in walk(body) if not stmt.blocks and not channel_of(stmt))
+    if own := next((tile for tile in touched(gemms) if tile.scope == "shared" and tile in by_threads), None):
+        obstacle = obstacle or f"the threads write `{own.name}` for each other's MMAs; keep it in a fragment"
+    obstacle = obstacle or (None if has_issuer else "no added warp issues the MMAs")
+    benefit = "each warpgroup has 128 rows and an issuing warp of its own, and works under the other's MMAs"
+    context.decide("split_rows", gemms[0].loc, benefit, obstacle)
 
 
 def hand_over(body: Block, storage: Storage, has_issuer: bool, context: Context) -> Block:
@@ -91,7 +112,7 @@ def _with_stages_freed_by_commits(
 
 def _with_turns(body: Block, accumulator: Buffer, storage: Storage, has_issuer: bool, context: Context) -> Block:
     def placed(stages: int) -> tuple[Block, _Handoffs]:
-        channel = empty_channel(accumulator.name, stages, accumulator.loc)
+        channel = empty_channel(accumulator.name, stages, accumulator.loc, context.issuers)
         channel = replace(channel, is_accumulator=True, is_paired=cta_group(tuple(gemms)) > 1)
         turns = _Handoffs(channel, gemms, effects, storage, has_issuer, context)
         block, holder = turns.block(body, ISSUER, ISSUER)

@@ -259,23 +259,35 @@ def _tensor_copy(op: Op) -> Step:
     to, _, multicasts = _direction(op)
     if to == "global":
         return _tensor_store(op)
+    gathers = op.take("tile::gather4")
     tensor, mask = _tensor(op, op.operands[1]), _value(op, op.operands[3]) if multicasts else None
     target, barrier = own_address(op, op.operands[0], to), own_address(op, op.operands[2], to)
 
     def issue(strand: Strand, issuer: Issuer) -> None:
         lane = issuer.lane
         map_address, fields, coordinates = tensor(strand, lane)
-        placed = _place_box(fields, coordinates, target(strand, lane))
-        source, pieces = _read_box(issuer, fields, placed)
         ranks = mask(strand, lane) if mask else None
         receivers = issuer.receivers(target(strand, lane), barrier(strand, lane), ranks)
         # A load has read its map once any block has its data.
         issuer.use_map(map_address, min(receivers, key=lambda to: to[1].block is not strand.warp.block)[1].agent)
-        for address, signalled in receivers:
-            access = issuer.shared(address, LINE, placed.box.shared, placed.shared_shift, "shared::cluster")
-            issuer.load(source, pieces, access, signalled)
+        if gathers:
+            strand.warp.launch.forms.add(Form("TMA load", "gather4"))
+        for corner, offset in gathered_rows(fields, coordinates) if gathers else [(coordinates, 0)]:
+            placed = _place_box(fields, corner, target(strand, lane) + offset)
+            source, pieces = _read_box(issuer, fields, placed)
+            for address, signalled in receivers:
+                access = issuer.shared(address, LINE, placed.box.shared, placed.shared_shift, "shared::cluster")
+                issuer.load(source, pieces, access, signalled)
 
     return each_lane(op, issue)
+
+
+def gathered_rows(fields: MapFields, coordinates: list[int]) -> list[tuple[list[int], int]]:
+    """Each row's coordinates, and its bytes from the first: they lie as those of a box of four rows would."""
+    if len(coordinates) != 5 or len(fields.box) != 2 or fields.box[1] != 1:
+        raise AccessError("gather4 takes a column and four rows, and a two-dimensional map whose box is one row")
+    pitch = fields.box[0] * fields.element.size if fields.span == CHUNK else fields.span
+    return [([coordinates[0], row], number * pitch) for number, row in enumerate(coordinates[1:])]
 
 
 def _tensor_store(op: Op) -> Step:
