@@ -7,7 +7,9 @@ import pytest
 
 import tilec.language as T
 from examples.gemm import gemm
+from tests.passes import plan_of
 from tests.schedule.decisions import BF16, applied, planned
+from tilec.ir.stmt import Barrier, walk
 
 BLOCK = 128
 
@@ -134,3 +136,14 @@ def test_one_sm_holds_no_cluster():
 
 def test_a_single_row_has_no_panels():
     assert "single row" in reasons(planned(gemm(BLOCK, 4096, 256), tile_order=True), "tile_order")
+
+
+def test_a_long_formula_that_repeats_one_load_costs_no_barrier():
+    body = """
+    hashed = lambda x, rounds: hashed(x ^ x >> 3, rounds - 1) if rounds else x
+    for k in T.serial(8):
+        T.gemm(a, b, s, clear_accum=True)
+        for i, j in T.Parallel(64, 64):
+            acc[i, j] += s[i, j] * hashed(I[k] + j, 9)
+    """
+    assert not any(isinstance(stmt, Barrier) for stmt in walk(plan_of(body).consumer))

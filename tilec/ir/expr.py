@@ -77,9 +77,11 @@ class Expr:
         return self
 
     def walk(self) -> Iterator[Expr]:
-        yield self
-        for arg in self.args:
-            yield from arg.walk()
+        """Every node, each before its arguments."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += node.args[::-1]
 
     def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
         """Applies `rule` to every node, leaves first."""

@@ -134,15 +134,16 @@ def _leaves(value: object) -> Iterable[object]:
 
 
 def reads_of(expr: Expr) -> Iterator[Access]:
-    if not expr.reads_memory:
-        return
-    if isinstance(expr, Op) and expr.name == "address" and isinstance(element := expr.args[0], Load):
-        yield Access(element.buffer, "write" if "w" in expr.mode else "read")
-        expr = element
-    elif isinstance(expr, Load):
-        yield Access(expr.buffer, "read", expr.args)
-    for arg in expr.args:
-        yield from reads_of(arg)
+    stack = [expr]
+    while stack:
+        if not (node := stack.pop()).reads_memory:
+            continue
+        if isinstance(node, Op) and node.name == "address" and isinstance(element := node.args[0], Load):
+            yield Access(element.buffer, "write" if "w" in node.mode else "read")
+            node = element
+        elif isinstance(node, Load):
+            yield Access(node.buffer, "read", node.args)
+        stack += node.args[::-1]
 
 
 @dataclass(frozen=True, eq=False)

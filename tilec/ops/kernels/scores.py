@@ -233,11 +233,11 @@ def formulas(variant: Variant, Captured: Sequence[Any]) -> tuple[Formula, Formul
     return Formula(variant.score_mod, Captured, is_score=True), Formula(variant.mask_mod, Captured)
 
 
-def is_kept(seed: Any, cut: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
-    """False for a share `cut / 2^31` of the weights. It is a hash of the weight's place."""
-    bits = T.uint32(seed)
+@T.macro  # which names each step, so that the formula does not double with it
+def is_kept(bits: Any, cut: Any, n: Any, h: Any, query: Any, key: Any) -> Any:
+    """False for a share `cut / 2^31` of the weights. It hashes the weight's place into the `bits` of a seed."""
     for part in (n, h, query, key):
-        bits = (bits ^ T.uint32(part)) * T.uint32(0x9E3779B1)
+        bits = (T.uint32(bits) ^ T.uint32(part)) * T.uint32(0x9E3779B1)
         bits = (bits ^ bits >> 15) * T.uint32(0x85EBCA77)
         bits = bits ^ bits >> 13
     return bits >> 1 >= cut

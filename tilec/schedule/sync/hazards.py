@@ -60,9 +60,11 @@ def shared_accesses(
     touches = []
     # Tensor memory that the compiler has added changes hands through channels.
     scopes = ("shared", "global", *(["tmem"] if bool(context.tmem) and uses_tensor_memory(context.kernel.body) else []))
+    seen: set[tuple[Access, Stmt]] = set()  # a long formula reads the same element many times
     for access, owner, inner, conditions in guarded_accesses((stmt if whole else stmt.map_blocks(lambda _: ()),)):
-        if access.buffer.scope not in scopes or access.buffer in context.kernel.mbarriers:
+        if access.buffer.scope not in scopes or access.buffer in context.kernel.mbarriers or (access, owner) in seen:
             continue
+        seen.add((access, owner))
         path, running = (*parents, *inner), context.threads_of([*parents, *inner]) if inner else threads
         counters = dict(reversed(static_counters(path).items()))
         loop = next((parent for parent in inner if isinstance(parent, Parallel)), None)
