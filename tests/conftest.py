@@ -108,7 +108,8 @@ def _run(kernel, *args, exact=False, **options):
 
 def _needs_own_card(kernel):
     """Other code for sm_120a runs on a Hopper too."""
-    is_scaled = any((remark.topic, remark.verdict) == ("block_scales", "applied") for remark in kernel.remarks)
+    remarks = getattr(kernel, "remarks", ())  # a loaded kernel has none
+    is_scaled = any((remark.topic, remark.verdict) == ("block_scales", "applied") for remark in remarks)
     return is_scaled and driver.current_device().arch != kernel.target.name
 
 

@@ -1,6 +1,7 @@
 """Ping-pong over tiles, and the epilogue's inputs that the producer loads."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def reason(body, topic, **settings):
     [
         ((16384, 4096, 768), (128, 128), True),
         ((16384, 4096, 768), (128, 256), False),  # for its registers
-        ((8192, 8192, 16384), (128, 128), False),  # whose epilogue is next to nothing
+        ((8192, 8192, 65536), (128, 128, 6), False),  # whose epilogue is next to nothing
         ((1024, 1024, 768), (128, 128), False),  # a single wave
     ],
     ids=str,
@@ -184,6 +185,7 @@ def test_why_warpgroups_do_not_alternate(body, settings, words):
         ("B[bx * 64 + i, 64 + j]", {"B"}),
         ("B[bx * 64 + j, i] * D[i, j]", {"B", "D"}),
         ("T.if_then_else(bx * 64 + i < n, B[bx * 64 + i, j], 0)", {"B"}),
+        ("B[i, j]\nfor i, j in T.Parallel(64, 64): C[2048 + i, j] = acc[i, j] * D[i, j]", {"B", "D"}),
         ("B[0, j] + B[i, 0]", set()),  # no whole tiles
         ("B[I[i], j]", set()),  # a gather
         ("B[i, j + 1]", set()),  # whose rows TMA cannot start
@@ -196,10 +198,12 @@ def test_the_producer_loads_an_epilogues_whole_tiles(value, loaded):
 
 
 @pytest.mark.quick
-def test_an_input_stays_with_the_threads_if_memory_is_short():
-    remarks = planned(fused(4096, 4096, 768, 128, 256, 4)).remarks
-    assert ["no room" in x.message for x in remarks if x.topic == "stage_inputs"] == [True]
-    assert "stage_inputs" in applied(planned(fused(4096, 4096, 768, 128, 256, 3)))
+@pytest.mark.parametrize(
+    ("stages", "depth", "words"), [(3, 64, "during the main loop$"), (4, 64, "has 3 stages"), (2, 128, "no room")]
+)
+def test_an_input_takes_one_of_four_stages_if_memory_is_short(stages, depth, words):
+    remarks = planned(fused(4096, 4096, 768, 128, 256, stages, depth=depth)).remarks
+    assert [bool(re.search(words, x.message)) for x in remarks if x.topic == "stage_inputs"] == [True]
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilec.cost.rates import SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
+from tilec.cost.rates import OTHER_TEAM_HIDES, SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
 from tilec.cost.workload import Phase, Workload
+
+UNEVEN = 1.05  # the longest tile over the average, from which on their order matters
 
 
 class Duration(NamedTuple):
@@ -25,7 +27,7 @@ def duration(load: Workload, rates: Rates, fit: Fit, follows: bool = False) -> D
         return Duration(launch, "launch")
     wave = min(load.most_blocks, load.tiles)
     waves = math.ceil(load.tiles / wave)
-    if load.longest > 1.05 and waves > 1:  # short tiles fill the gaps that long ones leave
+    if load.longest > UNEVEN and waves > 1:  # short tiles fill the gaps that long ones leave
         each, bound = _wave(load, wave, rates, fit)
         is_sorted = "tile_order" in load.taken
         cycles = each * max(load.tiles / wave + fit.tail * (1 if is_sorted else 2 * load.longest), load.longest)
@@ -68,7 +70,7 @@ def _wave(load: Workload, blocks: int, rates: Rates, fit: Fit, takes_turns: bool
     outside *= 1 - SECOND_ACCUMULATOR_HIDES * ("double_sums" in load.taken)
     alone = looping + outside + exposed * max(edge["L2"], edge["memory"])
     if "alternate_tiles" in load.taken and takes_turns:
-        alone = _norm((looping, alone / 2), fit.sharpness * 2)
+        alone = _norm((looping + (1 - OTHER_TEAM_HIDES) * outside, alone / 2), fit.sharpness * 2)
 
     units = {unit: together * (loop[unit] + edge[unit]) for unit in loop}
     full = _joined(units, 0, 0, fit)

@@ -11,6 +11,7 @@ SHARED_BYTES_A_CYCLE = 128
 LANES = 128  # float32 operations that an SM starts in a cycle
 SECTOR = 32  # bytes that memory moves at least
 COPY_SHARE = 0.89  # of a memory's nominal bandwidth, which a plain copy reaches
+OTHER_TEAM_HIDES = 0.8  # of an epilogue, with warpgroups on alternate tiles, as read from timings on an H200
 # These two are judged, not fitted.
 SPILL_COST = 0.005  # of the time, for each register too many
 SECOND_ACCUMULATOR_HIDES = 0.8  # of an epilogue, with tcgen05

@@ -49,6 +49,7 @@ class Workload:
     loop: Phase
     edge: Phase
     longest: float  # the longest tile's loops, over the average
+    is_guessed: bool  # a tensor's values decide a loop's length
     memory: float  # bytes to and from the GPU's memory, for the whole launch
     fills: float  # of a tile's most strained ring,
     stages: int  # its depth,
@@ -86,6 +87,7 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
         loop=loop,
         edge=edge,
         longest=float(np.max(length) / np.mean(length)) if np.any(length) else 1.0,
+        is_guessed=bool(counter.guessed),
         memory=_memory_bytes(traffic, counter, _window(counter.grid, plan.work.order, int(most)), rates),
         fills=rings.get(ring, 0),
         stages=ring.stages,

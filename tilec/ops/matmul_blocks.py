@@ -32,9 +32,11 @@ class Block(NamedTuple):
     parts: int = 1
     pairs: bool = False  # of blocks, which share their loads
     turns: bool = False  # the warpgroups take them
+    teams: bool = False  # the warpgroups take alternate tiles
 
 
 Table = Mapping[float, Sequence[Block]]
+_TEAMS = Block(128, 128, teams=True)
 
 # fmt: off
 # These two are the blocks with which the cost model did best on an H200. docs/matmul.md says on what.
@@ -64,11 +66,11 @@ _LINEAR: Table = {
     1024: [Block(64, 128), Block(64, 128, parts=4), Block(64, 192), Block(128, 128, 64, 256), Block(128, 144, 64, 256),
            Block(128, 160, 64, 256), Block(128, 192, 64, 256, pairs=True), Block(128, 224, 64, 256),
            Block(128, 256, 64, 256), Block(192, 128, 64, 384), Block(192, 192, 64, 384),
-           Block(256, 160, 64, 256, pairs=True)],
+           Block(256, 160, 64, 256, pairs=True), _TEAMS],
     inf: [Block(128, 64, 128, 256), Block(128, 128, 64, 256), Block(128, 160, 64, 256), Block(128, 192, 64, 256),
           Block(128, 208, 64, 256), Block(128, 224, 64, 256), Block(128, 232, 64, 256, pairs=True),
           Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True), Block(192, 112, 64, 384),
-          Block(192, 192, 64, 384)],
+          Block(192, 192, 64, 384), _TEAMS],
 }
 _SCALED: Table = {
     16: [Block(16, 64, 512)],
@@ -85,7 +87,7 @@ _TRANSPOSED: Table = {
     256: [Block(64, 64, 128), Block(64, 128), Block(64, 256), Block(64, 128, parts=4), Block(128, 128, 64, 256),
           Block(128, 256, 64, 256)],
     inf: [Block(64, 128), Block(64, 128, parts=4), Block(128, 64, 128, 256), Block(128, 128, 64, 256),
-          Block(128, 192, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
+          Block(128, 192, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True), _TEAMS],
 }
 _GATED: Table = {  # the columns of both weights together
     16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 256)],
@@ -180,16 +182,16 @@ def _stages(target: Target, stage_bytes: int, other_bytes: int) -> int:
 
 
 def config_of(block: Block, target: Target, item_bytes: int = 2) -> dict[str, Any]:
-    """A program with run-time sizes cannot tell whether pairs pay, so each block says it."""
+    """A program with run-time sizes cannot tell whether pairs or teams pay, so each block says it."""
     stage_bytes = (block.rows + block.columns) * block.depth * item_bytes
     sharing = ("multicast", "block_pairs") if target.has(Feature.TCGEN05) else ("multicast",)
     return {
         "block_M": block.rows,
         "block_N": block.columns,
         "block_K": block.depth,
-        "stages": _stages(target, stage_bytes, block.threads // WARP * _STORE_BYTES),
+        "stages": _stages(target, stage_bytes, (1 + block.teams) * block.threads // WARP * _STORE_BYTES),
         "threads": block.threads,
-        "pass_configs": {f"tilec.{name}": block.pairs for name in sharing},
+        "pass_configs": {f"tilec.{name}": block.pairs for name in sharing} | {"tilec.alternate_tiles": block.teams},
     }
 
 

@@ -21,18 +21,18 @@ for step in range(4):
   parallel a[i, j] = A[k * 64 + i, j]
   gemm acc += a @ a
 if 0 < part:
-  parallel acc_parts[block_z + block_y + bx, part - 1, i, j] = acc[i, j]
+  parallel acc_parts[block_z + block_y + bx, part - 1, i // 8, j // 8, i % 8, j % 8] = acc[i, j]
 ClusterBarrier('sync', joins_parts=True)
 if part == 0:
   for other in range(1):
-    parallel acc[i, j] = acc[i, j] + acc_parts[block_z + block_y + bx, other, i, j]
+    parallel acc[i, j] = acc[i, j] + acc_parts[block_z + block_y + bx, other, i // 8, j // 8, i % 8, j % 8]
   parallel C[i, j] = acc[i, j]
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilec.analysis.liveness import overwrites
@@ -43,7 +43,7 @@ from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.explicit import ClusterBarrier
-from tilec.ir.expr import FALSE, Var, as_expr, as_int, cast, ceildiv, eq, is_op, lt, op
+from tilec.ir.expr import FALSE, Expr, Var, as_expr, as_int, cast, ceildiv, eq, is_op, lt, op
 from tilec.ir.program import Kernel
 from tilec.ir.stmt import (
     LOOPS,
@@ -70,6 +70,7 @@ from tilec.math import cdiv
 from tilec.passes.thread_counts import ignores_threads
 
 PARTS = (2, 3, 4, 6, 8)  # clusters of 5 or 7 leave more SMs unused
+SQUARE = 8  # rows and columns of an accumulator, of which each lane of a warp holds two elements
 CLUSTERED_SHARE = 10 / 11  # of the SMs, which clusters of more than two blocks can fill
 # The estimate is rough, so a split must save this share of the time, and these cycles.
 LEAST_GAIN, LEAST_SAVING = 0.25, 4000
@@ -246,10 +247,13 @@ def _split(before: Block, loop: For, after: Block, sums: list[Buffer], parts: in
     tile, other = (z * height + y) * width + x, Var.counter("other", parts - 1)
 
     def hand_over(total: Buffer) -> tuple[Stmt, Stmt]:
-        shape = width * height * depth, as_expr(parts - 1), *total.shape
+        stored_shape, stored = _in_squares(total)
+        shape = width * height * depth, as_expr(parts - 1), *stored_shape
         context.scratch.append(scratch := Buffer.new(f"{total.name}_parts", shape, total.dtype, "global", loc))
-        put = parallel(total.shape, lambda at: [store(scratch[tile, part - 1, *at], total[at], loc)], loc)
-        add = parallel(total.shape, lambda at: [store(total[at], total[at] + scratch[tile, other, *at], loc)], loc)
+        put = parallel(total.shape, lambda at: [store(scratch[tile, part - 1, *stored(at)], total[at], loc)], loc)
+        add = parallel(
+            total.shape, lambda at: [store(total[at], total[at] + scratch[tile, other, *stored(at)], loc)], loc
+        )
         return replace(put, allow_tma=False), add  # the barrier would have to wait for TMA
 
     stores, adds = zip(*map(hand_over, sums), strict=True)
@@ -268,6 +272,14 @@ def _split(before: Block, loop: For, after: Block, sums: list[Buffer], parts: in
             If(eq(part, 0), (For(other, as_expr(parts - 1), tuple(adds), unroll_factor=1, loc=loc), *after), loc=loc),
         ),
     )
+
+
+def _in_squares(total: Buffer) -> tuple[Sequence[Expr], Callable[[Sequence[Expr]], Sequence[Expr]]]:
+    """A sum's shape in scratch memory, and an element's place. What a warp moves at once then lies together."""
+    if len(total.shape) != 2 or any(extent % SQUARE for extent in total.extents):
+        return total.shape, lambda at: at
+    shape = *(extent // SQUARE for extent in total.shape), as_expr(SQUARE), as_expr(SQUARE)
+    return shape, lambda at: (*(index // SQUARE for index in at), *(index % SQUARE for index in at))
 
 
 def _starts_at_zero(total: Buffer, before: Block) -> bool:

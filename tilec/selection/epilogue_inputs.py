@@ -22,6 +22,7 @@ rows. Legal since the kernel does not write the tensor, and a load outside it is
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilec.analysis.by_hand import forbids_roles
 from tilec.analysis.moves import inlined, tile_load
@@ -36,30 +37,43 @@ from tilec.selection.copies import tensor_copy
 from tilec.selection.staging import may_move, through
 
 STORE_BYTES = 2048  # of shared memory, for one buffer of a warp's stores
+FEWEST_STAGES = 3  # that a main loop keeps when it gives up one. On a card that cost less than the threads' loads.
 
 
 def stage_inputs(body: Block, context: Context) -> Block:
     if not context.options.warp_specialize or context.kernel.parts > 1 or forbids_roles(body, context):
         return body
-    for user in list(_epilogue(body, context)):
+    for number, user in enumerate(list(_epilogue(body, context))):
         for load, plain in _whole_tiles(user, context):
-            fill, changed = through("shared", load, plain, dict.fromkeys(user.vars, 1), user)
-            layouts = SharedLayout.candidates(fill.shape, load.dtype.bytes)
-            if all(isinstance(tensor_copy(fill, layout, context), str) for layout in layouts):
-                continue
-            staged = replace_statements(body, {user: [fill, changed]})
-            benefit = f"`{load.buffer.name}` comes through a shared tile, whose load can start during the main loop"
-            if context.decide("stage_inputs", user.loc, benefit, *_objections(body, staged, context)):
-                body, user = staged, changed
+            # Each change makes new statements, so the loop is found again by its number.
+            body = _with_staged(load, plain, list(_epilogue(body, context))[number], body, context)
     return body
 
 
-def _epilogue(body: Block, context: Context) -> Iterator[Parallel]:
-    """The whole block's loops over a fragment of two dimensions, which follow its last pipelined loop of GEMMs."""
+def _with_staged(load: Load, plain: Load, user: Parallel, body: Block, context: Context) -> Block:
+    fill, changed = through("shared", load, plain, dict.fromkeys(user.vars, 1), user)
+    layouts = SharedLayout.candidates(fill.shape, load.dtype.bytes)
+    if all(isinstance(tensor_copy(fill, layout, context), str) for layout in layouts):
+        return body
+    staged = replace_statements(body, {user: [fill, changed]})
+    benefit = f"`{load.buffer.name}` comes through a shared tile, whose load can start during the main loop"
+    if not _fits(staged, context) and (loop := _main_loop(staged)) and loop.stages > FEWEST_STAGES:
+        staged = replace_statements(staged, {loop: [replace(loop, stages=loop.stages - 1)]})
+        benefit += f"; to make room, that loop has {loop.stages - 1} stages"
+    return staged if context.decide("stage_inputs", user.loc, benefit, *_objections(body, staged, context)) else body
+
+
+def _main_loop(body: Block) -> For | None:
+    """The last loop that pipelines loads, if it has GEMMs."""
     fed = [s for s in walk(body) if isinstance(s, For) and s.stages > 1 and any(map(tile_load, s.body))]
-    if not fed or not any(isinstance(stmt, Gemm) for stmt in walk(fed[-1:])):
+    return fed[-1] if any(isinstance(stmt, Gemm) for stmt in walk(fed[-1:])) else None
+
+
+def _epilogue(body: Block, context: Context) -> Iterator[Parallel]:
+    """The whole block's loops over a fragment of two dimensions, which follow its main loop."""
+    if (loop := _main_loop(body)) is None:
         return
-    *_, last = walk(fed[-1:])
+    *_, last = walk([loop])
     taint, is_after = divergence(body, context.kernel.thread), False
     for stmt, parents, threads in context.walk(body):
         is_plain = isinstance(stmt, Parallel) and all(type(inner) in (Let, Store, If) for inner in walk(stmt.body))
@@ -82,10 +96,18 @@ def _whole_tiles(user: Parallel, context: Context) -> Iterator[tuple[Load, Load]
             yield load, plain
 
 
+def _store_bytes(context: Context) -> int:
+    return context.consumers.size // WARP * STORE_BYTES
+
+
+def _fits(body: Block, context: Context) -> bool:
+    return blocks_with_rings(body, context.target, _store_bytes(context)) > 0
+
+
 def _objections(body: Block, staged: Block, context: Context) -> tuple[str | None, str | None]:
     """An obstacle, and a doubt."""
-    target, buffers = context.target, context.consumers.size // WARP * STORE_BYTES
-    if not blocks_with_rings(staged, target, buffers):
+    target, buffers = context.target, _store_bytes(context)
+    if not _fits(staged, context):
         return "shared memory has no room for it; use fewer stages or smaller tiles", None
     before, after = (blocks_with_rings(each, target, 2 * buffers) for each in (body, staged))
     if context.teams == 1 and before > max(after, 1):

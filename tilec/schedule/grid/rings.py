@@ -14,7 +14,7 @@ _Change = tuple[Channel, int, str]  # the stages that a channel gets, and why
 
 
 def deepen_rings(producer: Block, consumer: Block, context: Context) -> tuple[Block, Block]:
-    for changes in (_second_stages, _stages_for_teams):
+    for changes in (_second_stages, _stages_for_teams, _second_stages_for_teams):
         for channel, stages, reason in changes(consumer, context):
             deeper = deepened(channel, stages, context)
             context.remarks.applied("tma", channel.tiles[0].loc, reason)
@@ -34,12 +34,24 @@ def _stage_bytes(channel: Channel, context: Context) -> int:
 
 
 def _second_stages(consumer: Block, context: Context) -> list[_Change]:
-    """For a tile that is loaded once, and read through a loop or while the other team is at its own tile."""
-    changes, spare = list[_Change](), spare_shared_bytes(consumer, context)
-    for channel in (channel for channel in channels_of(consumer) if channel.stages == 1):
+    """For a tile that is loaded once and read through a loop."""
+
+    def spans_a_loop(channel: Channel) -> bool:
         ops = [n for n, stmt in enumerate(consumer) if isinstance(stmt, ChannelOp) and stmt.channel is channel]
-        spans_a_loop = ops and any(isinstance(stmt, For) for stmt in walk(consumer[ops[0] : ops[-1]]))
-        if (spans_a_loop or context.teams > 1) and (nbytes := _stage_bytes(channel, context)) <= spare:
+        return bool(ops) and any(isinstance(stmt, For) for stmt in walk(consumer[ops[0] : ops[-1]]))
+
+    return _doubled(filter(spans_a_loop, channels_of(consumer)), consumer, context)
+
+
+def _second_stages_for_teams(consumer: Block, context: Context) -> list[_Change]:
+    """With one, a team could not have its tile while the other still reads its own."""
+    return _doubled(channels_of(consumer) if context.teams > 1 else (), consumer, context)
+
+
+def _doubled(channels: Iterable[Channel], consumer: Block, context: Context) -> list[_Change]:
+    changes, spare = list[_Change](), spare_shared_bytes(consumer, context)
+    for channel in channels:
+        if channel.stages == 1 and (nbytes := _stage_bytes(channel, context)) <= spare:
             reason = f"`{channel.name}` gets a second stage, so that the next tile's can land early"
             changes.append((channel, 2, reason))
             spare -= nbytes

@@ -48,7 +48,7 @@ from dataclasses import replace
 from tilec.analysis.liveness import REGISTER_BYTES
 from tilec.analysis.slicing import backward_slice, escapes, without_dead_code
 from tilec.analysis.uniformity import divergence
-from tilec.cost.cycles import duration
+from tilec.cost.cycles import UNEVEN, duration
 from tilec.cost.rates import FITTED, rates_of
 from tilec.cost.workload import LIKELY_SIZE, measure
 from tilec.errors import Loc, ResourceError
@@ -56,14 +56,15 @@ from tilec.hardware.registers import consumer_registers
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import TEAMS, Context
 from tilec.ir.explicit import awaits_last_kernel
-from tilec.ir.expr import Expr, Var, as_expr, cast, ceildiv, lt, op
+from tilec.ir.expr import Expr, Var, as_expr, as_int, cast, ceildiv, lt, op
 from tilec.ir.scheduled import Channel, ChannelOp, PingPongBarrier, channels_of, has_gathers
 from tilec.ir.stmt import Block, For, Gemm, If, Let, Stmt, guarded, rebound, store, substitute, touched, walk
 from tilec.plan import Plan
 from tilec.schedule.grid.rings import stages_to_add
 
 ALTERNATING = "two warpgroups take alternate tiles, so that each one's epilogue runs under the other's GEMMs"
-LEAST_GAIN = 0.05  # of the estimated time
+# Of the estimated time. The estimate is less sure where sizes are guessed, or two blocks already share each SM.
+LEAST_GAIN, LEAST_UNSURE_GAIN = 0.01, 0.06
 SPARE_REGISTERS = 56  # beside the accumulators, for the epilogue's own values
 
 
@@ -78,20 +79,24 @@ def require_use_for_teams(producer: Block, is_persistent: bool, context: Context
 
 def teams_would_pay(plan: Plan, context: Context) -> bool:
     """Beside this plan, in which all the threads work on one tile. With tcgen05 the issuer already runs ahead."""
-    if plan.work.dealing not in ("strided", "launch control") or not plan.producer or plan.storage.columns:
+    options, has_gemms = context.options, any(isinstance(stmt, Gemm) for stmt in walk(plan.consumer))
+    if not plan.producer or not has_gemms or plan.storage.columns or plan.work.dealing == "counter":
         return False
-    if not any(isinstance(stmt, Gemm) for stmt in walk(plan.consumer)):
-        return False
-    if any(getattr(context.options, rival) for rival in ("defer_stores", "launch_control", "take_turns")):
-        return False  # teams would undo a decision that is forced
+    if options.persistent is False or options.defer_stores or options.launch_control or options.take_turns:
+        return False  # teams would undo what is forced
     rates = rates_of(context.target)
     load = measure(plan, context, rates, dict.fromkeys(context.refined, LIKELY_SIZE))
-    taken = load.taken - {"defer_stores"} | {"alternate_tiles"}
+    most_blocks = min(load.most_blocks, rates.sms)
+    if load.tiles <= most_blocks or load.longest > UNEVEN or (load.is_guessed and not plan.work.is_persistent):
+        return False
     more = stages_to_add(channels_of(plan.consumer), context.target.shared_bytes - plan.storage.nbytes, context)
-    teams = replace(load, taken=taken, stages=load.stages + more, warpgroups=1)
-    teams = replace(teams, blocks_per_sm=1, most_blocks=min(load.most_blocks, rates.sms))
+    taken = load.taken - {"defer_stores"} | {"alternate_tiles", "persistent"}
+    teams = replace(
+        load, taken=taken, stages=load.stages + more, warpgroups=1, blocks_per_sm=1, most_blocks=most_blocks
+    )
     together, in_turn = (duration(each, rates, FITTED).cycles for each in (load, teams))
-    return in_turn < (1 - LEAST_GAIN) * together
+    is_sure = load.blocks_per_sm == 1 and not load.is_guessed and None not in map(as_int, context.kernel.grid)
+    return in_turn < (1 - (LEAST_GAIN if is_sure else LEAST_UNSURE_GAIN)) * together
 
 
 def register_doubt(plan: Plan) -> str | None:

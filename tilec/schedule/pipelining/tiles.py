@@ -38,6 +38,7 @@ from tilec.schedule.memory.registers import register_budget
 from tilec.schedule.pipelining.copies import carrier
 
 STORE_REGISTERS = 16  # for the pieces' addresses and the last tile's place
+FEW_ITERATIONS = 16
 
 
 def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
@@ -69,6 +70,8 @@ def defer_stores(tile: Block, context: Context) -> tuple[Block, Block, Block]:
     gemms = (stmt for loop in loops[:1] for stmt in loop.body if isinstance(stmt, Gemm))
     if busy := next((gemm for gemm in gemms if not gemm.is_asynchronous), None):
         doubt = f"the threads run the GEMM of line {busy.loc.line} themselves, so they have no time to spare there"
+    elif loops and loops[0].is_scheduled and loops[0].extent.hi > FEW_ITERATIONS:
+        doubt = doubt or "its branch would cost each iteration of a long, pipelined loop more than the store takes once"
     if not context.decide("defer_stores", loc, "the result is stored under the next tile's loop", obstacle, doubt):
         return (), tile, ()
 
