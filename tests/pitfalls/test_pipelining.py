@@ -249,7 +249,7 @@ def test_a_gather_shares_its_stage_with_a_tensor_copy_and_a_late_reader(check, d
     rows, index = draw.integers(100, 32), draw.integers(5, 64, dtype="int32", low=-9, high=99)
     gathered = np.where(index[..., None] >= 0, rows[index], 0)
     kernel = check(main, rows, index, b, Out((product(gathered, b[:5]) + np.tile(b[:5], (1, 2, 1))).sum(axis=0)))
-    assert "cp.async.cg" in kernel.get_ptx() or "cp.async.ca" in kernel.get_ptx()
+    assert any(instruction in kernel.get_ptx() for instruction in ("cp.async.cg", "cp.async.ca", "gather4"))
 
 
 def test_a_parallel_loop_that_only_copies_is_a_copy(check, target, a, b, total):

@@ -25,7 +25,7 @@ CHAIN, PRODUCT = (LOAD_A, SCORE, NARROW, LOAD_B, SUM), (LOAD_A, LOAD_B, "T.gemm(
 STORE = "T.copy(acc, C[bx * 64, 0])"
 EACH = "for i, j in T.Parallel(64, 64):"
 HEAVY = "T.min(T.max(({0} * 2 + 1) * ({0} - 1), -2) * T.max({0}, -1), 3)"  # arithmetic worth hiding, and exact
-PERSISTENT = {"grid": 3, "max_sms": 2}
+PERSISTENT = {"grid": 3, "max_sms": 2, "alternate_tiles": False}
 
 
 def under(head, *lines):
@@ -139,7 +139,7 @@ CASES = {
     "a gather beside a box": Case(
         kernel(GATHER_A, *PRODUCT[1:], stages=3),
         lambda plan: keeps_one_in_flight(plan) and stores_in_the_loop(plan) and shares_loads(plan),
-        {"grid": 6, "max_sms": 2, "multicast": True},
+        PERSISTENT | {"grid": 6, "multicast": True},
     ),
     "a gather with holes": Case(
         kernel(under(EACH, under("if I[i + k] > 0:", "a[i, j] = A[i + k, j]"), "else: a[i, j] = 0"), *PRODUCT[1:]),
@@ -226,7 +226,7 @@ CASES = {
         stored_by_warps("C"),
     ),
     "a store under a branch": Case(
-        kernel(*PRODUCT, after=f"if bx != 2: {STORE}"), stores_in_the_loop, {"grid": 6, "max_sms": 2}
+        kernel(*PRODUCT, after=f"if bx != 2: {STORE}"), stores_in_the_loop, PERSISTENT | {"grid": 6}
     ),
     "fewer rows than a warp holds": Case(
         kernel(*PRODUCT, after=under(EACH, "if i < 4: C[bx * 4 + i, j] = acc[i, j]")), stores_in_the_loop, PERSISTENT

@@ -52,9 +52,13 @@ def cut_product(cut, dtype="float32", second=False):
     ],
     ids=["first rows", "beside a whole result", "last rows", "diagonal"],
 )
-def test_a_store_under_a_bound_leaves_the_other_rows_alone(cut, keywords, taken):
-    kernel = tilec.compile(cut_product(cut, **keywords), target="sm_90a", max_sms=2)
-    assert applied(kernel) & {"warp_stores", "idle groups", "defer_stores"} == taken
+@pytest.mark.parametrize("teams", [False, True])
+def test_a_store_under_a_bound_leaves_the_other_rows_alone(cut, keywords, taken, teams):
+    configs = {"tilec.alternate_tiles": teams}
+    kernel = tilec.compile(cut_product(cut, **keywords), target="sm_90a", pass_configs=configs, max_sms=2)
+    assert applied(kernel) & {"warp_stores", "idle groups", "defer_stores"} == (
+        taken & {"warp_stores"} if teams else taken
+    )
     draw, bounds = Draw(), np.array([128, 21, -4, 64, 200, 65], "int32")
     a, b = draw.integers(ROWS, DEPTH, dtype=BF16, low=-1, high=1), draw.integers(COLUMNS, DEPTH, dtype=BF16)
     whole = np.broadcast_to(product(a, b.T), (6, ROWS, COLUMNS))

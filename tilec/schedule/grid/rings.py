@@ -1,11 +1,11 @@
-"""Spends the shared memory that a persistent block has left on more stages. A deeper ring is always legal."""
+"""Spends the shared memory that a persistent block has left on more stages."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from tilec.ir.context import Context
-from tilec.ir.scheduled import Channel, ChannelOp, channels_of
+from tilec.ir.scheduled import Channel, ChannelOp, TensorCopy, channels_of
 from tilec.ir.stmt import Block, For, walk
 from tilec.schedule.channels import deepened, with_channel
 from tilec.schedule.memory.shared import spare_shared_bytes
@@ -15,7 +15,7 @@ _Change = tuple[Channel, int, str]  # the stages that a channel gets, and why
 
 def deepen_rings(producer: Block, consumer: Block, context: Context) -> tuple[Block, Block]:
     for changes in (_second_stages, _stages_for_teams, _second_stages_for_teams):
-        for channel, stages, reason in changes(consumer, context):
+        for channel, stages, reason in changes(producer, consumer, context):
             deeper = deepened(channel, stages, context)
             context.remarks.applied("tma", channel.tiles[0].loc, reason)
             producer, consumer = (with_channel(role, channel, deeper) for role in (producer, consumer))
@@ -33,7 +33,7 @@ def _stage_bytes(channel: Channel, context: Context) -> int:
     return sum(context.tiles[ring].stage_bytes for ring in channel.tiles)
 
 
-def _second_stages(consumer: Block, context: Context) -> list[_Change]:
+def _second_stages(_: Block, consumer: Block, context: Context) -> list[_Change]:
     """For a tile that is loaded once and read through a loop."""
 
     def spans_a_loop(channel: Channel) -> bool:
@@ -43,7 +43,7 @@ def _second_stages(consumer: Block, context: Context) -> list[_Change]:
     return _doubled(filter(spans_a_loop, channels_of(consumer)), consumer, context)
 
 
-def _second_stages_for_teams(consumer: Block, context: Context) -> list[_Change]:
+def _second_stages_for_teams(_: Block, consumer: Block, context: Context) -> list[_Change]:
     """With one, a team could not have its tile while the other still reads its own."""
     return _doubled(channels_of(consumer) if context.teams > 1 else (), consumer, context)
 
@@ -58,10 +58,12 @@ def _doubled(channels: Iterable[Channel], consumer: Block, context: Context) -> 
     return changes
 
 
-def _stages_for_teams(consumer: Block, context: Context) -> list[_Change]:
+def _stages_for_teams(producer: Block, consumer: Block, context: Context) -> list[_Change]:
     """A ring that two teams drain without a pause between tiles has no time to catch up."""
     loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and context.teams > 1]
-    rings = [channel for channel in channels_of(tuple(loops)) if channel.stages > 1]
+    # A ring whose loads go through rewritten tensor maps has been given a map for each stage.
+    mapped = {stmt.channel for stmt in walk(producer) if isinstance(stmt, TensorCopy) and stmt.map_address is not None}
+    rings = [channel for channel in channels_of(tuple(loops)) if channel.stages > 1 and channel not in mapped]
     more = stages_to_add(rings, spare_shared_bytes(consumer, context), context)
     reason = "`{}` gets {} stages, since two warpgroups share its ring"
     return [(ring, ring.stages + more, reason.format(ring.name, ring.stages + more)) for ring in rings if more]
