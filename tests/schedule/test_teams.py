@@ -79,6 +79,13 @@ def test_warpgroups_alternate_where_an_epilogue_is_worth_hiding(shape, block, is
     assert ("alternate_tiles" in applied(planned(fused(*shape, *block)))) == is_taken
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("b_is_nk", [True, False])
+def test_warpgroups_that_transpose_each_tile_stay_together(b_is_nk):
+    program = gemm(4096, 4096, 1024, 128, 128, 32, 3, 256, dtype="float32", b_is_nk=b_is_nk)
+    assert ("alternate_tiles" in applied(planned(program))) == b_is_nk
+
+
 @pytest.mark.parametrize(
     ("target", "blocks", "multicast"),
     [("sm_90a", 1, False), ("sm_90a", 2, False), ("sm_90a", 2, True), ("sm_120a", 2, False)],

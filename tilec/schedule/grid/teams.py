@@ -58,7 +58,23 @@ from tilec.ir.context import TEAMS, Context
 from tilec.ir.explicit import awaits_last_kernel
 from tilec.ir.expr import Expr, Var, as_expr, as_int, cast, ceildiv, lt, op
 from tilec.ir.scheduled import Channel, ChannelOp, PingPongBarrier, channels_of, has_gathers
-from tilec.ir.stmt import Block, For, Gemm, If, Let, Stmt, guarded, rebound, store, substitute, touched, walk
+from tilec.ir.stmt import (
+    Block,
+    For,
+    Gemm,
+    If,
+    Let,
+    Parallel,
+    Reduce,
+    Scan,
+    Stmt,
+    guarded,
+    rebound,
+    store,
+    substitute,
+    touched,
+    walk,
+)
 from tilec.plan import Plan
 from tilec.schedule.grid.rings import stages_to_add
 
@@ -89,6 +105,8 @@ def teams_would_pay(plan: Plan, context: Context) -> bool:
     most_blocks = min(load.most_blocks, rates.sms)
     if load.tiles <= most_blocks or load.longest > UNEVEN or (load.is_guessed and not plan.work.is_persistent):
         return False
+    if load.blocks_per_sm * load.warpgroups > 1 and _threads_work_beside_gemms(plan):
+        return False  # the warpgroups now hide that work from each other, and teams take turns in the loop
     more = stages_to_add(channels_of(plan.consumer), context.target.shared_bytes - plan.storage.nbytes, context)
     taken = load.taken - {"defer_stores"} | {"alternate_tiles", "persistent"}
     teams = replace(
@@ -97,6 +115,12 @@ def teams_would_pay(plan: Plan, context: Context) -> bool:
     together, in_turn = (duration(each, rates, FITTED).cycles for each in (load, teams))
     is_sure = load.blocks_per_sm == 1 and not load.is_guessed and None not in map(as_int, context.kernel.grid)
     return in_turn < (1 - (LEAST_GAIN if is_sure else LEAST_UNSURE_GAIN)) * together
+
+
+def _threads_work_beside_gemms(plan: Plan) -> bool:
+    loops = (stmt for stmt in walk(plan.consumer) if isinstance(stmt, For))
+    fed = (loop.body for loop in loops if any(map(_is_wait, loop.body)) and loop.stages)
+    return any(isinstance(stmt, Parallel | Reduce | Scan) for body in fed for stmt in body)
 
 
 def register_doubt(plan: Plan) -> str | None:
