@@ -159,6 +159,9 @@ def lanes_meet_anyway(mutant, trace):
         done = [event for event in _others(earlier, mutant) if not event.is_a("cp.async.c")]
         if _writes_by_threads(_until(done, "bar.warp.sync", *BARRIERS)):
             return False
+        # A wait for TMA's stores has nothing to tell the other lanes before the first store.
+        if not any(event.is_a("cp.async.bulk.tensor", "cp.reduce") for event in done):
+            done = [event for event in done if not event.is_a("cp.async.bulk.wait_group")]
         # No lane depends on another's earlier arrival, or needs another to begin a wait.
         if not (_meet_first(done, "mbarrier.arrive") or _meet_first(_others(later, mutant), "mbarrier.try_wait")):
             return False
@@ -167,13 +170,26 @@ def lanes_meet_anyway(mutant, trace):
 
 @rule(r"bar\.warp\.sync", "removed")
 def nobody_listens(mutant, trace):
-    """Until the next barrier or its exit, the warp does nothing but make an arrival that nothing waits for."""
+    """Until the next barrier or its exit, the warp only waits, and makes arrivals that nothing waits for."""
     awaited = _awaited(trace)
     return all(
-        event.is_a("mbarrier.arrive") and awaited.isdisjoint(event.phases)
+        event.is_a("mbarrier.try_wait") or (event.is_a("mbarrier.arrive") and awaited.isdisjoint(event.phases))
         for _, _, later in _runs(mutant, trace)
-        for event in filter(_concerns_lanes, _until(_others(later, mutant), *BARRIERS))
+        for event in filter(_concerns_lanes, _until(_others(later, mutant), "bar.warp.sync", *BARRIERS))
     )
+
+
+@rule(r"bar\.warp\.sync", "removed")
+def next_barrier_publishes(mutant, trace):
+    """Between the barriers on either side, the warp neither signals nor waits, and the two halves share no bytes."""
+    for earlier, _, later in _runs(mutant, trace):
+        before, after = (_until(_others(events, mutant), "bar.warp.sync", *BARRIERS) for events in (earlier, later))
+        if any(event.is_a("mbarrier", "cp.", "tcgen05.mma", "tcgen05.commit", "wgmma") for event in before + after):
+            return False
+        first, second = ([t for event in half for t in event.touches if t.is_shared] for half in (before, after))
+        if any(a.memory is b.memory and a.cells & b.cells for a, b in itertools.product(first, second)):
+            return False
+    return True
 
 
 @rule(r"bar\.sync|barrier\.sync", "removed")

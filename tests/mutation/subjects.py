@@ -150,6 +150,7 @@ USUAL = {
         "sm_100a", 128, 64, 224, 128, 128, tma=False, warp_specialize=False, fold_clears=False
     ),
 }
+_TWO_ISSUERS = {"persistent": True, "launch_control": False, "split_rows": True, "share_columns": True, "rotate": False}
 SWEEP = {
     "GEMM, the producer gathers": lambda: _gemm("sm_90a", 128, 64, 416, 128, 256, tma=False, producer_gathers=True),
     "one gathered tile for two GEMMs, persistent": lambda: _latent(
@@ -168,12 +169,10 @@ SWEEP = {
     ),
     "GEMM, sm_100a, pairs": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, block_pairs=True),
     "attention, sm_100a, pairs": lambda: _attention(
-        "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True
+        "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True, launch_control=False
     ),
-    "attention, sm_100a, two issuers": lambda: _attention(
-        "sm_100a", 3, 256, False, block_M=256, persistent=True, split_rows=True, share_columns=True, rotate=False
-    ),
-    "one tile by gather4 for two GEMMs, sm_100a": lambda: _latent("sm_100a", blocks=1, steps=20, gather4=True),
+    "attention, sm_100a, two issuers": lambda: _attention("sm_100a", 3, 160, False, block_M=256, **_TWO_ISSUERS),
+    "one tile by gather4 for two GEMMs, sm_100a": lambda: _latent("sm_100a", blocks=4, steps=18, gather4=True),
     "GEMM, alternate tiles": lambda: _gemm("sm_90a", 64, 704, 160, 64, 128, stages=2, alternate_tiles=True),
     "GEMM, alternate tiles, staged": lambda: _gemm(
         "sm_90a", 64, 704, 96, 64, 128, stages=2, alternate_tiles=True, warp_stores=False

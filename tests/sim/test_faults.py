@@ -215,6 +215,27 @@ def test_a_lane_that_nothing_waits_for_may_miss_a_phase(meeting, order, recwarn)
     assert ["lane 1 of warp 0 may miss a phase" in warning for warning in report.warnings] == [True] * (not meeting)
 
 
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_wait_that_skips_a_phase_may_pass_two_phases_early(ordered, order, recwarn):
+    """The polled flag holds the wait back in every run, but is relaxed, so it orders nothing."""
+    source = """
+    KERNEL skipping(u32* flag, u32 ordered) {
+      const u32 full = shared(0);
+      if (TID == 0) bar_init(full, 1);
+      __syncthreads();
+      if (TID == 32) bar_arrive(full);
+      if (ordered) __syncthreads();
+      if (TID == 32) bar_arrive(full), atomicExch(flag, 1);
+      if (TID == 0) {
+        while (!atomicOr(flag, 0)) {}
+        bar_wait(full, 1);
+      }
+    }"""
+    report = run(source, "skipping", np.zeros(1, np.uint32), int(ordered), block=64, shared_bytes=8, order=order)
+    assert ["two phases early" in warning for warning in report.warnings] == [True] * (not ordered)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_load_that_follows_a_wait_keeps_its_phase_from_ending_too_soon(order):

@@ -33,6 +33,7 @@ class MBarrier:
         self.agent = timeline.new_barrier_agent()
         self.gathering = timeline.new_clock()  # what has been released into the barrier so far
         self.completed = timeline.new_clock()  # the same, when the last phase ended
+        self.completed_before = self.completed  # and when the one before it did
 
     def __str__(self) -> str:
         elsewhere = f" of {self.block}" if len(self.block.cluster.blocks) > 1 else ""
@@ -68,7 +69,7 @@ class MBarrier:
             self.phase += 1
             self.pending = self.expected
             self.counted = {}
-            self.completed = self.gathering.copy()
+            self.completed_before, self.completed = self.completed, self.gathering.copy()
             self.block.cluster.launch.signals += 1
 
     def follow_waits(self, clock: Array) -> None:
@@ -87,6 +88,12 @@ class MBarrier:
             lead = f"lane {first_lane(mask)} of {warp} may miss a phase of {self} and hang: the next can end before"
             warp.launch.warnings.setdefault(wait, " ".join(mention(lead, wait)))
         self.waits = {}
+
+    def warn_of_early_wait(self, warp: Warp, mask: int, wait: Instruction) -> None:
+        """A wait that comes before the previous phase has ended finds its parity too, and passes at once."""
+        if self.last_seen.get((warp, mask), 0) < self.phase - 1 and not warp.clock.follows(self.completed_before):
+            lead = f"{warp} may pass {self} two phases early: nothing makes the previous phase end before"
+            warp.launch.warnings.setdefault(wait, " ".join(mention(lead, wait)))
 
     def passes(self, parity: int) -> bool:
         return self.phase & 1 != parity

@@ -159,6 +159,12 @@ class WarpClock:
             return ALL_LANES
         return mask_of(clock[0, self.base : self.base + WARP] >= serial)
 
+    def follows(self, clock: Array) -> bool:
+        """Whether some lane knows of each access that `clock` does. The warp's own come first in any case."""
+        unknown = clock[0] > self.known
+        unknown[self.base : self.base + AGENTS_PER_WARP] = False
+        return not unknown.any()
+
     def await_loads(self) -> None:
         self.known[self.base + Unit.RETURNED] = self.timeline.serial
 

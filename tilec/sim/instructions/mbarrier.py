@@ -116,6 +116,7 @@ def _arrive(op: Op) -> Step:
 
     def step(strand: Strand) -> None:
         warp, registers = strand.warp, strand.registers
+        warp.clock.timeline.stamp(op.instruction, warp)  # so that a clock tells whether it follows this arrival
         for index, (barrier, mask) in enumerate(find(strand)):
             phase = barrier.phase
             _note_visit(warp, op.instruction, barrier, mask)
@@ -163,10 +164,11 @@ def _wait(op: Op) -> Step:
                 raise ProtocolError(f"{warp} waits for {barrier}, and only a block's own barriers can be waited for")
             parity = in_lane(registers[phase], first_lane(mask)) & 1
             if barrier.passes(parity):
+                if blocks and warp.launch.checks:
+                    barrier.warn_of_early_wait(warp, mask, op.instruction)
+                    barrier.waits[warp, mask] = warp.clock.timeline.stamp(op.instruction, warp)
                 warp.clock.acquire(barrier.completed, warp.with_exited(mask))
                 passed |= mask
-                if blocks and warp.launch.checks:
-                    barrier.waits[warp, mask] = warp.clock.timeline.stamp(op.instruction, warp)
                 if barrier.last_seen.get((warp, mask)) == barrier.phase:
                     warp.idle_waits[barrier] = op.instruction
                 else:
