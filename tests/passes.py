@@ -46,6 +46,12 @@ def plan_of(body, **settings):
     return replay(body, **settings).kernels[0].plan
 
 
+def why_declined(body, topic, **settings):
+    (remark,) = (x for x in replay(body, **settings).compiled.remarks if x.topic == topic)
+    assert remark.verdict == "declined"
+    return remark.message
+
+
 def before(name, body, **settings):
     """The statements that a pass is given, and the kernel's context."""
     watched = replay(body, **settings).kernels[0]

@@ -6,7 +6,7 @@ import pytest
 import tilec.language as T
 from examples.attention import attention
 from tests.checking import Draw, Out, check, product, wide
-from tests.passes import replay
+from tests.passes import replay, why_declined
 from tests.schedule.decisions import BF16, applied, attend
 from tilec.compiler import compile_program
 from tilec.hardware.targets import TARGETS
@@ -58,8 +58,7 @@ def test_the_warpgroups_never_meet_in_the_loop():
     ids=["128 rows", "an operand in shared memory", "no issuer"],
 )
 def test_why_the_rows_are_not_split(body, settings, words):
-    (remark,) = (x for x in replay(body, **TWO_TILES | settings).compiled.remarks if x.topic == "split_rows")
-    assert remark.verdict == "declined" and words in remark.message
+    assert words in why_declined(body, "split_rows", **TWO_TILES | settings)
 
 
 @pytest.mark.parametrize(
@@ -125,5 +124,4 @@ def test_why_rows_come_by_cp_async(element, words):
             a[i, j] = {element}
         T.gemm(a, a, acc, clear_accum=k == 0)
     """
-    (remark,) = (x for x in replay(body, target="sm_100a").compiled.remarks if x.topic == "gather4")
-    assert remark.verdict == "declined" and words in remark.message
+    assert words in why_declined(body, "gather4", target="sm_100a")

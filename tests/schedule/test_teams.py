@@ -10,14 +10,14 @@ import tilec.language as T
 from examples.attention import attention
 from examples.gemm import gemm
 from tests.checking import Draw, Out, check, product, wide
-from tests.passes import plan_of, replay
+from tests.passes import plan_of, why_declined
 from tests.schedule.decisions import BF16, applied, attend, planned
 from tests.schedule.test_composition import STORE
+from tests.sim.support import ORDERS
 from tilec.ir.scheduled import ChannelOp, PingPongBarrier, TensorCopy, Wait
 from tilec.ir.stmt import walk
 
 TEAMS = {"tilec.alternate_tiles": True}
-ORDERS = ("late", "early", "random")
 LOOP = """
 for k in T.Pipelined(5, num_stages=3):
     T.copy(A[bx * 64, k % 4 * 64], a)
@@ -56,12 +56,6 @@ def fused_arguments(M, N, K):
     draw = Draw()
     x, w, bias, residual = (draw.integers(*shape, dtype=BF16) for shape in ((M, K), (N, K), (N,), (M, N)))
     return x, w, bias, residual, Out(np.maximum(product(x, w.T) + wide(bias), 0) + wide(residual), BF16)
-
-
-def reason(body, topic, **settings):
-    (remark,) = (x for x in replay(body, **settings).compiled.remarks if x.topic == topic)
-    assert remark.verdict == "declined"
-    return remark.message
 
 
 @pytest.mark.quick
@@ -182,7 +176,7 @@ def test_the_turn_passes_before_the_last_wgmma_ends_and_before_the_epilogue_wait
     ids=["thread index", "no producer", "not persistent", "tcgen05"],
 )
 def test_why_warpgroups_do_not_alternate(body, settings, words):
-    assert words in reason(body, "alternate_tiles", grid=32, max_sms=4, alternate_tiles=True, **settings)
+    assert words in why_declined(body, "alternate_tiles", grid=32, max_sms=4, alternate_tiles=True, **settings)
 
 
 @pytest.mark.quick

@@ -104,8 +104,10 @@ def lower(schedule: Plan, context: Context) -> Lowered:
     ranges = [stmt for stmt in walk(schedule.consumer) if isinstance(stmt, OnThreads)]
     is_uniform = feeds_descriptors or any(isinstance(stmt, Reduce | Scan) for stmt in walk(ranges))
     number = library.UNIFORM(thread // WARP) if is_uniform else thread // WARP
-    places = [Let(kernel.thread, thread, loc=loc), Let(block_warp := warp, number, loc=loc)]
-    if site.team is not None:
+    if site.team is None:
+        block_warp = warp
+        places = [Let(kernel.thread, thread, loc=loc), Let(warp, number, loc=loc)]
+    else:
         block_warp, warps = Var.counter("block_warp", schedule.threads // WARP), kernel.threads // WARP
         places = [
             Let(kernel.thread, thread % kernel.threads, loc=loc),

@@ -13,7 +13,7 @@ from tilec.hardware.tcgen05 import Form
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.scaled import scaling_of
-from tilec.ir.stmt import Block, Gemm, GemmPlan, Stmt, copy, walk
+from tilec.ir.stmt import Block, Gemm, GemmPlan, Stmt, copy
 from tilec.layout.fragment import FragmentLayout
 from tilec.layout.shared import LINE, WIDE_CHUNK, SharedLayout
 from tilec.layout.tmem import LANES, TmemLayout
@@ -73,8 +73,7 @@ class Tcgen05Selector:
         self._divergence = divergence(body, context.kernel.thread)
         self._columns: dict[tuple[Buffer, bool], int] = {}  # by the fragment, and whether it is an operand
         self._first: dict[Buffer, Gemm] = {}  # into each accumulator
-        gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm)]
-        may_split = context.options.split_rows is not False and not rows_obstacle(gemms, context)
+        may_split = context.options.split_rows is not False and not rows_obstacle(body, context)
         self._plain = replace(_PLAIN, parts=PARTS) if may_split and wants_split_rows(body, context) else _PLAIN
 
     def select(self, gemm: Gemm, original: Gemm, threads: Threads) -> list[Stmt] | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.context import Context
 from tilec.ir.scaled import scaling_of
@@ -24,7 +22,8 @@ def wants_split_rows(body: Block, context: Context) -> bool:
     return False
 
 
-def rows_obstacle(gemms: Sequence[Gemm], context: Context) -> str | None:
+def rows_obstacle(body: Block, context: Context) -> str | None:
+    gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm)]
     if context.kernel.threads != PARTS * WARPGROUP or any(gemm.mnk[0] != PARTS * LANES for gemm in gemms):
         return f"each of two warpgroups needs {LANES} rows of every GEMM; use {PARTS * LANES} rows and as many threads"
     if other := next((gemm for gemm in gemms if scaling_of(gemm) or gemm.b.buffer.scope != "shared"), None):

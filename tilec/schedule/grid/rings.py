@@ -14,7 +14,8 @@ _Change = tuple[Channel, int, str]  # the stages that a channel gets, and why
 
 
 def deepen_rings(producer: Block, consumer: Block, context: Context) -> tuple[Block, Block]:
-    for changes in (_second_stages, _stages_for_teams, _second_stages_for_teams):
+    steps = [_second_stages] if context.teams == 1 else [_second_stages, _stages_for_teams, _second_stages_for_teams]
+    for changes in steps:
         for channel, stages, reason in changes(producer, consumer, context):
             deeper = deepened(channel, stages, context)
             context.remarks.applied("tma", channel.tiles[0].loc, reason)
@@ -45,7 +46,7 @@ def _second_stages(_: Block, consumer: Block, context: Context) -> list[_Change]
 
 def _second_stages_for_teams(_: Block, consumer: Block, context: Context) -> list[_Change]:
     """With one, a team could not have its tile while the other still reads its own."""
-    return _doubled(channels_of(consumer) if context.teams > 1 else (), consumer, context)
+    return _doubled(channels_of(consumer), consumer, context)
 
 
 def _doubled(channels: Iterable[Channel], consumer: Block, context: Context) -> list[_Change]:
@@ -60,7 +61,7 @@ def _doubled(channels: Iterable[Channel], consumer: Block, context: Context) -> 
 
 def _stages_for_teams(producer: Block, consumer: Block, context: Context) -> list[_Change]:
     """A ring that two teams drain without a pause between tiles has no time to catch up."""
-    loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and context.teams > 1]
+    loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For)]
     # A ring whose loads go through rewritten tensor maps has been given a map for each stage.
     mapped = {stmt.channel for stmt in walk(producer) if isinstance(stmt, TensorCopy) and stmt.map_address is not None}
     rings = [channel for channel in channels_of(tuple(loops)) if channel.stages > 1 and channel not in mapped]

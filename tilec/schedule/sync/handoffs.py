@@ -67,7 +67,7 @@ def choose_split_rows(body: Block, has_issuer: bool, context: Context) -> None:
     gemms = [stmt for stmt in walk(body) if isinstance(stmt, Gemm) and _is_automatic(stmt)]
     if not gemms or not wants_split_rows(body, context):
         return
-    obstacle = rows_obstacle([stmt for stmt in walk(body) if isinstance(stmt, Gemm)], context)
+    obstacle = rows_obstacle(body, context)
     if not all(gemm.plan and gemm.plan.parts > 1 for gemm in gemms):
         obstacle = obstacle or "the rows were not laid out for it"
     by_threads = written(stmt for stmt in walk(body) if not stmt.blocks and not channel_of(stmt))
