@@ -1,6 +1,7 @@
 """A shortcut must give what the whole way gives, and step aside wherever torch wants to see the operator."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 import weakref
@@ -40,6 +41,7 @@ def check_products():
     dead = weakref.ref(a.untyped_storage())
     ops.matmul(a[:, :5], b.T)
     del a, b, both
+    gc.collect()
     assert dead() is None  # no plan has kept the tensors that it was made for
 
 

@@ -1,7 +1,9 @@
 """Arguments, launch limits and the reading of PTX text."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -127,3 +129,16 @@ def test_the_simulator_imports_nothing_of_the_compiler():
         "print(*sorted({name.split('.')[1] for name in sys.modules if name.startswith('tilec.')}))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "errors math sim\n"
+
+
+def test_a_finished_launch_holds_no_argument():
+    out = np.zeros(1, np.uint32)
+    alive = weakref.ref(out)
+    gc.disable()
+    try:
+        sim.run_ptx(kernel("st.global.b32 [%rd0], 7;"), [out], grid=1, block=1)
+        assert out[0] == 7
+        del out
+        assert alive() is None
+    finally:
+        gc.enable()

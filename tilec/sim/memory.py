@@ -110,13 +110,15 @@ def address_of(array: Array) -> int:
 
 
 class GlobalMemory:
-    """The host's own arrays at their own addresses. Arrays that overlap form one `Memory`."""
+    """The host's own arrays at their own addresses. Arrays that overlap form one `Memory`.
+
+    The caller keeps the arrays alive. A finished launch lingers in reference cycles, and must not hold them.
+    """
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
-        self._arrays = sorted(((name, a) for name, a in arrays if a.size), key=lambda pair: byte_bounds(pair[1]))
         groups: list[list[tuple[str, Array]]] = []
         end = 0
-        for name, array in self._arrays:
+        for name, array in sorted(((name, a) for name, a in arrays if a.size), key=lambda pair: byte_bounds(pair[1])):
             low, high = byte_bounds(array)
             if low >= end:
                 groups.append([])
