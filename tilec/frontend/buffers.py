@@ -12,6 +12,7 @@ from tilec.frontend.builder import current
 from tilec.frontend.coded import CodedBuffer, byte_of, readable, stores
 from tilec.frontend.diagnostics import choice, error, here
 from tilec.frontend.scalar import Scalar, convert, index, is_scalar, to_expr, wrap
+from tilec.frontend.spans import span_of
 from tilec.ir.buffer import Buffer, Region, unflatten
 from tilec.ir.expr import ZERO, Expr, Load, address_of, as_expr, as_int
 
@@ -318,7 +319,7 @@ def _parse_slice(part: slice, full: Expr) -> tuple[Expr, Expr]:
         start += full
     if stop.hi < 0:
         stop += full
-    extent = index(stop - start)
+    extent = index(span_of(start, stop, current().names))
     if extent.hi < 0:
         raise error(f"the slice {start!r}:{stop!r} ends before it starts")
     return start, extent

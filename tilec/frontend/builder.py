@@ -105,6 +105,7 @@ class Builder:
         self.prelude: list[str] = []
         self.may_alias: set[Buffer] = set()
         self.unnamed: set[Var | Buffer] = set()  # these take the first name that the user gives them
+        self.names: dict[Var, Expr] = {}  # what each `Let` binds
         self.statements = self.macro_depth = 0
         self.copies = 1  # that the open unrolled loops make of a line
         self.clock = 0  # advances whenever memory may have changed
@@ -191,6 +192,7 @@ class Builder:
         self.statements += len(statements)
         limits.STATEMENTS.check(self.statements)
         self.scope.statements += statements
+        self.names.update((stmt.var, stmt.value) for stmt in statements if isinstance(stmt, Let))
         self.clock += not all(isinstance(stmt, Let) for stmt in statements)
 
     def check(self, expr: Expr, bound: Iterable[Var] = ()) -> None:

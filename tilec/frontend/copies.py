@@ -16,6 +16,7 @@ from tilec.frontend.diagnostics import choice, error, here, hints, operation, wa
 from tilec.frontend.loops import nest, optional_count
 from tilec.frontend.overlaps import must_read_first
 from tilec.frontend.scalar import index, is_scalar, static_int
+from tilec.frontend.spans import with_plain_spans
 from tilec.frontend.vector_values import Vector
 from tilec.ir import stmt
 from tilec.ir.buffer import Buffer
@@ -105,6 +106,14 @@ def _check_axes(box: Slice) -> None:
                 return
 
 
+def _gaps(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
+    return [with_plain_spans(x) - with_plain_spans(y) for x, y in zip(first, second, strict=True)]
+
+
+def _are_equal(first: Sequence[Expr], second: Sequence[Expr]) -> bool:
+    return len(first) == len(second) and all(as_int(gap) == 0 for gap in _gaps(first, second))
+
+
 def paired(src: Any, dst: Any, what: str) -> tuple[Slice, Slice, list[Expr]]:
     """The two boxes of a copy, whose axes pair up in order, and the extents to go over."""
     source, target = as_slice(src, f"the source of {what}"), as_slice(dst, f"the destination of {what}")
@@ -120,7 +129,7 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Slice, Slice, list[Expr]]:
         )
     source_decides = _NEARNESS[source.source.scope] >= _NEARNESS[target.source.scope]
     extents = read if source_decides else written
-    gaps = [have - room for have, room in zip(read, written, strict=True)]
+    gaps = _gaps(read, written)
     if isinstance(src, Tile) and isinstance(dst, Tile) and any(gap.lo > 0 or gap.hi < 0 for gap in gaps):
         raise error(f"{what} of whole buffers needs equal shapes, but {sizes}", "Slice the larger one.")
     if not source_decides and any(gap.lo > 0 for gap in gaps):
@@ -128,7 +137,7 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Slice, Slice, list[Expr]]:
     for box in (source, target):
         moved = dict(zip(box.axes, extents, strict=True))
         dataclasses.replace(box, extents=tuple(moved.get(dim, ONE) for dim in range(len(box.start)))).check_inside()
-    if any(as_int(gap) != 0 for gap in gaps):
+    if not _are_equal(read, written):
         ignored = target if source_decides else source
         warn(f"{what} moves {extents} elements, though {sizes}", f"The end of `{ignored!r}` is ignored.")
     return source, target, clipped(extents, source, target)
@@ -242,7 +251,7 @@ def _move_vector(target: Slice, value: Any) -> None:
         _fill(target, value, per_thread=True)
         return
     source = value.in_registers() if isinstance(value, Vector) else as_slice(value, "what a slice is assigned")
-    if [source.extents[dim] for dim in source.axes] != [target.extents[dim] for dim in target.axes]:
+    if not _are_equal(*([box.extents[dim] for dim in box.axes] for box in (source, target))):
         raise error(f"`{source!r}` cannot be assigned to `{target!r}`, since their extents differ")
     source, target, extents = paired(source, target, "an assignment")
     _move(source.at, source.source, target, extents, must_read_first(source, target, extents, True), per_thread=True)
@@ -260,7 +269,7 @@ def transpose(src: Any, dst: Any) -> None:
         raise error(f"T.transpose needs two dimensions to swap, but `{source!r}` has {len(dims)}")
     order = [dim for dim in (*dims[:-2], dims[-1], dims[-2]) if dim in source.axes]
     extents = [target.extents[dim] for dim in target.axes]
-    if extents != [source.extents[dim] for dim in order]:
+    if not _are_equal(extents, [source.extents[dim] for dim in order]):
         raise error(
             f"the transpose of `{source!r}`, with shape {list(source.shape)}, "
             f"does not have the shape {list(target.shape)} of `{target!r}`"

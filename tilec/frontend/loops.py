@@ -16,6 +16,7 @@ from tilec.frontend.builder import Builder
 from tilec.frontend.coded import with_atomic_reads
 from tilec.frontend.diagnostics import error, here, hints, operation
 from tilec.frontend.scalar import Scalar, condition, index, is_static, static_int
+from tilec.frontend.spans import span_of
 from tilec.ir import stmt
 from tilec.ir.expr import ZERO, Expr, Var, as_expr, as_int, cast, ceildiv, lt, negate, select
 from tilec.ir.stmt import Block, For, Forever, Jump, Let, Stmt
@@ -68,7 +69,8 @@ class Range(Loop):
         if builder.draft is None:  # around kernels, so each iteration is traced
             yield from range(*(static_int(bound, "outside a kernel, a loop's bound") for bound in (start, stop, step)))
             return
-        span = builder.snapshot(stop - start, "span")
+        dtype = (stop - start + step).dtype
+        span = builder.snapshot(span_of(start, stop, builder.names, may_descend=step.lo < 0), "span")
         start, step = builder.snapshot(start, "start"), builder.snapshot(step, "step")
         extent, loc = index(_trip_count(span, step)), here()
         if extent.hi <= 0:
@@ -79,7 +81,8 @@ class Range(Loop):
         iterations = 1 if self._kind == "serial" else as_int(extent) or 1
         builder.copies *= min(self._factor or iterations, iterations)
         limits.UNROLLED.check(builder.copies)
-        yield Scalar(start + var * step)
+        value = start + var * step
+        yield Scalar(cast(value, int32) if dtype is int32 else value)  # a wide counter does not change its type
         builder.copies = outer
         builder.append(For(var, extent, builder.close(), self._kind, self._stages, self._factor, loc=loc))
 
