@@ -12,6 +12,7 @@ from tilec.explain.replay import Replay
 from tilec.hardware.targets import TARGETS
 from tilec.ir import scheduled
 from tilec.ir import stmt as ir
+from tilec.ir.explicit import DependentLaunch
 from tilec.ir.printer import format_block, format_expr
 from tilec.options import Options
 
@@ -173,9 +174,13 @@ def _simple(stmt):
             return f"{stmt.kind} {stmt.channel.name}"
         case scheduled.TensorCopy():
             sides = (stmt.tensor, stmt.tile) if stmt.channel else (stmt.tile, stmt.tensor)
-            multicast = ", half for both blocks" if stmt.multicast is not None else ""
+            multicast = f", a part for {stmt.receivers} blocks" if stmt.multicast is not None else ""
             eviction = "" if stmt.eviction == "evict_normal" else f", {stmt.eviction}"
             return f"tma {sides[0].buffer} to {sides[1].buffer}{multicast}{eviction}"
+        case scheduled.PrefetchBox():
+            return f"prefetch {stmt.tensor.buffer}"
+        case DependentLaunch():
+            return "let the next kernel start" if stmt.kind == "trigger" else "wait for the previous kernel"
         case scheduled.Wait():
             return f"wait for {stmt.on}, leaving {stmt.pending}"
     text = format_block([stmt])

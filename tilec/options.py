@@ -63,6 +63,7 @@ class Options:
     take_turns: bool | None = None
     hold_waits: bool | None = None
     dependent_launch: bool | None = None
+    weights_first: bool | None = None
     issuer_warp: bool | None = None
     split_rows: bool | None = None
     double_sums: bool | None = None
@@ -72,9 +73,11 @@ class Options:
     stack_halves: bool | None = None
     wide_chunks: bool | None = None
 
+    cluster_size: int | None = None  # the blocks that share tiles by multicast, which this forces; by default two
     max_sms: int | None = None  # the most blocks that a launch may have
 
 
+CLUSTER_SIZES = (2, 4, 8)
 DECISIONS = tuple(field.name for field in fields(Options) if field.type == "bool | None")
 
 

@@ -79,6 +79,10 @@ class Writer(Oddities):
         simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": dice.pick(1, 2)}
         settings = {"OPTIONS": self.options(), "SIMULATION": simulation, "SKEW": dice.pick(*[0] * 24, 8)}
         forced = {f"tilec.{name}": dice.chance(70) for name in NARROW_DECISIONS if dice.chance(25)}
+        if dice.chance(15):
+            forced["tilec.weights_first"] = True
+        if dice.chance(15):
+            forced["tilec.cluster_size"] = dice.pick(4, 4, 8)
         settings["OPTIONS"]["pass_configs"] = forced | settings["OPTIONS"]["pass_configs"]
         return self.source(head, body, settings | self.settings)
 

@@ -35,7 +35,7 @@ def _compile(program, target, options):
     configs = {f"tilec.{name}": value for name, value in options.items()}
     kernel = tilec.compile(program, out_idx=-1, target=target, pass_configs=configs)
     applied = {remark.topic.replace(" ", "_") for remark in kernel.remarks if remark.verdict == "applied"}
-    assert {name for name, is_forced in options.items() if is_forced} <= applied, kernel.remarks
+    assert {name for name, value in options.items() if value is True} <= applied, kernel.remarks
     return kernel
 
 
@@ -177,6 +177,10 @@ SWEEP = {
     "GEMM, alternate tiles, staged": lambda: _gemm(
         "sm_90a", 64, 704, 96, 64, 128, stages=2, alternate_tiles=True, warp_stores=False
     ),
+    "GEMM, clusters of 2 x 2": lambda: _gemm(
+        "sm_90a", 128, 512, 96, 64, 128, stages=2, persistent=True, multicast=True, cluster_size=4
+    ),
+    "GEMM, split along K": lambda: _gemm("sm_90a", 64, 64, 896, 64, 128, stages=2, split_k=True),
     "two GEMMs, sm_100a, shared columns": lambda: _two_products("sm_100a", share_columns=True),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(

@@ -68,5 +68,5 @@ DRAW_TILE = helper(f"""
 
 
 def is_even_block() -> Expr:
-    """In a cluster of two."""
+    """The first of a cluster, which in a pair is the even one."""
     return eq(CLUSTER_RANK(), 0)

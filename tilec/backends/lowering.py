@@ -21,7 +21,7 @@ from tilec.backends.reductions import lower_reduce
 from tilec.backends.scans import lower_scan
 from tilec.backends.state import Emitter, Preheader, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
-from tilec.backends.tma import issue_boxes, lower_tensor_copy
+from tilec.backends.tma import issue_boxes, lower_prefetch, lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.buffer import flatten
@@ -37,6 +37,7 @@ from tilec.ir.scheduled import (
     Instruction,
     KeepAlive,
     PingPongBarrier,
+    PrefetchBox,
     ProxyFence,
     SelfOrdered,
     TensorCopy,
@@ -213,6 +214,8 @@ class _Lowering:
                 return lower_reduce(stmt, site)
             case Scan():
                 return lower_scan(stmt, site)
+            case PrefetchBox():
+                return sync.by_one_loader(lower_prefetch(_on_registers(stmt, site.context), site), site)
             case TensorCopy():
                 return sync.by_one_loader(lower_tensor_copy(_on_registers(stmt, site.context), site), site)
             case ChannelOp(kind="wait") if stmt.channel.gathers and self.read_by_engines & set(stmt.channel.tiles):

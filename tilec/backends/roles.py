@@ -42,12 +42,13 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
     if schedule.is_paired:
         head += tensor_memory.prologue(schedule.storage, PAIR, site, have_met=True)
 
-    places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(schedule.consumer))
-    awaits_at_start = schedule.dependent_launch and bool(producer) and not places_own
+    def places_own(role: Block) -> bool:
+        return any(isinstance(stmt, DependentLaunch) for stmt in walk(role))
 
     def started(scheduled: Block, block: Block) -> Block:
         own = (channel for channel in channels if channel in channels_of(scheduled))
         positions = (stmt for channel in own for stmt in sync.start_position(channel, block is producer, loc))
+        awaits_at_start = schedule.dependent_launch and bool(producer) and not places_own(schedule.consumer + scheduled)
         if block is producer and awaits_at_start and (loop := _only_loading_loop(schedule)):
             return *positions, *_waiting_in(loop, block)
         return (

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilec.backends import library
 from tilec.backends.calls import Helper, engine_pointer, helper, pointer, run
@@ -14,7 +15,7 @@ from tilec.hardware.targets import Feature
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Load, Var, cast, eq, op
 from tilec.ir.launch import TensorMapSpec
-from tilec.ir.scheduled import TensorCopy
+from tilec.ir.scheduled import PrefetchBox, TensorCopy
 from tilec.ir.stmt import Atomic, Block, Store, guarded, walk, written
 from tilec.layout.shared import CHUNK
 
@@ -38,6 +39,12 @@ def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
     is_leader = library.ELECT(dtype=bool_) if copy.by_each_warp else eq(site.thread, 0)
     issue = (*fence_for(copy, site.context), *issue_boxes(copy, site, None), run(library.TMA_COMMIT(), copy.loc))
     return guarded(is_leader, issue, copy.loc)
+
+
+def lower_prefetch(prefetch: PrefetchBox, site: Site) -> Block:
+    copy = replace(prefetch.load, tensor=prefetch.tensor)
+    tensor_map, instruction = tensor_map_of(copy, site), _prefetch_instruction(len(copy.tensor.extents))
+    return _for_each_box(copy, lambda at, _: instruction(tensor_map, *map(_coordinate, at[::-1])))
 
 
 def fence_for(copy: TensorCopy, context: Context, is_by_hand: bool = False) -> Block:
@@ -76,7 +83,6 @@ def issue_boxes(
 
     A load `for_pair` completes on that barrier in the even block. With `rows`, the copy of one row gathers those.
     """
-    loc = copy.loc
     tensor_map = tensor_map_of(copy, site) if copy.map_address is None else _MAP_AT(copy.map_address, dtype=uint64)
     # Without fast multicast, ptxas makes a call of any load that may reach another block, and then ignores setmaxnreg.
     space = "cluster" if copy.multicast is not None or site.context.target.has(Feature.FAST_MULTICAST) else "cta"
@@ -84,14 +90,24 @@ def issue_boxes(
     kind, space = ("gather4", "cta") if rows else (kind, space)
     instruction = _instruction(kind, rank, copy.eviction, copy.multicast is not None, space, for_pair)
     signals = [pointer(barrier), *([] if copy.multicast is None else [copy.multicast])] if barrier is not None else []
+
+    def issue(in_tensor: list[Expr], in_tile: list[Expr]) -> Expr:
+        coordinates = (in_tensor[-1], *rows) if rows else in_tensor[::-1]
+        return instruction(
+            engine_pointer(copy.tile.buffer[in_tile]), tensor_map, *signals, *map(_coordinate, coordinates)
+        )
+
+    return _for_each_box(copy, issue)
+
+
+def _for_each_box(copy: TensorCopy, call: Callable[[list[Expr], list[Expr]], Expr]) -> Block:
+    """`call` takes a box's corners, in the tensor and in the tile."""
     # A staged tile has one more leading dimension than the tile that the pairs were made for.
     shift = len(copy.tile.extents) - 1 - copy.pairs[-1][1]
 
     def boxes(depth: int, in_tensor: list[Expr], in_tile: list[Expr]) -> Block:
         if depth == len(copy.pairs):
-            corner = engine_pointer(copy.tile.buffer[in_tile])
-            coordinates = (in_tensor[-1], *rows) if rows else in_tensor[::-1]
-            return (run(instruction(corner, tensor_map, *signals, *map(_coordinate, coordinates)), loc),)
+            return (run(call(in_tensor, in_tile), copy.loc),)
         (outer, inner), size = copy.pairs[depth], copy.box[depth]
 
         def one(number: Expr) -> Block:
@@ -99,7 +115,7 @@ def issue_boxes(
                 depth + 1, _moved(in_tensor, outer, number * size), _moved(in_tile, inner + shift, number * size)
             )
 
-        return unrolled("box", copy.tensor.extents[outer] // size, one, loc)
+        return unrolled("box", copy.tensor.extents[outer] // size, one, copy.loc)
 
     return boxes(0, list(copy.tensor.start), list(copy.tile.start))
 
@@ -147,5 +163,18 @@ def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space:
                        :: {", ".join(operands.values())} : "memory");
         }}""",
         library.SHARED_ADDRESS,
+        library.TENSOR_MAP,
+    )
+
+
+@functools.cache
+def _prefetch_instruction(rank: int) -> Helper:
+    coordinates = "xyzwv"[:rank]
+    return helper(
+        f"""
+        DEVICE void tma_prefetch_{rank}d(const TensorMap& map, {", ".join(f"int {name}" for name in coordinates)}) {{
+          asm volatile("cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%0, {library.operand_list(1, rank)}];"
+                       :: "l"(&map), {", ".join(f'"r"({name})' for name in coordinates)});
+        }}""",
         library.TENSOR_MAP,
     )

@@ -156,9 +156,9 @@ class WorkCounter:
                 return {"shared": nbytes / SHARED_BYTES_A_CYCLE}
             case scheduled.TensorCopy():
                 copies = at.threads // WARP if stmt.by_each_warp else 1
-                return self._box(stmt.tensor, stmt.channel is not None, copies, stmt.multicast is not None)
+                return self._box(stmt.tensor, stmt.channel is not None, copies, stmt.receivers)
             case explicit.TmaCopy():
-                return self._box(stmt.tensor, stmt.barrier is not None, 1, False)
+                return self._box(stmt.tensor, stmt.barrier is not None, 1, 1)
             case explicit.CpAsync():
                 nbytes = stmt.nbytes * (at.lanes or at.threads)
                 return {"moved": nbytes, self._traffic(stmt.src.buffer, stmt.src.args): nbytes}
@@ -200,7 +200,7 @@ class WorkCounter:
         origins = {var for index in (*indices, *tensor.geometry) for var in self.samples.origins(index)}
         return Traffic(tensor.root, frozenset(n for n, var in enumerate(self._context.kernel.block) if var in origins))
 
-    def _box(self, region: Region, is_load: bool, copies: int, is_multicast: bool) -> dict[Any, Any]:
+    def _box(self, region: Region, is_load: bool, copies: int, receivers: int) -> dict[Any, Any]:
         tensor = region.buffer
         nbytes = copies * math.prod(region.extents) * tensor.dtype.bytes
         inside = 1.0  # what overhangs the tensor is not fetched
@@ -209,7 +209,7 @@ class WorkCounter:
             span = side * (copies if position == 0 else 1)
             size = max(self.number(extent, span), 1)
             inside *= size / round_up(size, span)
-        landing = nbytes * (1 + is_multicast)
+        landing = nbytes * receivers
         amounts = {"shared": landing / SHARED_BYTES_A_CYCLE, self._traffic(tensor, region.start): landing * inside}
         if not is_load:
             return amounts | {"stored": nbytes * inside}

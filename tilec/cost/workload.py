@@ -18,6 +18,7 @@ from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.scheduled import WarpStore
 from tilec.ir.stmt import LOOPS, Block, If, Stmt, replace_statements, walk
+from tilec.math import round_up
 from tilec.plan import Plan
 from tilec.plan.order import Order, Panels
 
@@ -83,7 +84,7 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
         if isinstance(what, Traffic):
             traffic[what] = traffic.get(what, 0) + nbytes
     return Workload(
-        tiles=_launched_tiles(plan, context.kernel.block, counter.grid),
+        tiles=math.prod(map(round_up, counter.grid, plan.work.cluster_sides)),  # spare blocks run too
         loop=loop,
         edge=edge,
         longest=float(np.max(length) / np.mean(length)) if np.any(length) else 1.0,
@@ -117,12 +118,6 @@ def one_tile(role: Block, plan: Plan) -> Block:
 
     guards = [s for s in walk(loop.body) if isinstance(s, If) and s.condition.reads_memory and stores([s])]
     return (*replace_statements(loop.body, dict.fromkeys(guards, ())), *stores(role[role.index(loop) + 1 :]))
-
-
-def _launched_tiles(plan: Plan, indices: tuple[Var, ...], grid: tuple[int, ...]) -> int:
-    """Where the grid is odd along the axis of its clusters, a spare block runs too."""
-    paired = plan.work.paired_index
-    return math.prod(n + n % 2 if var is paired else n for var, n in zip(indices, grid, strict=True))
 
 
 def _occupancy(plan: Plan, context: Context, needed: int) -> tuple[int, int]:

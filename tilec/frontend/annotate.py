@@ -25,7 +25,7 @@ from tilec.layout.tmem import TmemLayout
 __all__ = [
     "Fragment", "Layout", "annotate_compile_flags", "annotate_l2_hit_ratio", "annotate_layout",
     "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_restrict_buffers", "annotate_safe_value",
-    "use_swizzle",
+    "annotate_weights", "use_swizzle",
 ]  # fmt: skip
 
 
@@ -178,6 +178,19 @@ def annotate_restrict_buffers(*tensors: Any) -> None:
                 f"line {loc.line} has already been read as if `{one}` and `{other}` did not overlap",
                 "Move T.annotate_restrict_buffers to the top of the kernel.",
             )
+
+
+@operation
+def annotate_weights(*tensors: Any) -> None:
+    """Declares that the preceding kernel does not write these tensors, so their first tiles are fetched while it ends.
+
+    They are fetched into L2, so a wrong declaration costs only time.
+    """
+    draft = current().kernel("T.annotate_weights")
+    for tensor in tensors:
+        if (buffer := as_buffer(tensor, "an argument of T.annotate_weights").root).scope != "global":
+            raise error(f"T.annotate_weights takes tensors, but `{buffer}` is a tile", "Name the tensor that fills it.")
+        draft.weights.add(buffer)
 
 
 @operation

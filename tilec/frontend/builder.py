@@ -73,6 +73,7 @@ class KernelDraft:
     block_order: BlockOrder | None = None
     min_blocks_per_sm: int | None = None
     may_alias: set[Buffer] = field(default_factory=set)
+    weights: set[Buffer] = field(default_factory=set)
     taken_apart: dict[tuple[Buffer, Buffer], Loc] = field(default_factory=dict)  # a line relies on these not to overlap
     prelude: list[str] = field(default_factory=list)
     sized_tiles: dict[Buffer, tuple[Expr, ...]] = field(default_factory=dict)

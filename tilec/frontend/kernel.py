@@ -84,6 +84,7 @@ class _Launch(Context):
             block_order=draft.block_order,
             min_blocks_per_sm=draft.min_blocks_per_sm,
             may_alias=frozenset(draft.may_alias | builder.may_alias),
+            weights=frozenset(draft.weights),
             cluster=draft.cluster,
             mbarriers=draft.mbarriers,
             role_registers=draft.role_registers,

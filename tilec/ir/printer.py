@@ -143,6 +143,8 @@ class _Printer:
             return self.expr(value)
         if isinstance(value, Buffer):
             return self.name(value)
+        if isinstance(value, ir.Stmt):
+            return " ".join(self.statement(value))
         if isinstance(value, Access):
             return f"{value.mode}({self.name(value.buffer)})"
         if isinstance(value, FragmentLayout) and value in self._holders:

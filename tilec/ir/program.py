@@ -64,6 +64,7 @@ class Kernel:
     block_order: BlockOrder | None = None
     min_blocks_per_sm: int | None = None
     may_alias: frozenset[Buffer] = frozenset()
+    weights: frozenset[Buffer] = frozenset()  # which the preceding kernel is not expected to write
     cluster: tuple[int, int, int] = (1, 1, 1)
     parts: int = 1  # with split-K, so many neighbours along x share a tile, as a cluster of the compiler's
     mbarriers: Mapping[Buffer, Mbarriers] = field(default_factory=dict)

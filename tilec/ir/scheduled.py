@@ -90,6 +90,7 @@ class TensorCopy(Stmt):
     eviction: str
     channel: Channel | None = None
     multicast: Expr | None = None  # a mask of the cluster's blocks that receive a load
+    receivers: int = 1  # their number
     by_each_warp: bool = False  # each warp stores a box of its own
     adds: bool = False  # a store adds to the tensor, atomically
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
@@ -125,6 +126,14 @@ def channel_of(stmt: Stmt) -> Channel | None:
 @dataclass(frozen=True, eq=False)
 class Instruction(Stmt):
     """A statement whose lowering is registered with `backends.state.lower_instruction`."""
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchBox(Instruction):
+    """Fetches into L2 what `load` will bring from this box of its tensor. It has no effect on any value."""
+
+    tensor: Region
+    load: TensorCopy
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ class Work:
     blocks: Var  # their number along x
     order: Order
     dealing: Dealing
-    paired_index: Var | None  # the program's block index along which the compiler has formed clusters
+    cluster_sides: tuple[int, ...]  # of the box of the program's grid that the compiler has made a cluster
     team: Var | None = None  # where two warpgroups take alternate tiles, the one that a thread belongs to
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilec.errors import Loc, ProgramError, did_you_mean
 from tilec.ir.program import Program
-from tilec.options import Options
+from tilec.options import CLUSTER_SIZES, Options
 
 
 class PassConfigKey(enum.StrEnum):
@@ -149,9 +149,10 @@ def _setting(field: dataclasses.Field[object], key: str, value: object, loc: Loc
         return None
     if "bool" in kinds:
         return _truth(key, value, loc)
-    least = int(field.name == "max_sms")
-    if type(value) is not int or value < least:
-        raise ProgramError(f"{key!r} takes a whole number from {least} up, not {value!r}", loc)
+    if type(value) is not int or value < 1:
+        raise ProgramError(f"{key!r} takes a whole number from 1 up, not {value!r}", loc)
+    if field.name == "cluster_size" and value not in CLUSTER_SIZES:
+        raise ProgramError(f"{key!r} takes one of {CLUSTER_SIZES}, not {value}", loc)
     return value
 
 

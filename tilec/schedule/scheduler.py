@@ -19,6 +19,7 @@ from tilec.schedule.explicit.checks import demands_of, resolve_explicit
 from tilec.schedule.grid.clusters import form_clusters
 from tilec.schedule.grid.pairs import pair_blocks
 from tilec.schedule.grid.teams import alternate_tiles
+from tilec.schedule.grid.weights import prefetch_weights
 from tilec.schedule.grid.work import plan_grid
 from tilec.schedule.memory.pointer_loads import map_pointer_loads
 from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
@@ -126,14 +127,16 @@ def schedule(body: Block, context: Context) -> Plan:
         work = replace(work, team=(team := Var.counter("team", context.teams)))
         consumer = alternate_tiles(producer, consumer, grid.round, team, context)
         context.note_pass("alternate_tiles", {"consumer": consumer})
+    places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(consumer))
+    awaits_at_start = bool(producer) and not places_own and _starts_early(work, storage, context)
+    producer = prefetch_weights(producer, awaits_at_start, context)
+    context.note_pass("prefetch_weights", {"producer": producer})
     loaders = Threads(threads, WARPGROUP if has_gathers(producer) else WARP)
     added = [Role("producer", loaders, registers.producer, producer)] if producer else []
     if has_issuer:
         issuer, consumer = split_issuer(consumer)
         context.note_pass("split_issuer", {"issuer": issuer, "consumer": consumer})
         added.append(Role("issuer", Threads(threads + WARP, context.issuers * WARP), registers.producer, issuer))
-    places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(consumer))
-    awaits_at_start = bool(producer) and not places_own and _starts_early(work, storage, context)
     plan = Plan(
         work=work,
         threads=threads + registers.producer_threads,

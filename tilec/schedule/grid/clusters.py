@@ -1,7 +1,8 @@
-"""Pairs neighbouring blocks into clusters, in which each loads half of a tile that both need.
+"""Joins neighbouring blocks into clusters, in which each loads a part of a tile for all that need it.
 
-Legal where a load's address, and all that decides whether its channel moves, are equal in two neighbouring blocks. If
-the grid is odd that way, the spare block repeats its partner's work, which must then be harmless.
+A cluster is a box of the grid. Legal where a load's address is equal along some of the box's axes, and all that decides
+whether its channel moves is equal along all of them. If the box overhangs the grid, the spare blocks repeat their
+neighbours' work, which must then be harmless.
 
 >>> from tests.passes import show
 >>> show("form_clusters", '''
@@ -13,7 +14,7 @@ the grid is odd that way, the spare block repeats its partner's work, which must
   for k in range(8):
     acquire a
 -   tma A to a
-+   tma A to a, half for both blocks
++   tma A to a, a part for 2 blocks
     commit a
     wait a
     wgmma acc += a @ a, from 0 if k == 0
@@ -25,8 +26,9 @@ the grid is odd that way, the spare block repeats its partner's work, which must
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilec.analysis.by_hand import waits_for_other_blocks
@@ -35,7 +37,7 @@ from tilec.hardware import tma
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Region
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_expr, cast
+from tilec.ir.expr import Expr, Var, as_expr, cast, linear, op
 from tilec.ir.scheduled import ChannelOp, TensorCopy, channels_of, has_gathers
 from tilec.ir.stmt import (
     LOOPS,
@@ -57,7 +59,6 @@ from tilec.ir.stmt import (
 from tilec.layout.shared import LINE
 from tilec.schedule.channels import with_channel
 
-BLOCKS = 2
 BUSY_FLOPS_A_BYTE = 80  # a loop that computes more than this for each byte loaded does not wait for L2
 LEAST_SAVING = 0.15  # of the bytes loaded
 # A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few iterations.
@@ -65,28 +66,52 @@ STARVED_FLOPS_A_BYTE = 48
 FEW_ITERATIONS = 32
 LARGEST_FORMULA = 50  # nodes
 _NOTHING_SHARED = "no two neighbouring blocks load the same tile; give blocks that share one adjacent indices"
+Parts = Mapping[TensorCopy, TensorCopy]  # for each shared load, the part that one block makes
 
 
 @dataclass(frozen=True)
 class Cluster:
-    axis: int
-    rank: Var
+    """For each axis of the grid that it spans, a block's place along that. Its rank counts the first axis fastest."""
+
+    places: Mapping[int, Var]
+
+    @staticmethod
+    def of(sides: Mapping[int, int]) -> Cluster:
+        names = {axis: f"rank_{'xyz'[axis]}" if len(sides) > 1 else "rank" for axis in sides}
+        return Cluster({axis: Var.counter(names[axis], side) for axis, side in sides.items()})
+
+    @property
+    def sides(self) -> dict[int, int]:
+        return {axis: _side(place) for axis, place in self.places.items()}
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sides.values())
+
+    def stride(self, axis: int) -> int:
+        return math.prod(side for each, side in self.sides.items() if each < axis)
+
+    def mask(self, axes: Sequence[int]) -> Expr:
+        """The ranks of the blocks that differ from this one only along `axes`."""
+        steps = (range(0, self.sides[axis] * self.stride(axis), self.stride(axis)) for axis in axes)
+        first = linear((place, self.stride(axis)) for axis, place in self.places.items() if axis not in axes)
+        return op("shl", sum(1 << sum(offsets) for offsets in itertools.product(*steps)), first)
 
 
 class Neighbours:
-    """What is the same in blocks 2i and 2i + 1 along one block index."""
+    """What is the same in the blocks of a cluster that differ in one block index. `rank` is their place along it."""
 
     def __init__(self, body: Block, index: Var, rank: Var) -> None:
-        paired = _in_terms_of_pairs(body, index, rank)
+        paired = _in_terms_of_clusters(body, index, rank)
         self._twins = dict(zip(walk(body), walk(paired), strict=True))
         self._taint = Taint(paired, [rank, index], lambda buffer: False)
 
     def agree_on(self, stmt: Stmt) -> bool:
-        """Whether both give it the same operands."""
+        """Whether all give it the same operands."""
         return not self._taint.in_operands(self._twins[stmt])
 
     def keep_step(self, stmt: Stmt) -> bool:
-        """Whether both run it equally often."""
+        """Whether all run it equally often."""
         return not self._taint.controls(self._twins[stmt])
 
 
@@ -97,40 +122,60 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     }
     if not looped:
         return body, None
-    rank = Var.counter("rank", BLOCKS)
-    choices = {axis: _halves(body, list(looped), axis, rank, context) for axis in range(3)}
-    axis = max(choices, key=lambda axis: sum(load.nbytes for load in choices[axis]))
-    halves, loop = choices[axis], next(iter(looped.values()))
-    obstacle = cluster_obstacle(body, axis, context) if halves else waits_for_other_blocks(context) or _NOTHING_SHARED
+    size = context.options.cluster_size or 2
+    choices = [(cluster, _parts(body, list(looped), cluster, context)) for cluster in _boxes(size, context)]
+    cluster, parts = max(choices, key=lambda choice: _saved_bytes(choice[1]), default=(Cluster.of({0: size}), {}))
+    obstacle = cluster_obstacle(body, cluster, context) if parts else waits_for_other_blocks(context) or _NOTHING_SHARED
+    if not choices and size > 2:
+        obstacle = f"the grid has no room for a cluster of {size} blocks"
     if not context.target.has(Feature.FAST_MULTICAST):
         obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
-    names = " and ".join(dict.fromkeys(f"`{load.tile.buffer.name}`" for load in halves))
-    benefit = f"pairs of blocks along {'xyz'[axis]} each load half of {names} for both"
-    doubt = _doubt(looped, list(halves), axis, body, context)
-    if not context.decide("multicast", loop.loc, benefit, obstacle, doubt):
+    doubt = None if context.options.cluster_size else _doubt(looped, parts, cluster, body, context)
+    if not context.decide("multicast", next(iter(looped.values())).loc, _benefit(cluster, parts), obstacle, doubt):
         return body, None
-    body = replace_statements(body, {load: [half] for load, half in halves.items()})
-    for channel in dict.fromkeys(load.channel for load in halves if load.channel):
-        body = with_channel(body, channel, replace(channel, blocks=BLOCKS))
-    return body, Cluster(axis, rank)
+    body = replace_statements(body, {load: [part] for load, part in parts.items()})
+    for channel in dict.fromkeys(load.channel for load in parts if load.channel):
+        body = with_channel(body, channel, replace(channel, blocks=size))
+    return body, cluster
 
 
-def _halves(
-    body: Block, loads: list[TensorCopy], axis: int, rank: Var, context: Context
-) -> dict[TensorCopy, TensorCopy]:
-    if context.kernel.grid[axis].hi < BLOCKS:
-        return {}
-    neighbours = Neighbours(body, context.kernel.block[axis], rank)
+def _boxes(size: int, context: Context) -> Iterator[Cluster]:
+    """The clusters of this many blocks that fit in the grid."""
+    divisors = [n for n in range(size, 0, -1) if size % n == 0]
+    for sides in itertools.product(divisors, repeat=3):
+        if math.prod(sides) == size and all(n <= max(x.hi, 1) for n, x in zip(sides, context.kernel.grid, strict=True)):
+            yield Cluster.of({axis: side for axis, side in enumerate(sides) if side > 1})
+
+
+def _parts(body: Block, loads: list[TensorCopy], cluster: Cluster, context: Context) -> Parts:
+    along = {axis: Neighbours(body, context.kernel.block[axis], place) for axis, place in cluster.places.items()}
     acquires = (stmt for stmt in walk(body) if isinstance(stmt, ChannelOp) and stmt.kind == "acquire")
-    out_of_step = {stmt.channel for stmt in acquires if not neighbours.keep_step(stmt)}
-    shared = [load for load in loads if load.channel not in out_of_step and neighbours.agree_on(load)]
-    return {load: half for load in shared if (half := _half(load, rank, context))}
+    out_of_step = {stmt.channel for stmt in acquires if not all(each.keep_step(stmt) for each in along.values())}
+    sharing = {x: [axis for axis in along if along[axis].agree_on(x)] for x in loads if x.channel not in out_of_step}
+    return {load: part for load, axes in sharing.items() if axes and (part := _part(load, cluster, axes, context))}
 
 
-def _in_terms_of_pairs(body: Block, index: Var, rank: Var) -> Block:
-    """The same statements with `2 * pair + rank` for a block index. The rank drops out of what neighbours share."""
-    pair = Var("pair", index.dtype, 0, index.hi if math.isinf(index.hi) else index.hi // BLOCKS)
-    formulas: dict[Var, Expr] = {index: pair * BLOCKS + cast(rank, index.dtype)}
+def _saved_bytes(parts: Parts) -> int:
+    return sum(load.nbytes - part.nbytes for load, part in parts.items())
+
+
+def _benefit(cluster: Cluster, parts: Parts) -> str:
+    shares = {f"`{load.tile.buffer.name}`": part.receivers for load, part in parts.items()}
+    axes = " and ".join("xyz"[axis] for axis in cluster.places)
+    if cluster.size == 2:
+        return f"pairs of blocks along {axes} each load half of {' and '.join(shares)} for both"
+    loaded = " and ".join(f"1/{blocks} of {name}" for name, blocks in shares.items())
+    return f"clusters of {' x '.join(map(str, cluster.sides.values()))} blocks along {axes} each load {loaded}"
+
+
+def _side(place: Var) -> int:
+    return int(place.hi) + 1
+
+
+def _in_terms_of_clusters(body: Block, index: Var, rank: Var) -> Block:
+    """The same statements with `side * cluster + rank` for a block index. The rank drops out of what is shared."""
+    cluster = Var("cluster", index.dtype, 0, index.hi if math.isinf(index.hi) else index.hi // _side(rank))
+    formulas: dict[Var, Expr] = {index: cluster * _side(rank) + cast(rank, index.dtype)}
 
     def visit(block: Block) -> Iterator[Stmt]:
         for stmt in block:
@@ -143,11 +188,16 @@ def _in_terms_of_pairs(body: Block, index: Var, rank: Var) -> Block:
     return tuple(visit(body))
 
 
-def _half(load: TensorCopy, rank: Var, context: Context) -> TensorCopy | None:
+def _part(load: TensorCopy, cluster: Cluster, axes: list[int], context: Context) -> TensorCopy | None:
+    """One block's rows of a tile that the blocks along `axes` share."""
+    rank: Expr = as_expr(0)
+    blocks = 1
+    for axis in axes:
+        rank, blocks = rank + cluster.places[axis] * blocks, blocks * cluster.sides[axis]
     outer, inner = load.pairs[0]
     inner += len(load.tile.extents) - 1 - load.pairs[-1][1]
-    rows = load.tensor.extents[outer] // BLOCKS
-    if len(load.pairs) < 2 or load.tensor.extents[outer] % BLOCKS or load.tensor.buffer.root.address is not None:
+    rows = load.tensor.extents[outer] // blocks
+    if len(load.pairs) < 2 or load.tensor.extents[outer] % blocks or load.tensor.buffer.root.address is not None:
         return None
     if load.tile.extents[inner] != load.tensor.extents[outer]:  # the tile's rows come from several dimensions
         return None
@@ -158,19 +208,24 @@ def _half(load: TensorCopy, rank: Var, context: Context) -> TensorCopy | None:
         return Region(region.buffer, start, tuple(rows if d == dim else n for d, n in enumerate(region.extents)))
 
     layout = context.tiles[load.tile.buffer]
-    corner = layout.offset(part(load.tile, inner, Var.counter("box", BLOCKS * rows // box) * box).start, swizzled=False)
+    corner = layout.offset(part(load.tile, inner, Var.counter("box", blocks * rows // box) * box).start, swizzled=False)
     if corner.multiple * layout.itemsize % tma.SHARED_ALIGNMENT:
         return None
     tensor, tile = part(load.tensor, outer, rank * rows), part(load.tile, inner, rank * rows)
-    return replace(load, tensor=tensor, tile=tile, box=(box, *load.box[1:]), multicast=as_expr((1 << BLOCKS) - 1))
+    mask = cluster.mask(axes)
+    return replace(load, tensor=tensor, tile=tile, box=(box, *load.box[1:]), multicast=mask, receivers=blocks)
 
 
-def cluster_obstacle(body: Block, axis: int, context: Context) -> str | None:
+def _overhung_axes(cluster: Cluster, context: Context) -> list[int]:
+    return [axis for axis, side in cluster.sides.items() if context.kernel.grid[axis].multiple % side]
+
+
+def cluster_obstacle(body: Block, cluster: Cluster, context: Context) -> str | None:
     if reason := waits_for_other_blocks(context):
         return reason
-    if context.options.max_sms is not None and context.options.max_sms < BLOCKS:
+    if context.options.max_sms is not None and context.options.max_sms < cluster.size:
         return "max_sms leaves no room for a cluster"
-    if context.kernel.grid[axis].multiple % BLOCKS == 0:
+    if not (overhung := _overhung_axes(cluster, context)):
         return None
     stored = {context.memory(buffer) for buffer in written(body) if buffer.scope == "global"}
     reads_own_results = any(context.memory(buffer) in stored for buffer in read(body) if buffer.scope == "global")
@@ -180,7 +235,8 @@ def cluster_obstacle(body: Block, axis: int, context: Context) -> str | None:
         or _may_store_twice(context)
         or any(isinstance(stmt, Atomic | Print | Extern) for stmt in walk(body))
     ):
-        return f"the grid may be odd along {'xyz'[axis]}, and a block's work cannot be done twice"
+        ragged = "odd" if (side := cluster.sides[overhung[0]]) == 2 else f"no multiple of {side}"
+        return f"the grid may be {ragged} along {'xyz'[overhung[0]]}, and a block's work cannot be done twice"
     return None
 
 
@@ -200,26 +256,24 @@ def _straddles_lines(load: TensorCopy, context: Context) -> bool:
     return any(context.multiple(step) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
 
 
-def _doubt(
-    looped: dict[TensorCopy, For], shared: list[TensorCopy], axis: int, body: Block, context: Context
-) -> str | None:
+def _doubt(looped: dict[TensorCopy, For], parts: Parts, cluster: Cluster, body: Block, context: Context) -> str | None:
     loops = list(dict.fromkeys(looped.values()))
     loaded = sum(load.nbytes for load in looped)
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
     fetched = sum(load.nbytes * (1 + _straddles_lines(load, context)) for load in looped)
     if flops > BUSY_FLOPS_A_BYTE * fetched:
         return f"the loop does {flops // fetched} operations for each byte that it loads, so L2 keeps up"
-    if sum(load.nbytes for load in shared) / BLOCKS < LEAST_SAVING * loaded:
+    if _saved_bytes(parts) < LEAST_SAVING * loaded:
         return "it would save few of the bytes loaded"
     is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_ITERATIONS for loop in loops)
-    return cluster_doubt(loops, axis, is_brief, body, context)
+    return cluster_doubt(loops, cluster, is_brief, body, context)
 
 
-def cluster_doubt(loops: list[For], axis: int, is_brief: bool, body: Block, context: Context) -> str | None:
+def cluster_doubt(loops: list[For], cluster: Cluster, is_brief: bool, body: Block, context: Context) -> str | None:
     """What speaks against clusters, whatever their `loops` would share."""
     grid = context.kernel.grid
-    if grid[axis].multiple % BLOCKS and grid[axis].lo < 16:
-        return f"the grid may be odd and short along {'xyz'[axis]}, so too many blocks would be spare"
+    if short := [axis for axis in _overhung_axes(cluster, context) if grid[axis].lo < 16]:
+        return f"the grid may be odd and short along {'xyz'[short[0]]}, so too many blocks would be spare"
     if math.prod(extent.hi for extent in grid) <= context.target.sms and is_brief:
         return "a single wave of this loop would not repay a cluster's slower launch"
     evens_out = context.options.launch_control is not False and not launch_control_obstacle(body, context)

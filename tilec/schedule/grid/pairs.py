@@ -65,14 +65,15 @@ def pair_blocks(body: Block, has_issuer: bool, context: Context) -> tuple[Block,
     if isinstance(axis, str):
         obstacle, axis = axis, 0
     trial = replace(context, tiles=dict(context.tiles))
-    paired = obstacle or cluster_obstacle(body, axis, context) or _paired(gemms, channels, rank, body, trial)
+    cluster = Cluster({axis: rank})
+    paired = obstacle or cluster_obstacle(body, cluster, context) or _paired(gemms, channels, rank, body, trial)
     names = " and ".join(dict.fromkeys(f"`{gemm.b.buffer.name}`" for gemm in gemms))
     benefit = f"pairs of blocks along {'xyz'[axis]} run each MMA together, and each holds half of {names}"
     if isinstance(paired, str):
         context.decide("block_pairs", gemms[0].loc, benefit, paired)
-    elif context.decide("block_pairs", gemms[0].loc, benefit, doubt=_doubt(body, axis, context)):
+    elif context.decide("block_pairs", gemms[0].loc, benefit, doubt=_doubt(body, cluster, context)):
         context.tiles.update(trial.tiles)
-        return paired, Cluster(axis, rank)
+        return paired, cluster
     return body, None
 
 
@@ -199,8 +200,8 @@ def _with_bytes_recounted(block: Block) -> Block:
     return tuple(result)
 
 
-def _doubt(body: Block, axis: int, context: Context) -> str | None:
-    if context.options.multicast:
+def _doubt(body: Block, cluster: Cluster, context: Context) -> str | None:
+    if context.options.multicast or context.options.cluster_size:
         return "multicast is forced, and a pair has no tile that both blocks load whole"
     loops = [stmt for stmt in walk(body) if isinstance(stmt, For) and any(map(is_tcgen05, walk(stmt.body)))]
     if not loops:
@@ -209,4 +210,4 @@ def _doubt(body: Block, axis: int, context: Context) -> str | None:
     loads = [stmt for stmt in walk(loops) if isinstance(stmt, TensorCopy) and stmt.channel]
     if sum(x.nbytes for x in loads if x.tile.buffer in rights) / PAIR < LEAST_SAVING * sum(x.nbytes for x in loads):
         return "half of B is few of the bytes loaded"
-    return cluster_doubt(loops, axis, math.prod(loop.extent.hi for loop in loops) <= FEW_ITERATIONS, body, context)
+    return cluster_doubt(loops, cluster, math.prod(loop.extent.hi for loop in loops) <= FEW_ITERATIONS, body, context)

@@ -41,7 +41,7 @@ from tilec.layout.shared import SharedLayout
 from tilec.plan import Dealing, Work
 from tilec.plan.order import Order, Panels, RowMajor
 from tilec.schedule.channels import new_channel
-from tilec.schedule.grid.clusters import BLOCKS, Cluster, launch_control_obstacle
+from tilec.schedule.grid.clusters import Cluster, launch_control_obstacle
 from tilec.schedule.grid.order import choose_order
 from tilec.schedule.grid.rings import deepen_rings
 from tilec.schedule.grid.teams import require_use_for_teams
@@ -68,17 +68,17 @@ class Grid:
     blocks: Var = field(default_factory=lambda: Var("blocks", lo=1))
     order: Order = field(default_factory=RowMajor)
     dealing: Dealing = "one each"
-    paired_index: Var | None = None
+    cluster_sides: tuple[int, ...] = (1, 1, 1)
     round: Var | None = None  # counts a block's tiles, if it takes every n-th
 
     @property
     def work(self) -> Work:
-        return Work(self.extents, self.cluster, self.indices, self.blocks, self.order, self.dealing, self.paired_index)
+        return Work(self.extents, self.cluster, self.indices, self.blocks, self.order, self.dealing, self.cluster_sides)
 
 
 def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context: Context) -> Grid:
     kernel = context.kernel
-    size = BLOCKS if cluster else kernel.parts
+    size = cluster.size if cluster else kernel.parts
     grid = Grid(kernel.grid, (size, 1, 1) if size > 1 else kernel.cluster, producer, consumer)
     grid.order = order = choose_order(producer, context) if _least_blocks(context) < MOST_TILES else RowMajor()
     is_persistent = _becomes_persistent(producer, consumer, context)
@@ -95,8 +95,8 @@ def plan_grid(producer: Block, consumer: Block, cluster: Cluster | None, context
     # From here on the grid is counted in clusters, and the launch is a line.
     extents = [op("max", cast(extent, int32), 0) for extent in kernel.grid]
     if cluster:
-        grid.paired_index = kernel.block[cluster.axis]
-        extents[cluster.axis] = ceildiv(extents[cluster.axis], size)
+        grid.cluster_sides = tuple(cluster.sides.get(axis, 1) for axis in range(3))
+        extents = [ceildiv(extent, side) for extent, side in zip(extents, grid.cluster_sides, strict=True)]
     tiles = _Tiles(extents, order, cluster, grid.indices[0], context)
     if is_persistent:
         _persist(grid, tiles, context)
@@ -128,7 +128,7 @@ def _unless_too_many(launched: tuple[Expr, Expr, Expr], order: Order, context: C
 
 
 def _persist(grid: Grid, tiles: _Tiles, context: Context) -> None:
-    kernel, cluster, size = context.kernel, tiles.cluster, BLOCKS if tiles.cluster else 1
+    kernel, cluster, size = context.kernel, tiles.cluster, tiles.blocks
     grid.producer, grid.consumer = deepen_rings(grid.producer, grid.consumer, context)
     before, grid.consumer, after = defer_stores(grid.consumer, context)
     limit = context.options.max_sms
@@ -169,6 +169,11 @@ class _Tiles:
     constants: dict[Expr, Var] = field(default_factory=dict)  # what the order needs that is the same for every tile
 
     @property
+    def blocks(self) -> int:
+        """That take one number together."""
+        return self.cluster.size if self.cluster else 1
+
+    @property
     def count(self) -> Expr:
         return self.extents[0] * self.extents[1] * self.extents[2]
 
@@ -187,11 +192,12 @@ class _Tiles:
         bindings.append(Let(tile := Var.counter("number", self.count), number, loc=kernel.loc))
         indices = self.order.indices(tile, self.extents, named)
         if self.cluster:
-            axis, rank = self.cluster.axis, self.cluster.rank
-            bindings.append(Let(rank, self.block % BLOCKS, loc=kernel.loc))
-            indices[axis] = indices[axis] * BLOCKS + rank
-            if kernel.grid[axis].multiple % BLOCKS:
-                indices[axis] = op("min", indices[axis], kernel.grid[axis] - 1)
+            for axis, side in self.cluster.sides.items():
+                place = self.cluster.places[axis]
+                bindings.append(Let(place, self.block // self.cluster.stride(axis) % side, loc=kernel.loc))
+                indices[axis] = indices[axis] * side + place
+                if kernel.grid[axis].multiple % side:
+                    indices[axis] = op("min", indices[axis], kernel.grid[axis] - 1)
         bindings += [
             Let(var, cast(at, var.dtype), loc=kernel.loc) for var, at in zip(kernel.block, indices, strict=True)
         ]
@@ -247,7 +253,7 @@ def _cancels_launches(producer: Block, context: Context) -> bool:
 
 def _loop_by_launch_control(grid: Grid, tiles: _Tiles, context: Context) -> None:
     """Once it has issued a tile's loads, the producer asks for the next. Each role of the cluster reads the answer."""
-    loc, size = context.kernel.loc, BLOCKS if tiles.cluster else 1
+    loc, size = context.kernel.loc, tiles.blocks
     answer = Buffer.new("next_tile", (ANSWER_BYTES // int32.bytes,), int32, "shared", loc)
     context.tiles[answer] = SharedLayout(answer.extents, int32.bytes, aligned_to=ANSWER_BYTES)
     channel = replace(new_channel([answer], 2, context), blocks=size, has_answers=True)
