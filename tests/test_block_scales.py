@@ -114,6 +114,7 @@ def check_product(run, target, left, right, sizes, blocks, options=None, **how):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "format"),
     [

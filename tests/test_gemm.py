@@ -127,6 +127,7 @@ def check_variant(run, case):
         assert TMA in ptx
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", pairwise(AXES), ids=case_id)
 def test_every_pair_of_variants(run, case):
     check_variant(run, case)

@@ -25,6 +25,7 @@ def reasons(kernel):
     return {each.config.get("flaw"): each.reason for each in kernel.tuning.candidates if each.reason}
 
 
+@pytest.mark.slow
 def test_every_kind_of_bad_candidate_is_reported_and_harms_nothing(caplog):
     flaws = ["wrong", "nan", "lazy", "raise", "fault", "hang", *["crash"] * (not driver.is_available())]
     configs = [*({"flaw": flaw} for flaw in flaws), {"threads": 4096}, {"delay": 9}, {"delay": 5}]
@@ -114,6 +115,7 @@ def test_an_eager_function_picks_its_bucket_with_no_trial():
     assert watcher.timings == 4
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_does_the_work_and_survives_a_hang():
     distributed = pytest.importorskip("distributed")
     wide = torch.randn(1 << 19)  # too large to travel with every task

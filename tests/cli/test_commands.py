@@ -200,6 +200,7 @@ def test_every_command_has_its_help(tilec, command):
     assert status == 0 and out.startswith(f"usage: tilec {command}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["writing.md", "flash_attention.md", "races.md", "comparing.md", "seeing.md", "measuring.md"]
 )

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
 USUAL = ("sm_90a", "sm_100a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "rung"),
     [

@@ -51,6 +51,7 @@ def one_tile(m, n, k, dtype, total="float32", a_t=False, b_t=True, a_in="shared"
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "options", "unwitnessed"),
     [

@@ -152,6 +152,7 @@ def gpu_program(exports):
     return exports / "on_gpu"
 
 
+@pytest.mark.slow
 def test_nvcc_builds_and_links_a_caller(gpu_program):
     assert {"gemm_launch", "mixed_launch_error"} <= set(succeed("nm", gpu_program).split())
 

@@ -225,6 +225,7 @@ def test_a_failed_write_leaves_the_old_export(folder, owner, name, monkeypatch):
     assert contents(folder.parent) == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(driver.is_available(), reason="a real driver is loaded")
 def test_the_gpu_paths_against_a_fake_driver():
     pytest.importorskip("jax")

@@ -27,7 +27,7 @@ from tilec.runtime.host import HostCall
 from tilec.runtime.signature import Signature
 from tilec.runtime.targets import parse_target
 
-pytestmark = pytest.mark.filterwarnings("ignore::tilec.TilecWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tilec.TilecWarning")]
 
 # Few programs reach all of this. After a change to the generator, take new seeds from the report of
 # `python -m tests.fuzz --no-build --targets ...`.

@@ -7,6 +7,8 @@ from tests.mutation.subjects import SUBJECTS, USUAL
 from tests.mutation.traces import trace
 from tests.mutation.verdicts import judge, verdicts
 
+pytestmark = pytest.mark.slow
+
 KERNELS = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in USUAL else pytest.mark.sweep) for name in SUBJECTS]
 )

@@ -63,6 +63,7 @@ def test_every_head_size_on_every_target(dim, value_dim, deterministic):
     compare(tensors(heads=1, queries=70, keys=135, dim=dim, value_dim=value_dim), deterministic=deterministic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "keywords"),
     [
@@ -78,6 +79,7 @@ def test_lengths_and_windows(sizes, keywords):
     compare(tensors(**sizes), **keywords)
 
 
+@pytest.mark.slow
 def test_score_mod_mask_mod_and_sinks_read_and_train_captured_tensors():
     slopes, table, sinks = (normal(size, dtype=torch.float32, grad=True) for size in (2, 199, 2))
     document = torch.arange(100, device=DEVICE) // 30
@@ -91,6 +93,7 @@ def test_score_mod_mask_mod_and_sinks_read_and_train_captured_tensors():
     compare(tensors(queries=100), score_mod=score_mod, mask_mod=mask_mod, sinks=sinks, learned=(slopes, table, sinks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bool", pytest.param("float", marks=sweep)])
 def test_attn_mask_broadcasts(kind):
     mask = normal(2, 1, 70, 90, dtype=torch.float32, grad=kind == "float")
@@ -99,6 +102,7 @@ def test_attn_mask_broadcasts(kind):
     compare(inputs, **({"attn_mask": visible} if kind == "bool" else {"attn_mask": mask, "learned": [mask]}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{"is_causal": True}, pytest.param({"deterministic": True}, marks=sweep)], ids=str)
 def test_packed_sequences(keywords):
     query_starts, key_starts = [0, 130, 130, 133, 170], [0, 20, 60, 60, 200]

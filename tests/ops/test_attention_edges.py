@@ -58,6 +58,7 @@ def test_tokens_that_nothing_depends_on_may_hold_anything(keys):
         assert_near(gradient, exact_gradient.double(), roundings=5)
 
 
+@pytest.mark.slow
 def test_dropout_does_not_hide_a_spoiled_gradient_of_the_values():
     """The last query sees no key. Dropout clears the NaN of its gradient on the way to dK, but not to dV."""
     q, k, v = tensors(heads=1, queries=24, keys=8)
@@ -227,6 +228,7 @@ def far_apart(tensor):
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=DEVICE).copy_(tensor.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("far", [1, pytest.param(0, marks=sweep)], ids=["key", "query"])
 def test_strides_may_pass_32_bits(far):
     inputs = tensors(batch=2, heads=3, kv_heads=1, queries=20, dim=32)
@@ -266,6 +268,7 @@ def test_decoding_more_sequences_than_a_grid_has_rows():
     assert_near(out, exact(q[:, :, None], k.transpose(1, 2), v.transpose(1, 2))[0][:, :, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filler", [-torch.inf, torch.finfo(torch.float32).min])
 @pytest.mark.parametrize("spoiled", range(2), ids=list("qk"))
 def test_nan_in_one_document_stays_out_of_the_gradients_of_another_under_a_float_mask(spoiled, filler):

@@ -12,6 +12,8 @@ from tests.ops.attention_cases import Kind, check_attention, check_decode, rando
 from tests.ops.support import DEVICE, torch
 from tilec import ops
 
+pytestmark = pytest.mark.slow
+
 FIRST_SEED = int(os.environ.get("TILEC_OPS_SEED", "0"))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("TILEC_OPS_KINDS", "8")))
 CALLS, LONGEST = (25, 700) if DEVICE == "cuda" else (8, 170)

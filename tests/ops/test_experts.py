@@ -97,6 +97,7 @@ def test_no_tokens():
     assert out.shape == (0, 64) and not torch.autograd.grad(out.sum(), tensors[2])[0].any()
 
 
+@pytest.mark.slow
 def test_compiled_checkpointed_and_counted():
     chosen, tensors = layer()
     ours, _ = both(chosen)
@@ -108,6 +109,7 @@ def test_compiled_checkpointed_and_counted():
         assert all(map(torch.equal, torch.autograd.grad(out.sum(), tensors), gradients))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", ["grad of grad", *(pytest.param(x, marks=sweep) for x in ("jvp", "grad"))])
 def test_other_derivatives(transform):
     chosen, (x, weights, gate_up, down) = layer(grad=False)

@@ -49,6 +49,7 @@ def by_row(x, i, j):
     return sum(torch.where(i == row, function(x, j), 0.0) for row, function in enumerate(FUNCTIONS))
 
 
+@pytest.mark.slow
 def test_values_and_gradients_agree_with_torch():
     x = normal(len(FUNCTIONS), COLUMNS, dtype=torch.float16, grad=True)
     exact, columns = x.detach().double().requires_grad_(), torch.arange(COLUMNS, device=DEVICE)

@@ -10,6 +10,8 @@ from tests.ops.support import DEVICE, assert_near, error, normal, torch
 from tests.ops.test_attention import exact, tensors
 from tilec import ops
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 

@@ -16,6 +16,8 @@ from tests.ops.test_scaled_matmul import E4, E5, exact, hold_to
 from tilec import ops
 from tilec.ops import operands
 
+pytestmark = pytest.mark.slow
+
 FIRST_SEED = int(os.environ.get("TILEC_OPS_SEED", 1000))
 CALLS, LONGEST = (20, 600) if DEVICE == "cuda" else (4, 150)
 # The powers of two for a and for b: subnormal numbers, the largest, and a result that overflows.

@@ -128,6 +128,7 @@ def test_a_warm_up_runs_nothing_and_leaves_the_compiler_nothing_to_do(monkeypatc
     assert_near(ops.matmul(a, b), a.double() @ b.double())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["products", pytest.param("attention", marks=pytest.mark.sweep)])
 def test_on_the_fake_driver(request, check):
     """In a process of its own, where all tensors claim to be on a card."""

@@ -23,6 +23,7 @@ TOKENS = torch.randint(20, 100, (2, 12), generator=torch.Generator().manual_seed
 RIGHT = (torch.arange(12) < torch.tensor([[8], [12]])).long()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", QUICK)
 def test_a_family_agrees_with_eager(family):
     if not hasattr(transformers, f"{family}Config"):

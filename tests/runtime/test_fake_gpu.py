@@ -10,6 +10,7 @@ from tilec.runtime import driver
 pytestmark = pytest.mark.skipif(driver.is_available(), reason="a real driver is loaded; test_gpu.py uses it")
 
 
+@pytest.mark.slow
 def test_the_gpu_path_against_a_fake_driver():
     pytest.importorskip("torch")
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_fake_gpu.py")]

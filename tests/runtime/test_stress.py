@@ -20,6 +20,8 @@ import tilec.language as T
 from tilec.ir import expr
 from tilec.toolchain import nvcc
 
+pytestmark = pytest.mark.slow
+
 
 def adding(amount, dtype="int32"):
     n = T.dynamic("n", "int64")

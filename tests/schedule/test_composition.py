@@ -340,6 +340,7 @@ def test_a_lost_pipeline_is_a_slow_path():
     assert not [x for x in replay(kernel(*PRODUCT), "sm_80").compiled.remarks if x.verdict == "slow"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     "target", ["sm_90a", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("sm_80", "sm_100a"))]

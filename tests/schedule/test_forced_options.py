@@ -16,7 +16,10 @@ from tests.schedule import decisions
 from tests.schedule.decisions import BF16, applied, attend
 from tests.schedule.test_operands import FP8, chain, chain_arguments, quantised, quantised_arguments
 
-pytestmark = pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")  # forced options may be slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning"),
+]  # forced options may be slow
 
 # Most of these need larger tiles. The random programs of tests/fuzz/blackwell.py force them together.
 BLACKWELLS = ("launch_control", "block_pairs", "sliced_sums", "share_columns", "stack_halves", "wide_chunks")

@@ -45,6 +45,7 @@ def test_the_plain_programs_take_the_targets_best_instruction(name, target):
     assert [usage.spill_bytes for usage in kernel.usage.values()] == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [(128, 64, 2, 256), (64, 64, 1, 128), (256, 32, 2, 256), (128, 32, 3, 512)], ids=str)
 def test_attention_in_tensor_memory(run, block):
     q, k, v = Draw().normal(3, 1, 300, 2, 64, dtype=BF16)
@@ -152,6 +153,7 @@ BODIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tilec.PerformanceWarning")
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.__name__)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilec.ops import attention_op
+from tilec.ops import attention_op, fp8_attention_op
 from tilec.ops.attention_transforms import attend_transformed
 from tilec.ops.kernels.scores import LSE
 from tilec.ops.masks import and_mask, causal_diagonal, from_block_mask, is_block_mask, plus_mask
@@ -19,7 +19,7 @@ from tilec.ops.results import is_wide
 from tilec.ops.seeds import new_seed
 from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tables import as_table
-from tilec.ops.tensors import autocast, broadcast, broadcasts_to, require, require_halves, require_tensors
+from tilec.ops.tensors import EIGHTS, autocast, broadcast, broadcasts_to, require, require_halves, require_tensors
 from tilec.ops.transforms import is_transformed
 
 WIDEST_KEY, WIDEST_VALUE = 576, 512
@@ -48,6 +48,9 @@ def attention(
     softcap: float | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    query_scale: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -58,11 +61,18 @@ def attention(
     """
     block_mask = attn_mask if is_block_mask(attn_mask) else None
     attn_mask = attn_mask if block_mask is None else None
+    scales = {"query_scale": query_scale, "key_scale": key_scale, "value_scale": value_scale}
     require_tensors(
-        query=query, key=key, value=value, attn_mask=attn_mask, query_starts=query_starts, key_starts=key_starts
-    )
-    query, key, value = autocast(query), autocast(key), autocast(value)
-    require_halves("attention", {"query": query, "key": key, "value": value})
+        query=query, key=key, value=value, attn_mask=attn_mask, query_starts=query_starts, key_starts=key_starts,
+        **scales,
+    )  # fmt: skip
+    is_scaled = query_scale is not None or key_scale is not None or value_scale is not None
+    if not is_scaled:
+        query, key, value = autocast(query), autocast(key), autocast(value)
+    is_fp8 = query.dtype in EIGHTS and query.dtype == key.dtype == value.dtype
+    if not is_fp8:
+        require(not is_scaled, "the scales go with a query, key and value of one 8-bit float type")
+        require_halves("attention", {"query": query, "key": key, "value": value})
     require(query.dim() >= 2 and key.dim() == query.dim() == value.dim(), "query, key and value need one rank, from 2")
     outer = broadcast(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     q, k, v = _batched(query, outer), _batched(key, outer), _batched(value, outer)
@@ -114,12 +124,20 @@ def attention(
     score_mod = for_any_scale(scale, score_mod)
     captured: list[Tensor] = []
     score_text, mask_text = record(score_mod, 1, 4, captured, q.device), record(mask_mod, 0, 4, captured, q.device)
-    seed = new_seed(q.device) if dropout_p else None
-    out, parts = (attend_transformed if is_transformed() else attention_op.attend)(
-        q, k, v, checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured], query_starts,
-        key_starts, seed, scale, dropout_p, checked_window(window), most_queries, most_keys, is_causal, align_ends,
-        score_text, mask_text, deterministic, is_wide(out_dtype, q), states,
-    )  # fmt: skip
+    sinks, captured = checked_sinks(sinks, q.shape[1]), [tensor.to(q.device) for tensor in captured]
+    settings = checked_window(window), most_queries, most_keys, is_causal, align_ends, score_text, mask_text
+    if is_fp8:
+        require(not dropout_p, "8-bit attention has no dropout")
+        factors = [checked_scale(name, factor, k.shape[1], q.device) for name, factor in scales.items()]
+        out, parts = fp8_attention_op.attend(
+            q, k, v, factors, sinks, captured, query_starts, key_starts, scale, *settings, out_dtype, states
+        )
+    else:
+        seed = new_seed(q.device) if dropout_p else None
+        out, parts = (attend_transformed if is_transformed() else attention_op.attend)(
+            q, k, v, sinks, captured, query_starts, key_starts, seed, scale, dropout_p, *settings, deterministic,
+            is_wide(out_dtype, q), states,
+        )  # fmt: skip
     rows = (*outer, *query.shape[-3:-1])
     out = out.view(*rows, v.shape[3])
     return (out, parts[..., LSE].contiguous().view(rows)) if return_lse else out
@@ -138,6 +156,15 @@ def checked_sinks(sinks: Tensor | None, heads: int) -> Tensor | None:
     require_tensors(sinks=sinks)
     require(sinks is None or sinks.shape == (heads,), "sinks must have one value for each of the query's heads")
     return None if sinks is None else sinks.float()
+
+
+def checked_scale(name: str, scale: Tensor | None, kv_heads: int, device: torch.device) -> Tensor:
+    """As a vector of float32."""
+    if scale is None:
+        return torch.ones(1, dtype=torch.float32, device=device)
+    fits = scale.is_floating_point() and (scale.numel() == 1 or scale.shape == (kv_heads,))
+    require(fits, f"{name} must be a float tensor with one element, or one for each head of the keys")
+    return scale.to(device, torch.float32).reshape(-1)
 
 
 def checked_window(window: int | None) -> int:

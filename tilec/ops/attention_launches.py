@@ -39,7 +39,8 @@ def _forward_configs(target: Target, variant: Variant) -> list[Config]:
     else:
         three_groups = widest <= 64 and is_plain and not variant.paging and target.has(Feature.WGMMA)
         blocks = [*[(192, 128, 2, 384)] * three_groups, (128, 128, 2, 256), (64, 64, 2, 128)]
-    return [dict(zip(("block_M", "block_N", "stages", "threads"), block, strict=True)) for block in blocks]
+    in_fp8 = {"in_fp8": True} if variant.eights and target.has(Feature.MMA_FP8) and widest <= 256 else {}
+    return [dict(zip(("block_M", "block_N", "stages", "threads"), block, strict=True)) | in_fp8 for block in blocks]
 
 
 def _backward_configs(target: Target, variant: Variant, deterministic: bool, learned: Sequence[int]) -> list[Config]:
@@ -110,10 +111,10 @@ def splits_for(device: torch.device, blocks: int, keys: int) -> int:
 
 
 def attend(
-    call: Call, tensors: Sequence[Tensor], parts: Tensor, sinks: Tensor | None, *, pages: Sequence[Tensor | None] = (),
+    call: Call, tensors: Sequence[Tensor], parts: Tensor, sinks: Tensor | None, *, tables: Sequence[Tensor | None] = (),
     states: Tensor | None = None, seed: Tensor | None = None, dropout: tuple[int, float] = (0, 1.0),
 ) -> None:  # fmt: skip
-    """The forward pass. `tensors` are the queries, keys, values and output."""
+    """The forward pass. `tensors` are the queries, keys, values and output; `tables` those of `table_types`."""
     variant, q = call.variant, tensors[0]
     sinks = None if sinks is None else sinks.contiguous()
     longest, most_keys = (call.queries, call.keys) if variant.packed else (0, 0)
@@ -128,7 +129,7 @@ def attend(
         splits = splits_for(q.device, blocks, min(call.keys, call.window or call.keys))
         own = call.scale, call.window, splits
         fixed = dataclasses.replace(variant, whole_keys=False), most  # a growing cache needs no second kernel
-        SPLIT(fixed, {}, *tensors, parts, *call.starts, sinks, *own, *pages, *call.captured)
+        SPLIT(fixed, {}, *tensors, parts, *call.starts, sinks, *own, *tables, *call.captured)
         if most == 1 and (variant.paging or not (variant.mask_mod or variant.score_mod)):
             return  # it has cleared the values that its query does not see
         variant = fixed[0]
@@ -141,11 +142,11 @@ def attend(
         }
         lists = lists_for(call, states, q, by_keys=[False])
         listed = dataclasses.replace(variant, listed=bool(lists))
-        arguments = *tensors, parts, *call.starts, sinks, *settings, *pages, *lists, *call.captured
+        arguments = *tensors, parts, *call.starts, sinks, *settings, *tables, *lists, *call.captured
         family = TALL_FORWARD if (lists or variant.paging) and call.queries > 64 else FORWARD
         family((listed,), work | {"longest": longest}, *arguments)
     if may_be_spoiled(variant, tensors[3:]):
-        MENDING((variant, False), {}, *tensors, *call.starts, *settings, most_keys, parts, *pages, *call.captured)
+        MENDING((variant, False), {}, *tensors, *call.starts, *settings, most_keys, parts, *tables, *call.captured)
 
 
 def lists_for(call: Call, states: Tensor | None, like: Tensor, by_keys: Sequence[bool]) -> list[Tensor]:

@@ -16,7 +16,16 @@ from tilec.ops.kernels.scores import LONGEST, LSE, PARTS, SINK_WEIGHT, WHOLE, Va
 from tilec.ops.kernels.weights import PADDING, PLANES
 from tilec.ops.shortcuts import operator_with_shortcuts
 from tilec.ops.tables import known_values, require_starts
-from tilec.ops.tensors import described, dtype_name, empty_alike, is_vast, require, require_order, with_whole_rows
+from tilec.ops.tensors import (
+    EIGHTS,
+    described,
+    dtype_name,
+    empty_alike,
+    is_vast,
+    require,
+    require_order,
+    with_whole_rows,
+)
 from tilec.ops.transforms import refuse_tangents
 
 
@@ -24,16 +33,18 @@ def _variant(
     tensors: Sequence[Tensor], sequences: int, packed: bool, sinks: bool, captured: Sequence[Tensor], rate: float,
     window: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
 ) -> Variant:  # fmt: skip
-    q, _, v = tensors[:3]
+    q, _, v, out = tensors[:4]
+    eights, wide = dtype_name(q) if q.dtype in EIGHTS else None, out.dtype == torch.float32
+    dtype = dtype_name(q) if not eights else "bfloat16" if wide else dtype_name(out)
     _, heads, queries, dim = q.shape
     _, kv_heads, keys, value_dim = v.shape
     require(max(sequences, heads, queries, keys) <= LONGEST, "attention takes at most 2^29 sequences, heads or tokens")
     vast = is_vast((*tensors, *captured), heads, sequences) or any(tensor.numel() >= 2**31 for tensor in captured)
     hides = packed or causal or window > 0 or bool(score_mod or mask_mod)
     return Variant(
-        heads, kv_heads, dim, value_dim, dtype_name(q), causal, window > 0, align_ends, packed,
+        heads, kv_heads, dim, value_dim, dtype, causal, window > 0, align_ends, packed,
         not packed and keys % WHOLE == 0, sinks, rate > 0, score_mod, mask_mod, described(captured), vast, hides,
-        wide=tensors[3].dtype != q.dtype,
+        wide=wide, eights=eights,
     )  # fmt: skip
 
 
@@ -61,7 +72,19 @@ def forward(
 
     If `wide`, the output is float32. `states` tells what the mask_mod shows of each block, if the caller knows.
     """
-    out, parts = _empty_outputs(q, v, wide)
+    out, parts = empty_outputs(q, v, torch.float32 if wide else q.dtype)
+    settings = scale, rate, window, most_queries, most_keys, causal, align_ends, score_mod, mask_mod
+    fill(out, parts, q, k, v, sinks, captured, query_starts, key_starts, seed, *settings, states)
+    return out, parts
+
+
+def fill(
+    out: Tensor, parts: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, captured: Sequence[Tensor],
+    query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None, scale: float, rate: float, window: int,
+    most_queries: int, most_keys: int, causal: bool, align_ends: bool, score_mod: str, mask_mod: str,
+    states: Tensor | None, scales: Sequence[Tensor] = (),
+) -> None:  # fmt: skip
+    """`scales` are those of 8-bit queries, keys and values."""
     sequences = q.shape[0]
     most_queries, most_keys = min(most_queries, q.shape[2]), min(most_keys, k.shape[2])
     if query_starts is not None and key_starts is not None:
@@ -79,18 +102,19 @@ def forward(
             score_mod, mask_mod,
         )  # fmt: skip
         call = _call(variant, q, k, (query_starts, key_starts), (most_queries, most_keys), scale, window, captured)
-        attention_launches.attend(call, tensors, parts, sinks, states=states, seed=seed, dropout=_dropout(rate))
-    return out, parts
+        attention_launches.attend(
+            call, tensors, parts, sinks, tables=scales, states=states, seed=seed, dropout=_dropout(rate)
+        )
 
 
-def _empty_outputs(q: Tensor, v: Tensor, wide: bool) -> tuple[Tensor, Tensor]:
-    out = empty_alike(q, v.shape[3], torch.float32 if wide else q.dtype)
+def empty_outputs(q: Tensor, v: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    out = empty_alike(q, v.shape[3], dtype)
     return out, q.new_empty((*q.shape[:3], PARTS), dtype=torch.float32)
 
 
 @forward.register_fake
 def _outputs(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _empty_outputs(q, v, wide=any(rest[15:16]))
+    return empty_outputs(q, v, torch.float32 if any(rest[15:16]) else q.dtype)
 
 
 @torch.library.custom_op("tilec::attention_backward", mutates_args=())
@@ -173,7 +197,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a == 0) | (b == 0), 0, a * b)
 
 
-def _scores(q: Tensor, k: Tensor, query_starts: Tensor | None, key_starts: Tensor | None, *most: int) -> int:
+def count_scores(q: Tensor, k: Tensor, query_starts: Tensor | None, key_starts: Tensor | None, *most: int) -> int:
     """As torch counts them: whatever a mask hides. Under tracing, all packed sequences count as the longest."""
     if query_starts is None or key_starts is None:
         return int(q.shape[:3].numel() * k.shape[2])
@@ -184,12 +208,12 @@ def _scores(q: Tensor, k: Tensor, query_starts: Tensor | None, key_starts: Tenso
 
 @register_flop_formula(torch.ops.tilec.attention, get_raw=True)
 def _operations(q: Tensor, k: Tensor, v: Tensor, *rest: Any, out_val: Any) -> int:
-    return int(2 * _scores(q, k, *rest[2:4], *rest[8:10]) * (q.shape[3] + v.shape[3]))
+    return int(2 * count_scores(q, k, *rest[2:4], *rest[8:10]) * (q.shape[3] + v.shape[3]))
 
 
 @register_flop_formula(torch.ops.tilec.attention_backward, get_raw=True)
 def _backward_operations(q: Tensor, k: Tensor, v: Tensor, *rest: Any, out_val: Any) -> int:
-    return int(2 * _scores(q, k, *rest[6:8], *rest[12:14]) * (3 * q.shape[3] + 2 * v.shape[3]))
+    return int(2 * count_scores(q, k, *rest[6:8], *rest[12:14]) * (3 * q.shape[3] + 2 * v.shape[3]))
 
 
 forward.register_autograd(differentiate, setup_context=remember)

@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tilec.ops import paged_op
-from tilec.ops.attention_api import capped, check_heads, checked_sinks, checked_window, for_any_scale, longest
+from tilec.ops.attention_api import (
+    capped,
+    check_heads,
+    checked_scale,
+    checked_sinks,
+    checked_window,
+    for_any_scale,
+    longest,
+)
 from tilec.ops.attention_launches import decode_block, splits_for
 from tilec.ops.blocks import Family
 from tilec.ops.kernels.decode import decode
@@ -17,10 +25,18 @@ from tilec.ops.recording import record
 from tilec.ops.results import is_wide, prepare_out, result_type
 from tilec.ops.shortcuts import with_shortcuts
 from tilec.ops.tables import as_table, refusing_bad_tables
-from tilec.ops.tensors import autocast, dtype_name, is_vast, require, require_halves, require_tensors, with_whole_rows
+from tilec.ops.tensors import (
+    EIGHTS,
+    autocast,
+    dtype_name,
+    is_vast,
+    require,
+    require_halves,
+    require_tensors,
+    with_whole_rows,
+)
 from tilec.ops.transforms import in_turn, refuse_tangents
 
-_EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 DECODE = Family(decode, lambda target, variant, *_: [decode_block(target, variant)])
 
 
@@ -54,7 +70,7 @@ def decode_attention(
         query_starts=query_starts, key_scale=key_scale, value_scale=value_scale, out=out,
     )  # fmt: skip
     query = autocast(query) if out is None else query
-    is_fp8 = key_cache.dtype in _EIGHTS and value_cache.dtype == key_cache.dtype
+    is_fp8 = key_cache.dtype in EIGHTS and value_cache.dtype == key_cache.dtype
     caches = {} if is_fp8 else {"key_cache": key_cache, "value_cache": value_cache}
     require_halves("decode_attention", {"query": query, **caches})
     ranks = key_cache.dim(), value_cache.dim(), page_table.dim(), lengths.dim()
@@ -85,10 +101,10 @@ def decode_attention(
     score_mod = capped(softcap, None)
     captured: list[Tensor] = []
     if key_scale is not None:
-        key_scale = _for_each_head("key_scale", key_scale, kv_heads, q.device)
+        key_scale = checked_scale("key_scale", key_scale, kv_heads, q.device).expand(kv_heads)
         score_mod = functools.partial(_scaled, key_scale, heads // kv_heads, score_mod)
     if value_scale is not None:
-        value_scale = _for_each_head("value_scale", value_scale, kv_heads, q.device)
+        value_scale = checked_scale("value_scale", value_scale, kv_heads, q.device).expand(kv_heads)
     text = record(for_any_scale(scale, score_mod), 1, 4, captured, q.device)
     tensors = q, key_cache, value_cache, *tables, query_starts, sinks, value_scale, captured
     args = *tensors, scale, window, most, text, wide
@@ -102,12 +118,6 @@ def decode_attention(
     if return_lse:
         return result.view(shape), parts[..., LSE].mT.contiguous().view(shape[:-1])
     return result.view(shape)
-
-
-def _for_each_head(name: str, scale: Tensor, kv_heads: int, device: torch.device) -> Tensor:
-    fits = scale.is_floating_point() and (scale.numel() == 1 or scale.shape == (kv_heads,))
-    require(fits, f"{name} must be a float tensor with one element, or one for each head of the caches")
-    return scale.to(device, torch.float32).reshape(-1).expand(kv_heads)
 
 
 def _scaled(factors: Tensor, group: int, score_mod: Any, score: Any, n: Any, h: Any, i: Any, j: Any) -> Any:

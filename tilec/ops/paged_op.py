@@ -61,7 +61,7 @@ def _fill(
     with refusing_bad_tables():
         CHECK_PAGES((variant,), {}, *tables, starts[0], sequences, queries, window, pages)
     call = Call(variant, sequences, queries, keys, starts, scale, window, captured)
-    attend(call, tensors, parts, sinks, pages=(*tables, None if value_scales is None else value_scales.contiguous()))
+    attend(call, tensors, parts, sinks, tables=(*tables, None if value_scales is None else value_scales.contiguous()))
     return parts
 
 

@@ -24,10 +24,9 @@ from tilec.ops.operands import (
 from tilec.ops.recording import record
 from tilec.ops.results import complete, prepare_out
 from tilec.ops.shortcuts import with_shortcuts
-from tilec.ops.tensors import HALVES, described, dtype_name, require, require_tensors
+from tilec.ops.tensors import EIGHTS, HALVES, described, dtype_name, require, require_tensors
 from tilec.ops.transforms import in_turn, refuse_tangents
 
-_EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALED = families(factory, scaled_configs, SCALED_ROWS)
 
 
@@ -84,7 +83,7 @@ def _checked(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, use_fast_ac
     """The float32 scales, as `forward` takes them."""
     require(scale_a.dtype == scale_b.dtype == torch.float32, "the scales must be float32, or both of one 8-bit type")
     problem = "with float32 scales, scaled_matmul takes float8_e4m3fn or float8_e5m2"
-    require(a.dtype in _EIGHTS and b.dtype in _EIGHTS, problem)
+    require(a.dtype in EIGHTS and b.dtype in EIGHTS, problem)
     require_same_depth(a, b)
     (m, k), n = a.shape, b.shape[1]
     steps, blocks = cdiv(k, GROUP), cdiv(n, GROUP)

@@ -10,6 +10,7 @@ from tilec.errors import ArgumentError
 from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
 
 HALVES = (torch.float16, torch.bfloat16)
+EIGHTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def require(condition: bool, problem: str, *advice: str) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from tilec.errors import ArgumentError
+from tilec.ops.tensors import EIGHTS
 
 # In a promotion, an operand gives way to one of a higher standing, unless its kind (bool, integer, float) is wider.
 NUMBER, NO_DIMENSIONS, DIMENSIONS = range(3)
 NARROW_FLOATS = (torch.float16, torch.bfloat16)
-_EIGHT_BIT_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 _TYPE_NAMES = {
     getattr(torch, name): name
     for name in (
@@ -117,7 +117,7 @@ class Recorder:
         if not known:
             self.tensors.append(tensor)
         slot = known[0] if known else len(self.tensors) - 1
-        dtype = torch.float32 if tensor.dtype in _EIGHT_BIT_FLOATS else tensor.dtype
+        dtype = torch.float32 if tensor.dtype in EIGHTS else tensor.dtype
         standing = DIMENSIONS if terms else NO_DIMENSIONS
         return self.add("load", dtype, [slot, *[term.number for term in terms]], standing)
 

@@ -25,8 +25,9 @@ from tilec.ops.kernels.scores import (
     formulas,
     key_types,
     out_type,
-    page_types,
+    query_type,
     strided,
+    table_types,
     tiles,
 )
 from tilec.ops.kernels.weights import OFFSET, PADDING, PLANES, SHIFT, Tile, place_in_stats, slope, weigh
@@ -103,7 +104,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
     is_widest = max(dim, value_dim) > 256
     side = 16 if is_widest else 32  # of a tile of scores
     keys_type, values_type = key_types(variant, batch, keys)
-    own = [T.Tensor((batch, heads, queries, PARTS), "float32"), *page_types(variant)]
+    own = [T.Tensor((batch, heads, queries, PARTS), "float32"), *table_types(variant)]
     if is_backward:
         own = [
             T.Tensor((1,), "int32"),
@@ -115,7 +116,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
 
     @T.prim_func
     def mending_kernel(
-        Q: strided(variant, "q", (batch, heads, queries, variant.dim)),
+        Q: query_type(variant, batch, queries),
         K: keys_type,
         V: values_type,
         Out: out_type(variant, batch, queries),  # or its gradient
@@ -172,7 +173,7 @@ def mending(variant: Variant, is_backward: bool, starts_early: bool = False) -> 
                         for other in T.serial(start // side, T.ceildiv(stop, side)):
                             top, left = (other * side, row) if by_key else (row, other * side)
                             place = lambda i, j: (i, top + i, left + j)
-                            scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut)
+                            scores = Tile(variant, at, h, stats, place, at.score_scale(scale, kv_head), mods, Seed, cut)
                             T.copy(Q[at.batch, h, at.first_query + top, 0], q)
                             at.load(K, kv_head, left, k)
                             if name != "d_v":

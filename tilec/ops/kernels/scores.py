@@ -16,6 +16,7 @@ LONGEST = 2**29
 WHOLE = 128
 SMALLEST_BOX = 8  # rows; smaller pages are gathered
 BLOCK = 128  # queries and keys of a block that a list names
+LEAST_SCALE = 2.0**-60  # with 0, a hidden score would be NaN
 HIDING = -104  # below this, an exponential is 0 in float32
 LOWEST = -3.4028234663852886e38  # of float32. A first peak that is finite lets a row see no key.
 # What `Parts` holds for each row. PEAK and REST are its log-sum-exp in a form that keeps its precision at any size: a
@@ -58,6 +59,7 @@ class Variant:
     listed: bool = False  # lists name the blocks of scores in which the mask_mod shows anything
     paging: Paging | None = None
     wide: bool = False  # the output is float32
+    eights: str | None = None  # the 8-bit type of the queries, keys and values, which come with scales
 
     @property
     def size_type(self) -> str:
@@ -90,9 +92,13 @@ def column(shape: Sequence[Any], dtype: str) -> Any:
     return T.Tensor((*shape, 1), dtype)
 
 
+def query_type(variant: Variant, batch: Any, queries: Any) -> Any:
+    return strided(variant, "q", (batch, variant.heads, queries, variant.dim), variant.eights)
+
+
 def key_types(variant: Variant, batch: Any, keys: Any) -> tuple[Any, ...]:
     """Of the keys and of the values."""
-    outer, dtype = (batch, variant.kv_heads, keys), variant.dtype
+    outer, dtype = (batch, variant.kv_heads, keys), variant.eights
     if paging := variant.paging:
         outer, dtype = (T.dynamic("pages"), paging.page_size, variant.kv_heads), paging.dtype
     widths = {"k": variant.dim, "v": variant.value_dim}
@@ -104,8 +110,10 @@ def out_type(variant: Variant, batch: Any, queries: Any) -> Any:
     return strided(variant, "out", shape, "float32" if variant.wide else None)
 
 
-def page_types(variant: Variant) -> tuple[Any, ...]:
-    """Of the page table, the lengths, and each head's scale for its values; none without pages."""
+def table_types(variant: Variant) -> tuple[Any, ...]:
+    """Of the page table, the lengths, and each head's scale for its values. Or of the scales of 8-bit tensors."""
+    if variant.eights:
+        return tuple(column((T.dynamic(f"{name}_scales"),), "float32") for name in "qkv")
     if not (paging := variant.paging):
         return ()
     count, slots = T.dynamic("count, slots")
@@ -132,10 +140,10 @@ class Sequences:
 
     def __init__(
         self, variant: Variant, n: Any, Starts: Sequence[Any], lengths: Sequence[Any], window: Any,
-        Pages: Sequence[Any] = (),
+        Tables: Sequence[Any] = (),
     ) -> None:  # fmt: skip
-        """With paging, `Pages` starts with the tensors of `page_types`."""
-        self._variant, self._window, self._Pages, self.n = variant, window, Pages, n
+        """`Tables` starts with the tensors of `table_types`."""
+        self._variant, self._window, self._Tables, self.n = variant, window, Tables, n
         self.is_packed = variant.packed
         self.batch = 0 if variant.packed else n
         self.first_query = self.first_key = 0
@@ -143,9 +151,9 @@ class Sequences:
         if variant.packed:
             self.first_query, self.queries = Starts[0][n, 0], Starts[0][n + 1, 0] - Starts[0][n, 0]
         if variant.paging:
-            room = Pages[0].shape[1] * variant.paging.page_size
+            room = Tables[0].shape[1] * variant.paging.page_size
             T.assume(room <= LONGEST)
-            self.keys = T.int32(T.clamp(Pages[1][n, 0], 0, T.min(room, LONGEST)))
+            self.keys = T.int32(T.clamp(Tables[1][n, 0], 0, T.min(room, LONGEST)))
         elif variant.packed:
             self.first_key, self.keys = Starts[1][n, 0], Starts[1][n + 1, 0] - Starts[1][n, 0]
         self._shift = self.keys - self.queries if variant.align_ends else 0
@@ -153,13 +161,29 @@ class Sequences:
     def load(self, Keys: Any, kv_head: Any, left: Any, tile: Any) -> None:
         """A tile of keys or of values."""
         if self._variant.paging:
-            load_pages(Keys, lambda slot: self._Pages[0][self.n, slot, 0], kv_head, left, tile)
+            load_pages(Keys, lambda slot: self._Tables[0][self.n, slot, 0], kv_head, left, tile)
         else:
             T.copy(Keys[self.batch, kv_head, self.first_key + left, 0], tile)
 
+    def _scale(self, which: int, kv_head: Any) -> Any:
+        Scales = self._Tables[which]
+        return Scales[T.min(kv_head, Scales.shape[0] - 1), 0]
+
+    def _or_nan(self, value: Any, kv_head: Any) -> Any:
+        """The kernels take a row's largest score before they scale it, so they cannot serve a negative factor."""
+        return T.Select(self._scale(0, kv_head) * self._scale(1, kv_head) >= 0, value, float("nan"))
+
+    def score_scale(self, scale: Any, kv_head: Any) -> Any:
+        if not self._variant.eights:
+            return scale
+        size = T.abs(scale * self._scale(0, kv_head) * self._scale(1, kv_head))
+        return self._or_nan(T.copysign(T.max(size, LEAST_SCALE), scale), kv_head)
+
     def value_scale(self, kv_head: Any) -> Any:
+        if self._variant.eights:
+            return self._or_nan(self._scale(2, kv_head), kv_head)
         paging = self._variant.paging
-        return self._Pages[2][kv_head] if paging and paging.scales_values else 1
+        return self._Tables[2][kv_head] if paging and paging.scales_values else 1
 
     def keys_of(self, top: Any, rows: int) -> tuple[Any, Any]:
         """The range of keys that these queries may see."""

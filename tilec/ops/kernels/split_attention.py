@@ -26,8 +26,8 @@ from tilec.ops.kernels.scores import (
     key_types,
     modify_and_hide,
     out_type,
-    page_types,
-    strided,
+    query_type,
+    table_types,
 )
 
 
@@ -40,11 +40,11 @@ def split_attention(
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences, row_tiles = starts - 1 if variant.packed else batch, -(-group * most // block_M)
     keys_type, values_type = key_types(variant, batch, keys)
-    tables = page_types(variant)
+    tables = table_types(variant)
 
     @T.prim_func
     def split_attention_kernel(
-        Q: strided(variant, "q", (batch, heads, queries, variant.dim)),
+        Q: query_type(variant, batch, queries),
         K: keys_type,
         V: values_type,
         Out: out_type(variant, batch, queries),
@@ -59,7 +59,6 @@ def split_attention(
     ) -> None:
         T.annotate_pass_configs({"tl.enable_fast_math": True})
         T.assume(splits > 0)
-        unit = variant.unit(scale)
         Sums = T.alloc_global((sequences, splits, heads * most, value_dim), "float32")
         Peaks, Totals = (T.alloc_global((sequences, splits, heads * most), "float32") for _ in range(2))
 
@@ -75,6 +74,7 @@ def split_attention(
 
             at, mods = sequence(n), formulas(variant, Captured[len(tables) :])
             kv_head = tile // row_tiles
+            factor = at.score_scale(scale, kv_head)
             # Row r of the sums is query `r % most` of head `r // most`.
             top, end = kv_head * group * most + tile % row_tiles * block_M, (kv_head + 1) * group * most
             start, stop = at.keys_of(0, most)
@@ -91,8 +91,8 @@ def split_attention(
                 at.load(V, kv_head, left, v)
                 T.gemm(q, k, score, transpose_B=True, clear_accum=True)
                 place = lambda i, j: ((top + i) // most, (top + i) % most, left + j)
-                modify_and_hide(variant, at, score, place, scale, mods, True)
-                weigh_tile(score, weight, mass, acc, peak, decay, unit * LOG2E)
+                modify_and_hide(variant, at, score, place, factor, mods, True)
+                weigh_tile(score, weight, mass, acc, peak, decay, variant.unit(factor) * LOG2E)
                 if variant.hides:
                     clear_unseen(v, left, start, stop)
                 T.gemm(weight, v, acc)
@@ -109,6 +109,7 @@ def split_attention(
             at, h, j = sequence(n), row // most, T.get_thread_binding()
             if row % most >= at.queries:
                 T.thread_return()
+            unit = variant.unit(at.score_scale(scale, h // group))
             level, joined, mean = (T.alloc_local((1,), "float32") for _ in range(3))
             level[0], joined[0], mean[0] = LOWEST, 0.0, 0.0
             for part in T.serial(splits):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tilec.language as T
-from tilec.ops.kernels.scores import LONGEST, Sequences, Variant, column, page_types
+from tilec.ops.kernels.scores import LONGEST, Sequences, Variant, column, table_types
 
 _THREADS = 128
 BAD_ORDER = "query_starts and key_starts must not decrease, and must lie between 0 and the number of tokens"
@@ -42,7 +42,7 @@ def check_pages(
 
 def check_page_table(variant: Variant) -> Any:
     assert variant.paging is not None
-    page_size, (table_type, lengths_type, _) = variant.paging.page_size, page_types(variant)
+    page_size, (table_type, lengths_type, _) = variant.paging.page_size, table_types(variant)
     starts = T.dynamic("starts") if variant.packed else 0
 
     @T.prim_func
