@@ -1,42 +1,26 @@
-"""`quantized_matmul`, `experts`, and a `matmul` of few tiles, against torch. See method.py for the method.
+"""`quantized_matmul` and `experts` against torch. See calls.py for the method.
 
-  int4     8192 x 8192 in groups of 128, against torch's bfloat16 product and its own int4 kernel. A quick pass also
-           times each listed block shape, as rows x columns x depth / parts
-  experts  a layer of Qwen3-30B-A3B with random routes, against torch's gather, _grouped_mm and scatter
-
-Every contender is first checked against float32. A ratio is torch's time in bfloat16 over the contender's.
+int4     8192 x 8192 in groups of 128, against torch's bfloat16 product and its own int4 kernel. `--verbose` also
+         prints each listed block shape, as rows x columns x depth / parts
+experts  a layer of Qwen3-30B-A3B with random routes, against torch's gather, _grouped_mm and scatter
 """
 
 import functools
-import math
-import multiprocessing
-import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
 
-import method
+import calls
 import torch
 import torch.nn.functional as F
-from ops_matmul import Matmul, attempt, normal
+from calls import normal
 
 from tilec import ops
 from tilec.ops.blocks import Family, dry_run, target_for
-from tilec.runtime import driver
 
 GROUP = 128
 
 
-class Problem(Matmul):
-    def contenders(self, *inputs):
-        """Those for the full method, and those for a quick pass. Each takes the inputs."""
-        return {"tilec": self.ours}, {}
-
-
-class Int4(Problem):
-    tolerance = 6e-3
-
+class Int4(calls.Call):
     def __init__(self, m, n=8192, k=8192):
-        super().__init__(m, n, k, "int4")
+        self.size, self.name = (m, n, k), f"int4 {m}x{n}x{k}"
 
     def inputs(self):
         m, n, k = self.size
@@ -45,11 +29,14 @@ class Int4(Problem):
         plain = (codes.bfloat16() - 8) * scales.repeat_interleave(GROUP, 1)
         even, odd = codes[:, ::2], codes[:, 1::2]
         tables = torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous()
-        torchs = torch._convert_weight_to_int4pack((even << 4 | odd).contiguous(), 8), GROUP, tables
+        torchs = a.is_cuda and (torch._convert_weight_to_int4pack((even << 4 | odd).contiguous(), 8), GROUP, tables)
         return [a, plain, ops.pack_weight(even | odd << 4, scales, format="int4"), torchs]
 
-    def theirs(self, a, plain, *_):
-        return a @ plain.T
+    def rivals(self, *inputs):
+        return {
+            "bfloat16": lambda a, plain, *_: a @ plain.T,
+            "torch's int4": lambda a, *rest: torch._weight_int4pack_mm(a, *rest[2]),
+        }
 
     def reference(self, a, plain, *_):
         return a.float() @ plain.float().T
@@ -57,6 +44,8 @@ class Int4(Problem):
     def ours(self, a, plain, packed, torchs):
         return ops.quantized_matmul(a, packed)
 
+
+class Int4Blocks(Int4):
     def _request(self, *inputs):
         """The result, still unwritten, and the launch that would write it."""
         with dry_run((requests := []).append):
@@ -67,7 +56,7 @@ class Int4(Problem):
         family(request.fixed, {}, *request.args)
         return out
 
-    def contenders(self, *inputs):
+    def extras(self, *inputs):
         request, blocks = self._request(*inputs)[1], {}
         chosen = request.kernel
         for each in request.family.candidates(request.fixed, target_for(inputs[0].device)):
@@ -75,10 +64,10 @@ class Int4(Problem):
             label += " in pairs" * each.config["pass_configs"]["tilec.multicast"] + ", chosen" * (each.kernel is chosen)
             family = Family(request.family.factory, lambda *_, config=each.config: [config])
             blocks[label] = functools.partial(self._by, family)
-        return {"tilec": self.ours, "torch's int4": lambda a, *rest: torch._weight_int4pack_mm(a, *rest[2])}, blocks
+        return blocks
 
 
-class Experts(Problem):
+class Experts(calls.Call):
     tolerance = 1.5e-2
 
     def __init__(self, tokens, learns, width=2048, inner=768, count=128, choices=8):
@@ -121,82 +110,8 @@ def group_by_group(a, b, ends):
     return torch.cat([rows @ weight for rows, weight in zip(groups, b.unbind(), strict=True)])
 
 
-class Contest(method.Contest):
-    """The last of a set's tensors is a list that holds the latest result."""
-
-    def _tensors(self):
-        return [*self.problem.inputs(), []]
-
-    def error(self, function):
-        """The worst of the results'."""
-        wanted = _listed(self._expected)
-        for exact in wanted:
-            torch.full_like(exact, math.nan, dtype=torch.bfloat16)  # the allocator hands this out again
-        pairs = zip(_listed(function(*self._sets[0][:-1])), wanted, strict=True)
-        return torch.stack([(got.float() - exact).norm() / exact.norm() for got, exact in pairs]).max().item()
-
-
-def _listed(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
-def _holding(function):
-    def run(*tensors):
-        tensors[-1][:] = [function(*tensors[:-1])]
-
-    return run
-
-
-def prepare(problem):
-    """The contest, the right contenders of each pass, and a line for each wrong one."""
-    contest = Contest(problem)
-    inputs = contest._sets[0][:-1]
-    passes = problem.contenders(*inputs)
-    everyone = passes[0] | passes[1]
-    ops.warm_up(*(functools.partial(function, *inputs) for function in everyone.values()))
-    errors = {label: attempt(contest.error, function) for label, function in everyone.items()}
-    wrong = {label: x for label, x in errors.items() if isinstance(x, str) or not x < problem.tolerance}
-    right = [{label: _holding(function) for label, function in each.items() if label not in wrong} for each in passes]
-    return contest, right, [f"  {label} is WRONG: {error}" for label, error in wrong.items()]
-
-
-def race(prepared):
-    contest, (finalists, others), wrong = prepared
-    contest.calibrate()
-    seconds, ratios = contest.race(finalists)
-    ratios |= contest.race(others, rounds=3)[1] if others else {}
-    lines = [f"  {label:<32}{seconds / ratio * 1e6:>10.1f} us{ratio:>8.3f}" for label, ratio in ratios.items()]
-    return [f"  {'torch':<32}{seconds * 1e6:>10.1f} us", *lines, *wrong]
-
-
-def compete(problem, all_built, gpu):
-    """Whether all went well."""
-    try:
-        prepared = attempt(prepare, problem)
-    finally:
-        all_built.wait()
-    with gpu:
-        lines = prepared if isinstance(prepared, str) else attempt(race, prepared)
-        print(problem.name, *([f"  FAILED: {lines}"] if isinstance(lines, str) else lines), sep="\n", flush=True)
-    return not isinstance(lines, str) and not prepared[2]
-
-
-def main():
-    if not torch.cuda.device_count():  # this does not start CUDA, which would not survive the fork
-        sys.exit("This benchmark needs a GPU.")
-    problems = [
-        *(Int4(rows) for rows in (1, 16, 128, 2048)),
-        Experts(8192, learns=False), Experts(8192, learns=True), Experts(32, learns=False),
-        Problem(256, 256, 16384, "matmul"),
-    ]  # fmt: skip
-    started, context = time.perf_counter(), multiprocessing.get_context("fork")
-    with context.Manager() as manager, ProcessPoolExecutor(len(problems), context) as pool:
-        all_built, gpu = manager.Barrier(len(problems)), manager.Lock()
-        futures = [pool.submit(compete, problem, all_built, gpu) for problem in problems]
-        outcomes = [future.result() for future in futures]
-    print(f"{driver.current_device().name}; torch {torch.__version__}; {time.perf_counter() - started:.0f} s")
-    sys.exit(not all(outcomes))
-
-
 if __name__ == "__main__":
-    main()
+    args = calls.arguments(__doc__)
+    products = [Int4Blocks(rows) for rows in (1, 16, 128, 2048)]
+    layers = [Experts(8192, learns=False), Experts(8192, learns=True), Experts(32, learns=False)]
+    calls.run([Int4Blocks(3, 128, 256), Experts(9, True, 64, 64, 4, 2)] if args.check else products + layers, args)

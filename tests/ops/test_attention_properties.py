@@ -48,7 +48,7 @@ sweep = pytest.mark.sweep
     "kind",
     [
         pytest.param(Kind(**SMALL, mask="blocks", is_listed=True), id="blocks", marks=sweep),
-        pytest.param(Kind(**SMALL, mask="bool", is_listed=True, causal=True), id="padding"),
+        pytest.param(Kind(**SMALL, mask="bool", is_listed=True, causal=True), id="padding", marks=sweep),
         pytest.param(
             Kind(**SMALL, mask="documents", is_listed=True, packed=True, deterministic=True, softcap=20.0, wide=True),
             id="documents", marks=sweep,

@@ -1,0 +1,111 @@
+"""Whole models of transformers in eager mode, with tilec against without: wall-clock time, host included.
+
+The weights are random, and the models have few layers of the real widths. Each step is first compared with the same
+step under eager attention. The two sides then take turns, and a figure is the median of 9 rounds.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+
+import torch
+from calls import DEVICE
+from method import ROUNDS
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
+
+from tilec import ops
+
+TOLERANCE = 3e-2  # for a result's relative error, between two runs in bfloat16
+SMALL = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+SMALL_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def llama(is_small):
+    """Llama-3.2-1B."""
+    widths = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return LlamaConfig(**(SMALL | SMALL_HEADS if is_small else widths | heads), tie_word_embeddings=True)
+
+
+def qwen(is_small):
+    """Four layers of Qwen3-30B-A3B."""
+    if is_small:
+        return Qwen3MoeConfig(**SMALL, **SMALL_HEADS, moe_intermediate_size=32, num_experts=4, num_experts_per_tok=2)
+    return Qwen3MoeConfig(num_hidden_layers=4, head_dim=128)
+
+
+def train(model, tokens, mask):
+    """The logits of the real tokens, and the first layer's gradients."""
+    model.zero_grad()
+    labels = tokens if mask is None else tokens.masked_fill(mask == 0, -100)
+    result = model(tokens, attention_mask=mask, labels=labels, use_cache=False)
+    result.loss.backward()
+    logits = result.logits[:, :8].detach()  # which no sequence pads
+    return [logits, model.model.layers[0].self_attn.v_proj.weight.grad]
+
+
+def generate(model, tokens, mask):
+    """The logits of the first new token. Later ones may part ways at a near tie."""
+    new = 2 if DEVICE == "cpu" else 64
+    lengths = {"min_new_tokens": new, "max_new_tokens": new}
+    result = model.generate(
+        tokens, pad_token_id=0, do_sample=False, output_logits=True, return_dict_in_generate=True, **lengths
+    )
+    return result.logits[:1]
+
+
+# The model, the step, the batch's shape, and its share of padding.
+CASES = {
+    "Llama, training": (llama, train, (4, 4096), 0),
+    "Llama, training on 40% padding": (llama, train, (4, 4096), 0.4),
+    "Llama, generating": (llama, generate, (8, 1024), 0),
+    "Qwen experts, training": (qwen, train, (2, 4096), 0),
+}
+
+
+def race(config, step, shape, padding, rounds):
+    """Each side's seconds, and the worst error of tilec's results."""
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        tokens, lengths = torch.randint(1, config.vocab_size, shape), torch.linspace(1 - 2 * padding, 1, shape[0])
+        mask = (torch.arange(shape[1]) < lengths[:, None] * shape[1]).long() if padding else None
+    name = ops.register_with_transformers()
+
+    def run(attention, experts, batch=None):
+        model.set_attn_implementation(attention)
+        if hasattr(config, "num_experts"):
+            model.set_experts_implementation(experts)
+        torch.get_device_module(DEVICE).synchronize()
+        started = time.perf_counter()
+        results = step(model, tokens[:batch], mask if mask is None else mask[:batch])
+        torch.get_device_module(DEVICE).synchronize()
+        return time.perf_counter() - started, results
+
+    # One sequence, since eager attention keeps all the scores.
+    pairs = zip(run(name, name, 1)[1], run("eager", "eager", 1)[1], strict=True)
+    error = torch.stack([(ours.float() - eager).norm() / eager.float().norm() for ours, eager in pairs]).max().item()
+    times = [[run(*side)[0] for side in (("sdpa", "grouped_mm"), (name, name))] for _ in range(1 + rounds)]
+    return *(statistics.median(side) for side in zip(*times[1:], strict=True)), error
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--check", action="store_true", help="only compare results, at small sizes; needs no GPU")
+    is_small, failures = parser.parse_args().check, []
+    if DEVICE != "cuda" and not is_small:
+        sys.exit("This benchmark needs a GPU; --check works without one.")
+    print(f"{'step':<34}{'error':>8}" + ("" if is_small else f"{'torch ms':>10}{'tilec ms':>10}{'ratio':>7}"))
+    for name, (config, step, shape, padding) in CASES.items():
+        theirs, ours, error = race(
+            config(is_small), step, (2, 48) if is_small else shape, padding, 1 if is_small else ROUNDS
+        )
+        figures = "" if is_small else f"{theirs * 1e3:>10.1f}{ours * 1e3:>10.1f}{theirs / ours:>7.3f}"
+        print(f"{name:<34}{error:>8.4f}{figures}", flush=True)
+        failures += [] if error < TOLERANCE else [f"{name} is WRONG"]
+    sys.exit("\n".join(failures) or 0)
+
+
+if __name__ == "__main__":
+    main()
