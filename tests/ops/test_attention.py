@@ -5,7 +5,8 @@ import pytest
 import tilec
 from tests.ops.support import DEVICE, assert_near, error, normal, torch
 from tilec import ops
-from tilec.ops import attention_op
+from tilec.ops import attention_launches, attention_op
+from tilec.ops.blocks import Family
 
 sweep = pytest.mark.sweep
 
@@ -53,6 +54,18 @@ def compare(inputs, *, learned=(), reference=exact, **keywords):
 @pytest.mark.usefixtures("on_target")
 def test_causal_grouped_attention_on_every_target():
     compare(tensors(heads=4, kv_heads=2, queries=140), is_causal=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("keywords", [{}, {"is_causal": True, "window": 200}], ids=str)
+def test_two_tiles_of_queries_on_sm_100a(monkeypatch, keywords):
+    usual = attention_launches.FORWARD
+    family = Family(usual.factory, lambda *args: [x for x in usual.configs(*args) if x["block_M"] == 256])
+    monkeypatch.setattr(attention_launches, "FORWARD", family)
+    q, k, v = (x.detach().cpu() for x in tensors(queries=300, dim=128))
+    with ops.options(target="sm_100a"):
+        out = ops.attention(q, k, v, **keywords)
+    assert_near(out.to(DEVICE), exact(*(x.to(DEVICE) for x in (q, k, v)), **keywords)[0])
 
 
 @pytest.mark.sweep

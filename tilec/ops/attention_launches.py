@@ -37,8 +37,11 @@ def _forward_configs(target: Target, variant: Variant) -> list[Config]:
     elif widest > 128:
         blocks = [(128, 64 if variant.listed else 96, 2, 256), (64, 64, 2, 128)]
     else:
-        three_groups = widest <= 64 and is_plain and not variant.paging and target.has(Feature.WGMMA)
-        blocks = [*[(192, 128, 2, 384)] * three_groups, (128, 128, 2, 256), (64, 64, 2, 128)]
+        blocks = [(128, 128, 2, 256), (64, 64, 2, 128)]
+        if is_plain and not variant.paging and target.has(Feature.TCGEN05):  # a tile of queries for each warpgroup
+            blocks.append((256, 128, 2, 256))
+        elif is_plain and not variant.paging and widest <= 64:
+            blocks.insert(0, (192, 128, 2, 384))
     in_fp8 = {"in_fp8": True} if variant.eights and target.has(Feature.MMA_FP8) and widest <= 256 else {}
     return [dict(zip(("block_M", "block_N", "stages", "threads"), block, strict=True)) | in_fp8 for block in blocks]
 

@@ -17,10 +17,11 @@ from tilec.ops.blocks import Config, Family
 from tilec.ops.kernels.packed import FORMATS
 from tilec.ops.kernels.product import Product
 from tilec.ops.kernels.scaled_matmul import Scaling
+from tilec.selection.epilogue_inputs import STORE_BYTES
 
 _FEWEST_ROWS = 16
 _MOST_STAGES = 8
-_STORE_BYTES = 4096  # a warp's buffers for its stores
+_STORE_BYTES = 2 * STORE_BYTES  # a warp's two buffers for its stores
 _TABLE_BYTES = 5  # a scale and a zero point, at most
 
 
