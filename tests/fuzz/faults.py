@@ -1,4 +1,8 @@
-"""Plants faults in the passes, to see how soon random programs find each. Run it as `python -m tests.fuzz.faults`."""
+"""Plants faults in the passes, to see how soon random programs find each. Run it as `python -m tests.fuzz.faults`.
+
+The faults were at hand while the generator was written, so others may take longer to find. No program finds one more,
+which drops `multicast`'s test for atomics: the test beside it covers them too.
+"""
 
 import contextlib
 import functools

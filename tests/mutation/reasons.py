@@ -1,6 +1,12 @@
 """Says from the intact kernel's trace, without the simulator's clocks, which mutants are still right and why.
 
 A rule's docstring is its reason. It must hold wherever the mutated statement runs, in every warp.
+
+Most rules ask a graph of that trace (orders.py) whether, without the statement, conflicting accesses are still ordered
+and fenced, each wait still meets its own phase, and each block still outlives its work. They share the simulator's view
+of the hardware: a warp's lanes meet at a shuffle, an election, an MMA, an ldmatrix or an access to tensor memory; lanes
+that begin a wait together learn the same from it; one warp's wait for a wgmma covers its warpgroup; and only tensor
+memory needs the tcgen05 fences.
 """
 
 import itertools

@@ -1,4 +1,14 @@
-"""The forms of tcgen05 that Triton's kernels exercise in the simulator. `test_witnesses.py` keeps this list true."""
+"""The forms of tcgen05 that Triton's kernels exercise in the simulator. `test_witnesses.py` keeps this list true.
+
+The simulator also runs these, which no kernel witnesses:
+
+- u8, e2m3, e3m2 and unscaled e2m1; narrow floats that take a byte each; ue8m0 in kind::mxf4nvf4.
+- .ws; MN-major tf32, and its swizzle in TMA; a base offset; a start inside a swizzle's 8 rows; an A in tensor memory
+  with M = 128 on a pair.
+- Negation, saturation, disabled lanes, a scaled D, issue by a pair's odd block, and a pair's commit without multicast.
+- The copies 128x128b and 64x128b.
+- In mma.sync, other selectors, and which of a quad's lanes is read: Triton's repeat each other, and so do tilec's.
+"""
 
 from tilec.sim import Form
 

@@ -312,7 +312,10 @@ def autotune(
         skip_check: Accepts any result.
         timeout: Seconds after which a trial is killed.
         ref_prog: What each config must match, by `rtol`, `atol` and `max_mismatched_ratio`, or by `manual_check_prog`.
-            Without it, they must match each other.
+            Without it, they must match each other, with an `rtol` of at least 4 ulp of the kernel's narrowest type. It
+            gets copies of the inputs, and returns the outputs, writes them in place, or both. If it does both, a change
+            in place counts as scratch work only if every candidate differs in most of that argument.
+        manual_check_prog: Takes two lists of outputs, and raises on a mismatch.
         atol: By default 0.01 against `ref_prog`, and between candidates `rtol` times the result's typical size.
         supply_prog: Makes the inputs from the kernel's input `params`, unless `set_autotune_inputs` gives them.
         cache_input_tensors: Has no effect: configs that have the same parameters always share their inputs.

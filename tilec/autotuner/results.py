@@ -1,4 +1,14 @@
-"""The file of tuning results. docs/autotuner.md describes its format."""
+"""The file of tuning results: `{"format": "tilec tuning results", "version": 1, "results": [...]}`. A result has:
+
+- `key`: the function, its arguments, shapes, types, dynamic sizes, GPU and target, and digests of the traced program,
+  its annotations and the space. The versions of tilec and nvcc are only recorded. It has no paths or line numbers.
+- `best`: the winner's `config`, `ms`, `ref_ms` and program digest; null if the search was interrupted.
+- `checked_against`, `max_trials`: a result is reused only by a search that is no stricter and no wider.
+- `trials`: each `config` with its `ms`, or its `failure` and whether that `killed` a worker.
+
+The file is replaced atomically after each trial, under a lock. An old winner stays until a search finishes, and unknown
+fields are kept. An empty file counts as new.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""One candidate's trial, inside a worker: run it on copies, check what it wrote, and time it."""
+"""One candidate's trial, inside a worker: run it on copies, check what it wrote, and time it.
+
+The timer replays a CUDA graph of about 2 ms that rotates through up to 1 GB of copies, and takes the median. A first
+trial gets 15% of `rep`; then up to five finalists, within 10% of the best, are interleaved on one GPU.
+"""
 
 from __future__ import annotations
 

@@ -28,7 +28,21 @@ JSON_VERSION = 1  # keys may be added within a version; none is removed or chang
 
 @dataclass(frozen=True, repr=False)
 class Explanation(ProgramFacts):
-    """What the compiler made of a program, and why. Print it, or leave it last in a notebook's cell."""
+    """What the compiler made of a program, and why. Print it, or leave it last in a notebook's cell.
+
+    `to_json()` has `speed` and `remarks` at the top. Within one `version`, keys are only ever added. Each of its
+    `kernels` has:
+
+    - `grid`, `persistent`, `threads`, and `resources`: ptxas's registers and spills, and the blocks that an SM holds;
+    - `roles`: their threads and registers;
+    - `rings`: each pipelined tile, and the roles that write and read it;
+    - `operations`: the instruction of each GEMM, and the method of each copy;
+    - `buffers`: each layout or swizzle, the line that decided it, and why;
+    - `accesses`: for each access by threads, its wavefronts and the ideal, in the worst of 256 sampled pairs of a warp
+      and loop iterations;
+    - `shared_memory` and `tensor_memory`: where each buffer lies, and which alias;
+    - `instructions`: how often each opcode stands in the PTX.
+    """
 
     _diagnose: Callable[[], Speed] = field(compare=False, metadata=NOT_IN_JSON)
 

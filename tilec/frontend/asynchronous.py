@@ -76,7 +76,12 @@ def tma_copy(
     eviction_policy: str | None = None,
     annotations: Mapping[str, Any] | None = None,
 ) -> None:
-    """One thread issues a TMA copy. A load adds its bytes to `barrier`, and neither arrives nor waits."""
+    """One thread issues a TMA copy. A load adds its bytes to `barrier`, and neither arrives nor waits.
+
+    The thread is the role's first, or the first of each `leader_scope_threads`. A store is one group, for
+    `tma_store_wait`. With `cluster_mask`, the mask's lowest block loads for all in it, and blocks outside it load their
+    own.
+    """
     hints("tma_copy", annotations)
     source, target = _boxes(src, dst, "T.tma_copy", ("global", "shared"), ("shared", "global"))
     is_load, mask = source.buffer.scope == "global", _mask(cluster_mask)

@@ -171,7 +171,10 @@ def set_max_nreg(reg_count: int, is_inc: Any) -> None:
 
 @operation
 def inc_max_nreg(reg_count: int) -> None:
-    """Raises this warpgroup's registers to `reg_count` a thread, once others have released enough."""
+    """Raises this warpgroup's registers to `reg_count` a thread, once others have released enough.
+
+    An impossible budget is an error. Budgets are dropped if the threads already have 255 registers.
+    """
     set_max_nreg(reg_count, True)
 
 

@@ -31,7 +31,12 @@ class TiledScales:
 
 @operation
 def tiled_scales(tile: Any) -> TiledScales:
-    """Tells `T.gemm` that a tile holds scales in the order of cuBLAS and torch: 512 bytes for each 128 rows by 4."""
+    """Tells `T.gemm` that a tile holds scales in the order of cuBLAS and torch: 512 bytes for each 128 rows by 4.
+
+    Among those, block `j` of row `r` is byte `r % 32 * 16 + r // 32 * 4 + j`. These atoms follow each other along K
+    first. The tile may have any shape whose bytes are whole atoms for the operand's rows, so K is a multiple of four
+    blocks. With the shape [rows / 128, blocks / 4, 2, 256], one TMA instruction loads it.
+    """
     return TiledScales(as_slice(tile, "the argument of T.tiled_scales"))
 
 

@@ -69,7 +69,12 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
 
 @operation
 def import_source(source: str) -> None:
-    """Adds self-contained CUDA, such as device functions, ahead of the kernel."""
+    """Adds self-contained CUDA, such as device functions, ahead of the kernel.
+
+    It may use `half`, `half2`, `__nv_bfloat16` and the fp8 types, and TileLang's `half_t`, `bfloat16_t`, `TL_DEVICE`
+    and `__pack_half2`. It then receives values and pointers of those types, as a template does, and takes about a
+    second longer to build. A function with fences, atomics or volatile accesses counts as an acquire and a release.
+    """
     if not isinstance(source, str):
         raise error(f"T.import_source takes the text of CUDA source, not {source!r}")
     builder = current()

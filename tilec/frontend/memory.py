@@ -81,7 +81,12 @@ def _fresh(held: Buffer) -> Buffer:
 
 @operation
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Tile:
-    """A tile in the block's shared memory."""
+    """A tile in the block's shared memory.
+
+    Its extents may depend on sizes and scalar parameters, or be any bounded value such as `T.min(count, 64)`. The first
+    build then reserves about 16 KiB. A call that needs more recompiles, with up to an eighth to spare, and an export
+    keeps the largest reservation so far. GEMMs and reductions need a static slice of such a tile.
+    """
     choice("the scope of T.alloc_shared", scope, ("shared.dyn", "shared"))
     extents = as_shape(shape)
     if all(as_int(extent) is not None for extent in extents):

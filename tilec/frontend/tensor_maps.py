@@ -22,6 +22,9 @@ def update_tensor_map(tensor: Any, mode: str = "global", slot: Any = 0) -> Tile:
 
     The map is edited in "global" memory, or in a "shared" copy. Loads that used this line's `slot` before must have
     landed. The address and the pitches must be multiples of 16 bytes, or the kernel traps.
+
+    All threads of the block or role call it with the same values; it includes the barrier and the fences, and waits for
+    the slot's stores. The tensor's last axis is contiguous, and it may be empty. "shared" needs a whole warp.
     """
     builder, loc = current(), here()
     draft, source = builder.kernel("T.update_tensor_map"), as_buffer(tensor, "what T.update_tensor_map describes")

@@ -38,7 +38,11 @@ _SCALE_BLOCK = SCALED_ROWS * CELL  # bytes that one copy moves
 
 @operation
 def alloc_tmem(shape: Any, dtype: Any) -> Tile:
-    """A tile in the block's tensor memory. Its last two dimensions are rows and columns."""
+    """A tile in the block's tensor memory. Its last two dimensions are rows and columns.
+
+    Elements have up to 32 bits, and leading dimensions take further columns. Without an annotation the tile gets the
+    layout that its GEMMs need. An annotated layout gives (lane, column), with columns counted in elements.
+    """
     tile = allocate(shape, dtype, "tmem")
     if len(tile.shape) < 2:
         raise error(f"a tile in tensor memory has rows and columns, unlike the shape {list(tile.shape)}")
@@ -49,7 +53,11 @@ def alloc_tmem(shape: Any, dtype: Any) -> Tile:
 
 @operation
 def deallocate_tmem(tmem: Any) -> None:
-    """Says that the block is done with a tile, so that its columns can serve others."""
+    """Says that the block is done with a tile, so that its columns can serve others.
+
+    Outside all branches and loops the block meets here, and once all tiles are freed the SM gets them back. Elsewhere
+    it changes nothing.
+    """
     tile = as_buffer(tmem, "what T.deallocate_tmem frees")
     if tile.scope != "tmem" or tile.base is not None:
         raise error(f"T.deallocate_tmem frees what T.alloc_tmem gave, and `{tile}` is not that")
@@ -79,6 +87,14 @@ def tcgen05_gemm(
 
     With `use_2cta`, the even block of a pair issues it for both, and each holds half of B's N.
     Into a fragment, and with no `mbar` to wait on, it is T.gemm.
+
+    B is in shared memory, and A there or in tensor memory with K last. K is a multiple of 32 bytes. The sums are
+    float32; or float16, for float16 and 8-bit floats; or int32, for 8-bit integers, which sm_103a lacks.
+
+    M is a multiple of 64, or of 32 if N is one of 64. N is a multiple of 8; of 16 for integers, for an 8-bit B with N
+    last, and for 128 rows of an A in tensor memory. On a pair N is at most 256, in twice those steps, and an A in
+    tensor memory needs 128 rows. A 32-bit tile with M or N last needs rows in multiples of 128 bytes, and no
+    annotation.
     """
     if as_slice(C, "operand C of T.tcgen05_gemm").source.scope == "fragment" and mbar is None and use_2cta is False:
         current().emit(BlackwellGemm(**vars(checked_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum))))
@@ -129,6 +145,14 @@ def tcgen05_gemm_blockscaled(
     """As `tcgen05_gemm`, with a scale for each so many elements along K. It never waits.
 
     The operands are 8-bit floats, or float4_e2m1fn, or its bytes as uint8. `k_start` is their place in the whole of K.
+
+    M is a multiple of 128, and C is float32. A 4-bit operand has K last, and cannot meet an 8-bit one. `k_start` and
+    the granularities count values. MXFP8 has e8m0 scales for multiples of 32, MXFP4 for 32 or 16, and NVFP4 e4m3 scales
+    for 16.
+
+    A uint32 holds four scales of one row, and the value at `k` takes byte `(k_start + k) // granularity % 4`. The words
+    of 128 rows take 4 columns. If K runs past byte 3, the next words lie in the next columns of the scales' slice. On a
+    pair, each block has the scales of its own rows of A and of all N.
     """
     what = "T.tcgen05_gemm_blockscaled"
     choice("wg_wait", static_int(wg_wait, "wg_wait"), (0, -1))
@@ -200,7 +224,10 @@ def _scale_blocks(value: Any, what: str) -> tuple[Region, int]:
 
 @operation
 def tcgen05_sf_warp_transpose(smem: Any) -> None:
-    """Puts words of scales, one for each row, into the order that `tcgen05_cp_warpx4` reads."""
+    """Puts words of scales, one for each row, into the order that `tcgen05_cp_warpx4` reads.
+
+    In each 128 words, word `32 * a + b` moves to `4 * b + a`.
+    """
     what, builder, loc = "T.tcgen05_sf_warp_transpose", current(), here()
     refuse_in_parallel(what)
     region, blocks = _scale_blocks(smem, what)

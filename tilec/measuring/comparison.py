@@ -3,6 +3,16 @@
 A share of the elements may be outside the tolerance, since rounding noise has tails. None may be grossly wrong:
 further off than rounding explains. That is judged by the element's size, which is its own magnitude plus that which is
 typical around it, because a sum that cancels keeps the error of its terms.
+
+That is the largest of the median magnitudes of its row, its column and the tensor. An error is gross:
+
+- if the element is NaN or infinite on one side only, or was never written;
+- if it exceeds both 8 tolerances and 1/8 of that size;
+- whatever `atol` is, if it exceeds 1/4 of that size, 1/256 of the largest magnitude, and 32 times the others' median
+  error. The last test is dropped if that median exceeds 1/6 of their size;
+- for an integer or a bool, if it exceeds `atol`. 8- and 16-bit integers may be off by 1, for rounding ties.
+
+An error of 2 ulp is never gross, and only `atol` applies if the expected tensor is below 1e-6 throughout.
 """
 
 from __future__ import annotations

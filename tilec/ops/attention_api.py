@@ -55,9 +55,39 @@ def attention(
     deterministic: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """As torch's `scaled_dot_product_attention`, on tensors of [..., heads, positions, dim]. docs/ops.md has the rest.
+    """As torch's `scaled_dot_product_attention`, on tensors of [..., heads, positions, dim] with any strides.
 
-    A row that sees no key gives zeros.
+    They are float16, bfloat16 or 8-bit floats. A head has up to 576 dimensions (512 in sm_120a's backward pass), and
+    the value's up to 512. There may be up to 2^29 sequences, heads and positions. A row that sees no key gives zeros.
+
+    Gradients reach the query, key and value, the sinks, a float `attn_mask`, and the tensors that `score_mod` reads.
+    The last two take an atomic for each score, which is slow. The scores' gradients pass through the tensors' own type:
+    in float16 they can overflow, and with a `dropout_p` above 0.99 the share from the log-sum-exp can underflow. As in
+    torch's fused kernels, the weighted sum of the values is divided last, and so must fit float32.
+
+    8-bit attention has no dropout and no gradient. Where the tensor cores take 8 bits, it rounds the weights to e4m3.
+
+    Args:
+        attn_mask: Bools; floats that are added; `causal_upper_left` or `causal_lower_right`; or FlexAttention's
+            `BlockMask`. Other subclasses are refused. Unlike torch's, it may come with `is_causal`.
+        dropout_p: Other weights are dropped than by torch's kernel, but a recomputation drops the same ones.
+        window: A query sees only the keys less than this far from it.
+        align_ends: For `is_causal` and `window`, the last query lies on the last key, and not the first on the first.
+        query_starts: Packs sequences into one batch: sequence n runs from `starts[n]` to `starts[n + 1]`. Positions
+            outside all sequences give zeros, and get gradients of zero. `key_starts` defaults to it.
+        max_query_len: With `max_key_len`, bounds on their lengths. Without them the host waits for the device, which
+            `torch.compile` and graphs cannot do.
+        sinks: For each head, a score that takes part in the softmax and has no value.
+        softcap: Each scaled score becomes `softcap * tanh(score / softcap)`, before `score_mod`.
+        score_mod: `score_mod(score, n, h, i, j)` changes each scaled score, before `attn_mask` is added. Positions
+            count from the start of a packed sequence.
+        mask_mod: `mask_mod(n, h, i, j)` says whether query i sees key j.
+        query_scale: With `key_scale` and `value_scale`, the factors of 8-bit tensors: one element, or one for each head
+            of the keys. If the product of the first two is negative, that head's results are NaN.
+        return_lse: Also returns each row's log-sum-exp, in float32.
+        deterministic: The backward pass gives the same bits on every run, as the forward pass always does. It refuses
+            gradients that need atomics. `torch.use_deterministic_algorithms(True)` does the same.
+        out_dtype: `torch.float32` leaves the output unrounded. 8-bit tensors give bfloat16, or float16 if asked.
     """
     block_mask = attn_mask if is_block_mask(attn_mask) else None
     attn_mask = attn_mask if block_mask is None else None

@@ -39,11 +39,21 @@ def custom_op(
 ) -> Any:
     """Registers a kernel with `torch.library`, and returns the operator, which is called as the kernel is.
 
+    Compile-time arguments may be numbers, strings, torch dtypes or lists of integers; any other keeps its default, and
+    tuned ones are left out. Tensors that the program writes are declared as mutated, and then there can be no backward.
+    One that is only read is copied if the kernel would refuse its strides, and cast under autocast.
+
+    `T.dynamic` sizes stay symbolic, and so does a `T.const` unless the body needs its value. An eager function is
+    traced once, to learn what it returns and writes; a later call that differs is refused. All configs of a tuned
+    function must give outputs of the same shapes.
+
     Args:
         name: As in "mylib::softmax".
         kernel: A compiled kernel, a loaded export, or an eager function under `tilec.jit` and perhaps `autotune`.
         backward: A function or a kernel. It takes the outputs' gradients, and then whichever arguments and outputs it
             names; it returns a gradient for each floating-point tensor argument, or a dict of them by name.
+            `output` names the only output, and only what is named is saved. A function must reach kernels through
+            operators; a kernel is registered as `<name>_backward`.
         mutates_args: Tensors that are written besides those that the program shows, as through a table of addresses.
         example: By name, arguments with which an eager function can be traced, if its defaults do not suffice.
     """

@@ -64,6 +64,19 @@ def decode_attention(
 
     The query is [batch, heads, dim] or [batch, queries, heads, dim]; with `query_starts`, [tokens, heads, dim].
     Key t of sequence n is row `t % page size` of page `page_table[n, t // page size]`, for t below `lengths[n]`.
+
+    The caches must already hold the new tokens. What lies beyond a length, or before the window, may be anything. They
+    may have any outer strides, and may both be 8-bit floats, which are widened to the query's type. Pages of a multiple
+    of 8 rows are loaded by TMA. For MLA, pass the latent cache of 576 as the keys, and `cache[..., :512]` as the
+    values.
+
+    Up to 16 queries a sequence share their keys among enough blocks to fill the GPU; more run the kernel of
+    `attention`. The result has the same bits on every run, and no gradient. Other keywords and the heads' sizes are as
+    there.
+
+    Args:
+        key_scale: With `value_scale`, tensors of one element, or of one for each key head, that multiply the caches.
+        out: Receives the output. It does not go with `return_lse`.
     """
     require_tensors(
         query=query, key_cache=key_cache, value_cache=value_cache, page_table=page_table, lengths=lengths,

@@ -31,9 +31,14 @@ def experts(
 ) -> Tensor:  # fmt: skip
     """Gives each token the weighted sum of `down[e] @ (activation(gate[e] @ x) * (up[e] @ x))` over its experts e.
 
+    One kernel gathers the tokens as it loads them, and makes both first products, which the backward pass keeps. No sum
+    uses atomics, so both passes give the same bits on every run, and the host never reads `chosen`. The steps run
+    unfused if a weight is a `PackedWeight`, if the activation reads a tensor, under `torch.func`, and for a second
+    derivative.
+
     Args:
         x: [..., width].
-        chosen: [..., choices], each token's experts. An index that is no expert's adds nothing.
+        chosen: [..., choices], each token's experts. Any other index, such as another rank's, adds nothing.
         weights: [..., choices], of any float type.
         gate_up: [experts, 2 * inner, width], with the gate's rows first.
         down: [experts, width, inner].

@@ -28,6 +28,10 @@ def grouped_matmul(
 
     - [M, K] by [groups, K, N] gives [M, N], and [groups, M, K] by [K, N] does too. What no group covers is zero.
     - [M, K] by [K, N] gives [groups, M, N].
+
+    With no offsets it is a batched product. A group may be empty, and no group's values reach another's result or
+    gradients. The host never reads the offsets, so they may change between replays of a graph. Those that fall, or lie
+    outside the tensor, trip a device assertion; on the CPU they raise `ArgumentError`.
     """
     require_tensors(a=a, b=b, offsets=offsets, out=out)
     if out is None:

@@ -31,6 +31,18 @@ def register_with_transformers(name: str = "tilec", *, continuous_batching: bool
     """After this, a model takes `attn_implementation=name` and `experts_implementation=name`. Returns the name.
 
     Continuous batching takes only transformers' own names. With `continuous_batching`, "paged|eager" is tilec's.
+
+    Of the keywords that a layer passes, it honours `scaling`, `dropout`, `softcap`, `position_bias`, `deterministic`,
+    the sinks `s_aux` and `sinks`, and `indices`. `sliding_window` and the model's own inputs have no effect, as on
+    eager attention. It refuses:
+
+    - `cu_seq_lens_q` and `cu_seq_lens_k`, unless the mask keeps the sequences apart;
+    - `is_causal=True` with no mask, since eager and sdpa differ there;
+    - `output_attentions`, which Falcon and BridgeTower do not pass on, so that they return None for the weights;
+    - heads that are too wide for `attention`, and any other keyword that is not None.
+
+    Experts with a gate and an activation run as `experts`. With biases, a gate function or a norm of their own, or no
+    gate, they run as two grouped products around the model's own code. Experts that take further arguments are refused.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 

@@ -33,7 +33,27 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`epilogue(torch.matmul(a, b) + bias, row, column)`, rounded once. docs/matmul.md has the rest."""
+    """`epilogue(torch.matmul(a, b) + bias, row, column)` on float16 or bfloat16, summed in float32 and rounded once.
+
+    An operand is read in place if its rows or its columns are contiguous and start at multiples of 16 bytes; any other
+    is copied. M, N and K may be up to 2^29. Where the tiles are too few to fill the card, up to 32 blocks share each
+    one's K, and a second kernel adds their parts in a fixed order.
+
+    Gradients reach `a`, `b`, the bias and the tensors that the epilogue reads. The epilogue's input is then stored: in
+    the result's type if it bends only at zero, and otherwise in float32, since rounding could move it across a kink.
+    The gradient of one matrix that serves a whole batch is summed in float32. Under any other broadcast, or
+    `torch.func`, its terms are rounded first.
+
+    Args:
+        bias: A float tensor that broadcasts to the result: a vector, or a whole residual.
+        epilogue: A Python function of one element. Its row and column count within each matrix of a batch.
+        deterministic: Refuses a gradient for a tensor that the epilogue reads, the only sum whose order varies.
+            `torch.use_deterministic_algorithms(True)` does the same.
+        out_dtype: `torch.float32` returns the sums unrounded. Their gradient is rounded to the operands' type.
+        out: Is written and returned; an empty one is resized. It may have any strides and overlap any argument, but is
+            written directly only if it is contiguous, aligned and apart. As in torch, autocast skips such a call, and
+            it has no derivative.
+    """
     require_tensors(a=a, b=b, bias=bias, out=out)
     if out is None:
         a, b = autocast(a), autocast(b)
@@ -73,7 +93,10 @@ def gated_matmul(
     a: Tensor, gate: Tensor, up: Tensor, activation: Callable[..., Any] | None = None, *, deterministic: bool = False,
     out_dtype: torch.dtype | None = None, out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`activation(a @ gate) * (a @ up)` for two weights of [K, N]. The activation is SiLU unless another is given."""
+    """`activation(a @ gate) * (a @ up)` for two weights of [K, N]. The activation is SiLU unless another is given.
+
+    `a` is [..., K], and the activation a Python function of one value. The keywords are those of `matmul`.
+    """
     require_tensors(a=a, gate=gate, up=up, out=out)
     if out is None:
         a, gate, up = autocast(a), autocast(gate), autocast(up)

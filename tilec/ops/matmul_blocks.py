@@ -1,6 +1,10 @@
 """The block shapes among which the matrix products choose.
 
 Each table goes by the most rows that its lists are tried for. A list costs time when it is first used, and so is short.
+
+The lists for `a` by rows and `b` by columns are those with which the cost model chose best on an H200, over the shapes
+of benchmarks/gemm.py and layers of the models in benchmarks/ops_matmul.py, drawn with other seeds than that
+benchmark's. The block whose warpgroups take alternate tiles, and the other lists, were chosen by hand.
 """
 
 from __future__ import annotations
@@ -40,7 +44,7 @@ Table = Mapping[float, Sequence[Block]]
 _TEAMS = Block(128, 128, teams=True)
 
 # fmt: off
-# These two are the blocks with which the cost model did best on an H200. docs/matmul.md says on what.
+# These two are the blocks with which the cost model did best on an H200.
 _LINEAR: Table = {
     16: [Block(16, 64, 128, parts=2), Block(16, 64, 128, parts=4), Block(16, 80, 128), Block(16, 112, 128),
          Block(16, 128, 128, parts=3)],

@@ -74,16 +74,21 @@ def pack_weight(
     codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, format: str, group_size: int | None = None,
     swizzled: bool = False, tensor_scale: Tensor | None = None,
 ) -> PackedWeight:  # fmt: skip
-    """Prepares a quantised weight of [N, K] or [groups, N, K] for `quantized_matmul`, once.
+    """Prepares a quantised weight of [N, K] or [groups, N, K] for `quantized_matmul`, once. It does not quantise.
+
+    A weight is `code * scale`, and in "int4" `(code - zero) * scale`. The packed order is the same on every card.
 
     Args:
-        codes: Of the format's own type. 4-bit codes come two to a byte, the low half first.
-        scales: [..., N, K / group_size], or one element.
+        codes: Finite values of the format's own type. 4-bit codes come two to a byte, the low half first, in uint8 or
+            float4_e2m1fn_x2. Those of "int4" run from 0 to 15.
+        scales: [..., N, K / group_size], or one element. Those of "mxfp4" and "mxfp8" are float8_e8m0fnu, and those of
+            "nvfp4" float8_e4m3fn, or the bytes in uint8. They are stored as bfloat16.
         zeros: For "int4", integers from 0 to 15 that broadcast like the scales. They default to 8.
         format: "int4", "mxfp4", "nvfp4", "mxfp8", "int8", "float8_e4m3fn" or "float8_e5m2".
-        group_size: So many codes along K share a scale. It is needed only if it does not divide K.
-        swizzled: The 8-bit scales of "mxfp4", "nvfp4" or "mxfp8" are in the order that `torch._scaled_mm` takes.
-        tensor_scale: One float for each matrix, by which its scales are multiplied, as NVFP4's usually are.
+        group_size: So many codes along K share a scale: a whole row, or a power of two from 16 up. It is needed only if
+            it does not divide K.
+        swizzled: The 8-bit scales are in the order that `torch._scaled_mm` takes.
+        tensor_scale: One float for each matrix. Its scales are multiplied by it, and then stored as float32.
     """
     require_tensors(codes=codes, scales=scales, zeros=zeros, tensor_scale=tensor_scale)
     require(format in _CODE_TYPES, f"the format must be one of {', '.join(_CODE_TYPES)}, not {format!r}")

@@ -38,6 +38,13 @@ def quantized_matmul(
     """`matmul(a, weight.dequantize().T, bias, epilogue)` for a weight from `pack_weight`, which stays packed.
 
     With `offsets` and a weight of [groups, N, K], it is `grouped_matmul` on the rows of `a`.
+
+    It then takes no bias or epilogue. `a` is float16 or bfloat16, and each weight is rounded to that type; a scale for
+    a whole row multiplies the float32 sum instead. Scales by group of any other type double the instructions that
+    decode.
+
+    Gradients reach `a`, the bias and the tensors that the epilogue reads, but not the scales. The backward pass writes
+    the weights out in 16 bits for one product, and so does every call under `torch.func`.
     """
     require(isinstance(weight, PackedWeight), "`weight` must be what `pack_weight` returns")
     return _multiply(a, weight.parts(), weight.shape, bias, epilogue, offsets, out_dtype, out)

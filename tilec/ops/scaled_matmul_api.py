@@ -49,6 +49,16 @@ def scaled_matmul(
     In float32, `scale_a` has one element, or the shape [M, 1] or [M, K / 128], and `scale_b` has one, or [1, N] or
     [K / 128, N / 128]. 8-bit scales are those of MXFP8, MXFP4 or NVFP4: `swizzled` as torch's, or else of [M, blocks]
     and [N, blocks]. A list holds such scales, and then one float32 for the whole tensor.
+
+    The divisions round up, and each side chooses its own kind of scale. Nothing is copied if `a` is stored by rows, and
+    `b` and the scales by block by columns. It has no gradient.
+
+    Hopper's tensor cores keep fewer bits of an 8-bit sum than float32 has, so each 128 of K are added to a second
+    accumulator. `use_fast_accum` leaves that out, except with scales by block. On sm_80 the operands are widened.
+
+    Scales of float8_e8m0fnu serve blocks of 32, and those of float8_e4m3fn blocks of 16. Swizzled ones may have any
+    shape, and anything in their padding; others are swizzled by each call. An element of `torch.float4_e2m1fn_x2` is
+    two neighbours along K.
     """
     require_tensors(a=a, b=b, bias=bias, out=out)
     of_a, of_b = _listed("scale_a", scale_a), _listed("scale_b", scale_b)

@@ -44,12 +44,13 @@ def compile(
     """Compiles a `T.prim_func`.
 
     Args:
-        out_idx: The parameters that a call leaves out; the kernel allocates and returns them.
+        out_idx: The parameters that a call leaves out; the kernel allocates them, uninitialised, and returns them.
+            Negative positions count from the end, and several are returned as a list.
         execution_backend: Accepted for TileLang's sake, as is `target_host`. tilec has one launcher.
         target: "sm_80" to "sm_120a". By default the GPU at hand, or "sm_90a" without one.
         verbose: Prints the compiler's remarks.
         pass_configs: Maps a `PassConfigKey`, or "tilec." and a speed option, to its value.
-        compile_flags: For nvcc.
+        compile_flags: For nvcc: a string or a list of strings, split as a shell would.
         strict: Raises `PerformanceError` where a slow path would only warn.
         max_sms: The most SMs that a persistent kernel fills, which leaves the rest to other work.
     """

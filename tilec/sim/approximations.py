@@ -2,6 +2,12 @@
 
 The error is a hash of the operand, so runs repeat, but the bits are not the GPU's. Zeros, infinities and powers of two
 are exact, as they are there. Values are float64, and each size leaves room for the rounding that follows.
+
+- ex2 is off by 1.3 ulp, or 1 in f16 and bf16, and exact for integers.
+- rcp, sqrt and rsqrt are off by 1 ulp. div.approx and div.full multiply by rcp; the first gives 0 above 2^126.
+- lg2 is off by 2^-22, relative or absolute. A power of two below 1 gives the next float32 above, as on an H200.
+- sin and cos are off by 2^-20.4 within 2 pi of zero, and by about 2^-23 of the angle beyond.
+- tanh is off by 2^-11, relative, or 1 ulp in f16 and bf16. It is exact where it rounds to 1, and for subnormals.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Kernels as folders that outlive their program and this release. docs/export.md describes the format."""
+"""Kernels as folders that outlive their program and this release. manifest.py describes the format."""

@@ -2,6 +2,15 @@
 
 A formula is a number, a name, or a list of an operator and its operands. Integers are exact and floats are doubles;
 a type's name, as an operator, converts to that type. These meanings are fixed, whatever becomes of the IR.
+
+- `+`, `-`, `*`, `min`, `max`, `abs`, `<`, `<=`, `==`, `!=` are as usual, and `+` takes any number of operands. If one
+  operand is a float, all are.
+- `//` and `%` round down, and `quot` and `rem` toward zero. `<<`, `>>`, `&`, `^` and `|` work on integers' bits.
+- `/`, `floor`, `ceil`, `sqrt` and `log2` work on floats.
+- `and`, `or` and `not` are logic, and `["if", condition, a, b]` evaluates only one side.
+- In a conversion integers wrap, floats round to even, and a float becomes an integer by truncating and saturating.
+- The launcher supplies `["resident_blocks"]`, the blocks that the GPU holds at once; `["launched_blocks"]`; and
+  `["counter_slot"]`, a tile counter below 4,096 that no concurrent launch uses, or -1.
 """
 
 from __future__ import annotations

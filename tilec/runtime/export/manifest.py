@@ -1,4 +1,34 @@
-"""Describes a kernel's parameters and launches as plain data."""
+"""Version 1 of the export format: describes a kernel's parameters and launches as plain data.
+
+A folder has `manifest.json`, and for each variant `<name>.kernel.cu`, `<name>.ptx` and `<name>.cubin`. The keys are:
+
+- `format`, `version`: "tilec export", and 1.
+- `name`, `target`: the program's name, and what the cubins are built for.
+- `parameters`: in order, each with a `name` and a `kind`: "tensor", "scalar" or "pointer". Tensors and pointers have
+  `access`: "read", "write", or "none" for one that may be absent. A pointer may have the `tensor` that is made of it.
+- `returns`: the names of the parameters that a call allocates and returns.
+- `sizes`: the dynamic sizes, described like scalars.
+- `scratch`: tensors that each call allocates, and all its launches share.
+- `requires`: each a `condition` that a call must meet, and the `message` if it does not.
+- `may_overlap`: optional pairs of names whose memory may overlap in any way.
+- `variants`: in order of preference. Each has a `name`, the `alignments` in bytes and the `multiples` that it assumes,
+  optionally the pairs that it takes `in_place`, its `slow_paths` in words, and its `launches`.
+- `files`: each file's SHA-256. Text is hashed as UTF-8 with LF line endings. `extras` are the C files, unchecked.
+- `checksum`: the SHA-256 of all the other keys, as ASCII JSON with sorted keys and no spaces.
+
+A tensor has a `dtype`, a `shape` of formulas and, unless it is row-major, `strides` in elements. One of a storage-only
+type is described as its bytes, and names that type in `holds`. A scalar has a `dtype`, and may have `min`, `max` and
+`multiple`. A launch has:
+
+- `entry`: the function in the cubin.
+- `grid`, `threads`, `cluster`: three formulas, a number, and three numbers. An empty grid is not launched.
+- `cooperative`, `dependent_launch`: launch attributes; the first wins over the second.
+- `shared_bytes`, `shared_tiles`: dynamic shared memory, and `[name, offset, bytes]` of its parts, for messages.
+- `scratch`, `requires`: as above, for this launch alone. The second is optional, and is skipped if the grid is empty.
+- `arguments`: each the name of a tensor (its address) or of a number (its value), a value of the launcher's, or a
+  tensor map: an object with its `tensor`, and `data_type`, `dims`, `strides`, `box`, `swizzle` and `l2_promotion` for
+  `cuTensorMapEncodeTiled`.
+"""
 
 from __future__ import annotations
 

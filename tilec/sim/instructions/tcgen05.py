@@ -1,4 +1,16 @@
-"""The tcgen05 instructions that a whole warp runs (allocation, ld, st and their waits), and the fences."""
+"""The tcgen05 instructions that a whole warp runs (allocation, ld, st and their waits), and the fences.
+
+Tensor memory starts as NaNs. Columns are handed out from the top, so a kernel that takes its address to be 0 fails. On
+a pair, alloc and dealloc wait for the other block's.
+
+Only two pairs need no wait: a cp and a later MMA, and two MMAs of the same accumulator, shape and kind. Between
+threads, fence::before_thread_sync comes before the barrier, unless a commit stands for it, and fence::after_thread_sync
+after. A warp's own ld and st need only their waits.
+
+Without `strict_tcgen05` no fence is needed, a thread's MMAs and copies follow one another, and a warp reaches its own
+lanes whichever its address names. Using a loaded register waits for the load, a commit need not be waited for, the word
+that alloc writes races with nothing, and dealloc ignores the peer's work.
+"""
 
 from __future__ import annotations
 
