@@ -95,7 +95,7 @@ def agree(run, kernel, *args, skew=0):
                 assert np.array_equal(block, before[position]), f"{where}: a write to an input, or outside a tensor"
 
 
-def check(run, target, program, *args, skew=0, unwitnessed=(), **options):
+def check(run, target, program, *args, skew=0, unwitnessed=(), may_spill=False, **options):
     """Compiles `program`, checks it with `agree`, and returns the kernel.
 
     No card vouches for Blackwell code, so that must not spill, and must keep to the forms of its MMAs that other
@@ -105,7 +105,7 @@ def check(run, target, program, *args, skew=0, unwitnessed=(), **options):
     agree(run, kernel, *args, skew=skew)
     if kernel.target.capability >= BLACKWELL and kernel.last_report:
         assert kernel.last_report.forms <= WITNESSED | MMA_WITNESSED | set(unwitnessed)
-        assert not any(usage.spill_bytes for usage in kernel.usage.values())
+        assert may_spill or not any(usage.spill_bytes for usage in kernel.usage.values())
     return kernel
 
 

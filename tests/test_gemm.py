@@ -84,7 +84,8 @@ def check_matmul(run, emitter, block, shape=None, dtype="float16", accum="float3
         Out(product(a[:, summed], b[summed]), accum),
     )
     target, configs = EMITTERS[emitter]
-    return check(run, target, program, *args, pass_configs=configs).get_ptx()
+    may_spill = (tiles, emitter) == ("scattered", "sm_120a")  # nvcc keeps an address for each element, with a warning
+    return check(run, target, program, *args, may_spill=may_spill, pass_configs=configs).get_ptx()
 
 
 AXES = {

@@ -64,6 +64,7 @@ from tilec.selection.converting_loads import split_converting_loads
 from tilec.selection.epilogue_inputs import stage_inputs
 from tilec.selection.gemms import select_gemms
 from tilec.selection.held_operands import hold_operands
+from tilec.selection.loop_inputs import stage_loop_inputs
 from tilec.selection.operands import place_operands
 from tilec.selection.scales import stage_scales
 from tilec.selection.tcgen05_operands import transpose_wide_operands
@@ -90,6 +91,7 @@ TILE_PASSES: tuple[Pass, ...] = (
     select_tensor_memory,
     select_scalings,
     stage_scales,
+    stage_loop_inputs,
     stage_inputs,
     place_operands,
     transpose_wide_operands,

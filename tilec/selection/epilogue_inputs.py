@@ -32,9 +32,7 @@ from tilec.hardware.targets import WARP, Feature
 from tilec.ir.context import Context
 from tilec.ir.expr import Load
 from tilec.ir.stmt import Block, For, Gemm, If, Let, Parallel, Store, replace_statements, touched, walk
-from tilec.layout.shared import SharedLayout
-from tilec.selection.copies import tensor_copy
-from tilec.selection.staging import may_move, through
+from tilec.selection.staging import is_box, may_move, through
 
 STORE_BYTES = 2048  # of shared memory, for one buffer of a warp's stores
 FEWEST_STAGES = 3  # that a main loop keeps when it gives up one. On a card that cost less than the threads' loads.
@@ -52,8 +50,7 @@ def stage_inputs(body: Block, context: Context) -> Block:
 
 def _with_staged(load: Load, plain: Load, user: Parallel, body: Block, context: Context) -> Block:
     fill, changed = through("shared", load, plain, dict.fromkeys(user.vars, 1), user)
-    layouts = SharedLayout.candidates(fill.shape, load.dtype.bytes)
-    if all(isinstance(tensor_copy(fill, layout, context), str) for layout in layouts):
+    if not is_box(fill, context):
         return body
     staged = replace_statements(body, {user: [fill, changed]})
     benefit = f"`{load.buffer.name}` comes through a shared tile, whose load can start during the main loop"

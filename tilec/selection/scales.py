@@ -26,12 +26,12 @@ from tilec.analysis.moves import inlined, move_of
 from tilec.analysis.slicing import escapes
 from tilec.analysis.versions import blocks_with_rings
 from tilec.ir.context import Context
-from tilec.ir.expr import Load, Var, as_expr, cast
+from tilec.ir.expr import Load
 from tilec.ir.stmt import Block, For, Gemm, Let, Parallel, Stmt, Store, read, replace_statements, walk, written
 from tilec.layout.shared import SharedLayout
 from tilec.selection.copies import tensor_copy
 from tilec.selection.gemms import derived_from
-from tilec.selection.staging import may_move, through
+from tilec.selection.staging import may_move, sharers_of, through
 
 LEAST_SHARERS = 8  # iterations that read one element
 
@@ -65,7 +65,7 @@ def _staged(user: Parallel, loop: For, body: Block, earlier: dict[Stmt, list[Stm
         plain = inlined(load, formulas)
         if not isinstance(plain, Load) or loop.var not in plain.variables or not own.isdisjoint(plain.variables):
             continue
-        sharers = {var: _sharers(plain, var, extent) for var, extent in zip(user.vars, user.shape, strict=True)}
+        sharers = sharers_of(plain, user)
         if not LEAST_SHARERS <= math.prod(sharers.values()) < math.prod(user.shape) or not may_move(plain, context):
             continue
         fill, changed = through("shared", load, plain, sharers, current)
@@ -78,13 +78,3 @@ def _staged(user: Parallel, loop: For, body: Block, earlier: dict[Stmt, list[Stm
             fills.append(fill)
             current = changed
     return [*fills, current]
-
-
-def _sharers(element: Load, var: Var, extent: int) -> int:
-    """The longest runs of a variable's values that each read one element."""
-    for run in (n for n in range(extent, 1, -1) if extent % n == 0):
-        group = Var.counter("group", extent // run) if run < extent else as_expr(0)
-        within = Var.counter("within", run)
-        if within not in element.substitute({var: cast(group * run + within, var.dtype)}).variables:
-            return run
-    return 1

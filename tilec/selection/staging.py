@@ -8,7 +8,9 @@ from functools import partial
 from tilec.ir.buffer import Buffer, Scope
 from tilec.ir.context import Context
 from tilec.ir.expr import Const, Expr, Load, Op, Var, as_expr, cast
-from tilec.ir.stmt import Parallel, store, transform
+from tilec.ir.stmt import Parallel, store, transform, written
+from tilec.layout.shared import SharedLayout
+from tilec.selection.copies import tensor_copy
 
 
 def may_move(element: Load, context: Context) -> bool:
@@ -18,6 +20,27 @@ def may_move(element: Load, context: Context) -> bool:
     may_fault = any(node.name.endswith(("div", "mod")) and not isinstance(node.args[1], Const) for node in nodes)
     is_indirect = tensor.root.address is not None or any(index.reads_memory for index in element.args)
     return context.is_constant(tensor) and not (may_fault or is_indirect or context.kernel.thread in element.variables)
+
+
+def sharers_of(element: Load, user: Parallel) -> dict[Var, int]:
+    """For each of the loop's variables, the longest runs of its values that each read one element."""
+    return {var: _sharers(element, var, extent) for var, extent in zip(user.vars, user.shape, strict=True)}
+
+
+def _sharers(element: Load, var: Var, extent: int) -> int:
+    for run in (n for n in range(extent, 1, -1) if extent % n == 0):
+        group = Var.counter("group", extent // run) if run < extent else as_expr(0)
+        within = Var.counter("within", run)
+        if within not in element.substitute({var: cast(group * run + within, var.dtype)}).variables:
+            return run
+    return 1
+
+
+def is_box(fill: Parallel, context: Context) -> bool:
+    """Whether TMA could make this load of a staged tile, in some layout."""
+    (tile,) = written([fill])
+    layouts = SharedLayout.candidates(fill.shape, tile.dtype.bytes)
+    return not all(isinstance(tensor_copy(fill, layout, context), str) for layout in layouts)
 
 
 def through(
