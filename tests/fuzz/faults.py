@@ -50,7 +50,7 @@ FAULTS = [
     Fault("An early load is for the wrong iteration", "sm_90a", "schedule.pipelining.expand:expand",
           "substitute(early, {loop.var: loop.var * 0})", "substitute(early, {loop.var: loop.var * 0 + 1})"),
     Fault("A spare block repeats work that must run once", "sm_90a", "schedule.grid.clusters:cluster_obstacle",
-          "multiple % BLOCKS == 0", "multiple"),
+          "if not (overhung", "if True or not (overhung"),
     Fault("A changed sum does not return to tensor memory", "sm_100a", "schedule.memory.tmem:_Placer._in_registers",
           "if writers and live:", "if False:"),
     Fault("tcgen05 frees a stage that threads still read", "sm_100a",
