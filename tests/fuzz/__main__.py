@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.fuzz.biases import bias_program
 from tests.fuzz.blackwell import blackwell_program
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
@@ -34,6 +35,7 @@ FAMILIES = {
     "scaled": scaled_program,
     "blackwell": blackwell_program,
     "teams": team_program,
+    "biases": bias_program,
 }
 
 

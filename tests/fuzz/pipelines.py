@@ -4,22 +4,26 @@ import textwrap
 
 from tests.fuzz.draft import Dice
 
-WIDTH, ROWS = 32, 1024  # of every tile, and of the inputs
+ROWS = 1024  # of the inputs
 SMALL = "T.int32({}) % 3 - 1"  # keeps all sums exact
 
 
 class Pipeline:
+    width = 32  # of every tile
+    gemms = (1, 2, 2, 2, 3, 3, 4, 5, 7)
+
     def __init__(self, dice):
         self.dice = dice
         self.threads, self.m = dice.pick((128, 64), (128, 64), (256, 128), (256, 64))
-        self.each = f"for i, j in T.Parallel({self.m}, {WIDTH}):"
+        self.each = f"for i, j in T.Parallel({self.m}, {self.width}):"
         self.before, self.body, self.outputs = [], [], []
         self.lefts, self.rights, self.results, self.scalars = [], [], [], ["k", "bx"]
+        self.inputs = {"In": ((ROWS, self.width), "float16", -1, 1), "Table": ((128,), "int32", 0, 3)}
         self.names = 0
 
     def new(self, stem, rows, dtype, scope):
         self.names += 1
-        self.before.append(f"{stem}{self.names} = T.alloc_{scope}(({rows}, {WIDTH}), '{dtype}')")
+        self.before.append(f"{stem}{self.names} = T.alloc_{scope}(({rows}, {self.width}), '{dtype}')")
         return f"{stem}{self.names}"
 
     def scalar(self):
@@ -40,7 +44,9 @@ class Pipeline:
         if kind == "box":
             self.body.append(f"T.copy(In[{top}, 0], {tile})")
         elif kind == "gather":
-            self.body.append(f"for i, j in T.Parallel({rows}, {WIDTH}): {tile}[i, j] = In[Table[i] * 9 + {top}, j]")
+            self.body.append(
+                f"for i, j in T.Parallel({rows}, {self.width}): {tile}[i, j] = In[Table[i] * 9 + {top}, j]"
+            )
         else:
             part = f"{tile}[page * {rows // 2} : (page + 1) * {rows // 2}, :]"
             self.body.append(f"for page in T.serial(2): T.copy(In[Table[page + k] + {top}, 0], {part})")
@@ -65,8 +71,8 @@ class Pipeline:
     def right(self):
         if self.rights and self.dice.chance(40):
             tile = self.dice.pick(*self.rights)
-            return self.load(tile, WIDTH) if self.dice.chance(30) else tile
-        self.rights.append(self.load(self.new("b", WIDTH, "float16", "shared"), WIDTH))
+            return self.load(tile, self.width) if self.dice.chance(30) else tile
+        self.rights.append(self.load(self.new("b", self.width, "float16", "shared"), self.width))
         return self.rights[-1]
 
     def formula(self, source):
@@ -95,7 +101,7 @@ class Pipeline:
 
     def program(self):
         dice, count, blocks = self.dice, self.dice.pick(5, 4, 7, 2, 1), self.dice.pick(1, 2, 3, 4)
-        for _ in range(dice.pick(1, 2, 2, 2, 3, 3, 4, 5, 7)):
+        for _ in range(dice.pick(*self.gemms)):
             if dice.chance(40):
                 self.scalar()
             self.gemm()
@@ -109,8 +115,7 @@ class Pipeline:
             *(f"    {line}" for line in body),
             *(self.store(acc, 0) for acc in self.results),
         ]
-        arguments = {"In": ((ROWS, WIDTH), "float16", -1, 1), "Table": ((128,), "int32", 0, 3)}
-        arguments |= dict.fromkeys(self.outputs, ((blocks, count, self.m, WIDTH), "float32", 0, 3))
+        arguments = self.inputs | dict.fromkeys(self.outputs, ((blocks, count, self.m, self.width), "float32", 0, 3))
         parameters = ", ".join(
             f"{name}: T.Tensor({shape}, '{dtype}')" for name, (shape, dtype, *_) in arguments.items()
         )

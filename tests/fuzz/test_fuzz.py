@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.fuzz.biases import bias_program
 from tests.fuzz.blackwell import blackwell_program
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.damage import damaged_program
@@ -69,6 +70,10 @@ def test_programs_with_block_scales(seed, target):
 def test_programs_in_the_shapes_of_blackwells_schedules(seed):
     outcome = judge(source_of(seed, blackwell_program), "sm_100a")
     assert outcome.verdict in ("simulated", "ran on the GPU", "refused"), outcome.detail
+
+
+def test_a_program_whose_loop_reads_a_bias():
+    assert "loop input" in reached(compare(load(source_of(105, bias_program)), "sm_90a").remarks)
 
 
 @pytest.mark.parametrize(("seed", "target"), [(0, "sm_80"), (1, "sm_90a")])

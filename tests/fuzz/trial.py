@@ -39,6 +39,7 @@ DETAILS = {
     "reordered": "each GEMM starts as soon",
     "GEMMs ahead": "GEMMs run an iteration ahead",
     "second ring": "gets a second ring",
+    "loop input": "^stage_inputs: .*comes through a ring",
     "wgmma": "^gemm: wgmma",
     "mma.sync": "^gemm: mma.sync",
     "tcgen05": "^gemm: tcgen05",
