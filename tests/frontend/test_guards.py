@@ -369,7 +369,11 @@ def test_types_and_sizes_that_only_annotations_name(script):
     namespace.update(N=5, D="int8")
     assert declared() == [((1, 2, 5), "int8"), ((5,), "int8")]
     grow()
-    assert declared()[0] == ((1, 3, 5), "int8")
+    if sys.version_info < (3, 14):
+        assert declared()[0] == ((1, 3, 5), "int8")
+    else:  # Python makes no cell for `rows`, so it counts as in a signature
+        with pytest.raises(tilec.ArgumentError, match="X"):
+            eager(np.zeros((1, 3, 5), "int8"))
 
 
 def test_a_function_that_is_given_new_code(script):

@@ -23,6 +23,8 @@ FUNCTIONS = {
     "clamp_min": torch.clamp_min,
     "clamp_max": torch.clamp_max,
     "clamp": lambda x, y: x.clamp(-1, 2),
+    "at least": lambda x, y: x.clamp(min=0),
+    "at most": lambda x, y: x.clamp_max(2),
     "clamp from": lambda x, y: x.clamp(y, torch.ones_like(y)),
     "clamp to": lambda x, y: x.clamp(torch.ones_like(y), y),
     "where": lambda x, y: torch.where(y > 0, x.sqrt(), y),

@@ -239,7 +239,7 @@ def test_recorders_refuse_a_plain_kernel_and_take_its_operator():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     recorders = [
-        torch.jit.trace,
+        *([torch.jit.trace] if hasattr(torch.jit, "trace") else []),  # gone in torch 2.16
         lambda module, x: make_fx(module)(x),
         lambda module, x: make_fx(module, pre_dispatch=True)(x),
         lambda module, x: make_fx(module, tracing_mode="fake")(x),

@@ -97,12 +97,15 @@ def _origin(failure: Exception) -> Loc:
 
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Marks a function of the language: a call that does not fit its signature is answered with the signature."""
+    return _operation(function.__name__, function)
 
+
+def _operation(name: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         for arg in args:
             if hasattr(arg, "_record_call"):  # a value in a function that a ready kernel is given
-                return arg._record_call(call.__name__, args, kwargs)  # type: ignore[no-any-return]
+                return arg._record_call(name, args, kwargs)  # type: ignore[no-any-return]
         try:
             return function(*args, **kwargs)
         except TypeError as slip:
@@ -110,15 +113,15 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 raise
             signature = inspect.signature(function)
             plain = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-            spelling = f"T.{call.__name__}{inspect.Signature(plain)}"
-            raise error(f"T.{call.__name__}(){str(slip).partition('()')[2]}", f"It is called as {spelling}.") from None
+            spelling = f"T.{name}{inspect.Signature(plain)}"
+            raise error(f"T.{name}(){str(slip).partition('()')[2]}", f"It is called as {spelling}.") from None
 
     return call
 
 
 def named(name: str, function: Callable[_P, _R], doc: str | None = None) -> Callable[_P, _R]:
     """An operation that the language knows by `name`. `doc` is its entry in the API reference."""
-    call = operation(function)
+    call = _operation(name, function)
     call.__doc__ = doc or call.__doc__
     call.__name__ = call.__qualname__ = name
     return call

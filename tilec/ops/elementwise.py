@@ -27,6 +27,14 @@ _ON_BOOLS = {
 }  # fmt: skip
 # Beside a 16-bit float, these keep a Python number in float32. The others round it first.
 _KEEP_NUMBERS = ("add", "sub", "mul", "div", "pow", "floor_divide", "trunc_divide")
+# From torch 2.14 on, tied tensors share a gradient evenly, and a bound that is a number passes none. In 2.14 alone,
+# fmax and fmin also pass it to a NaN. Each rule has a step of its own, so no kernel is reused under another rule.
+_AT_TIES: dict[str, str] = {}
+_AT_NUMBERS: dict[str, str] = {}
+if torch.__version__ >= "2.14.0.dev0":
+    _AT_NUMBERS = {name: f"open_{name}" for name in ("clamp", "clamp_min", "clamp_max")}
+    _AT_TIES = {"clamp": "even_clamp", "clamp_min": "maximum", "clamp_max": "minimum"}
+    _AT_TIES |= {x: f"even_{x}" if torch.__version__ >= "2.15.0.dev0" else f"blind_{x}" for x in ("fmax", "fmin")}
 
 
 def _compute(name: str, recorder: Recorder, *values: Any) -> Term:
@@ -39,6 +47,9 @@ def _compute(name: str, recorder: Recorder, *values: Any) -> Term:
         name = _ON_BOOLS[name]
     elif dtype == torch.bool:
         dtype = torch.int64
+    elif dtype.is_floating_point and name in _AT_TIES:
+        has_numbers = name in _AT_NUMBERS and standing_of(operands[1]) == standing_of(operands[-1]) == NUMBER
+        name = _AT_NUMBERS[name] if has_numbers else _AT_TIES[name]
     _require_defined(name, dtype, operands[-1])
     if dtype not in NARROW_FLOATS:
         return recorder.step(name, torch.bool if name in _TESTS else dtype, [recorder.cast(x, dtype) for x in operands])

@@ -19,6 +19,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * x.sigmoid(),  # the gradient of torch's own has no forward mode
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    **{f"{rule}_{name}": getattr(torch, name) for rule in ("even", "blind") for name in ("fmax", "fmin")},
+    "even_clamp": torch.clamp,
+    # These bounds were numbers, and are tensors here.
+    "open_clamp": lambda x, lo, hi: torch.where((x > lo) & (x < hi), x, x.clamp(lo, hi).detach()),
+    "open_clamp_min": lambda x, lo: torch.where(x > lo, x, x.clamp_min(lo).detach()),
+    "open_clamp_max": lambda x, hi: torch.where(x < hi, x, x.clamp_max(hi).detach()),
 }
 
 

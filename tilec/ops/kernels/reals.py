@@ -95,11 +95,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "remainder": _remainder,
     "pow": _pow,
     "sign": _sign,
-    **dict.fromkeys(("maximum", "clamp_min"), _maximum),
-    **dict.fromkeys(("minimum", "clamp_max"), _minimum),
-    "fmax": T.max,
-    "fmin": T.min,
-    "clamp": lambda x, lo, hi: _minimum(_maximum(x, lo), hi),
+    **dict.fromkeys(("maximum", "clamp_min", "open_clamp_min"), _maximum),
+    **dict.fromkeys(("minimum", "clamp_max", "open_clamp_max"), _minimum),
+    **dict.fromkeys(("fmax", "even_fmax", "blind_fmax"), T.max),
+    **dict.fromkeys(("fmin", "even_fmin", "blind_fmin"), T.min),
+    **dict.fromkeys(("clamp", "open_clamp", "even_clamp"), lambda x, lo, hi: _minimum(_maximum(x, lo), hi)),
     "relu": lambda x: _maximum(x, x.dtype(0)),
     "silu": lambda x: x / (1 + T.exp(-x)),
     "gelu": lambda x: 0.5 * x * (1 + T.erf(x * math.sqrt(0.5))),
@@ -126,6 +126,14 @@ def _of_exponent(g: Any, y: Any, base: Any, exponent: Any) -> Any:
 
 def _of_extreme(g: Any, loses: Any, ties: Any) -> Any:
     return T.Select(loses, 0, T.Select(ties, 0.5 * g, g))
+
+
+def _unless_below(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return _of_extreme(g, a < b, a == b)
+
+
+def _unless_above(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return _of_extreme(g, a > b, a == b)
 
 
 def _of_silu(g: Any, y: Any, x: Any) -> Any:
@@ -163,8 +171,8 @@ GRADIENTS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "remainder": (_whole, lambda g, y, a, b: -g * _floor_divide(a, b)),
     "fmod": (_whole, lambda g, y, a, b: -g * T.trunc(a / b)),
     "pow": (_of_base, _of_exponent),
-    "maximum": (lambda g, y, a, b: _of_extreme(g, a < b, a == b), lambda g, y, a, b: _of_extreme(g, a > b, a == b)),
-    "minimum": (lambda g, y, a, b: _of_extreme(g, a > b, a == b), lambda g, y, a, b: _of_extreme(g, a < b, a == b)),
+    **dict.fromkeys(("maximum", "blind_fmax"), (_unless_below, _unless_above)),
+    **dict.fromkeys(("minimum", "blind_fmin"), (_unless_above, _unless_below)),
     "fmax": (
         lambda g, y, a, b: T.Select((a >= b) | (b != b), g, 0),
         lambda g, y, a, b: T.Select((a >= b) | (b != b), 0, g),
@@ -180,6 +188,24 @@ GRADIENTS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
         lambda g, y, x, lo, hi: T.Select((x < lo) & (lo < hi), g, 0),
         lambda g, y, x, lo, hi: T.Select((x > hi) | (hi < lo), g, 0),
     ),
+    "even_fmax": (
+        lambda g, y, a, b: _of_extreme(g, ~((a >= b) | (b != b)), a == b),
+        lambda g, y, a, b: _of_extreme(g, (a > b) | (b != b), a == b),
+    ),
+    "even_fmin": (
+        lambda g, y, a, b: _of_extreme(g, ~((a <= b) | (b != b)), a == b),
+        lambda g, y, a, b: _of_extreme(g, (a < b) | (b != b), a == b),
+    ),
+    "even_clamp": (
+        lambda g, y, x, lo, hi: _of_extreme(g, (x < lo) | (x > hi), ((x == lo) | (x == hi)) & (lo < hi)),
+        lambda g, y, x, lo, hi: _of_extreme(g, ~((x <= lo) & (lo <= hi) & (x < hi)), x == lo),
+        lambda g, y, x, lo, hi: _of_extreme(
+            g, ~((x > hi) | (hi < lo) | ((x == hi) & (lo < hi))), (x == hi) & (lo < hi)
+        ),
+    ),
+    "open_clamp_min": (lambda g, y, x, lo: T.Select(x > lo, g, 0),),
+    "open_clamp_max": (lambda g, y, x, hi: T.Select(x < hi, g, 0),),
+    "open_clamp": (lambda g, y, x, lo, hi: T.Select((x > lo) & (x < hi), g, 0),),
     "where": (None, lambda g, y, c, a, b: T.Select(c, g, 0), lambda g, y, c, a, b: T.Select(c, 0, g)),
     "neg": (lambda g, y, x: -g,),
     "abs": (lambda g, y, x: g * _sign(x),),
