@@ -3,13 +3,14 @@
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tilec
 import tilec.language as T
-from tilec.runtime import driver
+from tilec.runtime import driver, entry
 
 
 def program():
@@ -63,6 +64,16 @@ def check_calls(place):
         assert y._version > version and y.requires_grad == (oddity == "gradient")
         launches += 1
     assert launches - len(searches) > 50
+
+    # A transform or a trace has to see even a call that was just made without it.
+    x, y, seen = source[:8], target.detach()[:8], []
+    kernel = tilec.compile(program(), target="sm_80")
+    with mock.patch.object(entry, "run_visibly", lambda _, launch, args: seen.append(args) or launch(args)):
+        for _ in range(3):
+            kernel(x, None, y, 1.0, 0)
+        assert len(seen) == 1
+        torch.vmap(lambda row: kernel(x, None, y, 1.0, 0) or row)(torch.zeros(1))
+        assert len(seen) == 2
 
 
 @pytest.mark.gpu

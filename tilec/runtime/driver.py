@@ -57,6 +57,13 @@ def bindings() -> Any:
     return module
 
 
+@functools.cache
+def kernel_launcher() -> Callable[..., int]:
+    """cuLaunchKernelEx itself, on pointers. The bindings would convert its arguments again at each launch."""
+    bindings()
+    return ctypes.CDLL(DRIVER_LIBRARY).cuLaunchKernelEx
+
+
 def failure(action: str, status: Any) -> DeviceError:
     advice = [_ADVICE[status.name]] if status.name in _ADVICE else []
     return DeviceError(f"{action} failed with {status.name} ({int(status)})", None, *advice)

@@ -35,7 +35,7 @@ _MOST_FOR_A_KEY = 4
 
 _TEMPLATE = """\
 def enter(args):
-    if modes._is_in_torch_dispatch_mode or forward_ad._current_level >= 0 or in_transform() or is_tracing():
+    if modes._is_in_torch_dispatch_mode or forward_ad._current_level >= 0:
         return unusual(args)
     try:
         [{names}] = args
@@ -49,7 +49,7 @@ def enter(args):
         if are_alike({tensors}) and not (require_grad and is_grad_enabled()):
 {run}            break
     else:
-        if {unplain} or (is_grad_enabled() and ({require_grad})):
+        if in_transform() or is_tracing() or {unplain} or (is_grad_enabled() and ({require_grad})):
             return unusual(args)
         result = launch(args)
         {remember}
@@ -90,7 +90,8 @@ class _Known:
             return
         if (plan := self._kernel._plans.get(launcher.layout_of(args))) is None:
             return
-        # It compares classes, dispatch keys, dtypes, devices, shapes, strides and requires_grad.
+        # It compares classes, dtypes, devices, shapes, strides, requires_grad and dispatch keys. Those include the
+        # thread's own, so it fails under a transform or a trace.
         guards = torch._C._dynamo.guards
         are_alike = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         self._namespace.update(driver_names())  # there may have been no driver when the entry was written

@@ -21,8 +21,8 @@ from tilec.toolchain.file_names import cubin_with_paths
 
 _MOST_PREPARED = 1024
 
-# The first three arguments of cuLaunchKernelEx, then the objects that own the memory behind them.
-Prepared = tuple[Any, Any, int, object]
+# The first three arguments of `driver.kernel_launcher`, then the objects that own the memory behind them.
+Prepared = tuple[Any, Any, Any, object]
 Key = tuple[int, ...]
 Value = TypeVar("Value")
 
@@ -63,7 +63,7 @@ class GpuPlan:
             for at, x in enumerate(signature.inputs)
             if isinstance(x, Buffer) and x in signature.touched
         ]
-        self.device, self._launch_kernel = device, driver.bindings().cuLaunchKernelEx
+        self.device, self._launch_kernel = device, driver.kernel_launcher()
         self.allocators = self._allocators(plan.geometries)
         self.prepared: dict[Key, tuple[Prepared, ...]] = {}
         self._unfinished: dict[Key, list[_Bound]] = {}
@@ -72,13 +72,12 @@ class GpuPlan:
     def run(self, key: Key) -> None:
         """`key` is the stream, then the addresses of the tensors passed and of those allocated."""
         with self._card.current():
-            for launch in self.prepared.get(key) or self.prepare(key):
-                driver.call("cuLaunchKernelEx", *launch[:3], 0)
+            self.launch(key)
 
     def launch(self, key: Key) -> None:
         """As `run`, and quicker where the card is already the thread's own."""
         for config, function, parameters, _ in self.prepared.get(key) or self.prepare(key):
-            if self._launch_kernel(config, function, parameters, 0)[0]:
+            if self._launch_kernel(config, function, parameters, None):
                 self.retry(config, function, parameters)
 
     def prepare(self, key: Key, unchecked: Sequence[Any] = ()) -> Iterable[Prepared]:
@@ -103,10 +102,11 @@ class GpuPlan:
             return self._finish(_keep(self._unfinished, key, bound))
         return _keep(self.prepared, key, tuple(self._finish(bound)))
 
-    def retry(self, config: Any, function: Any, parameters: int) -> None:
+    def retry(self, config: Any, function: Any, parameters: Any) -> None:
         """The driver refuses a launch if the thread has no context, or another device's. Asking first costs more."""
         with self._card.current():
-            driver.call("cuLaunchKernelEx", config, function, parameters, 0)
+            if status := self._launch_kernel(config, function, parameters, None):
+                raise driver.failure("cuLaunchKernelEx", driver.bindings().CUresult(status))
 
     def _finish(self, steps: Sequence[_Bound]) -> Iterator[Prepared]:
         """A generator, so that scratch memory lives until its launch is on the stream."""
@@ -151,7 +151,9 @@ def _arguments(queued: _Queued, addresses: Mapping[Buffer, int], slot: int, scra
         else:
             values.append(addresses[arg].to_bytes(8, "little"))
     pointers = _pointers_to(values)
-    return queued.config, queued.function.handle, ctypes.addressof(pointers), pointers
+    convert = ctypes.c_void_p.from_param  # which a call would otherwise do each time
+    config, function = convert(queued.config.getPtr()), convert(int(queued.function.handle))
+    return config, function, ctypes.byref(pointers), queued
 
 
 @functools.lru_cache(maxsize=256)

@@ -47,8 +47,7 @@ def launch(args):
 _RUN = """\
 {allocations}key = (current_stream(plan.device), {addresses})
 for config, function, parameters, owner in plan.prepared.get(key) or plan.prepare(key, args):
-    status, = launch_kernel(config, function, parameters, 0)
-    if status:
+    if launch_kernel(config, function, parameters, None):
         plan.retry(config, function, parameters)
 result = {result}
 """
@@ -97,7 +96,7 @@ def run_source(signature: Signature) -> str:
 def driver_names() -> dict[str, Any]:
     return {
         "current_stream": sys.modules["torch"]._C._cuda_getCurrentRawStream,
-        "launch_kernel": driver.bindings().cuLaunchKernelEx,
+        "launch_kernel": driver.kernel_launcher(),
     }
 
 
