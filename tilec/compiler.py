@@ -57,6 +57,7 @@ from tilec.passes.views import resolve_views
 from tilec.plan import Plan
 from tilec.schedule.grid.teams import ALTERNATING, register_doubt, teams_would_pay
 from tilec.schedule.memory.tmem_columns import TooFewColumns
+from tilec.schedule.pipelining.depth import deeper_pays, depths_to_try, with_stages
 from tilec.schedule.scheduler import schedule
 from tilec.selection.block_scales import select_scalings
 from tilec.selection.clears import fold_clears
@@ -211,6 +212,24 @@ def hoped_divisors(program: Program) -> tuple[tuple[Var, int], ...]:
 
 
 def schedule_that_fits(new_context: Callable[[Options], Context], options: Options) -> tuple[Plan, Context]:
+    """More stages are tried last, on a plan that has the options asked for: any other is short of shared memory."""
+
+    def deeper_context(stages: int, options: Options) -> Context:
+        context = new_context(options)
+        context.kernel = with_stages(context, stages)
+        context.decide("more_stages", context.kernel.loc, f"loops that would wait for their loads get {stages} stages")
+        return context
+
+    planned = plan, context = _with_or_without_teams(new_context, options)
+    for stages in depths_to_try(plan, context) if context.options == options and context.teams == 1 else ():
+        with contextlib.suppress(ResourceError):
+            deeper = _with_or_without_teams(functools.partial(deeper_context, stages), options)
+            if deeper_pays(deeper, planned):
+                return deeper
+    return planned
+
+
+def _with_or_without_teams(new_context: Callable[[Options], Context], options: Options) -> tuple[Plan, Context]:
     """Teams change every layout, so the plan without them is finished first, to see whether they would pay."""
     forced = options.alternate_tiles
     plan, context = _fitted(new_context, replace(options, alternate_tiles=None) if forced else options)
@@ -243,7 +262,9 @@ def _fitted(new_context: Callable[[Options], Context], options: Options) -> tupl
         if isinstance(too_large, TooFewColumns):  # `rotate` keeps a loop's results live throughout
             decision = "rotate" if "rotate" in first.decisions else "share_columns"
             return _without(decision, too_large.message, new_context, options)
-        if hungry := next((name for name in ("stage_inputs", "split_rows") if name in first.decisions), None):
+        if hungry := next(
+            (name for name in ("double_buffer", "stage_inputs", "split_rows") if name in first.decisions), None
+        ):
             return _without(hungry, too_large.message, new_context, options)
         if "block_pairs" in first.decisions:
             reason = f"no tile may lie over a pair's rings, and then {too_large.message}"

@@ -44,6 +44,9 @@ class Options:
     producer_gathers: bool | None = None
     gather4: bool | None = None
     own_rings: bool | None = None
+    role_registers: bool | None = None
+    more_stages: bool | None = None
+    double_buffer: bool | None = None
     defer_release: bool | None = None
     early_loads: bool | None = None
     rotate: bool | None = None

@@ -40,6 +40,8 @@ _SCALARS = {
     "rotate": 0,
     "defer_release": 1,
     "producer_gathers": 8,
+    "role_registers": 0,
+    "more_stages": 0,
 }
 _SCALARS_OF_THE_LANE = 8  # those of a persistent block's that `reread_lane` frees
 _IN_FLIGHT = ("rotate", "defer_release")  # which keep wgmmas running beside other work

@@ -146,3 +146,14 @@ def test_a_test_of_a_variable_does_not_outlive_its_value(run):
                     at += 1
 
     check(run, "sm_80", kernel, Out(np.array([0, 0, 7, 7]), "int32", initial=0))
+
+
+def test_a_role_knows_which_threads_it_has():
+    @T.prim_func
+    def main(X: T.Tensor((128,)), Y: T.Tensor((128,))):
+        with T.Kernel(1, threads=384):
+            with T.ws(1):
+                Y[T.get_thread_binding() - 128] = X[255 - T.get_thread_binding()]
+
+    (store,) = (line for line in cuda(main).splitlines() if "Y[" in line)
+    assert "?" not in store and cuda(main).count("if (") == 1

@@ -104,8 +104,8 @@ def test_the_call_of_a_macro_stands_for_its_lines_in_a_notebook_too(visit):
 
 
 def test_a_comparison_marks_the_changed_word_and_unfolds_the_rest(visit):
-    page = visit(tilec.diff(gemm(256, 256, 512), gemm(256, 256, 1024)).to_html())
-    assert [page.locator(f".sides {side} mark").first.inner_text() for side in (".removed", ".added")] == ["8", "16"]
+    page = visit(tilec.diff(gemm(256, 256, 512), gemm(256, 256, 768)).to_html())
+    assert [page.locator(f".sides {side} mark").first.inner_text() for side in (".removed", ".added")] == ["8", "12"]
     shown = page.locator(".sides tr:visible").count()
     page.locator(".fold button").first.click()
     assert page.locator(".sides tr:visible").count() > shown + 3

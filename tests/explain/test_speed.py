@@ -79,10 +79,11 @@ def test_an_early_start_that_the_rule_declines_is_not_advised(speed):
 
 
 def test_following_the_advice_gains_what_it_says(speed):
-    shallow = speed(gemm(4096, 4096, 4096, 128, 256, 64, 1, 256))
+    """A longer loop would get more stages unasked."""
+    shallow = speed(gemm(4096, 4096, 960, 128, 256, 64, 1, 256))
     first = shallow.findings[0]
     assert (first.topic, first.loc.line) == ("num_stages", line_of(gemm, "T.Pipelined("))
-    deeper = speed(gemm(4096, 4096, 4096, 128, 256, 64, int(first.advice.rpartition("=")[2]), 256))
+    deeper = speed(gemm(4096, 4096, 960, 128, 256, 64, int(first.advice.rpartition("=")[2]), 256))
     assert first.gain > 0.2 and deeper.ms == pytest.approx(shallow.ms * (1 - first.gain))
 
 

@@ -57,7 +57,7 @@ def test_the_loader_runs_ahead_and_still_sees_what_it_saw(run, stages, steps, or
 
 
 def test_no_barrier_of_the_block_holds_the_roles_together():
-    _, loop = split_at(cuda(handed_over(2)), "for (int k = 0; k < steps")
+    _, loop = split_at(cuda(handed_over(2), more_stages=False), "for (int k = 0; k < steps")
     assert "full[k & 1]" in loop and "__syncthreads" not in loop
 
 

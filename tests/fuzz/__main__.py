@@ -19,6 +19,7 @@ from tests.fuzz.scalars import scalar_program
 from tests.fuzz.scaled import scaled_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
+from tests.fuzz.stages import stage_program
 from tests.fuzz.teams import team_program
 from tests.fuzz.trial import judge
 
@@ -36,6 +37,7 @@ FAMILIES = {
     "blackwell": blackwell_program,
     "teams": team_program,
     "biases": bias_program,
+    "stages": stage_program,
 }
 
 

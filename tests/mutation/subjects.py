@@ -32,7 +32,7 @@ class Subject:
 
 
 def _compile(program, target, options):
-    configs = {f"tilec.{name}": value for name, value in options.items()}
+    configs = {f"tilec.{name}": value for name, value in ({"more_stages": False} | options).items()}
     kernel = tilec.compile(program, out_idx=-1, target=target, pass_configs=configs)
     applied = {remark.topic.replace(" ", "_") for remark in kernel.remarks if remark.verdict == "applied"}
     assert {name for name, value in options.items() if value is True} <= applied, kernel.remarks

@@ -28,7 +28,7 @@ DEFAULT_SHARED_LIMIT = 48 << 10
 SMS, BLOCKS_PER_SM = 3, 2
 COOPERATIVE, CLUSTER, DEPENDENT = 2, 4, 6  # launch attributes
 
-# cuda-python finds every function through cuGetProcAddress. The others here are found by name.
+# cuda-python finds every function through cuGetProcAddress.
 SHIM = """
 static void *(*find)(const char *);
 void set_finder(void *finder) { find = finder; }
@@ -38,9 +38,6 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned lo
   return 0;
 }
 int cuDriverGetVersion(int *version) { return ((int (*)(int *))find("cuDriverGetVersion"))(version); }
-int cuLaunchKernelEx(void *config, void *function, void *parameters, void *extra) {
-  return ((int (*)(void *, void *, void *, void *))find("cuLaunchKernelEx"))(config, function, parameters, extra);
-}
 """
 
 

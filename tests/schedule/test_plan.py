@@ -76,7 +76,11 @@ DRAINED = {
         f"cp.async of line {FIRST_LINE + 2}",
     ),
     "a jump": (PRODUCT.replace("b, acc)", "b, acc)\n    if I[k] > 0: break"), {}, "a break or a continue"),
-    "no producer": (PRODUCT.replace("stages=3", "stages=1"), {"warp_specialize": False}, "no producer"),
+    "no producer": (
+        PRODUCT.replace("stages=3", "stages=1"),
+        {"warp_specialize": False, "more_stages": False},
+        "no producer",
+    ),
 }
 
 

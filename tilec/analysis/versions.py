@@ -11,15 +11,18 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tilec.analysis.liveness import Liveness
 from tilec.analysis.moves import only_store, tile_load
 from tilec.analysis.slicing import escapes
-from tilec.hardware.targets import RESERVED_SHARED, Target
+from tilec.hardware.targets import REGISTERS_PER_SM, RESERVED_SHARED
 from tilec.ir.buffer import Buffer
+from tilec.ir.context import Context
 from tilec.ir.evaluate import evaluate_indices, grid, is_enumerable
 from tilec.ir.stmt import Block, For, Parallel, Stmt, accesses, read, touched, walk, written
 from tilec.layout.fragment import flat_index
 
 MOST_BLOCKS = 2  # on an SM. A loop of GEMMs gains little from more.
+SHARE_FOR_FRAGMENTS = 7 / 8  # of an SM's registers, since each block's producer has some too
 ROOM_FOR_PADDING = 2048  # bytes, with the barriers and the compiler's small tiles
 
 
@@ -101,10 +104,12 @@ def bytes_with_rings(body: Block) -> int:
     return ROOM_FOR_PADDING + sum(tile.size * tile.dtype.bytes * depth for tile, depth in depths.items())
 
 
-def blocks_with_rings(body: Block, target: Target, more_bytes: int = 0) -> int:
-    """How many blocks then fit an SM, as far as that matters."""
-    room = target.shared_bytes + RESERVED_SHARED
-    return min(room // (bytes_with_rings(body) + more_bytes + RESERVED_SHARED), MOST_BLOCKS)
+def blocks_with_rings(body: Block, context: Context, more_bytes: int = 0) -> int:
+    """How many blocks then fit an SM, as far as that matters. Their registers may allow only one."""
+    room = context.target.shared_bytes + RESERVED_SHARED
+    needed = Liveness(body, context).registers(body) * context.kernel.threads
+    most = MOST_BLOCKS if MOST_BLOCKS * needed <= REGISTERS_PER_SM * SHARE_FOR_FRAGMENTS else 1
+    return min(room // (bytes_with_rings(body) + more_bytes + RESERVED_SHARED), most)
 
 
 def filled_part(loop: Parallel, tile: Buffer) -> NDArray[np.bool_] | None:

@@ -23,6 +23,7 @@ from tilec.backends.state import Emitter, Preheader, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.backends.tma import issue_boxes, lower_prefetch, lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
+from tilec.errors import Loc
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
@@ -62,6 +63,7 @@ from tilec.ir.stmt import (
     Store,
     accesses,
     guarded,
+    substitute,
     transform,
     walk,
     written,
@@ -273,7 +275,16 @@ class _Lowering:
             inside = all_of([le(0, warp), lt(warp, threads.size // WARP)])
         own = Var.counter("own_warp", cdiv(threads.size, WARP))
         body = self.block(stmt.body, replace(site.inside(stmt), threads=threads, warp=own, preheaders=()))
-        return guarded(inside, [Let(own, warp, loc=loc), *body], loc)
+        return guarded(inside, [Let(own, warp, loc=loc), *_knowing_their_range(body, threads, site, loc)], loc)
+
+
+def _knowing_their_range(body: Block, threads: Threads, site: Site, loc: Loc) -> Block:
+    """A role's bounds tests can only be dropped if the thread's number is known to lie within the role."""
+    thread = site.context.kernel.thread
+    if not any(thread in expr.variables for stmt in walk(body) for expr in stmt.expressions()):
+        return body
+    within = Var("role_thread", thread.dtype, threads.first, threads.end - 1)
+    return Let(within, thread, loc=loc), *substitute(body, {thread: within})
 
 
 def _may_lose_loads(loop: For | Forever) -> bool:

@@ -158,7 +158,11 @@ class WorkCounter:
                 copies = at.threads // WARP if stmt.by_each_warp else 1
                 return self._box(stmt.tensor, stmt.channel is not None, copies, stmt.receivers)
             case explicit.TmaCopy():
-                return self._box(stmt.tensor, stmt.barrier is not None, 1, 1)
+                amounts = self._box(stmt.tensor, stmt.barrier is not None, 1, 1)
+                if stmt.barrier is not None and at.in_loop:
+                    ring = stmt.tile.buffer
+                    amounts[Ring(ring, max(ring.size // math.prod(stmt.tile.extents), 1))] = 1
+                return amounts
             case explicit.CpAsync():
                 nbytes = stmt.nbytes * (at.lanes or at.threads)
                 return {"moved": nbytes, self._traffic(stmt.src.buffer, stmt.src.args): nbytes}

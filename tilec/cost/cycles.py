@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilec.cost.rates import OTHER_TEAM_HIDES, SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
+from tilec.cost.rates import CROWDED_SHARE, OTHER_TEAM_HIDES, SECOND_ACCUMULATOR_HIDES, SPILL_COST, Fit, Rates
 from tilec.cost.workload import Phase, Workload
 
 UNEVEN = 1.05  # the longest tile over the average, from which on their order matters
@@ -97,8 +97,13 @@ def _busy(load: Workload, phase: Phase, sms: float, rates: Rates, fit: Fit) -> d
         "arithmetic": fit.issue * phase.issue,
         "special functions": fit.special * phase.special,
         "L2": max((phase.moved + phase.stored) / fit.port, fetched * sms / (fit.l2 * rates.sms)),
-        "memory": memory * sms * rates.hertz / rates.memory,
+        "memory": memory * _claims_on_memory(sms, rates) * rates.hertz / rates.memory,
     }
+
+
+def _claims_on_memory(sms: float, rates: Rates) -> float:
+    """Pairs of SMs get equal shares of the memory. So once any pair has two blocks, these run as if most pairs had."""
+    return max(sms, CROWDED_SHARE * rates.sms) if sms > rates.sms / 2 else sms
 
 
 def _waits(phase: Phase, fit: Fit) -> float:

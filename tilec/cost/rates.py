@@ -11,6 +11,7 @@ SHARED_BYTES_A_CYCLE = 128
 LANES = 128  # float32 operations that an SM starts in a cycle
 SECTOR = 32  # bytes that memory moves at least
 COPY_SHARE = 0.89  # of a memory's nominal bandwidth, which a plain copy reaches
+CROWDED_SHARE = 0.9  # of the SMs, as read from thin products of 69 to 112 blocks on an H200
 OTHER_TEAM_HIDES = 0.8  # of an epilogue, with warpgroups on alternate tiles, as read from timings on an H200
 # These two are judged, not fitted.
 SPILL_COST = 0.005  # of the time, for each register too many

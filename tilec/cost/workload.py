@@ -10,7 +10,7 @@ import numpy as np
 
 from tilec.analysis.liveness import SCALAR_REGISTERS, Liveness
 from tilec.cost.counting import Ring, Traffic, WorkCounter
-from tilec.cost.rates import Rates
+from tilec.cost.rates import Rates, rates_of
 from tilec.hardware.occupancy import block_limits
 from tilec.hardware.registers import GRANULE
 from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
@@ -63,6 +63,11 @@ class Workload:
     has_producer: bool
     starts_early: bool
     taken: frozenset[str]  # the schedule's decisions
+
+
+def likely_workload(plan: Plan, context: Context) -> Workload:
+    """On the target's usual card, with a guess for each size that only the launch knows."""
+    return measure(plan, context, rates_of(context.target), dict.fromkeys(context.refined, LIKELY_SIZE))
 
 
 def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]) -> Workload:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from tilec.ops.kernels.steps import depends_on, steps_of
 FEWEST_KEYS = 256  # for one of the blocks that share a sequence's
 FEWEST_LISTED_KEYS = 512  # with fewer, the two launches that make lists would cost what they spare
 _BLOCKS_PER_SM = 2
+_MORE_SPLITS = 6
+_SPLIT_COST = 0.5  # of starting a block and joining its result, in units of FEWEST_KEYS
 _MOST_SPLIT_QUERIES = 16
 
 
@@ -109,8 +112,24 @@ def may_be_spoiled(variant: Variant, results: Sequence[Tensor]) -> bool:
 
 
 def splits_for(device: torch.device, blocks: int, keys: int) -> int:
-    """Among how many blocks to share the keys, to fill the GPU, if one share of all sequences takes `blocks`."""
-    return max(1, min(_BLOCKS_PER_SM * processors(device) // blocks, keys // FEWEST_KEYS))
+    """Among how many blocks to share the keys, if one share of all sequences takes `blocks`."""
+    return _best_splits(processors(device), blocks, keys // FEWEST_KEYS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_splits(sms: int, blocks: int, most: int) -> int:
+    """Enough to fill the GPU, or a few more if that evens out the SMs' shares. A split has at least FEWEST_KEYS.
+
+    >>> [_best_splits(132, blocks, 18) for blocks in (8, 128, 264, 315)]
+    [16, 2, 1, 2]
+    """
+
+    def busiest(splits: int) -> float:
+        return cdiv(blocks * splits, sms) * (most / splits + _SPLIT_COST)
+
+    filling = max(1, min(_BLOCKS_PER_SM * sms // blocks, most))
+    fewer = [sms // blocks] if filling < _BLOCKS_PER_SM * sms // blocks and 0 < sms // blocks < filling else []
+    return min((filling, *fewer, *range(filling + 1, min(filling + _MORE_SPLITS, most) + 1)), key=busiest)
 
 
 def attend(

@@ -90,7 +90,7 @@ _TRANSPOSED: Table = {
     16: [Block(16, 64, 256), Block(16, 128, 128), Block(16, 64, 128, parts=4), Block(16, 128, 128, parts=3)],
     32: [Block(32, 64, 128), Block(32, 128, 128), Block(32, 128, 128, parts=2), Block(32, 128, 128, parts=4)],
     256: [Block(64, 64, 128), Block(64, 128), Block(64, 256), Block(64, 128, parts=4), Block(128, 128, 64, 256),
-          Block(128, 256, 64, 256)],
+          Block(128, 256, 64, 256), Block(64, 192), Block(192, 192, 64, 384)],
     inf: [Block(64, 128), Block(64, 128, parts=4), Block(128, 64, 128, 256), Block(128, 128, 64, 256),
           Block(128, 192, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True), _TEAMS],
 }
@@ -112,8 +112,9 @@ _PACKED: Table = {
        for rows in (8, 16, 32)},
     64: [Block(64, 128, 128, 256, parts) for parts in (1, 2, 3, 4)],
     128: [Block(rows, 128, 128, 256, parts) for rows in (64, 128) for parts in (1, 2, 4)],
-    inf: [Block(128, 128, 128, 256), Block(128, 128, 128, 256, parts=2), Block(192, 128, 64, 256),
-          Block(256, 128, 64, 256), Block(256, 128, 64, 256, parts=2), Block(256, 128, 64, 256, pairs=True)],
+    inf: [Block(64, 128, 128, 256), Block(128, 128, 128, 256), Block(128, 128, 128, 256, parts=2),
+          Block(192, 128, 64, 256), Block(256, 128, 64, 256), Block(256, 128, 64, 256, parts=2),
+          Block(256, 128, 64, 256, pairs=True)],
 }
 _PACKED_GROUPED: Table = {
     8: [Block(16, 128, 256, 256)], 32: [Block(48, 128, 128, 256)], inf: [Block(128, 128, 128, 256)],

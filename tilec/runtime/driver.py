@@ -15,6 +15,7 @@ from tilec.errors import DeviceError
 from tilec.hardware.tensor_maps import MAP_BYTES, MapArguments, mended
 from tilec.toolchain.tools import DRIVER_LIBRARY
 
+_OLDEST_CUDA = 12000
 _ON_THE_HOST = "Without a GPU, pass numpy arrays or CPU tensors: the kernel then runs in the simulator."
 _NEWER_DRIVER = "CUDA 13 needs NVIDIA's driver 580 or later; with an older one, use nvcc 12 and cuda-bindings 12."
 _ADVICE = {
@@ -60,8 +61,12 @@ def bindings() -> Any:
 @functools.cache
 def kernel_launcher() -> Callable[..., int]:
     """cuLaunchKernelEx itself, on pointers. The bindings would convert its arguments again at each launch."""
-    bindings()
-    return ctypes.CDLL(DRIVER_LIBRARY).cuLaunchKernelEx
+    cuda, address, name = bindings(), ctypes.c_void_p(), b"cuLaunchKernelEx"
+    find = ctypes.CDLL(DRIVER_LIBRARY).cuGetProcAddress_v2
+    status = find(name, ctypes.byref(address), _OLDEST_CUDA, ctypes.c_uint64(0), None)
+    if status or not address.value:
+        raise failure("finding cuLaunchKernelEx", cuda.CUresult(status or cuda.CUresult.CUDA_ERROR_NOT_FOUND))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address.value)  # with no prototype, ctypes checks no argument
 
 
 def failure(action: str, status: Any) -> DeviceError:

@@ -16,13 +16,14 @@ from tilec.plan import Plan, Role, Work
 from tilec.plan.storage import Storage
 from tilec.schedule.channels import form_channels
 from tilec.schedule.explicit.checks import demands_of, resolve_explicit
+from tilec.schedule.explicit.role_registers import divide_registers
 from tilec.schedule.grid.clusters import form_clusters
 from tilec.schedule.grid.pairs import pair_blocks
 from tilec.schedule.grid.teams import alternate_tiles
 from tilec.schedule.grid.weights import prefetch_weights
 from tilec.schedule.grid.work import plan_grid
 from tilec.schedule.memory.pointer_loads import map_pointer_loads
-from tilec.schedule.memory.registers import plan_registers, two_blocks_fit
+from tilec.schedule.memory.registers import may_share_sm, plan_registers
 from tilec.schedule.memory.scale_columns import place_scale_columns
 from tilec.schedule.memory.shared import completed, plan_storage
 from tilec.schedule.memory.tensor_maps import update_tensor_maps
@@ -30,6 +31,7 @@ from tilec.schedule.memory.tmem import move_to_tensor_memory
 from tilec.schedule.memory.tmem_columns import share_columns
 from tilec.schedule.memory.tmem_lifetime import free_tensor_memory
 from tilec.schedule.memory.tmem_slices import slice_sums
+from tilec.schedule.pipelining.double_buffers import double_buffer
 from tilec.schedule.pipelining.loads import make_loads_asynchronous, start_loads_early
 from tilec.schedule.pipelining.modulo import pipeline_gemms
 from tilec.schedule.pipelining.ping_pong import take_turns
@@ -56,6 +58,7 @@ UP_TO_CHANNELS = (resolve_explicit, map_pointer_loads, form_channels)
 BEFORE_ROLES = (
     start_loads_early,
     make_loads_asynchronous,
+    double_buffer,
     separate_stores,
     store_by_warps,
     store_ragged_rows,
@@ -120,7 +123,11 @@ def schedule(body: Block, context: Context) -> Plan:
     storage = completed(storage, consumer, context)
     context.columns.update(storage.columns)
     consumer = context.run(AFTER_BARRIERS, free_tensor_memory(consumer, storage, context), "consumer")
-    registers = demands.registers or plan_registers(consumer, bool(producer), has_issuer, storage.nbytes, context)
+    registers = demands.registers
+    if registers is None and not producer:
+        consumer, registers = divide_registers(consumer, storage.nbytes, context)
+        context.note_pass("divide_registers", {"consumer": consumer})
+    registers = registers or plan_registers(consumer, bool(producer), has_issuer, storage.nbytes, context)
     work, threads = grid.work, context.consumers.size
     if context.teams > 1:
         assert grid.round is not None
@@ -128,7 +135,7 @@ def schedule(body: Block, context: Context) -> Plan:
         consumer = alternate_tiles(producer, consumer, grid.round, team, context)
         context.note_pass("alternate_tiles", {"consumer": consumer})
     places_own = any(isinstance(stmt, DependentLaunch) for stmt in walk(consumer))
-    awaits_at_start = bool(producer) and not places_own and _starts_early(work, storage, context)
+    awaits_at_start = bool(producer) and not places_own and _starts_early(work, consumer, storage, context)
     producer = prefetch_weights(producer, awaits_at_start, context)
     context.note_pass("prefetch_weights", {"producer": producer})
     loaders = Threads(threads, WARPGROUP if has_gathers(producer) else WARP)
@@ -152,9 +159,9 @@ def schedule(body: Block, context: Context) -> Plan:
     return replace(plan, decisions=context.decisions, pipelining=pipelining)
 
 
-def _starts_early(work: Work, storage: Storage, context: Context) -> bool:
+def _starts_early(work: Work, consumer: Block, storage: Storage, context: Context) -> bool:
     """Programmatic dependent launch. Legal since every access to global memory follows the wait for the last kernel."""
-    crowds = two_blocks_fit(storage.nbytes, context) and not work.is_persistent
+    crowds = may_share_sm(consumer, storage.nbytes, context) and not work.is_persistent
     doubt = "an SM holds two of these blocks, and those that start early would crowd onto a few" if crowds else None
     benefit = "the block sets itself up while the previous kernel ends"
     return context.decide("dependent_launch", context.kernel.loc, benefit, doubt=doubt)

@@ -35,7 +35,7 @@ def split_converting_loads(body: Block, context: Context) -> Block:
         for load in loop.body:
             if isinstance(load, Parallel) and (parts := _split(load, context)):
                 changed = replace_statements(body, {load: parts})
-                if blocks_with_rings(changed, context.target) == blocks_with_rings(body, context.target):
+                if blocks_with_rings(changed, context) == blocks_with_rings(body, context):
                     body = changed
                 else:
                     reason = "it converts the type, and a ring for the values as stored would take too much memory"

@@ -98,7 +98,7 @@ def _store_bytes(context: Context) -> int:
 
 
 def _fits(body: Block, context: Context) -> bool:
-    return blocks_with_rings(body, context.target, _store_bytes(context)) > 0
+    return blocks_with_rings(body, context, _store_bytes(context)) > 0
 
 
 def _objections(body: Block, staged: Block, context: Context) -> tuple[str | None, str | None]:
@@ -106,7 +106,7 @@ def _objections(body: Block, staged: Block, context: Context) -> tuple[str | Non
     target, buffers = context.target, _store_bytes(context)
     if not _fits(staged, context):
         return "shared memory has no room for it; use fewer stages or smaller tiles", None
-    before, after = (blocks_with_rings(each, target, 2 * buffers) for each in (body, staged))
+    before, after = (blocks_with_rings(each, context, 2 * buffers) for each in (body, staged))
     if context.teams == 1 and before > max(after, 1):
         return None, "its tile would keep a second block off the SM"
     return None, "with tcgen05 no card has shown that it pays" if target.has(Feature.TCGEN05) else None

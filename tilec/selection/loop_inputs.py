@@ -88,7 +88,7 @@ def _with_staged(loop: For, user: Parallel, load: Load, body: Block, context: Co
     staged = replace_statements(body, {loop: [replace(loop, body=tuple(steps))]})
     if not is_box(fill, context) or _is_beyond_the_producer(fill, plain, staged, context):
         return body
-    before, after = (blocks_with_rings(each, context.target) for each in (body, staged))
+    before, after = (blocks_with_rings(each, context) for each in (body, staged))
     obstacle = None if after else "shared memory has no room for a ring of it; use fewer stages or smaller tiles"
     doubt = "its ring would keep a second block off the SM" if after < before and context.teams == 1 else None
     doubt = "with tcgen05 no card has shown that it pays" if context.target.has(Feature.TCGEN05) else doubt

@@ -70,7 +70,7 @@ def _staged(user: Parallel, loop: For, body: Block, earlier: dict[Stmt, list[Stm
             continue
         fill, changed = through("shared", load, plain, sharers, current)
         with_ring = replace_statements(body, earlier | {user: [*fills, fill, changed]})
-        fits = blocks_with_rings(with_ring, context.target) >= max(blocks_with_rings(body, context.target), 1)
+        fits = blocks_with_rings(with_ring, context) >= max(blocks_with_rings(body, context), 1)
         if not fits or isinstance(tensor_copy(fill, SharedLayout(fill.shape, load.dtype.bytes), context), str):
             fill, changed = through("fragment", load, plain, sharers, current)
         benefit = f"`{load.buffer.name}` has a load of its own, which can start early"

@@ -50,7 +50,7 @@ from tilec.analysis.slicing import backward_slice, escapes, without_dead_code
 from tilec.analysis.uniformity import divergence
 from tilec.cost.cycles import UNEVEN, duration
 from tilec.cost.rates import FITTED, rates_of
-from tilec.cost.workload import LIKELY_SIZE, measure
+from tilec.cost.workload import likely_workload
 from tilec.errors import Loc, ResourceError
 from tilec.hardware.registers import consumer_registers
 from tilec.hardware.targets import WARPGROUP
@@ -101,7 +101,7 @@ def teams_would_pay(plan: Plan, context: Context) -> bool:
     if options.persistent is False or options.defer_stores or options.launch_control or options.take_turns:
         return False  # teams would undo what is forced
     rates = rates_of(context.target)
-    load = measure(plan, context, rates, dict.fromkeys(context.refined, LIKELY_SIZE))
+    load = likely_workload(plan, context)
     most_blocks = min(load.most_blocks, rates.sms)
     if load.tiles <= most_blocks or load.longest > UNEVEN or (load.is_guessed and not plan.work.is_persistent):
         return False

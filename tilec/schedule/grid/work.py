@@ -45,7 +45,7 @@ from tilec.schedule.grid.clusters import Cluster, launch_control_obstacle
 from tilec.schedule.grid.order import choose_order
 from tilec.schedule.grid.rings import deepen_rings
 from tilec.schedule.grid.teams import require_use_for_teams
-from tilec.schedule.memory.registers import two_blocks_fit
+from tilec.schedule.memory.registers import may_share_sm
 from tilec.schedule.memory.shared import plan_storage
 from tilec.schedule.pipelining.tiles import defer_stores
 
@@ -219,7 +219,7 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
     has_warp_stores = any(isinstance(stmt, WarpStore) for stmt in walk(consumer))
     try:
         storage = plan_storage((Forever(consumer, loc=kernel.loc),), context.silent())
-        if two_blocks_fit(storage.nbytes, context) and not has_warp_stores and not limit:
+        if may_share_sm(consumer, storage.nbytes, context) and not has_warp_stores and not limit:
             doubt = "two blocks share each SM, so that one's loop already covers the other's epilogue"
     except ResourceError:
         obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"

@@ -17,9 +17,9 @@ SPARE_WITH_WGMMA = 16
 SPARE_WITH_MMA = 36
 
 
-def register_budget(body: Block, context: Context, blocks: int = 1) -> int:
-    """What each of the program's threads gets beside a producer, with so many blocks on an SM."""
-    return consumer_registers(context.consumers.size, blocks, has_gathers(body))
+def register_budget(body: Block, context: Context) -> int:
+    """What each of the program's threads gets beside a producer."""
+    return consumer_registers(context.consumers.size, 1, has_gathers(body))
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
@@ -28,8 +28,9 @@ def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
     return has_room and context.teams == 1  # two teams take all of the registers
 
 
-def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
-    threads, gemms = context.kernel.threads, [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
+def can_share_sm(consumer: Block, threads: int, shared_bytes: int, context: Context, gathers: bool) -> bool:
+    """Whether two blocks fit an SM, each of so many threads beside a producer."""
+    gemms = [stmt for stmt in walk(consumer) if isinstance(stmt, Gemm)]
     spare = SPARE_WITH_WGMMA if all(gemm.is_asynchronous for gemm in gemms) else SPARE_WITH_MMA
     loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For) and any(s in gemms for s in stmt.body)]
     needed = Liveness(consumer, context).registers(loops or consumer) + spare
@@ -38,7 +39,15 @@ def _can_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
     at_launch = with_producer(threads, 2).at_launch or 0
     wgmma_fits = all(width // 2 + SCALAR_REGISTERS + SPARE_WITH_WGMMA <= at_launch for width in widths)
     fits = two_blocks_fit(shared_bytes, context) and threads <= 3 * WARPGROUP
-    return fits and wgmma_fits and needed <= register_budget(consumer, context, 2)
+    return fits and wgmma_fits and needed <= consumer_registers(threads, 2, gathers)
+
+
+def may_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
+    """For a block with a producer. Where that gives up its registers, the others take all that there are."""
+    threads = context.kernel.threads
+    if not with_producer(threads, 1).at_launch or context.kernel.min_blocks_per_sm:
+        return two_blocks_fit(shared_bytes, context)
+    return can_share_sm(consumer, threads, shared_bytes, context, has_gathers(consumer))
 
 
 def plan_registers(
@@ -48,7 +57,8 @@ def plan_registers(
     if not has_producer:
         return RegisterPlan(0, kernel.min_blocks_per_sm)
     if context.options.share_sm:
-        blocks = kernel.min_blocks_per_sm or (2 if _can_share_sm(consumer, shared_bytes, context) else 1)
+        shares = can_share_sm(consumer, kernel.threads, shared_bytes, context, has_gathers(consumer))
+        blocks = kernel.min_blocks_per_sm or (2 if shares else 1)
     plan = with_producer(context.consumers.size, blocks, context.options.lean_producer, has_gathers(consumer))
     if has_issuer:
         plan = replace(plan, producer_threads=max(plan.producer_threads, (1 + context.issuers) * WARP))

@@ -94,7 +94,7 @@ def pipeline_gemms(body: Block, context: Context) -> Block:
             gemms = _gemms_beside_a_producer(inner)
             if not isinstance(inner, For) or not any(gemm.is_asynchronous for gemm in gemms):
                 yield inner
-            elif _only_issues(inner, gemms):
+            elif only_issues(inner, gemms):
                 yield from release_late(inner, context) if any(gemm.queue for gemm in gemms) else [inner]
             else:
                 live_after = Liveness(body, context).after[stmt]
@@ -109,7 +109,7 @@ def _gemms_beside_a_producer(loop: Stmt) -> list[Gemm]:
     return [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
 
 
-def _only_issues(loop: For, gemms: list[Gemm]) -> bool:
+def only_issues(loop: For, gemms: list[Gemm]) -> bool:
     """Whether nothing but the asynchronous GEMMs touches their registers."""
     running = [gemm for gemm in gemms if gemm.is_asynchronous]
     registers = {buffer for buffer in touched(running) if buffer.scope == "fragment"}

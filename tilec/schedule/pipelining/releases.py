@@ -35,23 +35,15 @@ from tilec.analysis.slicing import escapes
 from tilec.cost.iterations import OperationCycles
 from tilec.cost.rates import FITTED
 from tilec.ir.context import Context
-from tilec.ir.scheduled import ChannelOp, ProxyFence, WarpStore, channels_of
+from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, WarpStore, channels_of
 from tilec.ir.stmt import LOOPS, Barrier, Block, For, Gemm, Let, Parallel, Stmt, accesses, touched, walk
 from tilec.schedule.pipelining.expand import expand
 
 
 def release_late(loop: For, context: Context) -> Block:
     """Each release moves down to its channel's next advance, which for the last is in the next iteration."""
-    nested = channels_of(tuple(stmt for stmt in loop.body if stmt.blocks))
-    channels = [channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested]
-    benefit = "one K step stays in flight: each stage is freed an iteration late"
-    obstacle = None if channels else "that needs two stages or more"
-    doubt = None
-    if any(channel.stages == 2 for channel in channels):
-        cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
-        if cycles < FITTED.latency / 2:
-            doubt = "of two stages only one would be loading, and a step is over long before a load; use num_stages=3"
-    if not context.decide("defer_release", loop.loc, benefit, obstacle, doubt):
+    channels, benefit = _rings_of(loop), "one K step stays in flight: each stage is freed an iteration late"
+    if not context.decide("defer_release", loop.loc, benefit, *_objections(loop, context)):
         return (loop,)
     steps = [stmt for stmt in loop.body if isinstance(stmt, ChannelOp) and stmt.channel in channels]
     last = {stmt.channel: stmt for stmt in steps if stmt.kind == "release"}
@@ -65,6 +57,29 @@ def release_late(loop: For, context: Context) -> Block:
         else:
             steady.append(stmt)
     return expand(replace(loop, body=tuple(steady)), dict.fromkeys(last.values(), 1))
+
+
+def would_release_late(loop: For, context: Context) -> bool:
+    return context.silent().decide("defer_release", loop.loc, "", *_objections(loop, context))
+
+
+def _rings_of(loop: For) -> list[Channel]:
+    nested = channels_of(tuple(stmt for stmt in loop.body if stmt.blocks))
+    return [channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested]
+
+
+def _objections(loop: For, context: Context) -> tuple[str | None, str | None]:
+    """An obstacle, and a doubt."""
+    if not (channels := _rings_of(loop)):
+        return "that needs two stages or more", None
+    if any(channel.stages == 2 for channel in channels):
+        cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
+        if cycles < FITTED.latency / 2:
+            return (
+                None,
+                "of two stages only one would be loading, and a step is over long before a load; use num_stages=3",
+            )
+    return None, None
 
 
 def sink_releases(body: Block, context: Context) -> Block:
