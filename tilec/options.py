@@ -49,6 +49,7 @@ class Options:
     double_buffer: bool | None = None
     defer_release: bool | None = None
     early_loads: bool | None = None
+    unroll_loads: bool | None = None
     rotate: bool | None = None
     warp_stores: bool | None = None
     tile_sums: bool | None = None

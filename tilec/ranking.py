@@ -42,6 +42,7 @@ _SCALARS = {
     "producer_gathers": 8,
     "role_registers": 0,
     "more_stages": 0,
+    "unroll_loads": 64,
 }
 _SCALARS_OF_THE_LANE = 8  # those of a persistent block's that `reread_lane` frees
 _IN_FLIGHT = ("rotate", "defer_release")  # which keep wgmmas running beside other work

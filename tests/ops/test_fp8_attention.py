@@ -22,10 +22,10 @@ def quantised(heads=2, kv_heads=2, queries=70, keys=200, dim=64, dtype=E4M3):
     return tensors, dict(zip(("query_scale", "key_scale", "value_scale"), scales, strict=True)), values
 
 
-def compare(tensors, scales, values, **keywords):
+def compare(tensors, scales, values, bound=ROUNDING, **keywords):
     out, lse = ops.attention(*tensors, **scales, enable_gqa=True, return_lse=True, **keywords)
     wanted, wanted_lse = exact(*values, **keywords)
-    assert out.dtype == keywords.get("out_dtype", torch.bfloat16) and error(out, wanted) < ROUNDING
+    assert out.dtype == keywords.get("out_dtype", torch.bfloat16) and error(out, wanted) < bound
     torch.testing.assert_close(lse.double(), wanted_lse, rtol=0, atol=5e-3)  # Hopper's 8-bit sums keep 13 bits
 
 
@@ -55,12 +55,13 @@ def test_keywords(sizes, keywords):
 
 
 def test_many_small_weights_beside_a_large_one_still_count():
+    """They are a quarter of the result. Hopper sums 8-bit products in 13 bits, which costs it 3.5%."""
     (q, k, v), scales, _ = quantised(heads=4, keys=1000)
     q, k = torch.zeros_like(q, dtype=torch.float32), torch.zeros_like(k, dtype=torch.float32)
     q[..., 0], k[:, :, 0, 0] = 64, 8  # the first score is 8, so the others weigh 2^-11.5 each
     tensors = q.to(E4M3), k.to(E4M3), v.float().abs().to(E4M3)
     scales = {"query_scale": torch.tensor(1 / 8, device=DEVICE)}
-    compare(tensors, scales, [tensors[0].double() / 8, *(x.double() for x in tensors[1:])])
+    compare(tensors, scales, [tensors[0].double() / 8, *(x.double() for x in tensors[1:])], bound=0.05)
 
 
 @pytest.mark.parametrize("factor", [0.0, 1e3, 1e6, 1e12])

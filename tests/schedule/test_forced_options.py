@@ -34,7 +34,7 @@ CASES += [("thin", "sm_90a"), ("scaled", "sm_90a"), ("lazy", "sm_90a")]
 # Each of these is forced in the test file of its own topic.
 NEED_PROGRAMS_OF_THEIR_OWN = {"compact_loops", "producer_gathers", "more_threads", "own_rings", "tile_sums"}
 NEED_PROGRAMS_OF_THEIR_OWN |= {"split_k", "alternate_tiles", "stage_inputs", "weights_first"}
-NEED_PROGRAMS_OF_THEIR_OWN |= {"more_stages", "double_buffer", "role_registers"}
+NEED_PROGRAMS_OF_THEIR_OWN |= {"more_stages", "double_buffer", "role_registers", "unroll_loads"}
 SWEPT = [("chain", "sm_90a"), ("quantised", "sm_90a")]
 COVERED = [name for name in DECISIONS if name not in NEED_PROGRAMS_OF_THEIR_OWN]
 FACTORS = [*COVERED, "capped", "variant", "reread_lane"]

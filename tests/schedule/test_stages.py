@@ -4,10 +4,16 @@ import numpy as np
 import pytest
 
 import tilec.language as T
+from examples.attention import attention
 from examples.gemm import gemm
 from tests.checking import Draw, Out, check, product, wide
 from tests.passes import plan_of, why_declined
 from tests.schedule.decisions import BF16, applied, planned
+from tilec.explain.replay import Replay
+from tilec.hardware.targets import TARGETS
+from tilec.ir.scheduled import ChannelOp
+from tilec.ir.stmt import walk
+from tilec.options import Options
 
 
 @pytest.mark.parametrize(("stages", "target"), [(0, "sm_90a"), (2, "sm_80")])
@@ -95,3 +101,31 @@ def test_its_wgmmas_then_stay_in_flight():
 )
 def test_a_tile_that_carries_a_value_stays_single(body, words):
     assert words in why_declined(body, "double_buffer", double_buffer=True)
+
+
+def test_the_tile_that_the_threads_read_is_loaded_first_and_freed_at_once():
+    plan = Replay(dequantised(False).program, TARGETS["sm_90a"], Options(register_operands=False)).kernels[0].plan
+    (loading,), (using,) = (role.loops for role in reversed(plan.roles))
+    assert [op.stmt.tile.buffer.name for op in loading.operations] == ["codes", "a"] * 2
+    releases = (x for x in walk(using.stmt.body) if isinstance(x, ChannelOp) and x.kind == "release")
+    assert {x.channel.name for x in releases if x.lag} == {"a"}
+
+
+def test_a_loop_that_only_sums_a_tensor_is_unrolled(run):
+    @T.prim_func
+    def main(X: T.Tensor((21, 32)), rows: T.int32, Y: T.Tensor((32,))):
+        with T.Kernel(1, threads=32):
+            total = T.alloc_var("float32")
+            for k in T.serial(rows):
+                total += X[k, T.get_thread_binding()]
+            Y[T.get_thread_binding()] = total
+
+    x = Draw().integers(21, 32, dtype="float32")
+    kernel = check(run, "sm_90a", main, x, 19, Out(x[:19].sum(0)))
+    assert "#pragma unroll 8" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(("dim", "takes_turns"), [(64, True), (128, False)])
+def test_two_warpgroups_take_turns_where_the_softmax_outweighs_the_gemms(dim, takes_turns):
+    program = attention(4, 16, 4096, dim, False, 128, 128, 2, 256)
+    assert ("take_turns" in applied(planned(program, fast_math=True))) == takes_turns

@@ -13,9 +13,8 @@ from dataclasses import replace
 
 from tilec import dtypes as t
 from tilec.backends.calls import Helper
-from tilec.backends.cuda.narrow import HALVES
 from tilec.ir.buffer import Buffer
-from tilec.ir.expr import Const, Expr, Load, Op, Var, is_op, op
+from tilec.ir.expr import Const, Expr, Load, Op, Var, is_op
 from tilec.ir.stmt import Block, For, Forever, Let, Stmt, Store, transform, walk
 
 FMA = {t.float32: Helper("fmaf"), t.float64: Helper("fma")}
@@ -31,15 +30,6 @@ def contract(body: Block, fast_math: bool) -> Block:
 
 def _is_plain(expr: Expr, *names: str) -> bool:
     return isinstance(expr, Op) and expr.name in names and not expr.mode and expr.dtype.storage in FMA
-
-
-def _accumulated_halves(stmt: Store) -> Expr | None:
-    """The product in `x += a * b` on 16-bit floats, whose other arithmetic is left as it is written."""
-    total = stmt.value
-    if total.dtype not in HALVES or not isinstance(total, Op) or total.name != "add" or total.mode:
-        return None
-    product = next((term for term, other in (total.args, total.args[::-1]) if other == stmt.place), None)
-    return product if isinstance(product, Op) and product.name == "mul" and not product.mode else None
 
 
 def _nodes(stmt: Stmt) -> Iterator[Expr]:
@@ -96,8 +86,6 @@ class _Contraction:
         self._factor_holders: dict[_Holder, list[_Holder]] = {}  # for those of them that are fused
 
     def fuse(self, stmt: Stmt) -> Block:
-        if isinstance(stmt, Store) and (product := _accumulated_halves(stmt)) is not None:
-            return (replace(stmt, value=op("ieee_fma", *product.args, stmt.place, mode="rn")),)
         if not any(_is_plain(node, "add", "sub") for node in _nodes(stmt)):
             return (stmt,)
         accumulator = stmt.place if isinstance(stmt, Store) else None

@@ -25,7 +25,7 @@ FEWEST_KEYS = 256  # for one of the blocks that share a sequence's
 FEWEST_LISTED_KEYS = 512  # with fewer, the two launches that make lists would cost what they spare
 _BLOCKS_PER_SM = 2
 _MORE_SPLITS = 6
-_SPLIT_COST = 0.5  # of starting a block and joining its result, in units of FEWEST_KEYS
+_SPLIT_COST = 3.5  # of starting a block and joining its result, in units of FEWEST_KEYS, on an H200
 _MOST_SPLIT_QUERIES = 16
 
 

@@ -46,10 +46,10 @@ _TEAMS = Block(128, 128, teams=True)
 # fmt: off
 # These two are the blocks with which the cost model did best on an H200.
 _LINEAR: Table = {
-    16: [Block(16, 64, 128, parts=2), Block(16, 64, 128, parts=4), Block(16, 80, 128), Block(16, 112, 128),
-         Block(16, 128, 128, parts=3)],
-    32: [Block(32, 64, 128), Block(32, 64, 128, parts=2), Block(32, 64, 128, parts=4), Block(32, 112, 128),
-         Block(32, 128, 128, parts=3)],
+    16: [Block(16, 64, 128, parts=2), Block(16, 64, 128, parts=4), Block(16, 80, 128), Block(16, 96, 128),
+         Block(16, 112, 128), Block(16, 128, 128, parts=3)],
+    32: [Block(32, 64, 128), Block(32, 64, 128, parts=2), Block(32, 64, 128, parts=4), Block(32, 80, 128),
+         Block(32, 112, 128), Block(32, 128, 128, parts=3)],
     48: [Block(48, 64, 128, parts=2), Block(48, 64, 128, parts=4), Block(48, 128, 128), Block(48, 128, 128, parts=2)],
     64: [Block(32, 64, 128, parts=2), Block(48, 64, 128, pairs=True), Block(64, 64, 128, parts=2), Block(64, 128),
          Block(64, 128, parts=2), Block(64, 128, parts=3)],

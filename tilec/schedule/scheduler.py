@@ -36,6 +36,7 @@ from tilec.schedule.pipelining.loads import make_loads_asynchronous, start_loads
 from tilec.schedule.pipelining.modulo import pipeline_gemms
 from tilec.schedule.pipelining.ping_pong import take_turns
 from tilec.schedule.pipelining.releases import share_fences, sink_releases
+from tilec.schedule.pipelining.streams import unroll_loads
 from tilec.schedule.ptxas.anchors import anchor_operands
 from tilec.schedule.ptxas.hold_waits import hold_waits
 from tilec.schedule.ptxas.live_operands import keep_operands_alive
@@ -57,6 +58,7 @@ from tilec.schedule.sync.waits import insert_waits
 UP_TO_CHANNELS = (resolve_explicit, map_pointer_loads, form_channels)
 BEFORE_ROLES = (
     start_loads_early,
+    unroll_loads,
     make_loads_asynchronous,
     double_buffer,
     separate_stores,

@@ -55,7 +55,7 @@ def plan_registers(
 ) -> RegisterPlan:
     kernel, blocks = context.kernel, 1
     if not has_producer:
-        return RegisterPlan(0, kernel.min_blocks_per_sm)
+        return RegisterPlan(0, kernel.min_blocks_per_sm or (1 if "unroll_loads" in context.decisions else None))
     if context.options.share_sm:
         shares = can_share_sm(consumer, kernel.threads, shared_bytes, context, has_gathers(consumer))
         blocks = kernel.min_blocks_per_sm or (2 if shares else 1)

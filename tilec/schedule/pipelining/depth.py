@@ -78,8 +78,10 @@ def _warnings(context: Context) -> set[object]:
 
 
 def _gains(new: Workload, old: Workload, context: Context) -> bool:
+    """Without the loops' scalar loads, which are the same in both, and which the model takes never to hit a cache."""
     rates = rates_of(context.target)
-    return duration(new, rates, FITTED).cycles < (1 - LEAST_GAIN) * duration(old, rates, FITTED).cycles
+    after, before = (duration(replace(x, loop=replace(x.loop, stalls=0)), rates, FITTED).cycles for x in (new, old))
+    return after < (1 - LEAST_GAIN) * before
 
 
 def _blocks_to_keep(plan: Plan, load: Workload, context: Context) -> int:

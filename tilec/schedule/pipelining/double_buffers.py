@@ -44,7 +44,7 @@ from tilec.analysis.versions import filled_part
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, all_of, cast, eq, lt
-from tilec.ir.scheduled import ChannelOp, channels_of
+from tilec.ir.scheduled import ChannelOp, channel_of, channels_of
 from tilec.ir.stmt import (
     Block,
     For,
@@ -139,14 +139,34 @@ def _has_fixed_place(stmt: Stmt, varying: Taint) -> bool:
     return not any(map(varying.in_value, stmt.place.args))
 
 
+def _with_operands_loaded_last(body: Block) -> Block:
+    """A tile that a wgmma reads is freed late, and the producer must not wait for that before it loads the others.
+
+    So its load moves down to its wait, unless it reads a scalar that may change on the way.
+    """
+    steps = list(body)
+    for wait in [stmt for stmt in body if isinstance(stmt, ChannelOp) and stmt.kind == "wait"]:
+        before = steps[: steps.index(wait)]
+        load = [stmt for stmt in before if channel_of(stmt) is wait.channel]
+        is_operand = not touched(filter(_is_wgmma, body)).keys().isdisjoint(wait.channel.tiles)
+        is_first = not any(isinstance(stmt, ChannelOp) and stmt.kind == "wait" for stmt in load)
+        others = [stmt for stmt in before if stmt not in load]
+        is_whole = wait.channel not in map(channel_of, walk(others))
+        if is_operand and is_first and is_whole and written(others).isdisjoint(read(load)):
+            steps[: len(before)] = (*others, *load)
+    return tuple(steps)
+
+
 def _unrolled(loop: For, tiles: list[Buffer], context: Context) -> Block:
     twins = {tile: replace(tile, name=f"{tile.name}_odd") for tile in tiles}
     for tile, twin in twins.items():
         context.tiles[twin] = context.tiles[tile]
         context.note_layout(twin, loop.loc, f"as `{tile.name}`, of which it is the odd iterations' copy")
 
+    body = _with_operands_loaded_last(loop.body)
+
     def iteration(number: Expr) -> Block:
-        return rebound(substitute(loop.body, {loop.var: cast(number, loop.var.dtype)}))
+        return rebound(substitute(body, {loop.var: cast(number, loop.var.dtype)}))
 
     pair = Var.counter(f"{loop.var.name}_pair", pairs := loop.extent // 2)
     both = *iteration(pair * 2), *redirect(iteration(pair * 2 + 1), twins)

@@ -22,13 +22,16 @@ from dataclasses import replace
 
 from tilec.analysis.slicing import escapes
 from tilec.analysis.uniformity import divergence
+from tilec.cost.iterations import OperationCycles
 from tilec.hardware.targets import WARPGROUP, Feature
 from tilec.ir.context import Context
 from tilec.ir.expr import TRUE
 from tilec.ir.scheduled import PingPongBarrier, Wait, channels_of
 from tilec.ir.stmt import Barrier, Block, For, Gemm, Jump, Parallel, Reduce, Stmt, replace_statements, walk
 
-FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves
+FEWEST_FOR_TURNS = 3  # two warpgroups fall out of step by themselves, if the tensor cores hold one of them up
+# The GEMMs' share of a loop's work, between which turns paid on an H200.
+LEAST_SHARE, MOST_SHARE_FOR_TWO = 0.2, 0.4
 
 
 def take_turns(body: Block, context: Context) -> Block:
@@ -39,11 +42,10 @@ def take_turns(body: Block, context: Context) -> Block:
         if not isinstance(loop, For) or groups < 2 or threads != context.block:
             continue
         issues = [n for n, stmt in enumerate(loop.body) if isinstance(stmt, Gemm) and stmt.queue]
-        doubt = f"{groups} warpgroups overlap well enough without" if groups < FEWEST_FOR_TURNS else None
         if len(issues) > 1 and loop.is_scheduled:
-            turns = [(issues[0], issues[-1] + 1)]
+            turns, doubt = [(issues[0], issues[-1] + 1)], _doubt(loop, groups, context)
         elif issues and _is_promoted(loop, issues):
-            turns = _runs(issues)
+            turns, doubt = _runs(issues), _doubt(loop, groups, context)
         elif issues := _synchronous_issues(loop, body, context):
             turns, doubt = (
                 _runs(issues),
@@ -69,6 +71,16 @@ def take_turns(body: Block, context: Context) -> Block:
         if changed
         else body
     )
+
+
+def _doubt(loop: For, groups: int, context: Context) -> str | None:
+    cycles = OperationCycles(context)
+    share = sum(cycles(stmt) for stmt in loop.body if isinstance(stmt, Gemm)) / max(sum(map(cycles, loop.body)), 1)
+    if share < LEAST_SHARE:
+        return "the GEMMs are too small a share of the loop to be worth a barrier"
+    if groups < FEWEST_FOR_TURNS and not (loop.is_scheduled and share < MOST_SHARE_FOR_TWO):
+        return f"{groups} warpgroups overlap well enough without"
+    return None
 
 
 def _runs(issues: list[int]) -> list[tuple[int, int]]:

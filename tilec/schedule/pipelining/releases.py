@@ -34,16 +34,20 @@ from typing import TypeGuard
 from tilec.analysis.slicing import escapes
 from tilec.cost.iterations import OperationCycles
 from tilec.cost.rates import FITTED
+from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, WarpStore, channels_of
-from tilec.ir.stmt import LOOPS, Barrier, Block, For, Gemm, Let, Parallel, Stmt, accesses, touched, walk
+from tilec.ir.scheduled import Channel, ChannelOp, ProxyFence, WarpStore, channel_of, channels_of
+from tilec.ir.stmt import LOOPS, Barrier, Block, For, Gemm, Let, Parallel, Stmt, accesses, touched, walk, written
 from tilec.schedule.pipelining.expand import expand
 
 
 def release_late(loop: For, context: Context) -> Block:
     """Each release moves down to its channel's next advance, which for the last is in the next iteration."""
     channels, benefit = _rings_of(loop), "one K step stays in flight: each stage is freed an iteration late"
-    if not context.decide("defer_release", loop.loc, benefit, *_objections(loop, context)):
+    obstacle, doubt = _objections(loop, context)
+    if (tile := _overwritten_operand(loop)) and any(channel.stages == 2 for channel in channels):
+        doubt = f"the next iteration must wait to write `{tile.name}`, and of two stages only one would be loading"
+    if not context.decide("defer_release", loop.loc, benefit, obstacle, doubt):
         return (loop,)
     steps = [stmt for stmt in loop.body if isinstance(stmt, ChannelOp) and stmt.channel in channels]
     last = {stmt.channel: stmt for stmt in steps if stmt.kind == "release"}
@@ -64,14 +68,24 @@ def would_release_late(loop: For, context: Context) -> bool:
 
 
 def _rings_of(loop: For) -> list[Channel]:
+    """Those that its GEMMs read. The threads are done with any other at once."""
     nested = channels_of(tuple(stmt for stmt in loop.body if stmt.blocks))
-    return [channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested]
+    operands = touched(stmt for stmt in loop.body if isinstance(stmt, Gemm))
+    rings = (channel for channel in channels_of(loop.body) if channel.stages > 1 and channel not in nested)
+    return [channel for channel in rings if not operands.keys().isdisjoint(channel.tiles)]
+
+
+def _overwritten_operand(loop: For) -> Buffer | None:
+    """A tile that the last GEMM reads, and that the threads write again before the first."""
+    gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
+    computed = written(stmt for stmt in loop.body[: loop.body.index(gemms[0])] if not channel_of(stmt))
+    return next((tile for tile in touched(gemms[-1:]) if tile.scope == "shared" and tile in computed), None)
 
 
 def _objections(loop: For, context: Context) -> tuple[str | None, str | None]:
     """An obstacle, and a doubt."""
     if not (channels := _rings_of(loop)):
-        return "that needs two stages or more", None
+        return "that needs a GEMM whose operand has two stages or more", None
     if any(channel.stages == 2 for channel in channels):
         cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
         if cycles < FITTED.latency / 2:
