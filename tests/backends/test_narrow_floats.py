@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+import tilec
 import tilec.language as T
 from tests.backends.support import cuda
 from tests.checking import Draw, Out, as_type, check, wide
@@ -134,3 +135,21 @@ def test_iterations_that_depend_on_each_other_keep_their_order(run):
     expected = np.cumprod(np.hstack([np.ones((32, 1)), x]), axis=1)
     expected[:, :8] += np.cumsum(expected[:, :8] ** 2, axis=1)
     check(run, "sm_80", kernel, x, Out(expected, "float16"))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_product_is_fused_into_its_running_sum(run, dtype):
+    """(1 + e)(1 - e) - 1 is -e^2, and 0 if the product is rounded first."""
+
+    @T.prim_func
+    def main(X: T.Tensor((3, 32), dtype), Y: T.Tensor((32,), dtype)):
+        with T.Kernel(1, threads=32):
+            tx, total = T.get_thread_binding(), T.alloc_local((1,), dtype)
+            total[0] = X[2, tx]
+            total[0] += X[0, tx] * X[1, tx]
+            Y[tx] = total[0]
+
+    small = np.full(32, 2.0**-6)
+    x, y = as_type([1 + small, 1 - small, -np.ones(32)], dtype), as_type(np.full(32, np.nan), dtype)
+    run(tilec.compile(main, target="sm_90a"), x, y)
+    np.testing.assert_array_equal(wide(y), -(small**2))

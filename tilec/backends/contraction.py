@@ -13,8 +13,9 @@ from dataclasses import replace
 
 from tilec import dtypes as t
 from tilec.backends.calls import Helper
+from tilec.backends.cuda.narrow import HALVES
 from tilec.ir.buffer import Buffer
-from tilec.ir.expr import Const, Expr, Load, Op, Var, is_op
+from tilec.ir.expr import Const, Expr, Load, Op, Var, is_op, op
 from tilec.ir.stmt import Block, For, Forever, Let, Stmt, Store, transform, walk
 
 FMA = {t.float32: Helper("fmaf"), t.float64: Helper("fma")}
@@ -30,6 +31,15 @@ def contract(body: Block, fast_math: bool) -> Block:
 
 def _is_plain(expr: Expr, *names: str) -> bool:
     return isinstance(expr, Op) and expr.name in names and not expr.mode and expr.dtype.storage in FMA
+
+
+def _accumulated_halves(stmt: Store) -> Expr | None:
+    """The product in `x += a * b` on a 16-bit scalar. Such a chain cannot be packed, as other 16-bit sums are."""
+    total, is_scalar = stmt.value, stmt.place.buffer.scope == "local" and stmt.place.buffer.root.size == 1
+    if total.dtype not in HALVES or not is_scalar or not isinstance(total, Op) or total.name != "add" or total.mode:
+        return None
+    product = next((term for term, other in (total.args, total.args[::-1]) if other == stmt.place), None)
+    return product if isinstance(product, Op) and product.name == "mul" and not product.mode else None
 
 
 def _nodes(stmt: Stmt) -> Iterator[Expr]:
@@ -86,6 +96,8 @@ class _Contraction:
         self._factor_holders: dict[_Holder, list[_Holder]] = {}  # for those of them that are fused
 
     def fuse(self, stmt: Stmt) -> Block:
+        if isinstance(stmt, Store) and (product := _accumulated_halves(stmt)) is not None:
+            return (replace(stmt, value=op("ieee_fma", *product.args, stmt.place, mode="rn")),)
         if not any(_is_plain(node, "add", "sub") for node in _nodes(stmt)):
             return (stmt,)
         accumulator = stmt.place if isinstance(stmt, Store) else None
