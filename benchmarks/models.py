@@ -64,8 +64,13 @@ CASES = {
 }
 
 
+def worst_error(results, expected):
+    pairs = zip(results, expected, strict=True)
+    return torch.stack([(ours.float() - eager).norm() / eager.float().norm() for ours, eager in pairs]).max().item()
+
+
 def race(config, step, shape, padding, rounds):
-    """Each side's seconds, and the worst error of tilec's results."""
+    """The seconds and the worst errors, each for torch and then tilec. torch's error shows what rounding explains."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -84,10 +89,10 @@ def race(config, step, shape, padding, rounds):
         return time.perf_counter() - started, results
 
     # One sequence, since eager attention keeps all the scores.
-    pairs = zip(run(name, name, 1)[1], run("eager", "eager", 1)[1], strict=True)
-    error = torch.stack([(ours.float() - eager).norm() / eager.float().norm() for ours, eager in pairs]).max().item()
-    times = [[run(*side)[0] for side in (("sdpa", "grouped_mm"), (name, name))] for _ in range(1 + rounds)]
-    return *(statistics.median(side) for side in zip(*times[1:], strict=True)), error
+    expected, sides = run("eager", "eager", 1)[1], [("sdpa", "grouped_mm"), (name, name)]
+    errors = [worst_error(run(*side, 1)[1], expected) for side in sides]
+    times = [[run(*side)[0] for side in sides] for _ in range(1 + rounds)]
+    return [statistics.median(side) for side in zip(*times[1:], strict=True)], errors
 
 
 def main():
@@ -96,13 +101,14 @@ def main():
     is_small, failures = parser.parse_args().check, []
     if DEVICE != "cuda" and not is_small:
         sys.exit("This benchmark needs a GPU; --check works without one.")
-    print(f"{'step':<34}{'error':>8}" + ("" if is_small else f"{'torch ms':>10}{'tilec ms':>10}{'ratio':>7}"))
+    heading = f"{'step':<34}{'torch error':>12}{'tilec error':>12}"
+    print(heading + ("" if is_small else f"{'torch ms':>10}{'tilec ms':>10}{'ratio':>7}"))
     for name, (config, step, shape, padding) in CASES.items():
-        theirs, ours, error = race(
+        (theirs, ours), (their_error, error) = race(
             config(is_small), step, (2, 48) if is_small else shape, padding, 1 if is_small else ROUNDS
         )
         figures = "" if is_small else f"{theirs * 1e3:>10.1f}{ours * 1e3:>10.1f}{theirs / ours:>7.3f}"
-        print(f"{name:<34}{error:>8.4f}{figures}", flush=True)
+        print(f"{name:<34}{their_error:>12.4f}{error:>12.4f}{figures}", flush=True)
         failures += [] if error < TOLERANCE else [f"{name} is WRONG"]
     sys.exit("\n".join(failures) or 0)
 
