@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 from tilec import ops
 
-TOLERANCE = 3e-2  # for a result's relative error, between two runs in bfloat16
+TOLERANCE = 1.5  # times torch's own distance from eager attention, which grows with a model's depth
 SMALL = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
 SMALL_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -70,7 +70,7 @@ def worst_error(results, expected):
 
 
 def race(config, step, shape, padding, rounds):
-    """The seconds and the worst errors, each for torch and then tilec. torch's error shows what rounding explains."""
+    """The seconds and the worst errors, each for torch and then tilec."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -109,7 +109,7 @@ def main():
         )
         figures = "" if is_small else f"{theirs * 1e3:>10.1f}{ours * 1e3:>10.1f}{theirs / ours:>7.3f}"
         print(f"{name:<34}{their_error:>12.4f}{error:>12.4f}{figures}", flush=True)
-        failures += [] if error < TOLERANCE else [f"{name} is WRONG"]
+        failures += [] if error < TOLERANCE * their_error else [f"{name} is WRONG"]
     sys.exit("\n".join(failures) or 0)
 
 
