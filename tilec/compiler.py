@@ -221,7 +221,9 @@ def schedule_that_fits(new_context: Callable[[Options], Context], options: Optio
         return context
 
     planned = plan, context = _with_or_without_teams(new_context, options)
-    for stages in depths_to_try(plan, context) if context.options == options and context.teams == 1 else ():
+    if context.options != options or context.teams > 1:
+        return planned
+    for stages in depths_to_try(plan, context):
         with contextlib.suppress(ResourceError):
             deeper = _with_or_without_teams(functools.partial(deeper_context, stages), options)
             if deeper_pays(deeper, planned):

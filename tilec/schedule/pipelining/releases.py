@@ -64,6 +64,7 @@ def release_late(loop: For, context: Context) -> Block:
 
 
 def would_release_late(loop: For, context: Context) -> bool:
+    """If its computed operands had a second tile."""
     return context.silent().decide("defer_release", loop.loc, "", *_objections(loop, context))
 
 
@@ -86,14 +87,11 @@ def _objections(loop: For, context: Context) -> tuple[str | None, str | None]:
     """An obstacle, and a doubt."""
     if not (channels := _rings_of(loop)):
         return "that needs a GEMM whose operand has two stages or more", None
-    if any(channel.stages == 2 for channel in channels):
-        cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
-        if cycles < FITTED.latency / 2:
-            return (
-                None,
-                "of two stages only one would be loading, and a step is over long before a load; use num_stages=3",
-            )
-    return None, None
+    if all(channel.stages > 2 for channel in channels):
+        return None, None
+    cycles = sum(map(OperationCycles(context), (stmt for stmt in loop.body if isinstance(stmt, Gemm))))
+    doubt = "of two stages only one would be loading, and a step is over long before a load; use num_stages=3"
+    return None, doubt if cycles < FITTED.latency / 2 else None
 
 
 def sink_releases(body: Block, context: Context) -> Block:
