@@ -12,7 +12,7 @@ from tilec.explain.replay import Replay
 from tilec.hardware.targets import TARGETS
 from tilec.ir import scheduled
 from tilec.ir import stmt as ir
-from tilec.ir.explicit import DependentLaunch
+from tilec.ir.explicit import DependentLaunch, Semaphore
 from tilec.ir.printer import format_block, format_expr
 from tilec.options import Options
 
@@ -177,6 +177,8 @@ def _simple(stmt):
             multicast = f", a part for {stmt.receivers} blocks" if stmt.multicast is not None else ""
             eviction = "" if stmt.eviction == "evict_normal" else f", {stmt.eviction}"
             return f"tma {sides[0].buffer} to {sides[1].buffer}{multicast}{eviction}"
+        case Semaphore():
+            return f"{'signal' if stmt.signals is None else 'wait for'} {format_expr(stmt.counter)}"
         case scheduled.PrefetchBox():
             return f"prefetch {stmt.tensor.buffer}"
         case DependentLaunch():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -46,10 +46,13 @@ from tilec.passes.masks import guard_masks
 from tilec.passes.own_gemms import adopt_own_gemms
 from tilec.passes.own_rings import deepen_own_rings
 from tilec.passes.reductions import normalise_reductions
+from tilec.passes.renaming import rename_results
 from tilec.passes.scans import normalise_scans
-from tilec.passes.split_k import split_k
+from tilec.passes.splitting.choice import split_loop
 from tilec.passes.store_conflicts import check_parallel_stores
 from tilec.passes.tables import forward_tables
+from tilec.passes.tasks.hand_off import hand_off
+from tilec.passes.tasks.recurrences import split_recurrence
 from tilec.passes.thread_counts import team_obstacle, with_more_threads, with_threads
 from tilec.passes.thread_ranges import assign_thread_ranges
 from tilec.passes.unrolling import unroll_tile_loops
@@ -78,6 +81,7 @@ Watch = Callable[[Plan, Lowered, Context], Lowered]
 # After each of these the program still means the same to the interpreter.
 TILE_PASSES: tuple[Pass, ...] = (
     zero_unset_accumulators,
+    rename_results,
     normalise_reductions,
     normalise_scans,
     resolve_views,
@@ -87,6 +91,8 @@ TILE_PASSES: tuple[Pass, ...] = (
     split_tile_loads,
     split_converting_loads,
     forward_tables,
+    hand_off,
+    split_recurrence,
     assign_thread_ranges,
     deepen_own_rings,
     select_tensor_memory,
@@ -132,15 +138,14 @@ def compile_program(
     sources: list[str] = []
     launches: list[Launch] = []
     layouts: list[tuple[str, str]] = []
-    for number, kernel in enumerate(program.kernels):
-        new_context = functools.partial(context_for, program, number, target, facts=facts, journal=bool(watch))
-        plan, context = schedule_that_fits(new_context, options)
+    for number, plan, context in planned_launches(program, target, options, facts, journal=bool(watch)):
         remark_on_slow_paths(plan, context)
         lowered = in_registers(floats.apply(lower(plan, context)), context)
         if watch:
             lowered = watch(plan, lowered, context)
         suffix = f"_{number}" if number > 0 else ""
-        entry = identifier(kernel.name.removesuffix(suffix)).removesuffix("_kernel") + "_kernel" + suffix
+        name = identifier(context.kernel.name.removesuffix(suffix)).removesuffix("_kernel")
+        entry = f"{name}{'_last_wave' if context.is_last_wave else ''}_kernel{suffix}"
         launches.append(launch := _launch(entry, program, plan, lowered, context))
         sources.append(print_kernel(entry, lowered, plan, launch.args, launch.written, context, helpers))
         layouts += _layouts(context)
@@ -152,8 +157,26 @@ def compile_program(
     return Compiled(source, flags, tuple(launches), tuple(remarks), tuple(layouts), hoped)
 
 
+def planned_launches(
+    program: Program, target: Target, options: Options, facts: Facts = NO_FACTS, journal: bool = False
+) -> Iterator[tuple[int, Plan, Context]]:
+    """Each with the number of its kernel. One whose last wave is split has two."""
+    for number in range(len(program.kernels)):
+        new_context = functools.partial(context_for, program, number, target, facts=facts, journal=journal)
+        plan, context = schedule_that_fits(new_context, options)
+        yield number, plan, context
+        if "split_last_wave" in plan.decisions:
+            yield number, *schedule_that_fits(functools.partial(new_context, is_last_wave=True), options)
+
+
 def context_for(
-    program: Program, number: int, target: Target, options: Options, facts: Facts = NO_FACTS, journal: bool = False
+    program: Program,
+    number: int,
+    target: Target,
+    options: Options,
+    facts: Facts = NO_FACTS,
+    journal: bool = False,
+    is_last_wave: bool = False,
 ) -> Context:
     kernel = _with_overlaps(with_room(program.kernels[number], program, facts.tile_room), program, facts)
     kernel = with_requirements(kernel, program)
@@ -181,7 +204,7 @@ def context_for(
     if has_teams:
         context.teams = TEAMS
         context.decide("alternate_tiles", kernel.loc, ALTERNATING)
-    context.kernel = split_k(context)
+    context.kernel = split_loop(context, is_last_wave)
     return context
 
 

@@ -29,7 +29,10 @@ class Options:
 
     # Each of these is taken where it is legal and a rule says that it pays. True skips the rule, and False forbids it.
     split_k: bool | None = None  # unlike the others, it changes how sums are rounded
+    split_last_wave: bool | None = None  # likewise, and split_k=False forbids it too
     more_threads: bool | None = None
+    hand_off: bool | None = None
+    split_recurrence: bool | None = None
     swap_operands: bool | None = None
     register_operands: bool | None = None
     transpose_tiles: bool | None = None
@@ -42,6 +45,9 @@ class Options:
     compact_loops: bool | None = None
     hold_operands: bool | None = None
     producer_gathers: bool | None = None
+    producer_converts: bool | None = None
+    relay_semaphores: bool | None = None
+    im2col: bool | None = None
     gather4: bool | None = None
     own_rings: bool | None = None
     role_registers: bool | None = None

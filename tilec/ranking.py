@@ -6,14 +6,13 @@ Each candidate gives up one thing. The cost model prices it, and liveness says h
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.analysis.liveness import REGISTER_BYTES, Liveness
 from tilec.backends.lowering import lower
-from tilec.compiler import context_for, schedule_that_fits
+from tilec.compiler import planned_launches
 from tilec.cost.cycles import duration
 from tilec.cost.rates import FITTED, rates_of
 from tilec.cost.workload import LIKELY_SIZE, measure
@@ -23,7 +22,7 @@ from tilec.hardware.targets import MAX_REGISTERS, Feature, Target
 from tilec.ir.context import Context
 from tilec.ir.expr import Var
 from tilec.ir.program import Program
-from tilec.ir.scheduled import has_gathers
+from tilec.ir.scheduled import has_busy_producer
 from tilec.math import cdiv
 from tilec.options import Facts, Options
 from tilec.passes.thread_counts import may_have_more_threads
@@ -96,8 +95,7 @@ def ranked_candidates(
 
 
 def _plans(program: Program, target: Target, options: Options, facts: Facts) -> list[tuple[Plan, Context]]:
-    contexts = (functools.partial(context_for, program, n, target, facts=facts) for n in range(len(program.kernels)))
-    return [schedule_that_fits(new_context, options) for new_context in contexts]
+    return [(plan, context) for _, plan, context in planned_launches(program, target, options, facts)]
 
 
 def _needs_more_threads(plan: Plan, context: Context) -> bool:
@@ -119,7 +117,7 @@ def _holds_loads(plan: Plan, context: Context) -> bool:
 def _may_grow(plan: Plan, context: Context) -> bool:
     if not plan.producer or plan.registers.blocks_per_sm != 1 or context.kernel.role_registers is not None:
         return False
-    most = with_producer(context.consumers.size, 1, lean=True, gathers=has_gathers(plan.producer)).consumer or 0
+    most = with_producer(context.consumers.size, 1, lean=True, gathers=has_busy_producer(plan.producer)).consumer or 0
     return most > (plan.registers.consumer or MAX_REGISTERS)
 
 

@@ -128,8 +128,8 @@ def test_a_program_that_asks_for_tma_keeps_only_that_demand(through_export):
 
 
 def test_the_format_knows_every_field_of_a_launch():
-    """A new one must enter the manifest, the loader and the C launcher; if it changes a launch, under a new version."""
-    assert [len(dataclasses.fields(kind)) for kind in (Launch, TensorMapSpec)] == [14, 7]
+    """A new one must enter the manifest, the loader and the C launcher, in a form that no older reader misreads."""
+    assert [len(dataclasses.fields(kind)) for kind in (Launch, TensorMapSpec)] == [14, 8]
 
 
 def edit(file, change):

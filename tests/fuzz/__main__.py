@@ -20,6 +20,7 @@ from tests.fuzz.scaled import scaled_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.stages import stage_program
+from tests.fuzz.tasks import task_program
 from tests.fuzz.teams import team_program
 from tests.fuzz.trial import judge
 
@@ -38,6 +39,7 @@ FAMILIES = {
     "teams": team_program,
     "biases": bias_program,
     "stages": stage_program,
+    "tasks": task_program,
 }
 
 

@@ -21,6 +21,7 @@ from tests.fuzz.scaled import scaled_program
 from tests.fuzz.seeds import shrunk, source_of
 from tests.fuzz.sharing import alias_program, flag_program, role_program
 from tests.fuzz.stages import stage_program
+from tests.fuzz.tasks import task_program
 from tests.fuzz.trial import Outcome, compare, inputs, judge, load, reached
 from tilec.compiler import TILE_PASSES, context_for
 from tilec.ir.verify import verify
@@ -80,6 +81,14 @@ def test_a_program_whose_loop_reads_a_bias():
 @pytest.mark.parametrize(("seed", "decision"), [(14, "double_buffer"), (9, "role_registers")])
 def test_programs_that_get_more_than_they_ask_for(seed, decision):
     assert decision in reached(compare(load(source_of(seed, stage_program)), "sm_90a").remarks)
+
+
+@pytest.mark.parametrize(
+    ("seed", "decision"),
+    [(17, "split softmax"), (20, "hand_off"), (2, "split_recurrence"), (0, "im2col"), (6, "producer_converts")],
+)
+def test_programs_whose_work_is_divided(seed, decision):
+    assert decision in reached(compare(load(source_of(seed, task_program)), "sm_90a").remarks)
 
 
 @pytest.mark.parametrize(("seed", "target"), [(0, "sm_80"), (1, "sm_90a")])

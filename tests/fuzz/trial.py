@@ -44,6 +44,7 @@ DETAILS = {
     "mma.sync": "^gemm: mma.sync",
     "tcgen05": "^gemm: tcgen05",
     "tcgen05 fallback": "^tcgen05: .*so mma.sync runs",
+    "split softmax": "^split_.*softmax",
     "first warp issues": "first warp issues",
 }
 

@@ -1,4 +1,4 @@
-"""Split-K: the blocks of a cluster share one tile's loop."""
+"""Split-K: the blocks of a cluster share one tile's loop, in all tiles or in those of the last wave."""
 
 import functools
 
@@ -7,11 +7,13 @@ import pytest
 
 import tilec
 import tilec.language as T
+from examples.attention import attention
 from examples.fp8_block_scaled import fp8_block_scaled
 from examples.gemm import gemm
+from examples.plain_decode import plain_decode
 from tests.checking import Draw, Out, check, product, wide
 from tests.passes import replay
-from tests.schedule.decisions import BF16, applied, planned
+from tests.schedule.decisions import BF16, applied, attend, planned
 from tests.schedule.test_composition import CHAIN, EACH, PRODUCT, STORE, kernel
 
 FORCED = {"tilec.split_k": True}
@@ -38,7 +40,7 @@ def test_only_few_tiles_with_a_long_loop_are_split(shape, parts):
 @pytest.mark.quick
 def test_it_can_be_switched_off_and_keeps_the_pipeline():
     program = gemm(256, 256, 32768)
-    assert {"split_k", "tma", "defer_release", "warp_stores", "fold_clears"} <= applied(planned(program))
+    assert {"split_k", "tma", "defer_release", "fold_clears"} <= applied(planned(program))
     assert "split_k" not in applied(planned(program, split_k=False))
 
 
@@ -121,6 +123,105 @@ OBSTACLES = {
 def test_what_cannot_be_split_says_why(words):
     said = [x for x in replay(OBSTACLES[words], split_k=True).compiled.remarks if x.topic == "split_k"]
     assert [(x.verdict, words in x.message) for x in said] == [("declined", True)], said
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("shape", "options", "clusters"),
+    [
+        ((1536, 3072, 8192), {}, [1, 8]),  # 144 tiles
+        ((1536, 3072, 8192), {"split_k": False}, [1]),
+        ((1536, 3072, 256), {}, [1]),
+        ((1408, 3072, 8192), {}, [1]),  # 132
+        ((2048, 3584, 8192), {}, [1]),  # 224
+    ],
+    ids=str,
+)
+def test_only_a_short_last_wave_of_long_loops_is_split(shape, options, clusters):
+    launches = planned(gemm(*shape, 128, 256, 64, 4, 256), multicast=False, **options).launches
+    assert [launch.cluster[0] for launch in launches] == clusters
+
+
+def test_the_two_launches_cover_every_tile_once(run):
+    draw, (M, N, K) = Draw(), (150, 136, 264)
+    a, b = draw.integers(M, K, dtype=BF16), draw.integers(N, K, dtype=BF16)
+    program, forced = gemm(M, N, K, 64, 64, 32, 3, 128), {"tilec.split_last_wave": True}
+    kernel = check(run, "sm_90a", program, a, b, Out(product(a, b.T), BF16), pass_configs=forced)
+    assert set(kernel.usage) == {"gemm_kernel", "gemm_last_wave_kernel"}
+    assert len(kernel.explain().kernels) == 2
+
+
+def test_a_part_may_see_only_masked_keys(run):
+    """The upper rows of a causal tile see nothing of the later blocks of keys."""
+    q, k, v = Draw().normal(3, 1, 250, 1, 32, dtype=BF16)
+    program = attention(1, 1, 250, 32, True, block_M=128, block_N=32)
+    kernel = check(run, "sm_90a", program, q, k, v, Out(attend(q, k, v), BF16, tolerance=0.04), pass_configs=FORCED)
+    assert "split_k" in applied(kernel)
+
+
+def test_a_long_cache_is_split_by_default_for_any_lengths(run):
+    draw, lengths = Draw(), np.array([1, 200, 1100], np.int32)
+    q, (k, v) = draw.normal(3, 1, 4, 64, dtype=BF16), draw.normal(2, 3, 1, 4096, 64, dtype=BF16)
+    weights = np.exp(product(q, k.mT) / 8) * (np.arange(4096) < lengths[:, None, None, None])
+    expected = Out(product(weights / weights.sum(-1, keepdims=True), v), BF16, tolerance=0.03)
+    kernel = check(run, "sm_90a", plain_decode(3, 4, 1, 4096, 64), q, k, v, lengths, expected)
+    assert {"split_k", "tma"} <= applied(kernel)
+
+
+def softmax(peak="T.max(old[i], new[i])", decay="T.exp(old[i] - row[i])", weight="T.exp(s[i, j] - row[i])"):
+    return kernel(
+        *CHAIN[:2],
+        "T.copy(row, old); T.reduce_max(s, new, dim=1)",
+        f"for i in T.Parallel(64): row[i] = {peak}",
+        f"{EACH} p[i, j] = {weight}",
+        f"{EACH} acc[i, j] *= {decay}",
+        *CHAIN[3:],
+        before="old, new = (T.alloc_fragment(64, 'float32') for _ in 'ab'); T.fill(row, -1e30)",
+    )
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("changes", "is_softmax"),
+    [
+        ({}, True),
+        ({"weight": "T.exp2(s[i, j] * 1.44269504 - row[i] * 1.44269504)"}, True),
+        ({"decay": "T.exp((old[i] - row[i]) * T.float32(n))", "weight": "T.exp((s[i, j] - row[i]) * n)"}, True),
+        ({"weight": "T.if_then_else(j < k, T.exp(s[i, j] - row[i]) / 3, 0)"}, True),
+        ({"weight": "T.exp2(s[i, j] - row[i])"}, False),
+        ({"weight": "T.exp(s[i, j] - old[i])"}, False),
+        ({"weight": "T.exp(s[i, j] - row[j])"}, False),
+        ({"weight": "T.exp(s[i, j] - row[i]) + 1"}, False),
+        ({"decay": "T.exp(old[i] - row[i]) * 2"}, False),
+        ({"decay": "T.exp(old[i] - row[i] + s[i, j])"}, False),
+        ({"decay": "T.exp((old[i] - row[i]) * k)", "weight": "T.exp((s[i, j] - row[i]) * k)"}, False),
+        ({"peak": "new[i]"}, False),
+        ({"peak": "old[i] + new[i]"}, False),
+    ],
+    ids=str,
+)
+def test_a_softmax_is_known_by_its_algebra(changes, is_softmax):
+    assert ("split_k" in applied(replay(softmax(**changes), split_k=True).compiled)) == is_softmax
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("after", "has_bands"),
+    [
+        (STORE, True),
+        ("T.copy(acc, b); T.copy(b, B[0, 0])", True),
+        (f"T.copy(D[0, 0:64], row)\n{EACH} C[i, j] = acc[i, j] * row[i]", True),
+        (f"T.copy(D[0, 0:64], row)\n{EACH} C[i, j] = acc[i, j] * row[j]", True),
+        (f"T.copy(acc, b)\n{EACH} C[i, j] = b[j, i] + b[i, j]", False),
+        (f"{STORE}\n{EACH} D[i, j] = C[j, i] + acc[i, j]", False),
+        (f"{STORE}\nfor i in T.Parallel(64): T.atomic_add(D[0, i], 1)", False),
+        ("T.reduce_sum(acc, row, dim=0); T.copy(row, C[0, 0:64])", False),
+    ],
+)
+def test_each_block_finishes_a_band_unless_the_epilogue_mixes_rows(after, has_bands):
+    loop = kernel("T.copy(A[k * 64, 0], a)", "T.gemm(a, a, acc)", after=after)
+    compiled = replay(loop, split_k=True).compiled
+    assert "split_k" in applied(compiled) and ("acc_band" in dict(compiled.layouts)) == has_bands
 
 
 @pytest.mark.gpu

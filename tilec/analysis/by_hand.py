@@ -42,7 +42,8 @@ def waits_for_other_blocks(context: Context) -> str | None:
     """Why each block must be launched as the program numbers it: one that ran later or in another's turn may hang."""
     if context.kernel.parts > 1:
         return "the blocks that share a tile's loop must run together; split_k=False would allow it"
-    acquire = context.kernel.outside_acquire
+    semaphores = (stmt for stmt in walk(context.kernel.body) if isinstance(stmt, ir.Semaphore))
+    acquire = context.kernel.outside_acquire or next(semaphores, None)
     return f"line {acquire.loc.line} may wait for another block" if acquire else None
 
 
@@ -85,8 +86,7 @@ def _own_order(body: Block, context: Context) -> str | None:
 
 
 def is_own_schedule(stmt: Stmt) -> bool:
-    is_added = isinstance(stmt, ir.ClusterBarrier) and stmt.joins_parts
-    return stmt.by_hand or (isinstance(stmt, _SYNCHRONISING) and not is_added)
+    return stmt.by_hand or (isinstance(stmt, _SYNCHRONISING) and not ir.joins_parts(stmt))
 
 
 def has_cluster(context: Context) -> bool:

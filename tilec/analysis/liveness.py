@@ -26,7 +26,8 @@ from collections.abc import Iterable
 from tilec.analysis.dataflow import ForwardFlow, Place
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.stmt import Block, For, Gemm, Parallel, Reduce, Stmt, Store, read, walk
+from tilec.ir.expr import as_int
+from tilec.ir.stmt import Block, For, Gemm, Parallel, Reduce, Stmt, Store, read, touched, walk
 
 Live = frozenset[Buffer]
 REGISTER_BYTES = 4
@@ -92,6 +93,16 @@ def overwrites(stmt: Stmt, fragment: Buffer) -> bool:
         return first is not None and fragment not in read(stmt.body[: first + 1])
     result = stmt.c if isinstance(stmt, Gemm) else stmt.dst if isinstance(stmt, Reduce) else None
     return result == fragment.whole() and fragment not in read([stmt])
+
+
+def is_set_afresh(buffer: Buffer, block: Block) -> bool:
+    """Whether the first statement of a block to use a tile or a scalar is sure to overwrite it."""
+    first = next((stmt for stmt in block if buffer in touched([stmt])), None)
+    if isinstance(first, Store):
+        return first.place.buffer is buffer and not buffer.shape and buffer not in read([first])
+    if isinstance(first, Parallel) and None in map(as_int, first.extents):
+        return False
+    return first is not None and None not in map(as_int, buffer.shape) and overwrites(first, buffer)
 
 
 def _before(stmt: Stmt, after: Live) -> Live:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 from collections.abc import Mapping
@@ -81,11 +80,8 @@ class Planned:
         from tilec import compiler
 
         self.program, self.target, self._options = program, target, options
-        contexts = (
-            functools.partial(compiler.context_for, program, number, target, facts=facts)
-            for number in range(len(program.kernels))
-        )
-        self._plans = [compiler.schedule_that_fits(new_context, options) for new_context in contexts]
+        launches = compiler.planned_launches(program, target, options, facts)
+        self._plans = [(plan, context) for _, plan, context in launches]
 
     def digest(self) -> str:
         """Equal for options that make no difference to this program."""

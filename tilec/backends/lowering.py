@@ -19,19 +19,23 @@ from tilec.backends.preloads import free_registers, preloaded
 from tilec.backends.private_arrays import choose_registers, unroll_for_registers
 from tilec.backends.reductions import lower_reduce
 from tilec.backends.scans import lower_scan
+from tilec.backends.semaphores import lower_relay, lower_semaphore
 from tilec.backends.state import Emitter, Preheader, Site, lower_instruction
 from tilec.backends.tcgen05 import memory as tensor_memory
 from tilec.backends.tma import issue_boxes, lower_prefetch, lower_tensor_copy
 from tilec.backends.vectors import lower_vectorised
+from tilec.dtypes import bool_
 from tilec.errors import Loc
 from tilec.hardware.targets import WARP, WARPGROUP
 from tilec.ir.buffer import flatten
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import Expr, Load, Var, all_of, eq, is_op, le, lt, select
+from tilec.ir.explicit import Semaphore
+from tilec.ir.expr import Expr, Load, Var, all_of, eq, is_op, le, lt, op, select
 from tilec.ir.launch import COUNTER_SLOT, TensorMapSpec
 from tilec.ir.scheduled import (
     ChannelOp,
     Commit,
+    Conversion,
     DrawTile,
     Gather,
     Hold,
@@ -40,10 +44,12 @@ from tilec.ir.scheduled import (
     PingPongBarrier,
     PrefetchBox,
     ProxyFence,
+    Relay,
     SelfOrdered,
     TensorCopy,
     Wait,
     has_gathers,
+    has_wide_producer,
 )
 from tilec.ir.stmt import (
     LOOPS,
@@ -54,6 +60,7 @@ from tilec.ir.stmt import (
     For,
     Forever,
     Gemm,
+    If,
     Let,
     OnThreads,
     Parallel,
@@ -72,6 +79,7 @@ from tilec.ir.tmem import ByIssuer, cta_group
 from tilec.math import cdiv
 from tilec.passes.gathers import name_loads
 from tilec.plan import Plan
+from tilec.schedule.roles import split_spare_warps
 from tilec.selection.row_gathers import ROWS, WARPS, four_rows
 
 EMITTERS: dict[str, Emitter] = {"mma": mma.emit, "wgmma": wgmma.emit, "tcgen05": tcgen05.emit}
@@ -150,16 +158,20 @@ class _Lowering:
         self.read_by_lanes = {access.buffer for access in accesses(schedule.consumer) if not access.async_proxy}
         by_tma = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Gather) and stmt.nbytes)
         self.stored = written(stmt for stmt in walk(schedule.producer) if isinstance(stmt, Store)) - by_tma
+        self.loader_warp = Var.counter("loader_warp", WARPGROUP // WARP)
         self.unmet = unmet_releases(schedule.consumer)
         self.read_by_engines = {x.buffer for x in accesses(schedule.consumer + schedule.issuer) if x.async_proxy}
 
     def producer(self, block: Block, site: Site) -> Block:
-        if not has_gathers(block):
+        if not has_wide_producer(block):
             return self.block(block, site)
-        warp, loc = Var.counter("loader_warp", WARPGROUP // WARP), site.context.kernel.loc
-        own = replace(site, threads=Threads(site.context.consumers.end, WARPGROUP), warp=warp)
-        number = library.UNIFORM(library.THREAD_INDEX() // WARP % (WARPGROUP // WARP))
-        return Let(warp, number, loc=loc), *self.block(block, own)
+        warp, loc = self.loader_warp, site.context.kernel.loc
+        number = Let(warp, library.UNIFORM(library.THREAD_INDEX() // WARP % (WARPGROUP // WARP)), loc=loc)
+        if has_gathers(block):
+            own = replace(site, threads=Threads(site.context.consumers.end, WARPGROUP), warp=warp)
+            return number, *self.block(block, own)
+        loads, others = (self.block(part, site) for part in split_spare_warps(block))
+        return number, If(eq(warp, 0), guarded(library.ELECT(dtype=bool_), loads, loc), others, loc=loc)
 
     def for_part(self, block: Block, number: Expr, site: Site) -> Block:
         """For a role whose warps may divide the rows in tensor memory among them."""
@@ -225,6 +237,8 @@ class _Lowering:
                 return *sync.lower_channel_op(stmt, site), run(library.PROXY_FENCE(), loc)
             case ChannelOp():
                 tiles = set(stmt.channel.tiles)
+                if stmt.channel.is_relayed:  # a warp's lanes must all have made their accesses
+                    return sync.lower_channel_op(stmt, site, has_lane_readers=True, by_tma=False)
                 has_lane_readers = bool(tiles & self.read_by_lanes)
                 by_tma = bool(tiles - self.stored) if stmt.channel.gathers else not tiles & self.stored
                 return sync.lower_channel_op(stmt, site, has_lane_readers, by_tma, stmt in self.unmet)
@@ -244,11 +258,17 @@ class _Lowering:
                 return (run(library.PROXY_FENCE(), loc),)
             case Barrier():
                 return (self.barriers.lower(stmt, site.threads),)
+            case Semaphore():
+                return lower_semaphore(_on_registers(stmt, site.context), site)
             case Instruction():
                 return lower_instruction(_on_registers(stmt, site.context), site, self.block)
             case ByIssuer():
                 work = (*self.block(stmt.body, site.inside(stmt)), run(library.SYNC_WARP(), loc))
                 return guarded(eq(site.warp, 0), work, loc)
+            case Conversion():
+                return sync.lower_conversion(stmt, op("max", self.loader_warp - 1, 0), site, self.block)
+            case Relay():
+                return lower_relay(stmt, eq(self.loader_warp, 1), site)
             case SelfOrdered():
                 return self.block(stmt.body, site.inside(stmt))
             case OnThreads():

@@ -14,13 +14,13 @@ from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.explicit import DependentLaunch
 from tilec.ir.expr import TRUE, Op, all_of, as_expr, eq
 from tilec.ir.launch import RESIDENT_BLOCKS
-from tilec.ir.scheduled import DrawTile, TensorCopy, channels_of, has_gathers
+from tilec.ir.scheduled import DrawTile, TensorCopy, channels_of, has_wide_producer
 from tilec.ir.stmt import Block, For, If, Stmt, guarded, transform, walk, walk_paths
 from tilec.plan import Plan
 
 
 def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer: Block) -> Block:
-    """The producer is one thread of the first added warp, or all four if it gathers. The issuers are the next warps."""
+    """The producer is one thread of the first added warp, or all four warps. The issuers are the next warps."""
     loc, plan, warps = site.context.kernel.loc, schedule.registers, site.threads.size // WARP
     if not (channels := channels_of(schedule.consumer + schedule.issuer)):
         return consumer
@@ -66,9 +66,10 @@ def joined(schedule: Plan, site: Site, consumer: Block, producer: Block, issuer:
         *role("the program's own threads", library.GROW_REGISTERS, plan.consumer),
         *started(schedule.consumer, consumer),
     )
+    is_producer = TRUE if has_wide_producer(schedule.producer) else is_loader
     added = (
         *role("the producer", library.SHRINK_REGISTERS, plan.producer),
-        *guarded(TRUE if has_gathers(schedule.producer) else is_loader, started(schedule.producer, producer), loc),
+        *guarded(is_producer, started(schedule.producer, producer), loc),
     )
     if issuer:
         issues = Comment("the issuer of the MMAs", loc=loc), *started(schedule.issuer, issuer)

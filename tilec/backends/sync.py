@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tilec import dtypes as t
@@ -13,12 +15,24 @@ from tilec.errors import Loc, ProgramError, ResourceError
 from tilec.hardware.targets import NAMED_BARRIERS, WARP, WARPGROUP
 from tilec.hardware.tcgen05 import PAIR
 from tilec.ir.context import Context, Threads
-from tilec.ir.expr import TRUE, Expr, all_of, as_expr, cast, const, eq, op, reinterpret, select
-from tilec.ir.scheduled import Anchor, CancelLaunch, Channel, ChannelOp, Hold, KeepAlive, PingPongBarrier, Step, Wait
-from tilec.ir.stmt import Barrier, Block, Collective, Let, Stmt, guarded, store, walk
+from tilec.ir.expr import TRUE, Expr, Var, all_of, as_expr, cast, ceildiv, const, eq, op, reinterpret, select
+from tilec.ir.scheduled import (
+    Anchor,
+    CancelLaunch,
+    Channel,
+    ChannelOp,
+    Conversion,
+    Hold,
+    KeepAlive,
+    PingPongBarrier,
+    Step,
+    Wait,
+)
+from tilec.ir.stmt import Barrier, Block, Collective, For, Let, Stmt, guarded, store, substitute, walk
 from tilec.math import round_up
 from tilec.plan import Plan
 
+CONVERTERS = WARPGROUP // WARP - 1  # the producer's warps besides the one that loads
 _COLLECTIVES = {
     "shfl_idx": "__shfl_sync", "shfl_xor": "__shfl_xor_sync", "shfl_up": "__shfl_up_sync",
     "shfl_down": "__shfl_down_sync", "any": "__any_sync", "all": "__all_sync", "ballot": "__ballot_sync",
@@ -75,7 +89,8 @@ def open_barriers(channel: Channel, plan: Plan, context: Context) -> Block:
     fills = 1 if channel.is_accumulator else senders * channel.counts_bytes + WARPGROUP * channel.gathers
 
     def one_stage(stage: Expr) -> Block:
-        sides = ((channel.full, fills), (channel.empty, frees))
+        counts = (CONVERTERS, frees, fills) if channel.landed else (fills, frees)
+        sides = zip(channel.barriers, counts, strict=True)
         return tuple(run(library.MBARRIER_INIT(pointer(side[stage,]), arrivals), loc) for side, arrivals in sides)
 
     return unrolled("stage", channel.parts * channel.stages, one_stage, loc)
@@ -102,7 +117,7 @@ def lower_channel_op(
     if stmt.kind in ("acquire", "reserve"):
         wait = run(library.MBARRIER_WAIT(empty, phase), loc)
         counts = stmt.kind == "acquire" and channel.counts_bytes
-        expect = _expect_bytes(stmt, full) if counts else ()
+        expect = _expect_bytes(stmt, pointer(channel.landed[stage,]) if channel.landed else full) if counts else ()
         # A thread that does not arrive for a stage must not wait for it either, or it could miss a phase.
         return (wait, *by_one_loader(expect, site)) if channel.gathers else by_one_loader((wait, *expect), site)
     if stmt.kind == "wait":
@@ -143,6 +158,22 @@ def lower_channel_op(
     if stmt.kind == "publish":
         return run(library.MBARRIER_ARRIVE(full, True), loc), *advance
     return (store(previous, stage, loc), *advance) if stmt.kind == "advance" else advance
+
+
+def lower_conversion(stmt: Conversion, own_warp: Expr, site: Site, lower: Callable[[Block, Site], Block]) -> Block:
+    """The producer's phase is that of the empty barrier, a lap ahead."""
+    channel, loc, warps = stmt.channel, stmt.loc, site.threads.size // WARP
+    assert channel.landed is not None
+    turn, warp = Var.counter("turn", turns := ceildiv(warps - own_warp, CONVERTERS)), Var.counter("for_warp", warps)
+    work = lower(stmt.body, replace(site.inside(stmt), warp=warp, preheaders=()))
+    work = substitute(work, {site.context.kernel.thread: warp * WARP + site.lane})
+    return (
+        run(library.MBARRIER_WAIT(pointer(channel.landed[channel.stage[()],]), channel.phase[()] ^ 1), loc),
+        For(turn, turns, (Let(warp, turn * CONVERTERS + own_warp, loc=loc), *work), unroll_factor=1, loc=loc),
+        run(library.PROXY_FENCE(), loc),
+        run(library.SYNC_WARP(), loc),
+        run(library.MBARRIER_ARRIVE(pointer(channel.full[channel.stage[()],]), eq(site.lane, 0)), loc),
+    )
 
 
 def _expect_bytes(acquire: ChannelOp, full: Expr) -> Block:

@@ -19,6 +19,7 @@ from tilec.ir.scheduled import PrefetchBox, TensorCopy
 from tilec.ir.stmt import Atomic, Block, Store, guarded, walk, written
 from tilec.layout.shared import CHUNK
 
+_LOAD_MODES = {"load": "", "gather4": ".tile::gather4", "im2col": ".im2col"}
 _MAP_AT = helper(
     "DEVICE const TensorMap& tensor_map_at(const void* address) { return *(const TensorMap*)address; }\n"
     "DEVICE const TensorMap& tensor_map_at(long long address) { return *(const TensorMap*)address; }",
@@ -33,7 +34,8 @@ _GLOBAL_PROXY_FENCE = helper("""
 def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
     """A load already runs in one thread. A store is issued by one of its threads, which later waits for it."""
     if copy.channel:
-        return issue_boxes(copy, site, copy.channel.full[copy.channel.stage[()],], copy.channel.is_paired)
+        barriers = copy.channel.landed or copy.channel.full
+        return issue_boxes(copy, site, barriers[copy.channel.stage[()],], copy.channel.is_paired)
     if copy.by_each_warp:
         copy = copy.map_operands(lambda expr: expr.substitute({site.context.kernel.thread: site.thread}))
     is_leader = library.ELECT(dtype=bool_) if copy.by_each_warp else eq(site.thread, 0)
@@ -72,6 +74,7 @@ def tensor_map_of(copy: TensorCopy, site: Site) -> Var:
         tuple(sizes.get(dim, 1) for dim in reversed(range(len(tensor.shape)))),
         tma.SWIZZLE_CODES[layout.panel] if layout.chunk == CHUNK else tma.WIDE_CHUNK_SWIZZLE,
         tma.L2_PROMOTION_128_BYTES,
+        copy.im2col,
     )
     return site.tensor_maps.setdefault(spec, Var(f"{tensor.name}_map", uint64))
 
@@ -87,15 +90,14 @@ def issue_boxes(
     # Without fast multicast, ptxas makes a call of any load that may reach another block, and then ignores setmaxnreg.
     space = "cluster" if copy.multicast is not None or site.context.target.has(Feature.FAST_MULTICAST) else "cta"
     rank, kind = len(copy.tensor.extents), "load" if barrier is not None else "add" if copy.adds else "store"
-    kind, space = ("gather4", "cta") if rows else (kind, space)
+    kind, space = ("gather4", "cta") if rows else ("im2col" if copy.im2col else kind, space)
     instruction = _instruction(kind, rank, copy.eviction, copy.multicast is not None, space, for_pair)
     signals = [pointer(barrier), *([] if copy.multicast is None else [copy.multicast])] if barrier is not None else []
 
     def issue(in_tensor: list[Expr], in_tile: list[Expr]) -> Expr:
         coordinates = (in_tensor[-1], *rows) if rows else in_tensor[::-1]
-        return instruction(
-            engine_pointer(copy.tile.buffer[in_tile]), tensor_map, *signals, *map(_coordinate, coordinates)
-        )
+        place = *map(_coordinate, coordinates), *copy.taps
+        return instruction(engine_pointer(copy.tile.buffer[in_tile]), tensor_map, *signals, *place)
 
     return _for_each_box(copy, issue)
 
@@ -132,7 +134,7 @@ def _coordinate(index: Expr) -> Expr:
 
 @functools.cache
 def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space: str, for_pair: bool) -> Helper:
-    is_load, adds, gathers = kind in ("load", "gather4"), kind == "add", kind == "gather4"
+    is_load, adds, gathers = kind in ("load", "gather4", "im2col"), kind == "add", kind == "gather4"
     coordinates = ("x", "y0", "y1", "y2", "y3") if gathers else "xyzwv"[:rank]
     operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:
@@ -148,8 +150,11 @@ def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space:
         + (".L2::cache_hint" if policy else "")
     )
     extras = (", %3" if is_multicast else "") + (f", {policy:#x}" if policy else "")
+    if kind == "im2col":
+        extras = f", {library.operand_list(len(operands), 2)}{extras}"
+        operands |= {f"unsigned short {name}": f'"h"({name})' for name in ("tap_x", "tap_y")}
     if is_load:
-        route = f"shared::{space}.global{'.tile::gather4' if gathers else ''}"
+        route = f"shared::{space}.global{_LOAD_MODES[kind]}"
         instruction = f"{route}.mbarrier::complete_tx::bytes{modifiers} [%0], {box}, [%2]{extras};"
     else:
         instruction = f"global.shared::cta{'.add' if adds else ''}.bulk_group{modifiers} {box}, [%0]{extras};"

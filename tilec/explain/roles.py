@@ -34,7 +34,7 @@ class Roles:
                 budgets[threads] = counts[-1] if counts else budgets.get(threads)
         self.all += [Role(str(threads), *threads, budgets[threads]) for threads in sorted(budgets)]
         for number, name in enumerate(added):
-            size = WARP * (context.issuers if name == "issuer" else 1)
+            size = next(role.threads.size for role in plan.roles if role.name == name)
             self.all.append(Role(name, context.consumers.end + number * WARP, size, plan.registers.producer))
 
     def statements(self) -> Iterator[tuple[Stmt, str]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from tilec.dtypes import DType, bool_
+from tilec.dtypes import DType, bool_, int32
+from tilec.frontend.barriers import issue
 from tilec.frontend.buffers import Element, Slice, Tile, as_place, as_slice
 from tilec.frontend.builder import current
 from tilec.frontend.copies import box_extents, held, over, paired
@@ -14,12 +15,13 @@ from tilec.frontend.loops import nest
 from tilec.frontend.overlaps import must_read_first
 from tilec.frontend.scalar import Scalar, convert, is_scalar, static_bool
 from tilec.ir.buffer import Buffer
+from tilec.ir.explicit import Semaphore
 from tilec.ir.expr import Expr, Load, Var, as_expr, as_int, const
 from tilec.ir.stmt import Atomic, Stmt, Store
 
 __all__ = [
     "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_or",
-    "atomic_store",
+    "atomic_store", "semaphore_signal", "semaphore_wait",
 ]  # fmt: skip
 
 _Kind = Literal["add", "max", "min", "or", "load", "store"]
@@ -158,3 +160,25 @@ def atomic_load(src: Any, memory_order: str = "seq_cst") -> Scalar | None:
 def atomic_store(dst: Any, value: Any, memory_order: str = "seq_cst") -> None:
     """Stores one element atomically."""
     _single("store", _element(dst, "the destination of T.atomic_store"), value, memory_order, returns=False)
+
+
+def _semaphore(what: str, counter: Any, tensor: Any, signals: Expr | None) -> None:
+    place, guarded = _element(counter, f"the counter of {what}"), as_slice(tensor, f"the tensor of {what}").source
+    if place.buffer.scope != "global" or guarded.scope != "global" or place.dtype is not int32:
+        raise error(f"{what} takes an element of a global int32 tensor, and the global tensor that it guards")
+    issue(what, Semaphore(place, guarded, signals, loc=here()))
+
+
+@operation
+def semaphore_wait(counter: Any, tensor: Any, signals: Any) -> None:
+    """Waits until `counter`, which starts at 0, has had so many `signals`. They must come from earlier blocks.
+
+    This block's later accesses to `tensor` then follow those that the others made before they signalled.
+    """
+    _semaphore("T.semaphore_wait", counter, tensor, convert(signals, int32))
+
+
+@operation
+def semaphore_signal(counter: Any, tensor: Any) -> None:
+    """Says that this block's accesses to `tensor` so far are done. See `semaphore_wait`."""
+    _semaphore("T.semaphore_signal", counter, tensor, None)

@@ -81,6 +81,13 @@ class MapArguments:
         )  # fmt: skip
 
 
+@dataclass(frozen=True, slots=True)
+class Im2colArguments(MapArguments):
+    """Those of cuTensorMapEncodeIm2col. The box is channels by pixels."""
+
+    corners: tuple[int, ...] = ()  # the lower and the upper, each along W and H
+
+
 def findings(given: MapArguments) -> list[Finding]:
     found = list(_codes_and_lengths(given))
     if any(finding.refused for finding in found):  # the other rules depend on these

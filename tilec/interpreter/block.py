@@ -129,6 +129,8 @@ class BlockRun:
                 tile_ops.scan(stmt, lanes, self.memory)
             case ir.Atomic():
                 self._atomic(stmt, lanes)
+            case explicit.Semaphore():
+                self._semaphore(stmt, lanes.where(np.arange(len(lanes)) == 0))
             case ir.Collective():
                 result = collective(stmt.name, [lanes.each(evaluate(arg, lanes)) for arg in stmt.args], lanes.threads)
                 if stmt.result is not None:
@@ -200,6 +202,13 @@ class BlockRun:
             for var, index in zip(loop.vars, indices, strict=True):
                 _bind_number(batch, var, index[chosen])
             self._block(loop.body, batch)
+
+    def _semaphore(self, stmt: explicit.Semaphore, lane: Lanes) -> None:
+        """Blocks run one after another here, so a wait that is not over at once would never end."""
+        if stmt.signals is None:
+            self.memory.atomic("add", stmt.counter, np.int32(explicit.SIGNAL), lane, False)
+        elif np.any(self.memory.load(stmt.counter, lane) // explicit.SIGNAL < evaluate(stmt.signals, lane)):
+            raise Fault("the earlier blocks have not signalled this semaphore so often")
 
     def _atomic(self, stmt: ir.Atomic, lanes: Lanes) -> None:
         if stmt.kind == "load":

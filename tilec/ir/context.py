@@ -101,6 +101,11 @@ class Context:
         """The options of the decisions that were taken."""
         return frozenset(x.topic for x in self.remarks if x.verdict == "applied" and x.topic in DECISIONS)
 
+    @property
+    def is_last_wave(self) -> bool:
+        """Whether this is the second of a kernel's two launches."""
+        return self.kernel.parts > 1 and "split_last_wave" in self.decisions
+
     def silent(self) -> Context:
         """For trying something out: its remarks are dropped."""
         return replace(self, remarks=Remarks())

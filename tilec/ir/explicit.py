@@ -80,6 +80,27 @@ class GridBarrier(Instruction):
         return True
 
 
+SIGNAL = 32  # what one block adds to a semaphore: at least 1 for each of its warps
+
+
+@dataclass(frozen=True, eq=False)
+class Semaphore(Instruction):
+    """Waits until `counter` has had so many `signals`, or with none, signals it.
+
+    It orders only the accesses to `tensor`. So unlike an acquire or a release, it lets all others move across.
+    """
+
+    counter: Load
+    tensor: Buffer
+    signals: Expr | None
+    place_field = "counter"
+
+    def accesses(self) -> Iterator[Access]:
+        yield from super().accesses()
+        yield Access(self.counter.buffer, "atomic", self.counter.args, update="add")
+        yield Access(self.tensor, "atomic", update="add")
+
+
 @dataclass(frozen=True, eq=False)
 class DependentLaunch(Instruction):
     """Lets the next kernel start, or waits until the previous one has ended."""
@@ -362,6 +383,11 @@ def atom_fragments(block: Block) -> set[Buffer]:
 
 def _is_operand(access: Access) -> bool:
     return access.buffer.scope == "fragment" and access.indices is None
+
+
+def joins_parts(stmt: Stmt) -> bool:
+    """Whether it is the barrier that the compiler puts after a split loop."""
+    return isinstance(stmt, ClusterBarrier) and stmt.joins_parts
 
 
 def awaits_last_kernel(stmt: Stmt) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilec.errors import Loc, Remark
+from tilec.hardware.tma import Im2col
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Expr, Var
 
@@ -28,6 +29,7 @@ class TensorMapSpec:
     box: tuple[int, ...]
     swizzle_code: int
     l2_code: int
+    im2col: Im2col | None = None
 
 
 @dataclass(frozen=True, slots=True)

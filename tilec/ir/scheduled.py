@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from tilec.hardware.tma import Im2col
 from tilec.ir.buffer import Access, Buffer, Mode, Region
 from tilec.ir.expr import Expr, Load, Op, Var
 from tilec.ir.stmt import Block, Parallel, Queue, Stmt, walk
@@ -38,9 +39,15 @@ class Channel:
     # count, and its commits arrive in both.
     is_paired: bool = False
     has_answers: bool = False  # launch control fills it, and the producer reads each stage too, before its commit
+    landed: Buffer | None = None  # mbarriers on which the loads count instead, if a `Conversion` follows them
+    is_relayed: bool = False  # it has no tiles, and is full while the block has its turn at a semaphore
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def barriers(self) -> list[Buffer]:
+        return [self.full, self.empty, *([self.landed] if self.landed else [])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +75,21 @@ class ChannelOp(Stmt):
 
 
 def channels_of(block: Block) -> list[Channel]:
-    return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp)))
+    return list(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, ChannelOp | Relay)))
 
 
 def has_gathers(block: Block) -> bool:
-    """Whether the producer of this role, or this producer, is a whole warpgroup."""
     return any(channel.gathers for channel in channels_of(block))
+
+
+def has_wide_producer(block: Block) -> bool:
+    """Whether the producer of this role, or this producer, is a whole warpgroup."""
+    return has_busy_producer(block) or any(channel.is_relayed for channel in channels_of(block))
+
+
+def has_busy_producer(block: Block) -> bool:
+    """Whether its warps move data themselves, for which they need more registers."""
+    return any(channel.gathers or channel.landed for channel in channels_of(block))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +110,8 @@ class TensorCopy(Stmt):
     by_each_warp: bool = False  # each warp stores a box of its own
     adds: bool = False  # a store adds to the tensor, atomically
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
+    im2col: Im2col | None = None  # the box's rows are the pixels of this walk, from the corner on
+    taps: tuple[Expr, ...] = ()  # and each is read so far along W and H
 
     @property
     def nbytes(self) -> int:
@@ -120,7 +138,7 @@ class Gather(Parallel):
 
 def channel_of(stmt: Stmt) -> Channel | None:
     """For a step of a channel, or a load into one."""
-    return stmt.channel if isinstance(stmt, ChannelOp | TensorCopy | Gather) else None
+    return stmt.channel if isinstance(stmt, ChannelOp | TensorCopy | Gather | BySpareWarps) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +183,26 @@ class SelfOrdered(Stmt):
 @dataclass(frozen=True, eq=False)
 class Prefetch(SelfOrdered):
     """The cp.async copies for a later iteration of a loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class BySpareWarps(SelfOrdered):
+    """Work for the producer's warps besides the one that loads. It fills a stage of `channel`."""
+
+    channel: Channel
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion(BySpareWarps):
+    """Parallel loops that run once a stage's loads have landed.
+
+    They keep the consumers' layouts. Each spare warp does the work of several of theirs, one after another.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Relay(BySpareWarps):
+    """A semaphore's wait and its signal. Between the two, the consumers have the stage."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -595,6 +595,10 @@ def parallel(shape: Sequence[Expr | int], body: Callable[[tuple[Var, ...]], Iter
     return Parallel(indices, tuple(map(as_expr, shape)), tuple(body(indices)), loc=loc)
 
 
+def cleared(buffer: Buffer, loc: Loc) -> Parallel:
+    return parallel(buffer.shape, lambda at: [store(buffer[at], 0, loc)], loc)
+
+
 def copy(src: Region, dst: Region, loc: Loc) -> Parallel:
     """A converting copy between regions whose extents agree, give or take extents of 1."""
     shape = [n for n in src.extents if n != 1]

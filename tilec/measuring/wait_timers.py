@@ -109,6 +109,8 @@ class Timers:
             names = ", ".join(f"`{tile.name}`" for tile in channel.tiles or [channel])
             meanings[channel.full] = f"the MMAs into {names}" if channel.is_accumulator else f"{names} to be filled"
             meanings[channel.empty] = f"a free stage of {names}"
+            if channel.landed:
+                meanings[channel.landed] = f"the loads of {names}"
 
         def mark(ends: bool) -> Stmt:
             return run(_MARK_LIFE(timers, template=f"{kernel.life}, {str(ends).lower()}"), loc)

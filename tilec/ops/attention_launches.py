@@ -25,7 +25,8 @@ FEWEST_KEYS = 256  # for one of the blocks that share a sequence's
 FEWEST_LISTED_KEYS = 512  # with fewer, the two launches that make lists would cost what they spare
 _BLOCKS_PER_SM = 2
 _MORE_SPLITS = 6
-_SPLIT_COST = 3.5  # of starting a block and joining its result, in units of FEWEST_KEYS, on an H200
+# Of starting a block and joining its result, in units of FEWEST_KEYS, on an H200. Long neighbours hide most of it.
+_SPLIT_COST, _HIDDEN_SPLIT_COST, _LONG = 3.5, 0.2, 3
 _MOST_SPLIT_QUERIES = 16
 
 
@@ -40,10 +41,10 @@ def _forward_configs(target: Target, variant: Variant) -> list[Config]:
     elif widest > 128:
         blocks = [(128, 64 if variant.listed else 96, 2, 256), (64, 64, 2, 128)]
     else:
-        blocks = [(128, 128, 2, 256), (64, 64, 2, 128)]
+        blocks = [(128, 128, 3 if variant.eights and widest <= 64 else 2, 256), (64, 64, 2, 128)]
         if is_plain and not variant.paging and target.has(Feature.TCGEN05):  # a tile of queries for each warpgroup
             blocks.append((256, 128, 2, 256))
-        elif is_plain and not variant.paging and widest <= 64:
+        elif is_plain and not (variant.paging or variant.eights) and widest <= 64:
             blocks.insert(0, (192, 128, 2, 384))
     in_fp8 = {"in_fp8": True} if variant.eights and target.has(Feature.MMA_FP8) and widest <= 256 else {}
     return [dict(zip(("block_M", "block_N", "stages", "threads"), block, strict=True)) | in_fp8 for block in blocks]
@@ -53,30 +54,33 @@ def _backward_configs(target: Target, variant: Variant, deterministic: bool, lea
     """One each: the registers leave little choice."""
     widest, is_roomy = max(variant.tile_dims), target.shared_bytes > 200 << 10
     if widest > 256:
-        block = (32, 16, 1, 256)
+        block, second = (32, 16, 1, 256), (32, 16)
     elif widest > 128:
-        block = (64, 64, 1, 256) if is_roomy else (32, 16, 1, 256)
+        block, second = ((64, 64, 2, 256), (128, 32)) if is_roomy else ((32, 16, 1, 256), (64, 16))
     elif not is_roomy:
-        block = (64, 32, 2, 128)
+        block, second = (64, 32, 2, 128), (64, 32)
     else:
-        block = (128, 32 if variant.score_mod or variant.dropout else 64, 2, 256)
+        queries = 32 if variant.score_mod or variant.dropout else 64
+        block, second = (128, queries, 2, 256), (128, queries)
     config = dict(zip(("block_keys", "block_queries", "stages", "threads"), block, strict=True))
-    return [{**config, "pass_configs": {"tilec.lean_producer": target.has(Feature.WGMMA) and widest > 96}}]
+    pass_configs = {"tilec.lean_producer": target.has(Feature.WGMMA) and widest > 96}
+    return [{**config, "second_block": second, "pass_configs": pass_configs}]
 
 
 def decode_block(target: Target, variant: Variant) -> dict[str, int]:
-    """As many stages as leave room for two blocks on an SM."""
+    """Few stages leave room for a third block on an SM, which evens out the SMs' shares."""
     block_n = 64 if sum(variant.tile_dims) <= 256 else 32
-    room = target.shared_bytes // _BLOCKS_PER_SM - (12 << 10)
-    return {"block_N": block_n, "stages": max(2, min(4, room // (2 * block_n * sum(variant.tile_dims))))}
+    room = target.shared_bytes // 3 - (8 << 10)
+    return {"block_N": block_n, "stages": max(2, min(3, room // (2 * block_n * sum(variant.tile_dims))))}
 
 
 def _split_configs(target: Target, variant: Variant, most: int) -> list[Config]:
     """Up to 64 rows, with so many threads that each holds at most 128 sums."""
     config, rows = decode_block(target, variant), min(round_up(variant.heads // variant.kv_heads * most, 16), 64)
     if sum(variant.tile_dims) > 512 and target.shared_bytes < 200 << 10:
-        config, rows = {"block_N": 16, "stages": 2 if target.shared_bytes > 160 << 10 else 1}, min(rows, 32)
-    return [config | {"block_M": rows, "threads": 256 if rows * variant.tile_dims[1] > 128 * 128 else 128}]
+        config, rows = config | {"block_N": 16, "stages": 2 if target.shared_bytes > 160 << 10 else 1}, min(rows, 32)
+    threads = 256 if rows * variant.tile_dims[1] > 128 * 128 else 128
+    return [config | {"block_M": rows, "threads": threads}]
 
 
 FORWARD, BACKWARD = Family(attention, _forward_configs, margin=0.1), Family(attention_backward, _backward_configs)
@@ -121,14 +125,15 @@ def _best_splits(sms: int, blocks: int, most: int) -> int:
     """Enough to fill the GPU, or a few more if that evens out the SMs' shares. A split has at least FEWEST_KEYS.
 
     >>> [_best_splits(132, blocks, 18) for blocks in (8, 128, 264, 315)]
-    [16, 2, 1, 2]
+    [16, 1, 1, 5]
     """
 
     def busiest(splits: int) -> float:
-        return cdiv(blocks * splits, sms) * (most / splits + _SPLIT_COST)
+        length = most / splits
+        return cdiv(blocks * splits, sms) * (length + (_SPLIT_COST if length < _LONG else _HIDDEN_SPLIT_COST))
 
     filling = max(1, min(_BLOCKS_PER_SM * sms // blocks, most))
-    fewer = [sms // blocks] if filling < _BLOCKS_PER_SM * sms // blocks and 0 < sms // blocks < filling else []
+    fewer = [sms // blocks] if 0 < sms // blocks < filling else []
     return min((filling, *fewer, *range(filling + 1, min(filling + _MORE_SPLITS, most) + 1)), key=busiest)
 
 

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 from tilec.math import cdiv
 from tilec.ops import attention_launches
 from tilec.ops.attention_launches import BACKWARD, MENDING, Call, as_column, lists_for, may_be_spoiled
+from tilec.ops.kernels.attention_backward import walks_twice
 from tilec.ops.kernels.scores import LONGEST, LSE, PARTS, SINK_WEIGHT, WHOLE, Variant
 from tilec.ops.kernels.weights import PADDING, PLANES
 from tilec.ops.shortcuts import operator_with_shortcuts
@@ -147,7 +148,8 @@ def backward(
     stats = parts.new_empty((*q.shape[:2], pads, PLANES, PADDING))
     cut, gain = _dropout(rate)
     call = _call(variant, q, k, (query_starts, key_starts), (most_queries, most_keys), scale, window, captured)
-    lists = lists_for(call, states, q, by_keys=[True, False] if deterministic else [True])
+    twice = walks_twice(dataclasses.replace(variant, listed=True), deterministic)
+    lists = lists_for(call, states, q, by_keys=[True, False] if twice else [True])
     settings = *call.starts, seed, scale, cut, gain, window, most_queries, most_keys
     shifted = parts.new_zeros(1, dtype=torch.int32)
     spoiled = parts.new_empty(1, dtype=torch.int32) if variant.hides else None

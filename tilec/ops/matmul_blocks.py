@@ -60,18 +60,18 @@ _LINEAR: Table = {
           Block(96, 128, 64, 256, parts=4), Block(128, 208, 64, 256)],
     192: [Block(48, 64, 128), Block(64, 128), Block(64, 192), Block(64, 224), Block(96, 64, 128),
           Block(96, 128, 64, 256), Block(96, 128, 64, 256, parts=4), Block(160, 128, 64, 256),
-          Block(160, 128, 64, 256, parts=3), Block(192, 128, 64, 384)],
+          Block(160, 128, 64, 256, parts=3), Block(192, 128, 64, 384), Block(160, 64)],
     256: [Block(64, 64, 128), Block(64, 96, 128), Block(64, 128, pairs=True), Block(64, 128, parts=4),
           Block(64, 160, pairs=True), Block(128, 96, 64, 256), Block(128, 128, 64, 256), Block(128, 144, 64, 256),
           Block(128, 160, 64, 256), Block(128, 224, 64, 256), Block(128, 256, 64, 256, pairs=True)],
     512: [Block(64, 128), Block(64, 128, parts=4), Block(64, 160), Block(64, 256), Block(96, 128, 64, 256),
           Block(96, 128, 64, 256, parts=2), Block(128, 112, 64, 256), Block(128, 128, 64, 256),
           Block(128, 144, 64, 256), Block(128, 192, 64, 256), Block(128, 256, 64, 256), Block(160, 128, 64, 256),
-          Block(160, 128, 64, 256, parts=3)],
+          Block(160, 128, 64, 256, parts=3), Block(64, 64, 128)],
     1024: [Block(64, 128), Block(64, 128, parts=4), Block(64, 192), Block(128, 128, 64, 256), Block(128, 144, 64, 256),
            Block(128, 160, 64, 256), Block(128, 192, 64, 256, pairs=True), Block(128, 224, 64, 256),
            Block(128, 256, 64, 256), Block(192, 128, 64, 384), Block(192, 192, 64, 384),
-           Block(256, 160, 64, 256, pairs=True), _TEAMS],
+           Block(256, 160, 64, 256, pairs=True), Block(128, 208, 64, 256), _TEAMS],
     inf: [Block(128, 64, 128, 256), Block(128, 128, 64, 256), Block(128, 160, 64, 256), Block(128, 192, 64, 256),
           Block(128, 208, 64, 256), Block(128, 224, 64, 256), Block(128, 232, 64, 256, pairs=True),
           Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True), Block(192, 112, 64, 384),
@@ -232,7 +232,7 @@ def gated_configs(rows: float, target: Target, product: Product) -> list[Config]
 
 def scaled_config(block: Block, target: Target) -> Config:
     config = config_of(block, target, item_bytes=1)
-    config["pass_configs"] |= {"tilec.take_turns": block.turns, "tilec.swap_operands": block.rows < WGMMA_M}
+    config["pass_configs"] |= {"tilec.take_turns": block.turns, "tilec.swap_operands": block.rows % WGMMA_M != 0}
     return config
 
 

@@ -18,6 +18,7 @@ from dataclasses import replace
 
 from tilec.hardware.targets import WARPGROUP
 from tilec.ir.buffer import PRIVATE_SCOPES
+from tilec.ir.explicit import joins_parts
 from tilec.ir.expr import Var
 from tilec.ir.program import Kernel
 from tilec.ir.stmt import (
@@ -92,4 +93,4 @@ def _ignores_threads(stmt: Stmt, is_shared_out: bool) -> bool:
             return False
         case Draw():
             return False
-    return isinstance(stmt, (Let, If, Jump, *LOOPS, *TILE_OPS)) and not stmt.by_hand
+    return joins_parts(stmt) or (isinstance(stmt, (Let, If, Jump, *LOOPS, *TILE_OPS)) and not stmt.by_hand)

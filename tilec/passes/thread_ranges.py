@@ -28,7 +28,7 @@ from tilec.errors import Loc, ProgramError
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.evaluate import evaluate, is_enumerable
-from tilec.ir.explicit import ATOMS, RemoteCopy, TmaCopy, atom_fragments
+from tilec.ir.explicit import ATOMS, RemoteCopy, Semaphore, TmaCopy, atom_fragments
 from tilec.ir.expr import TRUE, Expr, all_of, conjuncts, negate
 from tilec.ir.scheduled import Instruction
 from tilec.ir.stmt import (
@@ -80,7 +80,8 @@ def settle_homes(body: Block, context: Context) -> Block:
 
 
 def _is_shared_work(stmt: Stmt) -> bool:
-    return isinstance(stmt, (*TILE_OPS, RemoteCopy, Issued)) or (isinstance(stmt, TmaCopy) and stmt.scope is None)
+    is_common_copy = isinstance(stmt, TmaCopy) and stmt.scope is None
+    return is_common_copy or isinstance(stmt, (*TILE_OPS, RemoteCopy, Issued, Semaphore))
 
 
 def _is_collective(block: Block) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.errors import DeviceError
-from tilec.hardware.tensor_maps import MAP_BYTES, MapArguments, mended
+from tilec.hardware.tensor_maps import MAP_BYTES, Im2colArguments, MapArguments, mended
 from tilec.toolchain.tools import DRIVER_LIBRARY
 
 _OLDEST_CUDA = 12000
@@ -142,10 +142,14 @@ def map_encoder(card: Device, fields: MapArguments) -> Callable[[int], bytes]:
     """From an address to the map with these other fields. Converting them costs more than the driver's own work."""
     cuda = bindings()
     dtype = cuda.CUtensorMapDataType(fields.dtype)
+    name = "cuTensorMapEncodeTiled"
+    box: list[Any] = [[cuda.cuuint32_t(n) for n in fields.box]]
+    if isinstance(fields, Im2colArguments):
+        name, box = "cuTensorMapEncodeIm2col", [list(fields.corners[:2]), list(fields.corners[2:]), *fields.box[:2]]
     rest = (
         [cuda.cuuint64_t(n) for n in fields.dims],
         [cuda.cuuint64_t(n) for n in fields.strides or (0,)],  # an empty list would arrive as a null pointer
-        [cuda.cuuint32_t(n) for n in fields.box],
+        *box,
         [cuda.cuuint32_t(n) for n in fields.element_strides],
         cuda.CUtensorMapInterleave(fields.interleave),
         cuda.CUtensorMapSwizzle(fields.swizzle),
@@ -156,9 +160,9 @@ def map_encoder(card: Device, fields: MapArguments) -> Callable[[int], bytes]:
     @functools.lru_cache(maxsize=128)
     def encode(address: int) -> bytes:
         with card.current():
-            status, encoded = cuda.cuTensorMapEncodeTiled(dtype, fields.rank, address, *rest)
+            status, encoded = getattr(cuda, name)(dtype, fields.rank, address, *rest)
         if status:
-            raise failure(f"cuTensorMapEncodeTiled with {replace(fields, address=address)}", status)
+            raise failure(f"{name} with {replace(fields, address=address)}", status)
         return mended(ctypes.string_at(encoded.getPtr(), MAP_BYTES), fields, card.capability[0])
 
     return encode

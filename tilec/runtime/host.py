@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError
+from tilec.hardware.tensor_maps import Im2colArguments
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.ir.launch import Launch, TensorMapSpec
@@ -79,7 +80,8 @@ class HostCall:
                 fields = arg.fields
                 tensor_map = sim.TensorMap(
                     arrays[arg.buffer], dtype=fields.dtype, dims=fields.dims, strides=fields.strides,
-                    box=fields.box, swizzle=fields.swizzle, l2=fields.l2,
+                    box=fields.box, swizzle=fields.swizzle, l2=fields.l2, element_strides=fields.element_strides,
+                    corners=fields.corners if isinstance(fields, Im2colArguments) else (),
                 )  # fmt: skip
                 args.append(tensor_map)
             elif isinstance(arg, Var):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError, ProgramError, ResourceError
 from tilec.hardware.targets import MAX_GRID, VECTOR_BYTES
-from tilec.hardware.tensor_maps import MapArguments
+from tilec.hardware.tensor_maps import Im2colArguments, MapArguments
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import Var
 from tilec.ir.launch import COUNTER_SLOT, RESIDENT_BLOCKS, Launch, TensorMapSpec
@@ -176,9 +176,11 @@ def _argument(arg: Buffer | Var | TensorMapSpec, values: Mapping[Var, Number]) -
     if isinstance(arg, Var):
         return scalar_bytes(evaluate(arg, values), arg.dtype)
     dims, strides = evaluate_all(arg.dims, values), evaluate_all(arg.strides, values)
-    fields = MapArguments(
-        arg.dtype_code, len(dims), 0, dims, strides, arg.box, (1,) * len(dims), 0, arg.swizzle_code, arg.l2_code
-    )
+    tensor, modes = (arg.dtype_code, len(dims), 0, dims, strides, arg.box), (0, arg.swizzle_code, arg.l2_code, 0)
+    if walk := arg.im2col:
+        fields: MapArguments = Im2colArguments(*tensor, (1, *walk.strides, 1), *modes, walk.lower + walk.upper)
+    else:
+        fields = MapArguments(*tensor, (1,) * len(dims), *modes)
     return MapArgument(arg.tensor.root, fields)
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tilec.dtypes import DType
 from tilec.frontend.untraced import untraced
 from tilec.hardware.targets import Target
+from tilec.hardware.tensor_maps import Im2colArguments
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import as_int
 from tilec.runtime import copying, driver, torch_calls
@@ -151,7 +152,7 @@ class Runnable(copying.Kernel):
         return torch_calls.run_visibly(self._signature, run, args)
 
     def tensor_maps(self, *args: Any) -> list[TensorMap]:
-        """The tensor maps that a call with these arguments would pass, each with its tensor's `name`.
+        """The tiled tensor maps that a call with these arguments would pass, each with its tensor's `name`.
 
         A tensor that the call would allocate has address 0. Types are unsigned integers, since a copy only moves bits.
         """
@@ -162,8 +163,9 @@ class Runnable(copying.Kernel):
         _, steps = Plan(signature, self._variants, call).steps(addresses, lambda *_: None)
         maps = []
         for arg in (arg for step in steps for arg in step.args if isinstance(arg, MapArgument)):
-            maps.append(TensorMap.from_arguments(**asdict(arg.at(addresses[arg.buffer]))))
-            maps[-1].name = arg.buffer.name
+            if not isinstance(arg.fields, Im2colArguments):
+                maps.append(TensorMap.from_arguments(**asdict(arg.at(addresses[arg.buffer]))))
+                maps[-1].name = arg.buffer.name
         return maps
 
     @property

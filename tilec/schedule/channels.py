@@ -42,9 +42,9 @@ from tilec.inference.propagation import Loop
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context, Threads
 from tilec.ir.edits import Edits
-from tilec.ir.explicit import awaits_last_kernel
+from tilec.ir.explicit import awaits_last_kernel, joins_parts
 from tilec.ir.expr import Var, as_expr
-from tilec.ir.scheduled import Channel, ChannelOp, Gather, TensorCopy
+from tilec.ir.scheduled import Channel, ChannelOp, Gather, TensorCopy, channel_of
 from tilec.ir.stmt import (
     Block,
     For,
@@ -58,8 +58,10 @@ from tilec.ir.stmt import (
     walk,
     written,
 )
+from tilec.layout.shared import SharedLayout
 from tilec.schedule.memory.registers import two_blocks_fit
 from tilec.selection.copies import cp_async_obstacle, tensor_copy
+from tilec.selection.im2col import im2col_copy
 from tilec.selection.row_gathers import four_rows
 
 TileLoad = TensorCopy | Gather
@@ -141,8 +143,8 @@ def producers_view(body: Block, context: Context) -> Taint:
     # The added warp repeats the loads that it needs, at a time of its own.
     for stmt in acquires_before(body, is_shared=awaits_last_kernel):
         changed.update(context.memory(access.buffer) for access in stmt.accesses())
-    # Whoever sees a release may overwrite what the block has read before it.
-    for stmt in releases_after(body):
+    # Whoever sees a release may overwrite what the block has read before it, unless all roles wait there.
+    for stmt in releases_after(tuple(stmt for stmt in body if not joins_parts(stmt))):
         scalars = (access for access in stmt.accesses() if access.mode == "read" and stmt not in in_tile_ops)
         changed.update(context.memory(access.buffer) for access in scalars)
     return Taint(
@@ -195,7 +197,7 @@ def _version_obstacle(version: Version, taint: Taint, changed: set[Buffer | None
 
 def _loads(version: Version, context: Context) -> list[TileLoad] | str:
     """By TMA, or else as gathers; or why TMA cannot make them."""
-    copies = [tensor_copy(fill, context.tiles[version.tile], context) for fill in version.fills]
+    copies = [_by_tma(fill, context.tiles[version.tile], context) for fill in version.fills]
     reason = next((copy for copy in copies if isinstance(copy, str)), None)
     if reason is None:
         return [copy for copy in copies if not isinstance(copy, str)]
@@ -214,6 +216,13 @@ def _loads(version: Version, context: Context) -> list[TileLoad] | str:
     if not context.decide("producer_gathers", version.fills[0].loc, benefit, obstacle, doubt):
         return reason
     return [_as_gather(fill, context) for fill in version.fills]
+
+
+def _by_tma(fill: Parallel, layout: SharedLayout, context: Context) -> TensorCopy | str:
+    copy = tensor_copy(fill, layout, context)
+    walked = im2col_copy(fill, layout, context) if isinstance(copy, str) else None
+    benefit = "the rows of this tile are an image's pixels, which TMA walks through by itself"
+    return walked if walked and context.decide("im2col", fill.loc, benefit) else copy
 
 
 def _as_gather(fill: Parallel, context: Context) -> Gather:
@@ -276,10 +285,9 @@ def empty_channel(name: str, stages: int, loc: Loc, parts: int = 1) -> Channel:
 
 def with_channel(body: Block, old: Channel, new: Channel) -> Block:
     def rule(stmt: Stmt) -> Block:
-        is_on_it = isinstance(stmt, ChannelOp | TensorCopy | Gather) and stmt.channel is old
-        return (replace(stmt, channel=new) if is_on_it else stmt,)  # type: ignore[call-arg]
+        return (replace(stmt, channel=new) if channel_of(stmt) is old else stmt,)  # type: ignore[call-arg]
 
-    return redirect(transform(body, rule), dict(zip(old.tiles, new.tiles, strict=True)))
+    return redirect(transform(body, rule), dict(zip(old.tiles, new.tiles, strict=False)))
 
 
 def deepened(channel: Channel, stages: int, context: Context) -> Channel:
@@ -290,4 +298,5 @@ def deepened(channel: Channel, stages: int, context: Context) -> Channel:
     context.tiles.update(
         {new: context.tiles[old].staged(stages) for old, new in zip(channel.tiles, rings, strict=True)}
     )
-    return replace(channel, tiles=rings, stages=stages, full=longer(channel.full), empty=longer(channel.empty))
+    full, empty, landed = longer(channel.full), longer(channel.empty), channel.landed and longer(channel.landed)
+    return replace(channel, tiles=rings, stages=stages, full=full, empty=empty, landed=landed)

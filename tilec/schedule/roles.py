@@ -27,7 +27,7 @@ from __future__ import annotations
 from tilec.analysis.slicing import backward_slice, without_dead_code
 from tilec.ir.explicit import awaits_last_kernel
 from tilec.ir.map_updates import MapUpdate
-from tilec.ir.scheduled import ChannelOp, channel_of
+from tilec.ir.scheduled import BySpareWarps, ChannelOp, channel_of
 from tilec.ir.stmt import Block, Let, Stmt, read, transform, walk
 from tilec.ir.tmem import ByIssuer
 
@@ -43,8 +43,17 @@ def _is_producers(stmt: Stmt) -> bool:
 def split_roles(body: Block) -> tuple[Block, Block]:
     """(producer, consumers); the producer is empty if there are no channels."""
     consumers = transform(body, lambda stmt: [] if _is_producers(stmt) else [stmt])
-    producer = backward_slice(body, lambda stmt: _is_producers(stmt) or awaits_last_kernel(stmt))
+    spare = set(walk(stmt for stmt in walk(body) if isinstance(stmt, BySpareWarps)))
+    producer = backward_slice(body, lambda stmt: _is_producers(stmt) or awaits_last_kernel(stmt) or stmt in spare)
     return producer if any(map(_is_producers, walk(producer))) else (), without_dead_code(consumers)
+
+
+def split_spare_warps(producer: Block) -> tuple[Block, Block]:
+    """What the producer's first warp runs, and what the other three do. They go round a ring as its commits do."""
+    own = set(walk(stmt for stmt in walk(producer) if isinstance(stmt, BySpareWarps)))
+    loader = without_dead_code(transform(producer, lambda stmt: [] if isinstance(stmt, BySpareWarps) else [stmt]))
+    own |= {s for s in walk(producer) if isinstance(s, ChannelOp) and s.kind == "commit" and s.channel.landed}
+    return loader, backward_slice(producer, lambda stmt: stmt in own or awaits_last_kernel(stmt))
 
 
 def split_issuer(consumer: Block) -> tuple[Block, Block]:

@@ -9,12 +9,13 @@ from tilec.ir.context import Context, Threads
 from tilec.ir.explicit import DependentLaunch
 from tilec.ir.expr import Var
 from tilec.ir.journal import WHOLE
-from tilec.ir.scheduled import ChannelOp, Commit, Wait, WarpStore, channels_of, has_gathers
+from tilec.ir.scheduled import ChannelOp, Commit, Wait, WarpStore, channels_of, has_gathers, has_wide_producer
 from tilec.ir.stmt import Block, store, touched, walk
 from tilec.ir.tmem import is_tcgen05
 from tilec.plan import Plan, Role, Work
 from tilec.plan.storage import Storage
 from tilec.schedule.channels import form_channels
+from tilec.schedule.conversions import convert_in_producer
 from tilec.schedule.explicit.checks import demands_of, resolve_explicit
 from tilec.schedule.explicit.role_registers import divide_registers
 from tilec.schedule.grid.clusters import form_clusters
@@ -40,6 +41,7 @@ from tilec.schedule.pipelining.streams import unroll_loads
 from tilec.schedule.ptxas.anchors import anchor_operands
 from tilec.schedule.ptxas.hold_waits import hold_waits
 from tilec.schedule.ptxas.live_operands import keep_operands_alive
+from tilec.schedule.relays import relay_semaphores
 from tilec.schedule.remarks import remark_on
 from tilec.schedule.roles import split_issuer, split_roles
 from tilec.schedule.skipping.idle_gemms import skip_idle_gemms
@@ -55,7 +57,7 @@ from tilec.schedule.sync.tmem_fences import order_tensor_memory
 from tilec.schedule.sync.waits import insert_waits
 
 # These see one program in which both roles' statements stand in their serial order.
-UP_TO_CHANNELS = (resolve_explicit, map_pointer_loads, form_channels)
+UP_TO_CHANNELS = (resolve_explicit, map_pointer_loads, form_channels, convert_in_producer)
 BEFORE_ROLES = (
     start_loads_early,
     unroll_loads,
@@ -73,6 +75,7 @@ BEFORE_ROLES = (
     move_to_tensor_memory,
     slice_sums,
     share_columns,
+    relay_semaphores,
 )
 AFTER_BARRIERS = (
     share_fences,
@@ -140,7 +143,7 @@ def schedule(body: Block, context: Context) -> Plan:
     awaits_at_start = bool(producer) and not places_own and _starts_early(work, consumer, storage, context)
     producer = prefetch_weights(producer, awaits_at_start, context)
     context.note_pass("prefetch_weights", {"producer": producer})
-    loaders = Threads(threads, WARPGROUP if has_gathers(producer) else WARP)
+    loaders = Threads(threads, WARPGROUP if has_wide_producer(producer) else WARP)
     added = [Role("producer", loaders, registers.producer, producer)] if producer else []
     if has_issuer:
         issuer, consumer = split_issuer(consumer)
@@ -165,5 +168,7 @@ def _starts_early(work: Work, consumer: Block, storage: Storage, context: Contex
     """Programmatic dependent launch. Legal since every access to global memory follows the wait for the last kernel."""
     crowds = may_share_sm(consumer, storage.nbytes, context) and not work.is_persistent
     doubt = "an SM holds two of these blocks, and those that start early would crowd onto a few" if crowds else None
+    if context.is_last_wave:
+        doubt = "its first blocks would wait through the full waves, and a profile would count that time twice"
     benefit = "the block sets itself up while the previous kernel ends"
     return context.decide("dependent_launch", context.kernel.loc, benefit, doubt=doubt)

@@ -21,7 +21,8 @@ right one, the product is transposed.
 +   gemm acc += x_held @ a
 
 Failing that, the threads transpose the right operand into a second tile (`transpose_tiles`). They can then put K in
-any order, and they take the one in which an earlier GEMM's result is a left operand as it lies (`permute_k`).
+any order, and they take the one in which an earlier GEMM's result is a left operand as it lies (`permute_k`). An
+8-bit operand that needs no transposing gets a second tile for that alone.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from dataclasses import replace
 
 from tilec.analysis.liveness import REGISTER_BYTES, SCALAR_REGISTERS
 from tilec.analysis.moves import move_of, only_store
-from tilec.analysis.versions import bytes_with_rings
+from tilec.analysis.versions import bytes_with_rings, loaded_tiles
 from tilec.hardware.mma import WGMMA_M, atom_for
 from tilec.hardware.registers import consumer_registers
 from tilec.hardware.targets import WARP, Feature
@@ -40,6 +41,7 @@ from tilec.ir.expr import Expr
 from tilec.ir.stmt import (
     Block,
     Draw,
+    For,
     Gemm,
     Parallel,
     Stmt,
@@ -53,7 +55,7 @@ from tilec.ir.stmt import (
 )
 from tilec.layout.shared import CHUNK
 from tilec.selection.gemms import ROWS_ACROSS_WARPS, atom_of, derived_from, only_accumulates, swapped, wgmma_splits
-from tilec.selection.transposes import transposing_loops
+from tilec.selection.transposes import permuting_loops, transposing_loops
 
 _Changes = dict[Stmt, list[Stmt]]
 
@@ -68,7 +70,7 @@ def place_operands(body: Block, context: Context) -> Block:
             continue
         if atom_for(gemm.a.buffer.dtype, gemm.b.buffer.dtype):
             placer = _Placer(gemm, parents, threads, body, room, context)
-            changes |= placer.as_transposed_product() or placer.as_written()
+            changes |= placer.as_transposed_product() or placer.as_written() or placer.with_permuted_copy()
             room = placer.room
     return replace_statements(body, changes)
 
@@ -152,6 +154,24 @@ class _Placer:
             if context.decide("register_operands", gemm.loc, benefit, doubt=doubt):
                 return self._through_registers(gemm.a, fill, held, loops)
         return changes | {gemm: [*loops, new]} if loops else {}
+
+    def with_permuted_copy(self) -> _Changes:
+        """For 8-bit operands that wgmma can read as they are. The copy pays only if the producer can make it."""
+        gemm, tile, context = self.gemm, self.gemm.b.buffer, self.context
+        loop = self.parents[-1] if self.parents else None
+        if not isinstance(loop, For) or not loop.stages or tile not in loaded_tiles(loop.body):
+            return {}
+        if tile.dtype.bits != 8 or not gemm.transpose_b or not gemm.b.is_whole or len(gemm.b.extents) != 2:
+            return {}
+        is_converted = context.options.producer_converts is not False and context.options.warp_specialize
+        if not is_converted or not self._suits_wgmma(gemm) or tile.size * loop.stages > self.room:
+            return {}
+        if not (changes := self._with_k_permuted()):
+            return {}
+        self.room -= tile.size * loop.stages
+        second = replace(tile, name=f"{tile.name}_permuted", loc=gemm.loc)
+        loops = permuting_loops(tile, second, atom_of(gemm, context).k_as_accumulated, self.threads.size, gemm.loc)
+        return changes | {gemm: [*loops, replace(gemm, b=second.whole())]}
 
     def _suits_wgmma(self, gemm: Gemm) -> bool:
         return bool(wgmma_splits(gemm, self.threads, self.context))

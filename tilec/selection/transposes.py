@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,6 +41,14 @@ def transposing_loops(
         loop(layout, lambda p, n: store(held[p, n], source.at((k_at(p), n)), loc)),
         loop(layout, lambda p, n: store(target[n, p], held[p, n], loc)),
     ]
+
+
+def permuting_loops(source: Buffer, target: Buffer, k_at: Callable[[Expr], Expr], threads: int, loc: Loc) -> list[Stmt]:
+    """Sets the bytes `target[n, p]` to `source[n, k_at(p)]`. Each stays within its chunk, and so in one thread."""
+    held = Buffer.new(f"{source.name}_held", source.shape, source.dtype, "fragment", loc)
+    load = parallel(source.shape, lambda at: [store(held[at], source[at], loc)], loc)
+    permute = parallel(source.shape, lambda at: [store(target[at], held[at[0], k_at(at[1])], loc)], loc)
+    return [replace(loop, layout=coalesced(source.extents, threads, CHUNK)) for loop in (load, permute)]
 
 
 def _repeated(unit: FragmentLayout, shape: tuple[int, ...], threads: int) -> FragmentLayout:

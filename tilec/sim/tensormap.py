@@ -40,7 +40,7 @@ ELEMENTS = (
 
 @dataclass(frozen=True, slots=True)
 class MapFields:
-    """The arguments of cuTensorMapEncodeTiled."""
+    """The arguments of cuTensorMapEncodeTiled; or with `corners`, of cuTensorMapEncodeIm2col for a rank of 4."""
 
     dtype: int
     address: int
@@ -52,6 +52,7 @@ class MapFields:
     swizzle: int = 0
     l2: int = 0
     oob_fill: int = 0
+    corners: tuple[int, ...] = ()  # the lower and the upper, each along W and H. The box is then channels by pixels.
 
     @property
     def element(self) -> Element:
@@ -93,6 +94,18 @@ class MapFields:
             yield not self.swizzle or row <= self.span, "a row of the box must fit the swizzle's span"
         yield self._counted_bytes() <= _LARGEST_BOX, f"the box must hold at most {_LARGEST_BOX} bytes"
         yield not self.oob_fill or "f" in self.element.type, "NaN fill needs a floating-point dtype"
+        if self.corners:
+            yield (rank, len(self.corners)) == (4, 4), "an im2col map has four axes, and two corners along two of them"
+            yield all(-128 <= corner < 128 for corner in self.corners), "its corners must be -128 to 127"
+            yield all(map(len, self.pixels)), "its corners must leave some pixels between them"
+
+    @property
+    def pixels(self) -> tuple[range, range]:
+        """Along W and H, those that an im2col copy walks through."""
+        across, down = (
+            range(self.corners[n], self.dims[n + 1] + self.corners[n + 2], self.element_strides[n + 1]) for n in (0, 1)
+        )
+        return across, down
 
     def encode(self) -> bytes:
         def padded(values: Sequence[int], count: int) -> list[int]:
@@ -110,10 +123,12 @@ class MapFields:
             *padded([extent - 1 for extent in self.box], 5),
             self._counted_bytes(),
             8 * self.span if self.swizzle else CHUNK,
+            bool(self.corners),
+            *padded(self.corners, 4),
         )
 
 
-_LAYOUT = struct.Struct("<Q I 4I I 5I H x 5B 4x I 4x I 52x")
+_LAYOUT = struct.Struct("<Q I 4I I 5I H x 5B 4x I 4x I ? 4b 47x")
 
 
 @lru_cache(maxsize=256)
@@ -131,6 +146,7 @@ def decode_map(raw: bytes) -> MapFields:
         swizzle=(flags >> 13 & 3) + (flags >> 19 & 3) * (flags >> 13 & 3 == 3),
         l2=flags >> 17 & 3,
         oob_fill=flags >> 15 & 1,
+        corners=tuple(rest[-4:]) if rest[-5] else (),
     )
     if rule := fields.refusal():
         raise AccessError(f"these 128 bytes are no tensor map: {rule}")
@@ -166,8 +182,8 @@ class TensorMap:
     """A kernel argument like the result of cuTensorMapEncodeTiled, over `array` from `offset` bytes in.
 
     Axes run innermost first, `strides` are the bytes between steps along all axes but the innermost, and `dtype`,
-    `swizzle` and the rest are the driver's codes. What the driver would refuse is an `ArgumentError`. Swizzle 4, from
-    sm_100a on, is encoded in a place of the simulator's own choosing.
+    `swizzle` and the rest are the driver's codes. What the driver would refuse is an `ArgumentError`. `corners` make it
+    an im2col map. They, and swizzle 4 from sm_100a on, are encoded in places of the simulator's own choosing.
     """
 
     def __init__(
@@ -183,12 +199,14 @@ class TensorMap:
         l2: int = 0,
         oob_fill: int = 0,
         offset: int = 0,
+        corners: Sequence[int] = (),
     ) -> None:
         self.array = array
         steps = [1] * len(dims) if element_strides is None else element_strides
         dims, strides, box, steps = (tuple(map(int, axes)) for axes in (dims, strides, box, steps))
         address = address_of(array) + offset
-        self.fields = MapFields(int(dtype), address, dims, strides, box, steps, interleave, swizzle, l2, oob_fill)
+        modes = interleave, swizzle, l2, oob_fill
+        self.fields = MapFields(int(dtype), address, dims, strides, box, steps, *modes, tuple(corners))
         if rule := self.fields.refusal():
             raise ArgumentError(f"the driver would refuse this tensor map: {rule}", None, str(self.fields))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilec.backends.lowering import lower
-from tilec.compiler import context_for, schedule_that_fits
+from tilec.compiler import planned_launches
 from tilec.cost.counting import WorkCounter
 from tilec.cost.cycles import Duration, duration
 from tilec.cost.rates import FITTED, Fit, Rates, rates_of
@@ -148,11 +148,9 @@ def total_cycles(launches: Sequence[Priced]) -> float:
 def replanned(program: Program, target: Target, options: Options, like: Sequence[Priced]) -> list[Priced]:
     """Schedules a changed program for the sizes of `like`. It may raise `ResourceError`."""
     launches = []
-    for number, old in enumerate(like):
-        new_context = functools.partial(context_for, program, number, target, journal=True)
-        plan, context = schedule_that_fits(new_context, options)
+    for at, (_, plan, context) in enumerate(planned_launches(program, target, options, journal=True)):
         remark_on_slow_paths(plan, context)
-        launches.append(replace(old, plan=plan, context=context))
+        launches.append(replace(like[min(at, len(like) - 1)], plan=plan, context=context, follows=at > 0))
     return launches
 
 

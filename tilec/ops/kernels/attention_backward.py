@@ -1,6 +1,7 @@
 """Attention's backward pass. A block owns a tile of keys and walks over the queries that see them.
 
-Each block adds its share of dQ atomically. With `deterministic`, a second walk, by tiles of queries, sums dQ in order.
+Each block adds its share of dQ atomically, and for a deterministic result in the order of the keys, behind a semaphore.
+Where a block cannot tell its place in that order, or the heads are wide, a second walk by tiles of queries sums dQ.
 """
 
 import math
@@ -66,22 +67,33 @@ def report(gradient: Any, Spoiled: Any) -> None:
         Spoiled[0] = 1
 
 
+def walks_twice(variant: Variant, deterministic: bool) -> bool:
+    is_sparse = variant.windowed or variant.listed
+    return (deterministic and is_sparse) or max(variant.tile_dims) > 128
+
+
 def attention_backward(
     variant: Variant, deterministic: bool = False, learned: Sequence[int] = (),
     block_keys: int = 128, block_queries: int = 64, stages: int = 2, threads: int = 256,
+    second_block: tuple[int, int] = (128, 64),
 ) -> Any:  # fmt: skip
     """`learned` numbers the captured tensors that get a gradient, in float32 tensors that follow them, zeroed.
 
     Those gradients lack dropout's gain. `Stats` is scratch. `Shifted` comes zeroed, and is set if any row has a SHIFT.
     Where the variant hides keys, `Spoiled` tells whether a gradient may not be finite. Before the captured tensors
-    come the lists of each block of keys, and with `deterministic` those of each block of queries.
+    come the lists of each block of keys, and for a second walk those of each block of queries. That takes tiles of
+    `second_block` queries and keys.
     """
     heads, kv_heads, dtype, (dim, value_dim) = variant.heads, variant.kv_heads, variant.dtype, variant.tile_dims
     batch, queries, keys = T.dynamic("batch, queries, keys")
     starts, group = T.dynamic("starts") if variant.packed else 0, heads // kv_heads
     sequences = starts - 1 if variant.packed else batch
     pads = T.dynamic("pads")
-    lists = list_types(variant, "columns", *["rows"] * deterministic)
+    twice = walks_twice(variant, deterministic)
+    in_order = deterministic and not twice
+    # A block waits about an iteration for the one before it. Launching those of other heads between them fills that.
+    together = math.gcd(kv_heads, 8) if in_order else 1
+    lists = list_types(variant, "columns", *["rows"] * twice)
     width = math.lcm(block_keys, block_queries)
     gradients = captured_types(
         [("float32", variant.captured[slot][1]) for slot in learned], "gradient", variant.size_type
@@ -119,7 +131,9 @@ def attention_backward(
         rows, columns = (most_queries, most_keys) if variant.packed else (queries, keys)
         mods = formulas(variant, Captured[len(lists) :])
         kept_gain: Any = gain if variant.dropout else 1
-        Sums = T.alloc_global((batch, heads, 0 if deterministic else pads * (PADDING // BAND), BAND * dim), "float32")
+        Sums = T.alloc_global((batch, heads, 0 if twice else pads * (PADDING // BAND), BAND * dim), "float32")
+        if in_order:  # one for each band, of which each tile of queries uses its first
+            Turns = T.alloc_global((batch, heads, pads * (PADDING // BAND), 1), "int32")
         sums = dict(zip(learned, Captured[len(lists) + len(variant.captured) :], strict=True))
 
         def sequence(n: Any) -> Sequences:
@@ -162,11 +176,15 @@ def attention_backward(
                     Shifted[0] = 1
                 for plane, value in values.items():
                     Stats[place_in_stats(at, h, top, plane, lane)] = value
-            if not deterministic:
-                T.clear(Sums[at.batch, h, first_band(at, top) : first_band(at, top) + GROUP // BAND, :])
+            bands = at.batch, h, slice(first_band(at, top), first_band(at, top) + GROUP // BAND), slice(None)
+            if not twice:
+                T.clear(Sums[bands])
+            if in_order:
+                T.clear(Turns[bands])
 
         key_tiles = tiles(columns, block_keys)
-        with blocks(variant.vast, key_tiles, kv_heads, sequences, threads=threads) as (tile, kv_head, n):
+        with blocks(variant.vast, key_tiles * together, kv_heads // together, sequences, threads=threads) as (x, y, n):
+            tile, kv_head = x // together, y * together + x % together
             k, v = T.alloc_shared((block_keys, dim), dtype), T.alloc_shared((block_keys, value_dim), dtype)
             q, d_out = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
             stats = T.alloc_shared((PLANES, block_queries), "float32")
@@ -188,7 +206,10 @@ def attention_backward(
             def walk(is_shifted: Any) -> None:
                 for h in T.serial(kv_head * group, (kv_head + 1) * group):
                     others = Walk((start, stop), block_queries, Captured[: len(lists)], n, h, left)
-                    for step in T.Pipelined(*others.steps, num_stages=stages):
+                    first, end = others.steps
+                    for count in T.Pipelined(first, end, num_stages=stages):
+                        # From the last queries on, which all keys see, the blocks of a head keep in step.
+                        step = first + end - 1 - count if in_order else count
                         top = others.start(step)
                         place = lambda i, j: (j, top + j, left + i)
                         scores = Tile(variant, at, h, stats, place, scale, mods, Seed, cut, others.is_masked(step))
@@ -205,15 +226,19 @@ def attention_backward(
                         slope(scores, d_weight, weight, raw, sums, is_shifted)
                         T.copy(d_weight, d_score)
                         T.gemm(narrow_weight, d_out, d_v)  # here it hides the wait for the other warps' scores
-                        if not deterministic:
+                        if not twice:
                             if allocate_operand is T.alloc_fragment:
                                 T.copy(d_score, staged)
                             left_operand = staged if allocate_operand is T.alloc_fragment else d_score
                             T.gemm(left_operand, k, d_q, transpose_A=True, clear_accum=True)
                         T.gemm(d_score, q, d_k)
-                        if not deterministic:
-                            for band, x in T.Parallel(block_queries // BAND, BAND * dim):
-                                T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, x], d_q[place_of(band, x)])
+                        if in_order:
+                            T.semaphore_wait(Turns[at.batch, h, first_band(at, top), 0], Sums, tile)
+                        if not twice:
+                            for band, j in T.Parallel(block_queries // BAND, BAND * dim):
+                                T.atomic_add(Sums[at.batch, h, first_band(at, top) + band, j], d_q[place_of(band, j)])
+                        if in_order:
+                            T.semaphore_signal(Turns[at.batch, h, first_band(at, top), 0], Sums)
 
             # A branch within an iteration keeps the exponentials from overlapping the rest, so a light loop is written
             # twice.
@@ -232,16 +257,16 @@ def attention_backward(
                     if not variant.packed or left + i < at.keys:
                         Gradient[at.batch, kv_head, at.first_key + left + i, j] = result[i, j] * factor
 
-        block_rows = threads // 2 if deterministic and dim <= 128 else 64 if max(dim, value_dim) <= 256 else 32
+        block_rows, block_columns = second_block if twice else (64, None)
         with blocks(variant.vast, tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
             # The stored sums pass through shared memory, so that each thread writes 16 adjacent bytes of dQ.
-            d_q = (T.alloc_fragment if deterministic else T.alloc_shared)((block_rows, dim), "float32")
+            d_q = (T.alloc_fragment if twice else T.alloc_shared)((block_rows, dim), "float32")
             at, top = sequence(n), tile * block_rows
-            if deterministic:
+            if twice:
                 q, d_out = T.alloc_shared((block_rows, dim), dtype), T.alloc_shared((block_rows, value_dim), dtype)
-                k, v = T.alloc_shared((block_queries, dim), dtype), T.alloc_shared((block_queries, value_dim), dtype)
-                weight, d_weight, raw = (T.alloc_fragment((block_rows, block_queries), "float32") for _ in range(3))
-                d_score = T.alloc_fragment((block_rows, block_queries), dtype)
+                k, v = T.alloc_shared((block_columns, dim), dtype), T.alloc_shared((block_columns, value_dim), dtype)
+                weight, d_weight, raw = (T.alloc_fragment((block_rows, block_columns), "float32") for _ in range(3))
+                d_score = T.alloc_fragment((block_rows, block_columns), dtype)
                 stats = T.alloc_shared((PLANES, block_rows), "float32")
                 start, stop = at.keys_of(top, block_rows)
                 T.copy(Q[at.batch, h, at.first_query + top, 0], q)
@@ -249,7 +274,7 @@ def attention_backward(
                 T.copy(Stats[place_in_stats(at, h, top)], stats)
                 T.clear(d_q)
                 is_shifted = Shifted[0] != 0
-                others = Walk((start, stop), block_queries, Captured[1 : len(lists)], n, h, top)
+                others = Walk((start, stop), block_columns, Captured[1 : len(lists)], n, h, top)
                 for step in T.Pipelined(*others.steps, num_stages=stages):
                     left = others.start(step)
                     place = lambda i, j: (i, top + i, left + j)
@@ -260,7 +285,7 @@ def attention_backward(
                     T.gemm(d_out, v, d_weight, transpose_B=True, clear_accum=True)
                     if variant.score_mod:
                         T.copy(weight, raw)
-                    weigh(scores, weight, width, is_shifted)
+                    weigh(scores, weight, block_columns, is_shifted)
                     slope(scores, d_weight, weight, raw, {}, is_shifted)
                     T.copy(d_weight, d_score)
                     T.gemm(d_score, k, d_q)

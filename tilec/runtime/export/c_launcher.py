@@ -340,9 +340,12 @@ class _Body:
 
     def _pass(self, argument: Formula) -> str:
         if isinstance(argument, dict):
-            axes = ", ".join(self._list(argument[key]) for key in ("dims", "strides", "box"))
+            walk = argument.get("im2col")
+            axes = ", ".join(map(self._list, (argument["dims"], argument["strides"], (walk or argument)["box"])))
             element = f"{argument['data_type']}, {ELEMENT_TYPES[argument['data_type']].size}"
             fields = f"{element}, {axes}, {argument['swizzle']}, {argument['l2_promotion']}"
+            if walk:
+                fields += f", {self._list([*walk['lower'], *walk['upper'], *walk['strides']])}"
             return f"call.pass_map({self._named[argument['tensor']].text}, {fields});"
         value = _code(argument, self._named)
         bits = f"{_float_type(self._floats[argument])}.to_bits({value.text})" if value.is_real else value.text

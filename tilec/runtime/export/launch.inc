@@ -395,8 +395,9 @@ class Call {
   // The driver reads as many of the low bytes as the parameter has.
   void pass(Whole bits) { memcpy(next_argument(), &bits, sizeof(uint64_t)); }
 
+  // `im2col` is empty, or holds the lower corner, the upper corner and the strides, each along W and H.
   void pass_map(uint64_t address, int type, int element_bytes, Wholes dims, Wholes strides, Wholes box, int swizzle,
-                int l2_promotion) {
+                int l2_promotion, Wholes im2col = {}) {
     Whole bytes = element_bytes;
     uint64_t extents[5] = {}, pitches[5] = {};
     uint32_t sides[5] = {}, steps[5] = {1, 1, 1, 1, 1};
@@ -407,8 +408,16 @@ class Call {
       bytes += (dims.begin()[axis] - 1) * (axis ? strides.begin()[axis - 1] : element_bytes);
     }
     unsigned char* const map = (unsigned char*)next_argument();
-    (void)TILEC_TRY(cuTensorMapEncodeTiled, map, type, (uint32_t)dims.size(), address, &extents[0], &pitches[0],
-                    &sides[0], &steps[0], 0, swizzle, l2_promotion, 0);
+    if (im2col.size()) {
+      int corners[4];
+      for (int at = 0; at < 4; ++at) corners[at] = (int)im2col.begin()[at];
+      for (int axis = 1; axis < 3; ++axis) steps[axis] = (uint32_t)im2col.begin()[3 + axis];
+      (void)TILEC_TRY(cuTensorMapEncodeIm2col, map, type, (uint32_t)dims.size(), address, &extents[0], &pitches[0],
+                      &corners[0], &corners[2], sides[0], sides[1], &steps[0], 0, swizzle, l2_promotion, 0);
+    } else {
+      (void)TILEC_TRY(cuTensorMapEncodeTiled, map, type, (uint32_t)dims.size(), address, &extents[0], &pitches[0],
+                      &sides[0], &steps[0], 0, swizzle, l2_promotion, 0);
+    }
     // Drivers may mark a small tensor that is not dense as large, and Blackwell's TMA then faults now and then.
     if (bytes < kLargeTensorBytes && kOldestCard / 10 <= kLastBlackwell)
       map[kLargeTensorBit / 8] &= ~(1 << kLargeTensorBit % 8);

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tilec.dtypes import BY_NAME, CODED, int64
 from tilec.errors import NOWHERE, ArgumentError, DeviceError, PerformanceWarning
 from tilec.hardware.targets import TARGETS, VECTOR_BYTES
+from tilec.hardware.tma import Im2col
 from tilec.ir.buffer import Buffer
 from tilec.ir.expr import INF, Var
 from tilec.ir.launch import Compiled, Launch, Requirement, SharedSpan, TensorMapSpec
@@ -107,8 +108,11 @@ def _launch(entry: Entry, named: Named) -> Launch:
 def _argument(entry: Any, named: Named) -> Any:
     if not isinstance(entry, dict):
         return decode(entry, named)
-    axes = _formulas(entry["dims"], named), _formulas(entry["strides"], named), tuple(entry["box"])
-    return TensorMapSpec(named[entry["tensor"]], entry["data_type"], *axes, entry["swizzle"], entry["l2_promotion"])
+    walk = entry.get("im2col")
+    axes = _formulas(entry["dims"], named), _formulas(entry["strides"], named), tuple((walk or entry)["box"])
+    im2col = Im2col(tuple(walk["lower"]), tuple(walk["upper"]), tuple(walk["strides"])) if walk else None
+    modes = entry["swizzle"], entry["l2_promotion"], im2col
+    return TensorMapSpec(named[entry["tensor"]], entry["data_type"], *axes, *modes)
 
 
 class _Stored(NamedTuple):

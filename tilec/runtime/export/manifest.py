@@ -27,7 +27,8 @@ type is described as its bytes, and names that type in `holds`. A scalar has a `
 - `scratch`, `requires`: as above, for this launch alone. The second is optional, and is skipped if the grid is empty.
 - `arguments`: each the name of a tensor (its address) or of a number (its value), a value of the launcher's, or a
   tensor map: an object with its `tensor`, and `data_type`, `dims`, `strides`, `box`, `swizzle` and `l2_promotion` for
-  `cuTensorMapEncodeTiled`.
+  `cuTensorMapEncodeTiled`. For `cuTensorMapEncodeIm2col`, `im2col` stands in place of `box`: an object with that
+  `box`, and the pixels' `lower` and `upper` corners and `strides`, along W and H.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from tilec.errors import ProgramError
@@ -173,12 +175,15 @@ def _launch(launch: Launch, names: Names) -> Entry:
 def _arguments(launch: Launch, names: Names) -> Iterator[Any]:
     for arg in launch.args:
         if isinstance(arg, TensorMapSpec):
+            box: Entry = {"box": list(arg.box)}
+            if arg.im2col:  # a reader that does not know this must not find a box
+                box = {"im2col": box | {name: list(pair) for name, pair in asdict(arg.im2col).items()}}
             yield {
                 "tensor": names[arg.tensor.root],
                 "data_type": arg.dtype_code,
                 "dims": [encode(extent, names) for extent in arg.dims],
                 "strides": [encode(stride, names) for stride in arg.strides],
-                "box": list(arg.box),
+                **box,
                 "swizzle": arg.swizzle_code,
                 "l2_promotion": arg.l2_code,
             }

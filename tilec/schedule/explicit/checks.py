@@ -139,6 +139,8 @@ def _check(stmt: Stmt, threads: Threads, context: Context) -> None:
             raise ProgramError(f"wgmma needs whole warpgroups of {WARPGROUP}, but {threads} run this line", stmt.loc)
         case ir.MmaAtom() | ir.MoveAtoms() if not threads.are_whole():
             raise ProgramError(f"an atom needs whole warps, but {threads} run this line", stmt.loc)
+        case ir.Semaphore() if threads != context.block:
+            raise ProgramError(f"a semaphore is the whole block's, but only {threads} run this line", stmt.loc)
         case ir.GridBarrier() if threads != context.block:
             raise ProgramError(f"every thread must reach T.sync_grid, but only {threads} run this line", stmt.loc)
 

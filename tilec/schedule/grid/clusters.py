@@ -38,7 +38,7 @@ from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Region
 from tilec.ir.context import Context
 from tilec.ir.expr import Expr, Var, as_expr, cast, linear, op
-from tilec.ir.scheduled import ChannelOp, TensorCopy, channels_of, has_gathers
+from tilec.ir.scheduled import ChannelOp, TensorCopy, channels_of, has_wide_producer
 from tilec.ir.stmt import (
     LOOPS,
     Atomic,
@@ -199,7 +199,7 @@ def _part(load: TensorCopy, cluster: Cluster, axes: list[int], context: Context)
     rows = load.tensor.extents[outer] // blocks
     if len(load.pairs) < 2 or load.tensor.extents[outer] % blocks or load.tensor.buffer.root.address is not None:
         return None
-    if load.tile.extents[inner] != load.tensor.extents[outer]:  # the tile's rows come from several dimensions
+    if load.im2col or load.tile.extents[inner] != load.tensor.extents[outer]:  # its rows come from several dimensions
         return None
     box = math.gcd(rows, load.box[0])
 
@@ -288,6 +288,6 @@ def launch_control_obstacle(body: Block, context: Context) -> str | None:
         return f"{context.target} has no cluster launch control"
     if context.options.max_sms:
         return "it launches the whole grid, which max_sms forbids"
-    if has_gathers(body):
+    if has_wide_producer(body):
         return "the producer's four warps would each need the answer; with producer_gathers=False one thread asks"
     return None if channels_of(body) else "there is no producer"

@@ -46,6 +46,7 @@ def prefetch_weights(producer: Block, awaits_at_start: bool, context: Context) -
     if not weights and not context.options.weights_first:
         return producer
     loads = (stmt for stmt in walk(producer) if isinstance(stmt, TensorCopy) and stmt.map_address is None)
+    loads = (load for load in loads if not load.im2col)
     boxes = {x: PrefetchBox(x.tensor, x, loc=x.loc) for x in loads if not weights or x.tensor.buffer.root in weights}
     marked = replace_statements(producer, {load: [box] for load, box in boxes.items()})
     known = [box for box in boxes.values() if not _reads_tensors(_first_ring(marked, {box}))]

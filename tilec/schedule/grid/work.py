@@ -34,6 +34,7 @@ from tilec.ir.scheduled import (
     WarpStore,
     cancelled_block,
     has_gathers,
+    has_wide_producer,
     warp_uniform,
 )
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, Stmt, guarded, store, walk
@@ -223,8 +224,8 @@ def _becomes_persistent(producer: Block, consumer: Block, context: Context) -> b
             doubt = "two blocks share each SM, so that one's loop already covers the other's epilogue"
     except ResourceError:
         obstacle = obstacle or "its tiles fit in shared memory only by lying over each other"
-    if has_gathers(producer) and _is_uneven(producer, context) and not limit:
-        doubt = "its tiles differ in length, and a producer that gathers cannot draw them from a counter"
+    if has_wide_producer(producer) and _is_uneven(producer, context) and not limit:
+        doubt = "its tiles differ in length, and a producer of four warps cannot draw them from a counter"
     fits_one_wave = math.prod(extent.hi for extent in kernel.grid) <= (limit or context.target.sms)
     doubt = "all blocks run at once anyway" if fits_one_wave else doubt
     doubt = None if context.teams > 1 else doubt
@@ -280,8 +281,9 @@ def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> 
         obstacle = f"the blocks of a cluster take their tiles together; with {decision}=False each draws its own"
     elif context.teams > 1:
         obstacle = _TEAMS_STRIDE
-    elif has_gathers(producer):
-        obstacle = "the producer's four warps would each need the number; with producer_gathers=False one thread draws"
+    elif has_wide_producer(producer):
+        obstacle = "the producer's four warps would each need the number"
+        obstacle += f"; with producer_{'gathers' if has_gathers(producer) else 'converts'}=False one thread draws"
     is_uneven = _is_uneven(producer, context)
     benefit = "blocks draw their tiles from a counter, so that short and long ones even out"
     return context.decide(

@@ -9,7 +9,7 @@ from tilec.hardware.registers import RegisterPlan, consumer_registers, with_prod
 from tilec.hardware.targets import RESERVED_SHARED, WARP, WARPGROUP
 from tilec.hardware.tmem import COLUMNS, aligned
 from tilec.ir.context import Context
-from tilec.ir.scheduled import has_gathers
+from tilec.ir.scheduled import has_busy_producer, has_wide_producer
 from tilec.ir.stmt import Block, For, Gemm, walk
 
 # A kernel that shares its SM has few registers, and gains little if it then spills. So it must have these to spare.
@@ -19,7 +19,7 @@ SPARE_WITH_MMA = 36
 
 def register_budget(body: Block, context: Context) -> int:
     """What each of the program's threads gets beside a producer."""
-    return consumer_registers(context.consumers.size, 1, has_gathers(body))
+    return consumer_registers(context.consumers.size, 1, has_busy_producer(body))
 
 
 def two_blocks_fit(shared_bytes: int, context: Context) -> bool:
@@ -47,7 +47,7 @@ def may_share_sm(consumer: Block, shared_bytes: int, context: Context) -> bool:
     threads = context.kernel.threads
     if not with_producer(threads, 1).at_launch or context.kernel.min_blocks_per_sm:
         return two_blocks_fit(shared_bytes, context)
-    return can_share_sm(consumer, threads, shared_bytes, context, has_gathers(consumer))
+    return can_share_sm(consumer, threads, shared_bytes, context, has_busy_producer(consumer))
 
 
 def plan_registers(
@@ -57,9 +57,11 @@ def plan_registers(
     if not has_producer:
         return RegisterPlan(0, kernel.min_blocks_per_sm or (1 if "unroll_loads" in context.decisions else None))
     if context.options.share_sm:
-        shares = can_share_sm(consumer, kernel.threads, shared_bytes, context, has_gathers(consumer))
+        shares = can_share_sm(consumer, kernel.threads, shared_bytes, context, has_busy_producer(consumer))
         blocks = kernel.min_blocks_per_sm or (2 if shares else 1)
-    plan = with_producer(context.consumers.size, blocks, context.options.lean_producer, has_gathers(consumer))
+    plan = with_producer(context.consumers.size, blocks, context.options.lean_producer, has_busy_producer(consumer))
+    if has_wide_producer(consumer):
+        plan = replace(plan, producer_threads=WARPGROUP)
     if has_issuer:
         plan = replace(plan, producer_threads=max(plan.producer_threads, (1 + context.issuers) * WARP))
     if plan.consumer:

@@ -66,7 +66,7 @@ def completed(storage: Storage, consumer: Block, context: Context) -> Storage:
     spans, columns, address = dict(storage.spans), _columns(consumer, context), storage.tmem_address
     if columns and address is None:
         address = Buffer.new("tmem_address", (2,), int32, "shared")
-    barriers = [side for channel in channels_of(consumer) for side in (channel.full, channel.empty)]
+    barriers = [side for channel in channels_of(consumer) for side in channel.barriers]
     for array in (array for array in (*barriers, address) if array is not None and array not in spans):
         start = round_up(Storage(spans).nbytes, MBARRIER_BYTES)
         context.tiles[array] = SharedLayout(array.extents, array.dtype.bytes)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -260,7 +260,8 @@ def _tensor_copy(op: Op) -> Step:
     if to == "global":
         return _tensor_store(op)
     gathers = op.take("tile::gather4")
-    tensor, mask = _tensor(op, op.operands[1]), _value(op, op.operands[3]) if multicasts else None
+    taps = op.sources(op.operands[3], "b16") if op.take("im2col") else []
+    tensor, mask = _tensor(op, op.operands[1]), _value(op, op.operands[3 + bool(taps)]) if multicasts else None
     target, barrier = own_address(op, op.operands[0], to), own_address(op, op.operands[2], to)
 
     def issue(strand: Strand, issuer: Issuer) -> None:
@@ -270,10 +271,14 @@ def _tensor_copy(op: Op) -> Step:
         receivers = issuer.receivers(target(strand, lane), barrier(strand, lane), ranks)
         # A load has read its map once any block has its data.
         issuer.use_map(map_address, min(receivers, key=lambda to: to[1].block is not strand.warp.block)[1].agent)
+        boxes = [(fields, coordinates, 0)]
         if gathers:
             strand.warp.launch.forms.add(Form("TMA load", "gather4"))
-        for corner, offset in gathered_rows(fields, coordinates) if gathers else [(coordinates, 0)]:
-            placed = _place_box(fields, corner, target(strand, lane) + offset)
+            boxes = [(fields, *row) for row in gathered_rows(fields, coordinates)]
+        elif taps or fields.corners:
+            boxes = list(_pixel_runs(fields, coordinates, [in_lane(strand.registers[slot], lane) for slot in taps]))
+        for shape, corner, offset in boxes:
+            placed = _place_box(shape, corner, target(strand, lane) + offset)
             source, pieces = _read_box(issuer, fields, placed)
             for address, signalled in receivers:
                 access = issuer.shared(address, LINE, placed.box.shared, placed.shared_shift, "shared::cluster")
@@ -286,8 +291,26 @@ def gathered_rows(fields: MapFields, coordinates: list[int]) -> list[tuple[list[
     """Each row's coordinates, and its bytes from the first: they lie as those of a box of four rows would."""
     if len(coordinates) != 5 or len(fields.box) != 2 or fields.box[1] != 1:
         raise AccessError("gather4 takes a column and four rows, and a two-dimensional map whose box is one row")
-    pitch = fields.box[0] * fields.element.size if fields.span == CHUNK else fields.span
-    return [([coordinates[0], row], number * pitch) for number, row in enumerate(coordinates[1:])]
+    return [([coordinates[0], row], number * _pitch(fields)) for number, row in enumerate(coordinates[1:])]
+
+
+def _pitch(fields: MapFields) -> int:
+    return fields.box[0] * fields.element.size if fields.span == CHUNK else fields.span
+
+
+def _pixel_runs(fields: MapFields, first: list[int], taps: list[int]) -> Iterator[tuple[MapFields, list[int], int]]:
+    """An im2col copy as a box for each row of the image that it passes: its shape, corner, and bytes from the first."""
+    if not fields.corners or (len(first), len(taps)) != (4, 2):
+        raise AccessError("an im2col map goes with an im2col copy, of four coordinates and two offsets")
+    (channel, x, y, n), (across, down), done = first, fields.pixels, 0
+    if x not in across or y not in down or max(taps) > 255:
+        raise AccessError(f"an im2col copy cannot begin at the pixel {(x, y)}, with the offsets {tuple(taps)}")
+    while done < fields.box[1]:
+        count = min(len(across) - across.index(x), fields.box[1] - done)
+        shape = replace(fields, box=(fields.box[0], count * across.step, 1, 1))
+        yield shape, [channel, x + taps[0], y + taps[1], n], done * _pitch(fields)
+        done, x = done + count, across.start
+        y, n = (down.start, n + 1) if y == down[-1] else (y + down.step, n)
 
 
 def _tensor_store(op: Op) -> Step:
