@@ -13,6 +13,7 @@ from examples.int4_gemm import int4_gemm
 from examples.layer_norm_backward import layer_norm_backward
 from examples.lazy_attention import lazy_attention
 from examples.packed_attention import packed_attention
+from examples.plain_decode import plain_decode
 from examples.rms_norm import EPSILON, rms_norm
 from examples.router import router
 from examples.softmax import softmax
@@ -125,6 +126,14 @@ def test_packed_attention_with_grouped_heads(run, target, causal):
     expected = np.concatenate([attend(*sequence, causal) for sequence in zip(*sequences, strict=True)])
     program = packed_attention(4, 2, 32, causal, block_M=64, block_N=32, threads=128)
     check(run, target, program, q, k, v, starts, 75, Out(expected, BF16, tolerance=0.04))
+
+
+def test_plain_decode_with_grouped_heads(run, target):
+    draw, lengths = Draw(), np.int32([1, 70])
+    q, (k, v) = draw.normal(2, 2, 3, 32, dtype=BF16), draw.normal(2, 2, 2, 80, 32, dtype=BF16)
+    weight = np.exp(product(q, k.mT) / math.sqrt(32)) * (np.arange(80) < lengths[:, None, None, None])
+    expected = Out(product(weight / weight.sum(axis=-1, keepdims=True), v), BF16, tolerance=0.04)
+    check(run, target, plain_decode(2, 6, 2, 80, 32, block_N=32), q, k, v, lengths, expected)
 
 
 @pytest.mark.parametrize("causal", [True, pytest.param(False, marks=pytest.mark.sweep)])
