@@ -106,7 +106,8 @@ class Int4(Job):
 
     @functools.cached_property
     def blocks(self):
-        thin, wide = ((16, 64, 128, 6, 128), (16, 128, 128, 6, 256)), ((256, 128, 64, 4, 256), (128, 256, 64, 4, 256))
+        thin = (16, 64, 128, 6, 128), (16, 256, 128, 8, 256), (16, 256, 256, 5, 256)
+        wide = (256, 128, 64, 4, 256), (128, 256, 64, 4, 256)
         return [(GROUP, *block) for block in (thin if self.sizes[0] <= 16 else wide)]
 
     def inputs(self):
@@ -210,7 +211,7 @@ class Linear(Job):
 
 
 class NormThenLinear(Linear):
-    factory, blocks, output_bytes = norm_then_linear, ((128, 128, 64, 3, 256), (128, 256, 64, 4, 256)), 2
+    factory, blocks, output_bytes = norm_then_linear, ((128, 128, 64, 3, 256), (128, 256, 128, 2, 256)), 2
 
     def inputs(self):
         x, w = super().inputs()
@@ -327,7 +328,9 @@ class Batched(Job):
     @functools.cached_property
     def blocks(self):
         depth = 128 // tilec.DataType(self.sizes[4]).bytes
-        return [(64, 64, 64, 2, 128)] if self.sizes[1] <= 64 else [(128, 128, depth, 2, 256), (128, 256, depth, 4, 256)]
+        if self.sizes[1] <= 64:
+            return [(64, 64, 64, 2, 128)]
+        return [(128, 128, depth, 2, 256), (128, 256, depth, 4, 256), (256, 128, depth, 4, 256)]
 
     def inputs(self):
         batch, m, n, k, dtype, _ = self.sizes

@@ -6,7 +6,10 @@ import tilec.language as T
 
 
 def plain_decode(batch, heads, kv_heads, room, dim, block_N=128, stages=2, threads=128, dtype="bfloat16"):
-    """The caches are stored [batch, kv_heads, room, dim], and each sequence has 1 to `room` keys."""
+    """The caches are stored [batch, kv_heads, room, dim], and each sequence has 1 to `room` keys.
+
+    Unused rows of V are multiplied by zero, so they must be finite: make the cache with zeros.
+    """
     group, to_log2 = heads // kv_heads, math.log2(math.e) / math.sqrt(dim)
     rows = T.align_up(group, 16)
 

@@ -173,7 +173,8 @@ def _semaphore(what: str, counter: Any, tensor: Any, signals: Expr | None) -> No
 def semaphore_wait(counter: Any, tensor: Any, signals: Any) -> None:
     """Waits until `counter`, which starts at 0, has had so many `signals`. They must come from earlier blocks.
 
-    This block's later accesses to `tensor` then follow those that the others made before they signalled.
+    This block's later accesses to `tensor` then follow those that the others made before they signalled. Zero the
+    counter before each launch. A signal adds 32 to it.
     """
     _semaphore("T.semaphore_wait", counter, tensor, convert(signals, int32))
 

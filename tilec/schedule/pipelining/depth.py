@@ -11,7 +11,7 @@ The depth is read from the finished plan of the program as written, and the kern
 ...     T.gemm(a, a, acc)
 ... T.copy(acc, C[0, 0])
 ... '''
->>> [plan_of(loop, more_stages=choice).roles[0].channels[0].stages for choice in (False, None)]
+>>> [plan_of(loop, more_stages=choice, split_k=False).roles[0].channels[0].stages for choice in (False, None)]
 [2, 8]
 """
 
