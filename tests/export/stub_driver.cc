@@ -56,6 +56,15 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, voi
   return CUDA_SUCCESS;
 }
 
+CUresult encode_im2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                       const cuuint64_t* dims, const cuuint64_t* strides, const int* lower, const int* upper,
+                       cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps, CUtensorMapInterleave interleave,
+                       CUtensorMapSwizzle swizzle, CUtensorMapL2promotion l2, CUtensorMapFloatOOBfill fill) {
+  printf("im2col from %d %d to %d %d\n", lower[0], lower[1], upper[0], upper[1]);
+  const cuuint32_t box[] = {channels, pixels, 0, 0};
+  return encode(map, type, rank, address, dims, strides, box, steps, interleave, swizzle, l2, fill);
+}
+
 CUresult launch(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
   printf("launch %s grid %u %u %u block %u %u %u shared %u stream %p", functions.at((size_t)function - 1).c_str(),
          config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX, config->blockDimY, config->blockDimZ,
@@ -100,6 +109,7 @@ const std::map<std::string, void*> table = {
     STUB(cuMemFree, [](CUdeviceptr) DOES()),
     STUB(cuMemFreeAsync, [](CUdeviceptr, CUstream) DOES(printf("free\n"))),
     STUB(cuTensorMapEncodeTiled, encode),
+    STUB(cuTensorMapEncodeIm2col, encode_im2col),
     STUB(cuLaunchKernelEx, launch),
 };
 

@@ -12,6 +12,7 @@ import pytest
 import tilec
 from tests.conftest import card_runs
 from tests.export.programs import gemm_kernel, mixed_kernel
+from tests.schedule.test_im2col import STRIDED, convolution
 from tilec.toolchain import tools
 
 HERE = Path(__file__).parent
@@ -100,6 +101,19 @@ def test_c_launches_exactly_what_python_does(call, exports):
     assert status == 0, from_python
     assert from_c == [*from_python, "free"]
     assert sum(line.startswith("launch") for line in from_c) == 4
+
+
+def test_c_encodes_an_im2col_map_as_python_does(call, tmp_path):
+    tilec.compile(convolution(*STRIDED), out_idx=-1, target="sm_90a").export(tmp_path, c="convolve")
+    main = f"int main() {{ return convolve((void*){A}, (void*){B}, (void*){C}, (CUstream_st*){STREAM}); }}"
+    (tmp_path / "main.cc").write_text(f'#include "convolve.h"\n{main}\n')
+    succeed("g++", "-xc++", tmp_path / "main.cc", tmp_path / "convolve.cu", "-o", tmp_path / "main", "-ldl")
+    sizes = parameter_sizes(tmp_path / "aligned.ptx")
+    status, from_c = call(sizes=sizes, command=(tmp_path / "main",))
+    assert status == 0 and "im2col from -1 -1 to -4 -3" in from_c, from_c
+    calls = json.dumps([(str(tmp_path), [[A, STRIDED[:4], "float16"], [B, [288, 32], "float16"]])])
+    script = PYTHON_CALLER.format(stream=STREAM, output=C)
+    assert call(calls, sizes=sizes, command=(sys.executable, "-c", script)) == (0, from_c)
 
 
 @pytest.mark.parametrize(("rows", "is_large"), [(511, False), (512, True)])

@@ -175,6 +175,31 @@ def lanes_meet_anyway(mutant, trace):
 
 
 @rule(r"bar\.warp\.sync", "removed")
+def no_store_has_ended(mutant, trace):
+    """The warp barrier passes on a wait for TMA's stores that leaves them all pending, and follows no other access."""
+    for earlier, _, _ in _runs(mutant, trace):
+        since = _until(_others(earlier, mutant), "bar.warp.sync", *BARRIERS)
+        if not since or not since[0].is_a("cp.async.bulk.wait_group"):
+            return False
+        groups = sum(event.is_a("cp.async.bulk.commit_group") for event in earlier)
+        if groups > int(since[0].instruction.operands[0]) or not all(x.is_a("cp.async.bulk", "elect") for x in since):
+            return False
+    return True
+
+
+@rule(r"wgmma\.fence", "removed")
+def sums_stay_with_wgmma(mutant, trace):
+    """Since an earlier fence only wgmmas have had the sums: no thread computes on floats, or has stored a result."""
+    if re.search(r"\b(add|sub|mul|fma|max)\.[\w.]*f32", mutant.ptx):
+        return False
+    for earlier, _, _ in _runs(mutant, trace):
+        has_stored = any(touch.writes and touch.space == "global" for event in earlier for touch in event.touches)
+        if has_stored or not any(event.is_a("wgmma.fence") for event in _others(earlier, mutant)):
+            return False
+    return True
+
+
+@rule(r"bar\.warp\.sync", "removed")
 def nobody_listens(mutant, trace):
     """Until the next barrier or its exit, the warp only waits, and makes arrivals that nothing waits for."""
     awaited = _awaited(trace)

@@ -9,6 +9,7 @@ import tilec.language as T
 from examples.attention import attention
 from examples.gemm import gemm
 from examples.microscaled_gemm import microscaled_gemm
+from examples.plain_decode import plain_decode
 from tests.checking import Draw, as_type, product, wide
 from tests.sim import support
 from tests.test_block_scales import NVFP4, TILED
@@ -57,6 +58,13 @@ def _attention(target, heads, seq, causal, block_M=128, threads=256, **options):
     expected = support.attention(*(x.swapaxes(1, 2) for x in (q, k, v)), causal).swapaxes(1, 2)
     program = attention(1, heads, seq, 64, causal, block_M, block_N=32, threads=threads)
     return Subject(_compile(program, target, options), (q, k, v), expected, tolerance=0.02)
+
+
+def _decoding(target, keys=1280, **options):
+    draw = Draw()
+    q, (k, v) = draw.normal(1, 1, 16, 64, dtype=BF16), draw.normal(2, 1, 1, keys, 64, dtype=BF16)
+    kernel = _compile(plain_decode(1, 16, 1, keys, 64, block_N=32), target, options)
+    return Subject(kernel, (q, k, v, np.array([keys], np.int32)), support.attention(q, k, v, False), tolerance=0.02)
 
 
 def _latent(target, blocks=11, steps=5, **options):
@@ -114,6 +122,29 @@ def _two_products(target, steps=5, **options):
     return Subject(_compile(two_products, target, options), (x, w), np.stack([product(x, w), product(x, w.T)]))
 
 
+def _computed_operand(target, steps=16, **options):
+    """B is the transpose of a loaded tile, with its signs changed."""
+    Rows = T.Tensor((steps * 64, 64), BF16)
+
+    @T.prim_func
+    def computed_operand(X: Rows, W: Rows, Out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            x, w, turned = (T.alloc_shared((64, 64), BF16) for _ in range(3))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(steps, num_stages=2):
+                T.copy(X[k * 64, 0], x)
+                T.copy(W[k * 64, 0], w)
+                for i, j in T.Parallel(64, 64):
+                    turned[i, j] = -w[j, i]
+                T.gemm(x, turned, acc)
+            T.copy(acc, Out)
+
+    x, w = Draw().integers(2, steps, 64, 64, dtype=BF16)
+    kernel = _compile(computed_operand, target, {"register_operands": False} | options)
+    return Subject(kernel, (x.reshape(-1, 64), w.reshape(-1, 64)), -product(x, w.mT).sum(0))
+
+
 def _reduction(target, rows=3, columns=256):
     @T.prim_func
     def subtract_peak_and_sum(X: T.Tensor((rows, columns)), Y: T.Tensor((rows, columns))):
@@ -146,9 +177,6 @@ USUAL = {
     "GEMM, sm_100a, persistent, two accumulators": lambda: _gemm(
         "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=True, double_sums=True, launch_control=True
     ),
-    "GEMM, sm_100a, first warp issues after cp.async": lambda: _gemm(
-        "sm_100a", 128, 64, 224, 128, 128, tma=False, warp_specialize=False, fold_clears=False
-    ),
 }
 _TWO_ISSUERS = {"persistent": True, "launch_control": False, "split_rows": True, "share_columns": True, "rotate": False}
 SWEEP = {
@@ -167,6 +195,9 @@ SWEEP = {
     "GEMM, sm_100a, first warp issues after TMA": lambda: _gemm(
         "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=False
     ),
+    "GEMM, sm_100a, first warp issues after cp.async": lambda: _gemm(
+        "sm_100a", 128, 64, 224, 128, 128, tma=False, warp_specialize=False, fold_clears=False
+    ),
     "GEMM, sm_100a, pairs": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, block_pairs=True),
     "attention, sm_100a, pairs": lambda: _attention(
         "sm_100a", 3, 256, False, threads=128, persistent=True, block_pairs=True, launch_control=False
@@ -181,6 +212,11 @@ SWEEP = {
         "sm_90a", 128, 512, 96, 64, 128, stages=2, persistent=True, multicast=True, cluster_size=4
     ),
     "GEMM, split along K": lambda: _gemm("sm_90a", 64, 64, 896, 64, 128, stages=2, split_k=True),
+    "GEMM, split along K, in bands": lambda: _gemm("sm_90a", 128, 64, 448, 128, 128, stages=2, split_k=True),
+    "attention, split keys": lambda: _decoding("sm_90a", split_k=True),
+    "attention, softmax handed off": lambda: _attention("sm_90a", 1, 160, False, block_M=64, hand_off=True),
+    "a computed operand, double-buffered": lambda: _computed_operand("sm_90a", double_buffer=True),
+    "a computed operand, from the producer": lambda: _computed_operand("sm_90a", producer_converts=True),
     "two GEMMs, sm_100a, shared columns": lambda: _two_products("sm_100a", share_columns=True),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(

@@ -32,7 +32,7 @@ def check_calls(check, kind, seed, calls, longest):
     "kind",
     [
         Kind(torch.float16, 2, 1, 32, 32, causal=True, packed=True, sinks=True),
-        Kind(heads=1, kv_heads=1, dim=32, value_dim=32, mask="float"),
+        pytest.param(Kind(heads=1, kv_heads=1, dim=32, value_dim=32, mask="float"), marks=pytest.mark.sweep),
     ],
     ids=["packed", "masked"],
 )

@@ -102,7 +102,8 @@ def test_the_set_covers_every_pair():
 def test_forced_options_change_no_result(run, name, target, seed, row):
     kernel, factors = build(name, target, seed, row), covering_set(seed)[row]
     assert all(factors[decision] for decision in applied(kernel).intersection(DECISIONS)), factors
-    for order in ("late", "early", "random"):
+    orders = "late", "early", "random"
+    for order in orders if seed else [orders[row % len(orders)]]:  # the sweep takes them all
         agree(functools.partial(run, order=order, seed=row), kernel, *arguments(name, factors["variant"]))
 
 
