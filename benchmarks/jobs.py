@@ -106,7 +106,7 @@ class Int4(Job):
 
     @functools.cached_property
     def blocks(self):
-        thin = (16, 64, 128, 6, 128), (16, 256, 128, 8, 256), (16, 256, 256, 5, 256)
+        thin = (16, 64, 128, 6, 128), (16, 128, 128, 6, 256), (16, 256, 128, 8, 256)
         wide = (256, 128, 64, 4, 256), (128, 256, 64, 4, 256)
         return [(GROUP, *block) for block in (thin if self.sizes[0] <= 16 else wide)]
 

@@ -28,6 +28,7 @@ _SIGNALS = (
     "cp.async.mbarrier",
     "tcgen05.commit",
 )
+_SEMAPHORES = ("red.release", "ld.acquire")
 _WAITS = ("mbarrier.try_wait", *BARRIERS)
 
 
@@ -108,6 +109,12 @@ def _edges(trace, gone, plain):
         edges[warp.block].append(previous)
         for operation, wait in _completions([event for event in events if event not in gone and event not in plain]):
             edges[_end(wait)].append(End(operation))
+    releases = []
+    for event in trace.events:  # a load that acquires a semaphore follows the sums that it saw
+        if event.is_a("red.release"):
+            releases.append(event)
+        elif event.is_a("ld.acquire"):
+            edges[event] += [release for release in releases if release.touches[0].cells == event.touches[0].cells]
     return edges
 
 
@@ -162,6 +169,8 @@ def _for_data(trace):
     for first, touch, second in _conflicts(trace):
         is_own = first.warp is second.warp
         if first is second or (is_own and first.chain and first.chain == second.chain):
+            continue
+        if first.is_a(*_SEMAPHORES) and second.is_a(*_SEMAPHORES):
             continue
         if is_own and first.is_a("tcgen05.cp") and second.is_a("tcgen05.mma"):
             continue

@@ -26,7 +26,8 @@ class Subject:
 
     def run(self, **options):
         """One block or cluster is resident, so if it is persistent it takes every tile."""
-        return wide(self.kernel.simulate(*self.inputs, progress=False, resident_blocks=1, **options))
+        inputs = map(np.copy, self.inputs)  # a semaphore counts in one of them
+        return wide(self.kernel.simulate(*inputs, progress=False, resident_blocks=1, **options))
 
     def is_right(self, result):
         return np.allclose(result, self.expected, rtol=0, atol=self.tolerance)
@@ -145,6 +146,27 @@ def _computed_operand(target, steps=16, **options):
     return Subject(kernel, (x.reshape(-1, 64), w.reshape(-1, 64)), -product(x, w.mT).sum(0))
 
 
+def _in_turn(target, blocks=2, steps=6, **options):
+    """Each block doubles what the one before it left."""
+    Tiles = T.Tensor((blocks, steps, 64, 32), BF16)
+
+    @T.prim_func
+    def in_turn(X: Tiles, Turns: T.Tensor((steps,), "int32"), Out: T.Tensor((steps, 64, 64), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            x, acc = T.alloc_shared((64, 32), BF16), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(steps, num_stages=2):
+                T.copy(X[block, k, 0, 0], x)
+                T.gemm(x, x, acc, transpose_B=True, clear_accum=True)
+                T.semaphore_wait(Turns[k], Out, block)
+                for i, j in T.Parallel(64, 64):
+                    Out[k, i, j] = acc[i, j] + T.if_then_else(block > 0, 2 * Out[k, i, j], 0)
+                T.semaphore_signal(Turns[k], Out)
+
+    x = Draw().integers(blocks, steps, 64, 32, dtype=BF16)
+    expected = np.tensordot(2 ** np.arange(blocks)[::-1], product(x, x.mT), 1)
+    return Subject(_compile(in_turn, target, options), (x, np.zeros(steps, np.int32)), expected)
+
+
 def _reduction(target, rows=3, columns=256):
     @T.prim_func
     def subtract_peak_and_sum(X: T.Tensor((rows, columns)), Y: T.Tensor((rows, columns))):
@@ -217,6 +239,7 @@ SWEEP = {
     "attention, softmax handed off": lambda: _attention("sm_90a", 1, 160, False, block_M=64, hand_off=True),
     "a computed operand, double-buffered": lambda: _computed_operand("sm_90a", double_buffer=True),
     "a computed operand, from the producer": lambda: _computed_operand("sm_90a", producer_converts=True),
+    "a semaphore, relayed": lambda: _in_turn("sm_90a", relay_semaphores=True),
     "two GEMMs, sm_100a, shared columns": lambda: _two_products("sm_100a", share_columns=True),
     "GEMM, sm_100a, multicast": lambda: _gemm("sm_100a", 256, 576, 64, 128, 128, persistent=True, multicast=True),
     "attention, sm_100a, causal, tile counter": lambda: _attention(

@@ -51,6 +51,7 @@ def compare(inputs, *, learned=(), reference=exact, **keywords):
         assert error(gradient, wanted_gradient.double()) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("on_target")
 def test_causal_grouped_attention_on_every_target():
     compare(tensors(heads=4, kv_heads=2, queries=140), is_causal=True)

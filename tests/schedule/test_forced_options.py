@@ -67,7 +67,7 @@ def build(name, target, seed, row):
         factory = lazy_attention if name == "lazy" else attention
         program = factory(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
     configs = {f"tilec.{decision}": factors[decision] for decision in [*COVERED, "reread_lane"]}
-    configs["tl.enable_fast_math"] = True
+    configs |= {"tl.enable_fast_math": True, "tilec.producer_converts": False}
     return tilec.compile(program, target=target, pass_configs=configs, max_sms=3 if factors["capped"] else None)
 
 
@@ -96,7 +96,7 @@ def test_the_set_covers_every_pair():
         assert len({(row[one], row[other]) for row in rows}) == 4
 
 
-@pytest.mark.parametrize("row", range(ROWS))
+@pytest.mark.parametrize("row", [pytest.param(n, marks=pytest.mark.sweep if n % 2 else ()) for n in range(ROWS)])
 @pytest.mark.parametrize(("name", "target"), [*CASES, *(pytest.param(*x, marks=pytest.mark.sweep) for x in SWEPT)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])
 def test_forced_options_change_no_result(run, name, target, seed, row):

@@ -126,6 +126,13 @@ def test_what_cannot_be_split_says_why(words):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize(("target", "is_split"), [("sm_90a", True), ("sm_100a", False)])
+def test_no_producer_waits_for_a_tile_that_is_read_after_the_join(target, is_split):
+    body = kernel(*PRODUCT[1:], before=PRODUCT[0].replace("k * 64", "0"), after=f"{EACH} C[i, j] = acc[i, j] + a[i, j]")
+    assert ("split_k" in applied(replay(body, target=target, split_k=True).compiled)) == is_split
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("shape", "options", "clusters"),
     [

@@ -46,7 +46,15 @@ def test_the_plain_programs_take_the_targets_best_instruction(name, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("block", [(128, 64, 2, 256), (64, 64, 1, 128), (256, 32, 2, 256), (128, 32, 3, 512)], ids=str)
+@pytest.mark.parametrize(
+    "block",
+    [
+        (128, 64, 2, 256),
+        (256, 32, 2, 256),
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in [(64, 64, 1, 128), (128, 32, 3, 512)]),
+    ],
+    ids=str,
+)
 def test_attention_in_tensor_memory(run, block):
     q, k, v = Draw().normal(3, 1, 300, 2, 64, dtype=BF16)
     expected = Out(attend(q, k, v), BF16, tolerance=0.04)

@@ -37,6 +37,7 @@ from tilec.passes.splitting.reductions import Reduction, find_reduction, gemms_i
 # For each size of cluster, the share of the SMs that it can fill. A cluster lies within one GPC, of 16 or 18 SMs.
 PARTS = {2: 1, 3: 0.88, 4: 0.91, 6: 0.73, 8: 0.85}
 STREAMED = 40  # bytes a cycle that one SM draws from the GPU's memory
+SLOW_STEP = 1.5  # a step may take this much longer, as with padded tiles, so the count of parts leaves a margin
 # The estimate is rough, so a split must save these cycles, and this share of the time.
 LEAST_SAVING, LEAST_GAIN, LEAST_GAIN_OF_A_WAVE = 4000, 0.25, 0.1
 _T = TypeVar("_T")
@@ -150,15 +151,15 @@ class _Model:
 
     def best_parts(self, tiles: int) -> int:
         fitting = [parts for parts in PARTS if self.fits(tiles, parts)]
-        return min(fitting, key=lambda parts: self.cycles(tiles, parts), default=min(PARTS))
+        return min(fitting, key=lambda parts: self.cycles(tiles, parts, SLOW_STEP), default=min(PARTS))
 
-    def cycles(self, tiles: int, parts: int) -> float:
+    def cycles(self, tiles: int, parts: int, slowdown: float = 1) -> float:
         steps = cdiv(tiles * parts, self.sms) * math.ceil(self.steps / parts)
         joining = 0.0
         if parts > 1:
             steps += self.reduction.softmax is not None
             joining = FITTED.cluster + 2 * FITTED.latency + self._hand_over * (3 if self._has_bands else 2 + parts)
-        return FITTED.launch + max(steps * self._step, tiles * self._from_memory) + joining
+        return FITTED.launch + max(steps * self._step * slowdown, tiles * self._from_memory) + joining
 
 
 def _likely_bytes(tensor: Buffer) -> int:

@@ -111,7 +111,7 @@ def _carried(loop: For, but: Iterable[Buffer]) -> list[Buffer]:
 
 
 def split_obstacle(reduction: Reduction, context: Context) -> str | None:
-    return _kernel_obstacle(context) or _loop_obstacle(reduction) or _epilogue_obstacle(context.kernel, reduction.after)
+    return _kernel_obstacle(context) or _loop_obstacle(reduction) or _epilogue_obstacle(reduction.after, context)
 
 
 def _kernel_obstacle(context: Context) -> str | None:
@@ -143,10 +143,15 @@ def _loop_obstacle(reduction: Reduction) -> str | None:
     return None if results else "the loop sums nothing"
 
 
-def _epilogue_obstacle(kernel: Kernel, after: Block) -> str | None:
+def _epilogue_obstacle(after: Block, context: Context) -> str | None:
     """The cluster's barrier also waits for the added warps to exit, so those may not wait for the epilogue."""
     if gemms := gemms_in(after):
         return f"the GEMM of line {gemms[0].loc.line} follows the loop"
+    kernel = context.kernel
+    if context.target.has(Feature.TCGEN05):  # whose producer stays until the operands' tiles are released
+        for tile in touched(gemms_in(kernel.body)):
+            if tile.scope == "shared" and tile in touched(after):
+                return f"the operand `{tile.name}` is still in use after the loop"
     for stmt, parents in walk_paths(after):
         if isinstance(stmt, Parallel) and any(buffer.scope == "global" for buffer in read([stmt])):
             for tile in (buffer for buffer in written([stmt]) if buffer.scope == "shared"):
