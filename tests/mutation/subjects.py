@@ -194,7 +194,6 @@ USUAL = {
         "sm_90a", 256, 320, 96, 128, 256, stages=2, persistent=True, multicast=True, warp_stores=True, defer_stores=True
     ),
     "GEMM, tile counter": lambda: _gemm("sm_90a", 64, 1088, 32, 64, 128, persistent=True, tile_counter=True),
-    "attention, persistent, turns": lambda: _attention("sm_90a", 9, 96, False, persistent=True, take_turns=True),
     "reduction across warps": lambda: _reduction("sm_80"),
     "GEMM, sm_100a, persistent, two accumulators": lambda: _gemm(
         "sm_100a", 128, 576, 64, 128, 128, persistent=True, issuer_warp=True, double_sums=True, launch_control=True
@@ -207,6 +206,7 @@ SWEEP = {
         "sm_90a", rotate=True, producer_gathers=True, persistent=True
     ),
     "GEMM, sm_100a, the producer gathers": lambda: _gemm("sm_100a", 128, 64, 416, 128, 128, tma=False),
+    "attention, persistent, turns": lambda: _attention("sm_90a", 9, 96, False, persistent=True, take_turns=True),
     "attention, one tile": lambda: _attention("sm_90a", 1, 352, False),
     "attention, causal, tile counter": lambda: _attention("sm_90a", 17, 128, True, persistent=True, tile_counter=True),
     "GEMM, persistent, staged": lambda: _gemm("sm_90a", 128, 320, 128, 128, 256, persistent=True, warp_stores=False),

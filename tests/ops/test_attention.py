@@ -81,7 +81,9 @@ def test_every_head_size_on_every_target(dim, value_dim, deterministic):
 @pytest.mark.parametrize(
     ("sizes", "keywords"),
     [
-        ({"batch": 2, "heads": 1, "queries": 70, "keys": 200, "dim": 128, "dtype": torch.float16}, {}),
+        pytest.param(
+            {"batch": 2, "heads": 1, "queries": 70, "keys": 200, "dim": 128, "dtype": torch.float16}, {}, marks=sweep
+        ),
         ({"queries": 300, "keys": 130}, {"is_causal": True, "align_ends": True, "window": 40, "deterministic": True}),
         pytest.param({"queries": 100, "keys": 330}, {"is_causal": True, "align_ends": True}, marks=sweep),
         pytest.param({"queries": 330, "keys": 200}, {"window": 33}, marks=sweep),
@@ -164,6 +166,7 @@ def test_no_keys_give_zeros():
     assert not out.any() and not torch.autograd.grad(out.sum(), q)[0].any()
 
 
+@pytest.mark.slow
 def test_the_custom_op_passes_opcheck():
     q, k, v = (x.detach().requires_grad_() for x in tensors(heads=4, kv_heads=2, queries=20))
     settings = 0.125, 0.0, 0, 0, 0, True, False, "", "", False

@@ -28,11 +28,12 @@ def check_calls(check, kind, seed, calls, longest):
             raise
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "kind",
     [
         Kind(torch.float16, 2, 1, 32, 32, causal=True, packed=True, sinks=True),
-        pytest.param(Kind(heads=1, kv_heads=1, dim=32, value_dim=32, mask="float"), marks=pytest.mark.sweep),
+        Kind(heads=1, kv_heads=1, dim=32, value_dim=32, mask="float"),
     ],
     ids=["packed", "masked"],
 )
@@ -47,6 +48,9 @@ sweep = pytest.mark.sweep
 @pytest.mark.parametrize(
     "kind",
     [
+        pytest.param(Kind(**SMALL, causal=True, align_ends=True, deterministic=True), id="ordered"),
+        pytest.param(Kind(**SMALL, causal=True, packed=True, deterministic=True), id="ordered, packed", marks=sweep),
+        pytest.param(Kind(**SMALL, mask="bool", deterministic=True), id="ordered, masked", marks=sweep),
         pytest.param(Kind(**SMALL, mask="blocks", is_listed=True), id="blocks", marks=sweep),
         pytest.param(Kind(**SMALL, mask="bool", is_listed=True, causal=True), id="padding", marks=sweep),
         pytest.param(

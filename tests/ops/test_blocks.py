@@ -32,6 +32,7 @@ def test_only_the_variant_that_a_call_needs_is_built():
     assert [facts.alignments for facts in candidate.kernel._variants.built] == [((0, 4),)]
 
 
+@pytest.mark.slow
 def test_a_stored_tuning_result_wins_over_the_cost_model(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "this_machine", a_card)
     for tune in (True, False):

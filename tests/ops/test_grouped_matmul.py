@@ -80,6 +80,7 @@ def test_the_kernels_check_the_offsets_themselves(ends, monkeypatch):
             ops.grouped_matmul(*operands, torch.tensor(ends))
 
 
+@pytest.mark.slow
 def test_opcheck_and_compile():
     a, b, ends = normal(40, 24, grad=True), normal(2, 24, 24, grad=True), offsets([9, 40])
     torch.library.opcheck(grouped_matmul_api.by_rows, (a, b, ends))

@@ -221,6 +221,7 @@ def test_compiled_under_autocast_with_a_symbolic_number_of_tokens(one_block):
         torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (x, weight, bias, gains)) for out in outs))
 
 
+@pytest.mark.slow
 def test_the_custom_ops_pass_opcheck(one_block):
     a, b, bias = normal(1, 24, 40, grad=True), normal(1, 40, 16, grad=True), normal(16, grad=True)
     square = record(lambda x: x * x, 1, 0, [])

@@ -78,6 +78,7 @@ def test_other_scales_with_a_bias_and_an_epilogue(kinds, keywords, monkeypatch):
     assert_near(out, (exact(a, b, *scales) + bias).relu())
 
 
+@pytest.mark.slow
 def test_opcheck_compile_and_empty_operands(monkeypatch):
     hold_to(Block(64, 64, 256), monkeypatch)
     tensors = operands(20, 136, 256)

@@ -57,6 +57,7 @@ def check_attention(**keywords):
             assert_near(ours, theirs.double(), roundings=4)
 
 
+@pytest.mark.slow
 def test_later_calls_skip_the_whole_way_and_see_their_own_tensors():
     check_products()
     check_attention(is_causal=True)

@@ -20,3 +20,15 @@ def agree(run):
 @pytest.fixture
 def draw():
     return checking.Draw()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("sm_80", marks=pytest.mark.slow),
+        "sm_90a",
+        "sm_100a",
+        pytest.param("sm_120a", marks=pytest.mark.sweep),
+    ]
+)
+def target(request):
+    return request.param

@@ -257,7 +257,7 @@ def attention_backward(
                     if not variant.packed or left + i < at.keys:
                         Gradient[at.batch, kv_head, at.first_key + left + i, j] = result[i, j] * factor
 
-        block_rows, block_columns = second_block if twice else (64, None)
+        block_rows, block_columns = second_block if twice else (64, 0)
         with blocks(variant.vast, tiles(rows, block_rows), heads, sequences, threads=2 * block_rows) as (tile, h, n):
             # The stored sums pass through shared memory, so that each thread writes 16 adjacent bytes of dQ.
             d_q = (T.alloc_fragment if twice else T.alloc_shared)((block_rows, dim), "float32")
