@@ -134,7 +134,7 @@ def _coordinate(index: Expr) -> Expr:
 
 @functools.cache
 def _instruction(kind: str, rank: int, eviction: str, is_multicast: bool, space: str, for_pair: bool) -> Helper:
-    is_load, adds, gathers = kind in ("load", "gather4", "im2col"), kind == "add", kind == "gather4"
+    is_load, adds, gathers = kind in _LOAD_MODES, kind == "add", kind == "gather4"
     coordinates = ("x", "y0", "y1", "y2", "y3") if gathers else "xyzwv"[:rank]
     operands = {"void* tile": '"r"(shared_address(tile))', "const TensorMap& map": '"l"(&map)'}
     if is_load:

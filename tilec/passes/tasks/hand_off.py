@@ -36,7 +36,7 @@ from tilec.hardware.registers import consumer_registers
 from tilec.hardware.targets import MAX_REGISTERS, WARPGROUP
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
-from tilec.ir.stmt import Block, For, Gemm, Reduce, Stmt, read, walk, written
+from tilec.ir.stmt import Block, For, Gemm, Reduce, Stmt, walk, written
 from tilec.passes.tasks.placement import (
     FIRST,
     connected,
@@ -71,7 +71,7 @@ def hand_off(body: Block, context: Context) -> Block:
 def _computed_from(fragment: Buffer, operations: list[Stmt]) -> set[Buffer]:
     reached = {fragment}
     while True:
-        users = [stmt for stmt in operations if reached & (read([stmt]) | written([stmt]))]
+        users = [stmt for stmt in operations if reached & fragments_of(stmt)]
         if not (more := {x for x in written(users) if x.scope == "fragment"} - reached):
             return reached
         reached |= more
