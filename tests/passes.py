@@ -176,7 +176,10 @@ def _simple(stmt):
             sides = (stmt.tensor, stmt.tile) if stmt.channel else (stmt.tile, stmt.tensor)
             multicast = f", a part for {stmt.receivers} blocks" if stmt.multicast is not None else ""
             eviction = "" if stmt.eviction == "evict_normal" else f", {stmt.eviction}"
-            return f"tma {sides[0].buffer} to {sides[1].buffer}{multicast}{eviction}"
+            text = f"tma {sides[0].buffer} to {sides[1].buffer}{multicast}{eviction}"
+            if stmt.trimmed_if is None:
+                return text
+            return f"{text}, or {' x '.join(map(str, stmt.trimmed_extents))} if {format_expr(stmt.trimmed_if)}"
         case Semaphore():
             return f"{'signal' if stmt.signals is None else 'wait for'} {format_expr(stmt.counter)}"
         case scheduled.PrefetchBox():

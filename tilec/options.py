@@ -60,6 +60,7 @@ class Options:
     warp_stores: bool | None = None
     tile_sums: bool | None = None
     multicast: bool | None = None
+    trim_boxes: bool | None = None
     persistent: bool | None = None
     alternate_tiles: bool | None = None
     defer_stores: bool | None = None
@@ -83,7 +84,7 @@ class Options:
     stack_halves: bool | None = None
     wide_chunks: bool | None = None
 
-    cluster_size: int | None = None  # the blocks that share tiles by multicast, which this forces; by default two
+    cluster_size: int | None = None  # the blocks that share tiles by multicast, which this forces; mostly two
     max_sms: int | None = None  # the most blocks that a launch may have
 
 

@@ -40,9 +40,13 @@ class Pipeline:
 
     def load(self, tile, rows):
         top = f"{self.dice.pick(*self.scalars)} * 8 + k * 32"
-        kind = self.dice.pick("box", "box", "box", "gather", "pages")
+        kind = self.dice.pick("box", "box", "box", "gather", "pages", "edge")
         if kind == "box":
             self.body.append(f"T.copy(In[{top}, 0], {tile})")
+        elif kind == "edge":  # the second block's tile overhangs, and those after it lie outside
+            name = f"Edge{len(self.inputs)}"
+            self.inputs[name] = ((rows + self.dice.pick(3, 8, 17), 8 * self.width), "float16", -1, 1)
+            self.body.append(f"T.copy({name}[bx * {rows}, k * {self.width}], {tile})")
         elif kind == "gather":
             self.body.append(
                 f"for i, j in T.Parallel({rows}, {self.width}): {tile}[i, j] = In[Table[i] * 9 + {top}, j]"
@@ -119,7 +123,7 @@ class Pipeline:
         parameters = ", ".join(
             f"{name}: T.Tensor({shape}, '{dtype}')" for name, (shape, dtype, *_) in arguments.items()
         )
-        forced = {"rotate": 70, "multicast": 25, "defer_stores": 50, "take_turns": 15}
+        forced = {"rotate": 70, "multicast": 25, "defer_stores": 50, "take_turns": 15, "trim_boxes": 80}
         configs = {f"tilec.{name}": True for name, percent in forced.items() if dice.chance(percent)}
         options = {"pass_configs": configs, "max_sms": dice.pick(None, 2, 1)}
         simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": 2}

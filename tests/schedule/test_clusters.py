@@ -93,3 +93,16 @@ def test_a_cluster_that_would_straddle_groups_or_exceed_the_grid_is_declined(pro
 def test_other_sizes_are_refused():
     with pytest.raises(tilec.ProgramError, match=r"one of \(2, 4, 8\), not 3"):
         tilec.compile(grouped(8, 4), pass_configs={"tilec.cluster_size": 3})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "blocks"),
+    [
+        ((1280, 1536, 6152), 4),  # rows aligned to 16 bytes keep TMA busy, and 120 tiles fit in clusters of four
+        ((1280, 1664, 6152), 2),  # 130 would take two waves
+        ((1280, 1536, 6144), 1),
+    ],
+)
+def test_rows_that_straddle_lines_get_the_largest_cluster_that_pays(sizes, blocks):
+    (launch,) = planned(gemm(*sizes, 128, 128, 64, 4, 256)).launches
+    assert launch.cluster == (blocks, 1, 1)

@@ -179,7 +179,8 @@ def lower_conversion(stmt: Conversion, own_warp: Expr, site: Site, lower: Callab
 def _expect_bytes(acquire: ChannelOp, full: Expr) -> Block:
     """Of a pair, the even block expects the bytes of both, and the odd one only arrives there."""
     blocks, loc = PAIR if acquire.channel.is_paired else 1, acquire.loc
-    expect = run(library.MBARRIER_EXPECT(full, blocks * acquire.nbytes), loc)
+    nbytes = blocks * acquire.nbytes if acquire.spared is None else acquire.nbytes - acquire.spared
+    expect = run(library.MBARRIER_EXPECT(full, nbytes), loc)
     arrive = run(clusters.ARRIVE_IN_EACH_BLOCK(full, 0, template=1), loc)
     return guarded(clusters.is_even_block() if blocks > 1 else TRUE, [expect], loc, [arrive])
 

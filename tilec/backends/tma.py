@@ -35,7 +35,11 @@ def lower_tensor_copy(copy: TensorCopy, site: Site) -> Block:
     """A load already runs in one thread. A store is issued by one of its threads, which later waits for it."""
     if copy.channel:
         barriers = copy.channel.landed or copy.channel.full
-        return issue_boxes(copy, site, barriers[copy.channel.stage[()],], copy.channel.is_paired)
+        barrier = barriers[copy.channel.stage[()],]
+        whole = issue_boxes(copy, site, barrier, copy.channel.is_paired)
+        if copy.trimmed_if is None:
+            return whole
+        return guarded(copy.trimmed_if, issue_boxes(copy.trimmed, site, barrier), copy.loc, whole)
     if copy.by_each_warp:
         copy = copy.map_operands(lambda expr: expr.substitute({site.context.kernel.thread: site.thread}))
     is_leader = library.ELECT(dtype=bool_) if copy.by_each_warp else eq(site.thread, 0)
@@ -104,18 +108,14 @@ def issue_boxes(
 
 def _for_each_box(copy: TensorCopy, call: Callable[[list[Expr], list[Expr]], Expr]) -> Block:
     """`call` takes a box's corners, in the tensor and in the tile."""
-    # A staged tile has one more leading dimension than the tile that the pairs were made for.
-    shift = len(copy.tile.extents) - 1 - copy.pairs[-1][1]
 
     def boxes(depth: int, in_tensor: list[Expr], in_tile: list[Expr]) -> Block:
         if depth == len(copy.pairs):
             return (run(call(in_tensor, in_tile), copy.loc),)
-        (outer, inner), size = copy.pairs[depth], copy.box[depth]
+        (outer, inner), size = copy.dimensions[depth], copy.box[depth]
 
         def one(number: Expr) -> Block:
-            return boxes(
-                depth + 1, _moved(in_tensor, outer, number * size), _moved(in_tile, inner + shift, number * size)
-            )
+            return boxes(depth + 1, _moved(in_tensor, outer, number * size), _moved(in_tile, inner, number * size))
 
         return unrolled("box", copy.tensor.extents[outer] // size, one, copy.loc)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilec.cost.arithmetic import instructions
 from tilec.cost.rates import LANES, SECTOR, SHARED_BYTES_A_CYCLE, Rates
+from tilec.cost.requests import fetch_cycles, row_alignment
 from tilec.cost.samples import Samples
 from tilec.dtypes import DType
 from tilec.hardware.mma import MMA_N, WGMMA_M
@@ -217,15 +218,15 @@ class WorkCounter:
         amounts = {"shared": landing / SHARED_BYTES_A_CYCLE, self._traffic(tensor, region.start): landing * inside}
         if not is_load:
             return amounts | {"stored": nbytes * inside}
-        straddles = any(self.number(step, LINE) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
-        lines = math.ceil(region.extents[-1] * tensor.dtype.bytes / LINE)
-        wasted = (
-            nbytes / lines if straddles else nbytes * (lines * LINE / (region.extents[-1] * tensor.dtype.bytes) - 1)
-        )
+        alignment = row_alignment(tensor, lambda step: self.number(step, 0))
+        row = region.extents[-1] * tensor.dtype.bytes
+        lines = math.ceil(row / LINE)
+        wasted = nbytes / lines * (1 - alignment / LINE) if alignment < LINE else nbytes * (lines * LINE / row - 1)
         return amounts | {
             "moved": landing * inside,
             "straddled": wasted * inside,
             "spared": (landing - nbytes) * inside,
+            "fetching": fetch_cycles(nbytes, alignment) if alignment < LINE else 0,
         }
 
     def _elementwise(self, stmt: ir.Let | ir.Store | ir.Atomic, at: _Place) -> dict[Any, Any]:

@@ -96,7 +96,7 @@ def _busy(load: Workload, phase: Phase, sms: float, rates: Rates, fit: Fit) -> d
         "shared memory": phase.shared * (fit.shared if "wgmma" in rates.tensor else 1),
         "arithmetic": fit.issue * phase.issue,
         "special functions": fit.special * phase.special,
-        "L2": max((phase.moved + phase.stored) / fit.port, fetched * sms / (fit.l2 * rates.sms)),
+        "L2": max((phase.moved + phase.stored) / fit.port, phase.fetching, fetched * sms / (fit.l2 * rates.sms)),
         "memory": memory * _claims_on_memory(sms, rates) * rates.hertz / rates.memory,
     }
 

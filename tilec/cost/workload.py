@@ -11,6 +11,7 @@ import numpy as np
 from tilec.analysis.liveness import SCALAR_REGISTERS, Liveness
 from tilec.cost.counting import Ring, Traffic, WorkCounter
 from tilec.cost.rates import Rates, rates_of
+from tilec.cost.requests import filled_sms
 from tilec.hardware.occupancy import block_limits
 from tilec.hardware.registers import GRANULE
 from tilec.hardware.targets import MAX_REGISTERS, REGISTERS_PER_SM, WARPGROUP
@@ -33,7 +34,8 @@ class Phase:
     tensor: float = 0  # cycles of the tensor cores,
     shared: float = 0  # of shared memory,
     issue: float = 0  # of the warp schedulers,
-    special: float = 0  # and of the special-function units
+    special: float = 0  # of the special-function units,
+    fetching: float = 0  # and of TMA, for rows that start anywhere in a cache line
     moved: float = 0  # bytes that arrive from L2,
     spared: float = 0  # those of them that another block fetched,
     straddled: float = 0  # and those that share their cache lines but are not wanted
@@ -83,7 +85,7 @@ def measure(plan: Plan, context: Context, rates: Rates, sizes: Mapping[Var, int]
     ring = max(rings, key=lambda ring: rings[ring] / ring.stages, default=Ring(None, 1))
     needed = Liveness(plan.consumer, context).registers(plan.consumer)
     blocks, registers = _occupancy(plan, context, needed)
-    most = min(rates.sms * blocks, context.options.max_sms or math.inf)
+    most = min(filled_sms(rates.sms, math.prod(plan.work.cluster)) * blocks, context.options.max_sms or math.inf)
     traffic: dict[Traffic, float] = {}
     for (_, what), nbytes in means.items():
         if isinstance(what, Traffic):

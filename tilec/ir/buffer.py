@@ -118,6 +118,11 @@ class Region:
         sides = zip(self.start, self.extents, self.buffer.shape, strict=True)
         return all(as_int(at) == 0 and as_int(full) == n for at, n, full in sides)
 
+    def part(self, dim: int, shift: Expr, extent: int) -> Region:
+        """Along one dimension, starts `shift` further on and has this extent."""
+        start = tuple(at + shift if d == dim else at for d, at in enumerate(self.start))
+        return Region(self.buffer, start, tuple(extent if d == dim else n for d, n in enumerate(self.extents)))
+
     def at(self, indices: Sequence[Expr | int]) -> Load:
         """The element at `indices` from the corner. Fewer indices than dimensions address the last ones."""
         padded = [0] * (len(self.start) - len(indices)) + list(indices)

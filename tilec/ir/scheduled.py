@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilec.hardware.tma import Im2col
@@ -64,6 +64,7 @@ class ChannelOp(Stmt):
     channel: Channel
     nbytes: int = 0  # what an acquire expects to land
     is_fenced: bool = False  # a release that follows a proxy fence and a barrier
+    spared: Expr | None = None  # of `nbytes`, what trimmed boxes leave out
 
     @property
     def position_effects(self) -> tuple[set[Buffer], set[Buffer]]:
@@ -85,6 +86,17 @@ def has_gathers(block: Block) -> bool:
 def has_wide_producer(block: Block) -> bool:
     """Whether the producer of this role, or this producer, is a whole warpgroup."""
     return has_busy_producer(block) or any(channel.is_relayed for channel in channels_of(block))
+
+
+def narrowing_options(block: Block) -> str:
+    """The options with which a wide producer would be one thread, as a remark spells them."""
+    channels = channels_of(block)
+    reasons = {
+        "producer_gathers": any(channel.gathers for channel in channels),
+        "producer_converts": any(channel.landed for channel in channels),
+        "relay_semaphores": any(channel.is_relayed for channel in channels),
+    }
+    return " and ".join(f"{name}=False" for name, holds in reasons.items() if holds)
 
 
 def has_busy_producer(block: Block) -> bool:
@@ -112,10 +124,29 @@ class TensorCopy(Stmt):
     map_address: Expr | None = None  # of a tensor map in global memory, where the launch passes none
     im2col: Im2col | None = None  # the box's rows are the pixels of this walk, from the corner on
     taps: tuple[Expr, ...] = ()  # and each is read so far along W and H
+    trimmed_if: Expr | None = None  # where this holds, `trimmed` is loaded in its place
+    trimmed_extents: tuple[int, ...] = ()  # these two go along `pairs`
+    trimmed_box: tuple[int, ...] = ()
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.tile.extents) * self.tile.buffer.dtype.bytes
+
+    @property
+    def dimensions(self) -> list[tuple[int, int]]:
+        """As `pairs`, which were made before the tile got its leading dimension of stages."""
+        shift = len(self.tile.extents) - 1 - self.pairs[-1][1]
+        return [(outer, inner + shift) for outer, inner in self.pairs]
+
+    @property
+    def trimmed(self) -> TensorCopy:
+        """The parts of a multicast move up, so that the shorter ones adjoin too."""
+        tensor, tile = self.tensor, self.tile
+        for (outer, inner), kept in zip(self.dimensions, self.trimmed_extents, strict=True):
+            if cut := tensor.extents[outer] - kept:
+                shift = tile.start[inner] // tile.extents[inner] * -cut
+                tensor, tile = tensor.part(outer, shift, kept), tile.part(inner, shift, kept)
+        return replace(self, tensor=tensor, tile=tile, box=self.trimmed_box, trimmed_if=None)
 
     @property
     def queue(self) -> Queue | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -50,8 +52,8 @@ def product_type(size: int, layers: int, *tensors: Tensor | None) -> type[Produc
 
 
 def skew(matrices: Tensor) -> int:
-    """Whether its rows straddle cache lines, on which the best block shape depends."""
-    return int(matrices.stride(1) * matrices.element_size() % _LINE_BYTES != 0)
+    """The bytes to which its rows are aligned, or 0 if to whole cache lines. The best block shape depends on it."""
+    return math.gcd(matrices.stride(1) * matrices.element_size(), _LINE_BYTES) % _LINE_BYTES
 
 
 def with_some_depth(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from tilec.schedule.conversions import convert_in_producer
 from tilec.schedule.explicit.checks import demands_of, resolve_explicit
 from tilec.schedule.explicit.role_registers import divide_registers
 from tilec.schedule.grid.clusters import form_clusters
+from tilec.schedule.grid.edges import trim_boxes
 from tilec.schedule.grid.pairs import pair_blocks
 from tilec.schedule.grid.teams import alternate_tiles
 from tilec.schedule.grid.weights import prefetch_weights
@@ -115,6 +116,8 @@ def schedule(body: Block, context: Context) -> Plan:
     if any(isinstance(stmt, WarpStore) for stmt in walk(consumer)):
         consumer += (Wait("tma_store", 0, reads_only=True, loc=loc),)
     context.note_pass("plan_grid", {"producer": producer, "consumer": consumer})
+    producer = trim_boxes(producer, consumer, context)
+    context.note_pass("trim_boxes", {"producer": producer})
 
     consumer = context.run([place_scale_columns], consumer, "consumer")
     storage = plan_storage(consumer, context)

@@ -42,6 +42,7 @@ def scaled_matmul(
 
     Scales by block are stored [K / 128, M or more] and [N / 128, K / 128].
     """
+    assert GROUP % block_N == 0 or block_N % GROUP == 0
     M, N, K, rows = T.dynamic("M, N, K, scale_a_rows")
     a_pitch, b_pitch = T.dynamic("scale_a_pitch, scale_b_pitch", product.stride_type)
     a_scales = ((T.ceildiv(K, GROUP), rows), (a_pitch, 1)) if scaling.a_by_block else ((M,), (a_pitch,))

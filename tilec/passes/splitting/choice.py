@@ -22,6 +22,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tilec.cost.rates import FITTED, rates_of
+from tilec.cost.requests import FILLED, fetch_cycles, filled_sms, row_alignment
 from tilec.cost.workload import LIKELY_SIZE
 from tilec.hardware.targets import Feature
 from tilec.ir.buffer import Buffer
@@ -34,8 +35,6 @@ from tilec.passes.splitting.bands import banded_tiles
 from tilec.passes.splitting.parts import in_parts
 from tilec.passes.splitting.reductions import Reduction, find_reduction, gemms_in, split_obstacle
 
-# For each size of cluster, the share of the SMs that it can fill. A cluster lies within one GPC, of 16 or 18 SMs.
-PARTS = {2: 1, 3: 0.88, 4: 0.91, 6: 0.73, 8: 0.85}
 STREAMED = 40  # bytes a cycle that one SM draws from the GPU's memory
 SLOW_STEP = 1.5  # a step may take this much longer, as with padded tiles, so the count of parts leaves a margin
 # The estimate is rough, so a split must save these cycles, and this share of the time.
@@ -136,7 +135,8 @@ class _Model:
         products = sum(math.prod(gemm.mnk) * gemm.a.buffer.dtype.bytes for gemm in gemms_in(loop.body))
         fetched = sum(min(nbytes * self.steps * self.tiles, sizes[tensor]) for tensor, nbytes in loaded.items())
         fetched /= max(self.tiles, 1)
-        loading = max(sum(loaded.values()) / FITTED.port, fetched / max(self.steps, 1) / STREAMED)
+        fetching = sum(fetch_cycles(nbytes, row_alignment(tensor)) for tensor, nbytes in loaded.items())
+        loading = max(fetching, fetched / max(self.steps, 1) / STREAMED)
         self._step = max(products / max(rates.tensor.values()), loading)
         self._from_memory = fetched / rates.memory * rates.hertz  # for each tile
         self._hand_over = sum(result.size * result.dtype.bytes for result in reduction.results) / FITTED.port
@@ -147,11 +147,11 @@ class _Model:
 
     def fits(self, tiles: int, parts: int) -> bool:
         """In one wave."""
-        return parts <= self.steps and 0 < tiles * parts <= self.sms * PARTS[parts]
+        return parts <= self.steps and 0 < tiles * parts <= filled_sms(self.sms, parts)
 
     def best_parts(self, tiles: int) -> int:
-        fitting = [parts for parts in PARTS if self.fits(tiles, parts)]
-        return min(fitting, key=lambda parts: self.cycles(tiles, parts, SLOW_STEP), default=min(PARTS))
+        fitting = [parts for parts in FILLED if self.fits(tiles, parts)]
+        return min(fitting, key=lambda parts: self.cycles(tiles, parts, SLOW_STEP), default=min(FILLED))
 
     def cycles(self, tiles: int, parts: int, slowdown: float = 1) -> float:
         steps = cdiv(tiles * parts, self.sms) * math.ceil(self.steps / parts)

@@ -33,12 +33,13 @@ from dataclasses import dataclass, replace
 
 from tilec.analysis.by_hand import waits_for_other_blocks
 from tilec.analysis.uniformity import Taint
+from tilec.cost.rates import FITTED, rates_of
+from tilec.cost.requests import fetch_cycles, filled_sms, row_alignment
 from tilec.hardware import tma
 from tilec.hardware.targets import Feature
-from tilec.ir.buffer import Region
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Var, as_expr, cast, linear, op
-from tilec.ir.scheduled import ChannelOp, TensorCopy, channels_of, has_wide_producer
+from tilec.ir.expr import Expr, Var, as_expr, as_int, cast, linear, op
+from tilec.ir.scheduled import ChannelOp, TensorCopy, channels_of, has_wide_producer, narrowing_options
 from tilec.ir.stmt import (
     LOOPS,
     Atomic,
@@ -57,6 +58,8 @@ from tilec.ir.stmt import (
     written,
 )
 from tilec.layout.shared import LINE
+from tilec.math import cdiv, round_up
+from tilec.options import CLUSTER_SIZES
 from tilec.schedule.channels import with_channel
 
 BUSY_FLOPS_A_BYTE = 80  # a loop that computes more than this for each byte loaded does not wait for L2
@@ -64,6 +67,7 @@ LEAST_SAVING = 0.15  # of the bytes loaded
 # A single wave repays the slower launch of a cluster only if its loop is starved, and has more than a few iterations.
 STARVED_FLOPS_A_BYTE = 48
 FEW_ITERATIONS = 32
+LEAST_GAIN = 0.07  # of the estimated time, for each doubling of a cluster
 LARGEST_FORMULA = 50  # nodes
 _NOTHING_SHARED = "no two neighbouring blocks load the same tile; give blocks that share one adjacent indices"
 Parts = Mapping[TensorCopy, TensorCopy]  # for each shared load, the part that one block makes
@@ -125,18 +129,54 @@ def form_clusters(body: Block, context: Context) -> tuple[Block, Cluster | None]
     size = context.options.cluster_size or 2
     choices = [(cluster, _parts(body, list(looped), cluster, context)) for cluster in _boxes(size, context)]
     cluster, parts = max(choices, key=lambda choice: _saved_bytes(choice[1]), default=(Cluster.of({0: size}), {}))
+    if relief := _relief_for_tma(looped, body, context):
+        cluster, parts = relief
     obstacle = cluster_obstacle(body, cluster, context) if parts else waits_for_other_blocks(context) or _NOTHING_SHARED
     if not choices and size > 2:
         obstacle = f"the grid has no room for a cluster of {size} blocks"
     if not context.target.has(Feature.FAST_MULTICAST):
         obstacle = f"on {context.target} a multicast is a call, across which no registers can change hands"
-    doubt = None if context.options.cluster_size else _doubt(looped, parts, cluster, body, context)
+    doubt = None if relief or context.options.cluster_size else _doubt(looped, parts, cluster, body, context)
     if not context.decide("multicast", next(iter(looped.values())).loc, _benefit(cluster, parts), obstacle, doubt):
         return body, None
     body = replace_statements(body, {load: [part] for load, part in parts.items()})
     for channel in dict.fromkeys(load.channel for load in parts if load.channel):
-        body = with_channel(body, channel, replace(channel, blocks=size))
+        body = with_channel(body, channel, replace(channel, blocks=cluster.size))
     return body, cluster
+
+
+def _relief_for_tma(looped: dict[TensorCopy, For], body: Block, context: Context) -> tuple[Cluster, Parts] | None:
+    """Rows that straddle cache lines may keep TMA busier than the tensor cores, and then larger clusters can pay.
+
+    Those leave SMs unused, so this needs a grid and loops of known size.
+    """
+    sizes = *context.kernel.grid, *(loop.extent for loop in looped.values())
+    is_open = context.options.multicast is not False and not context.options.cluster_size
+    if not is_open or not context.target.has(Feature.WGMMA) or None in map(as_int, sizes):
+        return None
+    if all(row_alignment(load.tensor.buffer) == LINE for load in looped):
+        return None
+    best, least = None, _cycles(looped, {}, Cluster({}), context)
+    for size in CLUSTER_SIZES:
+        legal = (cluster for cluster in _boxes(size, context) if not cluster_obstacle(body, cluster, context))
+        choices = [(cluster, parts) for cluster in legal if (parts := _parts(body, list(looped), cluster, context))]
+        times = [(_cycles(looped, parts, cluster, context), -_saved_bytes(parts)) for cluster, parts in choices]
+        if times and min(times)[0] < (1 - LEAST_GAIN) * least:
+            best, least = choices[times.index(min(times))], min(times)[0]
+    return best
+
+
+def _cycles(looped: dict[TensorCopy, For], parts: Parts, cluster: Cluster, context: Context) -> float:
+    """Of the launch, if each loop runs at the pace of its loads or of its GEMMs."""
+    rates, tile = rates_of(context.target), 0.0
+    for loop in dict.fromkeys(looped.values()):
+        loads = [load for load in looped if looped[load] is loop]
+        fetching = sum(fetch_cycles(parts.get(x, x).nbytes, row_alignment(x.tensor.buffer)) for x in loads)
+        landing = sum(load.nbytes for load in loads) / FITTED.port
+        products = sum(math.prod(x.mnk) * x.a.buffer.dtype.bytes for x in walk(loop.body) if isinstance(x, Gemm))
+        tile += loop.extent.hi * max(fetching, landing, products / rates.tensor["wgmma"])
+    blocks = math.prod(round_up(int(x.hi), cluster.sides.get(axis, 1)) for axis, x in enumerate(context.kernel.grid))
+    return FITTED.launch + FITTED.cluster * bool(parts) + tile * cdiv(blocks, filled_sms(rates.sms, cluster.size))
 
 
 def _boxes(size: int, context: Context) -> Iterator[Cluster]:
@@ -194,24 +234,19 @@ def _part(load: TensorCopy, cluster: Cluster, axes: list[int], context: Context)
     blocks = 1
     for axis in axes:
         rank, blocks = rank + cluster.places[axis] * blocks, blocks * cluster.sides[axis]
-    outer, inner = load.pairs[0]
-    inner += len(load.tile.extents) - 1 - load.pairs[-1][1]
+    outer, inner = load.dimensions[0]
     rows = load.tensor.extents[outer] // blocks
     if len(load.pairs) < 2 or load.tensor.extents[outer] % blocks or load.tensor.buffer.root.address is not None:
         return None
     if load.im2col or load.tile.extents[inner] != load.tensor.extents[outer]:  # its rows come from several dimensions
         return None
     box = math.gcd(rows, load.box[0])
-
-    def part(region: Region, dim: int, shift: Expr) -> Region:
-        start = tuple(at + shift if d == dim else at for d, at in enumerate(region.start))
-        return Region(region.buffer, start, tuple(rows if d == dim else n for d, n in enumerate(region.extents)))
-
     layout = context.tiles[load.tile.buffer]
-    corner = layout.offset(part(load.tile, inner, Var.counter("box", blocks * rows // box) * box).start, swizzled=False)
+    any_box = load.tile.part(inner, Var.counter("box", blocks * rows // box) * box, box)
+    corner = layout.offset(any_box.start, swizzled=False)
     if corner.multiple * layout.itemsize % tma.SHARED_ALIGNMENT:
         return None
-    tensor, tile = part(load.tensor, outer, rank * rows), part(load.tile, inner, rank * rows)
+    tensor, tile = load.tensor.part(outer, rank * rows, rows), load.tile.part(inner, rank * rows, rows)
     mask = cluster.mask(axes)
     return replace(load, tensor=tensor, tile=tile, box=(box, *load.box[1:]), multicast=mask, receivers=blocks)
 
@@ -289,5 +324,5 @@ def launch_control_obstacle(body: Block, context: Context) -> str | None:
     if context.options.max_sms:
         return "it launches the whole grid, which max_sms forbids"
     if has_wide_producer(body):
-        return "the producer's four warps would each need the answer; with producer_gathers=False one thread asks"
+        return f"the producer's four warps would each need the answer; with {narrowing_options(body)} one thread asks"
     return None if channels_of(body) else "there is no producer"

@@ -33,8 +33,8 @@ from tilec.ir.scheduled import (
     DrawTile,
     WarpStore,
     cancelled_block,
-    has_gathers,
     has_wide_producer,
+    narrowing_options,
     warp_uniform,
 )
 from tilec.ir.stmt import Block, For, Forever, If, Jump, Let, Stmt, guarded, store, walk
@@ -283,7 +283,7 @@ def _draws_tiles(producer: Block, cluster: Cluster | None, context: Context) -> 
         obstacle = _TEAMS_STRIDE
     elif has_wide_producer(producer):
         obstacle = "the producer's four warps would each need the number"
-        obstacle += f"; with producer_{'gathers' if has_gathers(producer) else 'converts'}=False one thread draws"
+        obstacle += f"; with {narrowing_options(producer)} one thread draws"
     is_uneven = _is_uneven(producer, context)
     benefit = "blocks draw their tiles from a counter, so that short and long ones even out"
     return context.decide(
