@@ -144,3 +144,14 @@ class Draft:
             *(f"        {line}" for line in (*self.declarations, *body.lines)),
         ]
         return "\n".join(lines) + "\n"
+
+
+def module_text(dice, arguments, options, head, lines):
+    """A program of one kernel, which `head` opens, whose parameters are all tensors."""
+    parameters = ", ".join(f"{name}: T.Tensor({shape}, '{dtype}')" for name, (shape, dtype, *_) in arguments.items())
+    simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": 2}
+    body = "".join(f"        {line}\n" for line in "\n".join(lines).splitlines())
+    return (
+        f"import tilec.language as T\nARGUMENTS = {arguments}\nOPTIONS = {options}\nSIMULATION = {simulation}\n"
+        f"SKEW = 0\n@T.prim_func\ndef main({parameters}):\n    {head}\n{body}"
+    )

@@ -1,8 +1,6 @@
 """Pipelined loops of one to seven GEMMs, whose tiles, fragments and scalars feed each other at random."""
 
-import textwrap
-
-from tests.fuzz.draft import Dice
+from tests.fuzz.draft import Dice, module_text
 
 ROWS = 1024  # of the inputs
 SMALL = "T.int32({}) % 3 - 1"  # keeps all sums exact
@@ -120,20 +118,10 @@ class Pipeline:
             *(self.store(acc, 0) for acc in self.results),
         ]
         arguments = self.inputs | dict.fromkeys(self.outputs, ((blocks, count, self.m, self.width), "float32", 0, 3))
-        parameters = ", ".join(
-            f"{name}: T.Tensor({shape}, '{dtype}')" for name, (shape, dtype, *_) in arguments.items()
-        )
         forced = {"rotate": 70, "multicast": 25, "defer_stores": 50, "take_turns": 15, "trim_boxes": 80}
         configs = {f"tilec.{name}": True for name, percent in forced.items() if dice.chance(percent)}
         options = {"pass_configs": configs, "max_sms": dice.pick(None, 2, 1)}
-        simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": 2}
-        return (
-            f"import tilec.language as T\nARGUMENTS = {arguments}\nOPTIONS = {options}\nSIMULATION = {simulation}\n"
-            f"SKEW = 0\n@T.prim_func\ndef main({parameters}):\n"
-            f"    with T.Kernel({blocks}, threads={self.threads}) as bx:\n"
-            + textwrap.indent("\n".join(lines), " " * 8)
-            + "\n"
-        )
+        return module_text(dice, arguments, options, f"with T.Kernel({blocks}, threads={self.threads}) as bx:", lines)
 
 
 def pipeline_program(below):

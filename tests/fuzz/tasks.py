@@ -3,25 +3,16 @@
 Scores are small integers, so that every weight is a power of two and every sum is exact in any order.
 """
 
-import textwrap
-
-from tests.fuzz.draft import Dice
+from tests.fuzz.draft import Dice, module_text
 
 MOST_STEPS = 9
 
 
 def _module(dice, arguments, grid, threads, lines, forced):
-    parameters = ", ".join(f"{name}: T.Tensor({shape}, '{dtype}')" for name, (shape, dtype, *_) in arguments.items())
     options = {"pass_configs": {f"tilec.{name}": True for name, percent in forced.items() if dice.chance(percent)}}
     options["max_sms"] = dice.pick(2, 4) if "tilec.persistent" in options["pass_configs"] else None
-    simulation = {"order": dice.pick("late", "early", "random"), "resident_blocks": 2}
-    return (
-        f"import tilec.language as T\nARGUMENTS = {arguments}\nOPTIONS = {options}\nSIMULATION = {simulation}\n"
-        f"SKEW = 0\n@T.prim_func\ndef main({parameters}):\n"
-        f"    with T.Kernel({grid[0]}, {grid[1]}, threads={threads}) as (bx, by):\n"
-        + textwrap.indent("\n".join(lines), " " * 8)
-        + "\n"
-    )
+    head = f"with T.Kernel({grid[0]}, {grid[1]}, threads={threads}) as (bx, by):"
+    return module_text(dice, arguments, options, head, lines)
 
 
 def _loop(dice, body):

@@ -21,7 +21,7 @@ from tilec.ir import explicit, scheduled
 from tilec.ir import stmt as ir
 from tilec.ir.buffer import Buffer, Region
 from tilec.ir.context import Context
-from tilec.ir.expr import Expr, Load, Var
+from tilec.ir.expr import Expr, Load, Var, is_op
 from tilec.layout.shared import LINE
 from tilec.math import round_up
 
@@ -62,6 +62,14 @@ def _add(tally: Tally, other: Tally, weight: Any = 1) -> Tally:
     for key, amount in other.items():
         tally[key] = tally.get(key, 0) + amount * weight
     return tally
+
+
+def _decodes_pairs(loop: ir.Parallel) -> bool:
+    """Whether it turns fields of integers into 16-bit floats, which the lowering does two at a time."""
+    if not all(buffer.dtype.is_float and buffer.dtype.bytes == 2 for buffer in ir.written(loop.body)):
+        return False
+    values = (stmt.value for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Let | ir.Store))
+    return any(is_op(node, "shr") and node.args[0].reads_memory for value in values for node in value.walk())
 
 
 class WorkCounter:
@@ -136,6 +144,8 @@ class WorkCounter:
         extents = {var: self.number(extent, at.threads) for var, extent in zip(loop.vars, loop.extents, strict=True)}
         lanes = loop.layout.registers * loop.layout.threads if loop.layout else math.prod(extents.values())
         tally = self._block(loop.body, replace(at, extents=extents, lanes=lanes, asynchronous=loop.asynchronous))
+        if (at.in_loop, "issue") in tally and _decodes_pairs(loop):
+            tally[at.in_loop, "issue"] /= 2
         if loop.asynchronous and at.in_loop:
             tally[True, Ring(loop, max(at.stages, 1))] = 1
         elif not loop.asynchronous and any(buffer.scope == "global" for buffer in ir.read(loop.body)):

@@ -25,6 +25,7 @@ FEWEST_KEYS = 256  # for one of the blocks that share a sequence's
 FEWEST_LISTED_KEYS = 512  # with fewer, the two launches that make lists would cost what they spare
 _BLOCKS_PER_SM = 2
 _MORE_SPLITS = 6
+_FEW_SPLITS = 16  # the kernel that joins them takes no longer for so many
 # Of starting a block and joining its result, in units of FEWEST_KEYS, on an H200. Long neighbours hide most of it.
 _SPLIT_COST, _HIDDEN_SPLIT_COST, _LONG = 3.5, 0.2, 3
 _MOST_SPLIT_QUERIES = 16
@@ -70,6 +71,8 @@ def _backward_configs(target: Target, variant: Variant, deterministic: bool, lea
 def decode_block(target: Target, variant: Variant) -> dict[str, int]:
     """Few stages leave room for a third block on an SM, which evens out the SMs' shares."""
     block_n = 64 if sum(variant.tile_dims) <= 256 else 32
+    if sum(variant.tile_dims) <= 128 and target.has(Feature.WGMMA):
+        block_n = 128
     room = target.shared_bytes // 3 - (8 << 10)
     return {"block_N": block_n, "stages": max(2, min(3, room // (2 * block_n * sum(variant.tile_dims))))}
 
@@ -117,7 +120,10 @@ def may_be_spoiled(variant: Variant, results: Sequence[Tensor]) -> bool:
 
 def splits_for(device: torch.device, blocks: int, keys: int) -> int:
     """Among how many blocks to share the keys, if one share of all sequences takes `blocks`."""
-    return _best_splits(processors(device), blocks, keys // FEWEST_KEYS)
+    sms, halves = processors(device), 2 * keys // FEWEST_KEYS
+    if 0 < halves <= _FEW_SPLITS and blocks * halves <= sms:  # shorter shares still get an SM each
+        return halves
+    return _best_splits(sms, blocks, keys // FEWEST_KEYS)
 
 
 @functools.lru_cache(maxsize=1024)

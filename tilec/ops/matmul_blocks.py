@@ -101,10 +101,11 @@ _GATED: Table = {  # the columns of both weights together
     inf: [Block(64, 128), Block(128, 128, 64, 256), Block(128, 256, 64, 256), Block(128, 256, 64, 256, pairs=True)],
 }
 _GROUPED: Table = {32: [Block(64, 256)], inf: [Block(128, 256, 64, 256)]}  # by the rows of an average group
-# Those below have not been timed. These join the others where `is_deep` holds.
+# These join the others where `is_deep` holds.
 _DEEP = [
     Block(16, 64, 256, parts=16), Block(16, 64, 256, parts=32), Block(64, 128, parts=8), Block(64, 128, parts=16),
     Block(128, 128, 64, 256, parts=16), *(Block(64, 64, 128, parts=parts) for parts in (2, 4, 8, 16, 32)),
+    *(Block(128, 64, 128, 256, parts) for parts in (4, 8, 11)),
 ]
 # With packed weights, two warpgroups or more take turns to decode and to multiply.
 _PACKED: Table = {
@@ -112,8 +113,11 @@ _PACKED: Table = {
        for rows in (8, 16, 32)},
     64: [Block(64, 128, 128, 256, parts) for parts in (1, 2, 3, 4)],
     128: [Block(rows, 128, 128, 256, parts) for rows in (64, 128) for parts in (1, 2, 4)],
+    512: [Block(32, 128, 256, 256), Block(64, 128, 128, 256), Block(96, 128, 128, 256),
+          *(Block(128, 128, 128, 256, parts) for parts in (1, 2, 3)), Block(192, 128, 64, 256),
+          Block(256, 128, 64, 256), Block(256, 128, 64, 256, parts=2)],
     inf: [Block(64, 128, 128, 256), Block(128, 128, 128, 256), Block(128, 128, 128, 256, parts=2),
-          Block(192, 128, 64, 256), Block(256, 128, 64, 256), Block(256, 128, 64, 256, parts=2),
+          Block(160, 128, 128, 256), Block(192, 128, 64, 256), Block(224, 128, 64, 256),
           Block(256, 128, 64, 256, pairs=True)],
 }
 _PACKED_GROUPED: Table = {
