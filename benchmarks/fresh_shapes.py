@@ -11,17 +11,24 @@ from concurrent.futures import ProcessPoolExecutor
 
 import calls
 from calls import normal
-from tuning import GEMM_SPACE, gemm_is_sensible
+from tuning import gemm_is_sensible
 
 import tilec
 from examples.gemm import gemm
 
 SHAPES, SEARCHES_AT_ONCE = 40, 4
-SPACE = GEMM_SPACE | {"cluster_size": [None, 4]}
+# Sides in steps of 8, since the last wave is fullest when they nearly divide the problem's.
+SPACE = {
+    "block_M": range(32, 257, 8), "block_N": range(32, 257, 8), "block_K": [64, 128], "threads": [128, 256, 384],
+    "stages": [3], "more_stages": [True],
+}  # fmt: skip
 
 
-def is_sensible(block_M, block_N, threads, multicast, cluster_size):
-    return gemm_is_sensible(block_M, block_N, threads) and (multicast or not cluster_size)
+def is_sensible(block_M, block_N, block_K, threads):
+    """wgmma takes 64 rows at a time. Where block_M is no multiple of that, the compiler swaps the operands."""
+    rows, columns = (block_N, block_M) if block_M % 64 else (block_M, block_N)
+    is_whole = rows % (threads // 2) == 0
+    return is_whole and gemm_is_sensible(rows, columns, threads) and (block_K == 64 or rows + columns <= 192)
 
 
 tuned = tilec.autotune(configs=SPACE, where=is_sensible)(tilec.jit(gemm, out_idx=-1))
@@ -39,7 +46,7 @@ class Product(calls.Call):
 
     def contenders(self, *inputs):
         kernel = tuned(*self.sizes)
-        return {",".join(map(str, kernel.config.values())): kernel}
+        return {",".join(str(kernel.config[name]) for name in ("block_M", "block_N", "block_K", "threads")): kernel}
 
     def theirs(self, a, b):
         return a @ b.T

@@ -147,7 +147,7 @@ def test_random_calls(seed, is_grouped, hold, one_block, monkeypatch):  # noqa: 
 
 def test_the_weights_reach_wgmma_from_registers_a_step_ahead():
     product, target = Product(coding=Coding()), tilec.runtime.targets.parse_target("sm_90a")
-    config = dict(matmul_blocks.packed_config(Block(256, 128, 64, 256), target, product))
+    config = dict(matmul_blocks.packed_config(Block(128, 128, 128, 256), target, product))
     pass_configs = config.pop("pass_configs")
     kernel = tilec.compile(matmul(product, **config), target=target, pass_configs=pass_configs)
     applied = {remark.topic for remark in kernel.remarks if remark.verdict == "applied"}

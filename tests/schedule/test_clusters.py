@@ -106,3 +106,7 @@ def test_other_sizes_are_refused():
 def test_rows_that_straddle_lines_get_the_largest_cluster_that_pays(sizes, blocks):
     (launch,) = planned(gemm(*sizes, 128, 128, 64, 4, 256)).launches
     assert launch.cluster == (blocks, 1, 1)
+
+
+def test_blocks_do_not_pair_up_for_a_tile_that_is_mostly_padding():
+    assert "few of the bytes" in remark(planned(gemm(16, 14336, 4096, 64, 128))).message

@@ -67,7 +67,7 @@ def build(name, target, seed, row):
         factory = lazy_attention if name == "lazy" else attention
         program = factory(*(SHAPE[axis] for axis in (0, 2, 1, 3)), causal=factors["variant"], block_N=64)
     configs = {f"tilec.{decision}": factors[decision] for decision in [*COVERED, "reread_lane"]}
-    configs |= {"tl.enable_fast_math": True, "tilec.producer_converts": False}
+    configs |= {"tl.enable_fast_math": True, "tilec.producer_converts": False, "tilec.trim_boxes": False}
     return tilec.compile(program, target=target, pass_configs=configs, max_sms=3 if factors["capped"] else None)
 
 

@@ -13,13 +13,13 @@ from tests.schedule.test_composition import PRODUCT, kernel
 BLOCKS, STEPS = 3, 4
 
 
-def in_turn(waits_for=lambda block: block):
+def in_turn(waits_for=lambda block: block, counters=STEPS):
     """Each block doubles what the earlier ones left, so any other order gives another result."""
 
     @T.prim_func
     def main(
         A: T.Tensor((BLOCKS, STEPS, 64, 32), "float16"),
-        Turns: T.Tensor((STEPS,), "int32"),
+        Turns: T.Tensor((counters,), "int32"),
         C: T.Tensor((STEPS, 64, 64)),
     ):
         with T.Kernel(BLOCKS) as block:
@@ -53,6 +53,12 @@ def test_a_wait_for_too_few_signals_is_a_race_and_for_too_many_an_error():
         tilec.compile(in_turn(lambda block: 0), target="sm_90a").simulate(a, turns, c)
     with refused("T.semaphore_wait", "have not signalled"):
         tilec.compile(in_turn(lambda block: block + 1), target="sm_90a").interpret(a, turns * 0, c)
+
+
+def test_a_wait_on_a_counter_beyond_its_tensor_traps():
+    a, turns, c = arguments()[0], np.zeros(STEPS - 1, np.int32), np.ones((STEPS, 64, 64), np.float32)
+    with pytest.raises(tilec.SimulationError, match=r"(?s)trap.*T\.semaphore_wait"):
+        tilec.compile(in_turn(counters=STEPS - 1), target="sm_90a").simulate(a, turns, c, checks=False)
 
 
 WAIT, ADD, SIGNAL = "T.semaphore_wait(I[k], D, bx)", "T.atomic_add(D[0, 0], acc)", "T.semaphore_signal(I[k], D)"

@@ -8,7 +8,7 @@ from tilec.backends.calls import helper, pointer, run
 from tilec.backends.state import Site
 from tilec.hardware.targets import WARP
 from tilec.ir.explicit import SIGNAL, Semaphore
-from tilec.ir.expr import Expr, eq, select
+from tilec.ir.expr import Expr, eq, lt, select
 from tilec.ir.scheduled import Relay
 from tilec.ir.stmt import Block, guarded, store
 from tilec.math import cdiv
@@ -27,15 +27,22 @@ _SIGNAL = helper("""
     }
 """)
 
+# Not an assertion, whose call would make ptxas serialise the kernel's wgmmas.
+_NO_COUNTER = helper("""
+    // The counter lies outside its tensor, so nothing can signal it.
+    DEVICE void semaphore_is_missing() { asm volatile("trap;"); }
+""")
+
 
 def lower_semaphore(stmt: Semaphore, site: Site, alone: bool = False) -> Block:
     """The warps' shares add up to one signal, unless one signals `alone`."""
     if stmt.signals is None:
         share = SIGNAL if alone else select(eq(site.warp, 0), SIGNAL + 1 - cdiv(site.threads.size, WARP), 1)
         call = _SIGNAL(pointer(stmt.counter), share, site.lane)
-    else:
-        call = _WAIT(pointer(stmt.counter), stmt.signals * SIGNAL)
-    return guarded(is_inside(stmt.counter), [run(call, stmt.loc)], stmt.loc)
+        return guarded(is_inside(stmt.counter), [run(call, stmt.loc)], stmt.loc)
+    wait = run(_WAIT(pointer(stmt.counter), stmt.signals * SIGNAL), stmt.loc)
+    in_vain = guarded(lt(0, stmt.signals), [run(_NO_COUNTER(), stmt.loc)], stmt.loc)
+    return guarded(is_inside(stmt.counter), [wait], stmt.loc, in_vain)
 
 
 def lower_relay(stmt: Relay, is_own_warp: Expr, site: Site) -> Block:

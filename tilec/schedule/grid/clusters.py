@@ -291,14 +291,20 @@ def _straddles_lines(load: TensorCopy, context: Context) -> bool:
     return any(context.multiple(step) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
 
 
+def _bytes_inside(load: TensorCopy) -> float:
+    """A tile may be taller than its whole tensor, and `trim_boxes` then leaves out the rest."""
+    dim = load.pairs[0][0]
+    return load.nbytes * (1 if load.im2col else min(load.tensor.buffer.shape[dim].hi / load.tensor.extents[dim], 1))
+
+
 def _doubt(looped: dict[TensorCopy, For], parts: Parts, cluster: Cluster, body: Block, context: Context) -> str | None:
     loops = list(dict.fromkeys(looped.values()))
-    loaded = sum(load.nbytes for load in looped)
     flops = sum(2 * math.prod(stmt.mnk) for stmt in walk(loops) if isinstance(stmt, Gemm))
     fetched = sum(load.nbytes * (1 + _straddles_lines(load, context)) for load in looped)
     if flops > BUSY_FLOPS_A_BYTE * fetched:
         return f"the loop does {flops // fetched} operations for each byte that it loads, so L2 keeps up"
-    if _saved_bytes(parts) < LEAST_SAVING * loaded:
+    saved = sum(_bytes_inside(load) * (1 - 1 / part.receivers) for load, part in parts.items())
+    if saved < LEAST_SAVING * sum(map(_bytes_inside, looped)):
         return "it would save few of the bytes loaded"
     is_brief = flops > STARVED_FLOPS_A_BYTE * fetched or all(loop.extent.hi <= FEW_ITERATIONS for loop in loops)
     return cluster_doubt(loops, cluster, is_brief, body, context)
