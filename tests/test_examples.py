@@ -20,6 +20,7 @@ from examples.softmax import softmax
 from examples.split_k import split_k
 from examples.swiglu import swiglu, swiglu_fused_weight
 from tests.checking import Draw, Out, as_type, check, product, wide
+from tests.schedule.decisions import applied, planned
 
 BF16 = "bfloat16"
 ROUNDING = 2**-7  # twice the error of storing a bfloat16
@@ -196,3 +197,8 @@ def test_cast_transpose(run, no_slow_paths):
     transposed = Out(np.ascontiguousarray(y.T), fp8)
     kernel = check(run, "sm_90a", cast_transpose(144, 128), x, Out(y, fp8), transposed, Out(scales))
     assert not [remark for remark in kernel.remarks if remark.topic in ("banks", "conversion")]
+
+
+def test_a_wide_int4_gemm_decodes_a_step_ahead():
+    """It takes 7% longer on an H200 if the cost model thinks the decoding too short to hide."""
+    assert "rotate" in applied(planned(int4_gemm(2048, 8192, 8192, 128, 256, 128, 64, 4, 256)))

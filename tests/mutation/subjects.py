@@ -99,7 +99,8 @@ def _latent(target, blocks=11, steps=5, **options):
     for rows in chosen:
         score = product(q, kv[rows].T)
         expected = 2 * expected + product(np.clip(score * score - 9, -5, 5) + abs(score), kv[rows])
-    return Subject(_compile(latent, target, options), (q, kv, chosen), expected)
+    rounding = abs(expected).max() * 2.0**-22  # many doublings outgrow float32's whole numbers
+    return Subject(_compile(latent, target, options), (q, kv, chosen), expected, tolerance=rounding)
 
 
 def _two_products(target, steps=5, **options):

@@ -64,7 +64,7 @@ def _add(tally: Tally, other: Tally, weight: Any = 1) -> Tally:
     return tally
 
 
-def _decodes_pairs(loop: ir.Parallel) -> bool:
+def decodes_pairs(loop: ir.Parallel) -> bool:
     """Whether it turns fields of integers into 16-bit floats, which the lowering does two at a time."""
     if not all(buffer.dtype.is_float and buffer.dtype.bytes == 2 for buffer in ir.written(loop.body)):
         return False
@@ -144,7 +144,7 @@ class WorkCounter:
         extents = {var: self.number(extent, at.threads) for var, extent in zip(loop.vars, loop.extents, strict=True)}
         lanes = loop.layout.registers * loop.layout.threads if loop.layout else math.prod(extents.values())
         tally = self._block(loop.body, replace(at, extents=extents, lanes=lanes, asynchronous=loop.asynchronous))
-        if (at.in_loop, "issue") in tally and _decodes_pairs(loop):
+        if (at.in_loop, "issue") in tally and decodes_pairs(loop):
             tally[at.in_loop, "issue"] /= 2
         if loop.asynchronous and at.in_loop:
             tally[True, Ring(loop, max(at.stages, 1))] = 1

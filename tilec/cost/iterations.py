@@ -13,12 +13,12 @@ from typing import TypeGuard
 import numpy as np
 
 from tilec.analysis.dependence import Graph
-from tilec.cost.counting import WorkCounter
+from tilec.cost.counting import WorkCounter, decodes_pairs
 from tilec.cost.rates import FITTED, rates_of
 from tilec.ir.buffer import Buffer
 from tilec.ir.context import Context
 from tilec.ir.scheduled import Channel, ChannelOp, channel_of
-from tilec.ir.stmt import Gemm, Stmt, touched, written
+from tilec.ir.stmt import Gemm, Parallel, Stmt, touched, written
 
 _SETTLING, _TIMED = 4, 12  # iterations
 
@@ -35,6 +35,8 @@ class OperationCycles:
             amounts: defaultdict[object, float] = defaultdict(float)
             for (_, what), amount in self._counter.tally((stmt,)).items():
                 amounts[what] += float(np.mean(amount))
+            if isinstance(stmt, Parallel) and decodes_pairs(stmt):  # one warp waits on its loads and its own results
+                amounts["issue"] *= 2
             by_threads = max(FITTED.issue * amounts["issue"], amounts["special"], amounts["shared"])
             self._known[stmt] = amounts["tensor"] or by_threads + FITTED.sync * amounts["syncs"]
         return self._known[stmt]

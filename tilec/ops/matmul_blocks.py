@@ -105,8 +105,8 @@ _GROUPED: Table = {32: [Block(64, 256)], inf: [Block(128, 256, 64, 256)]}  # by 
 _DEEP = [
     Block(16, 64, 256, parts=16), Block(16, 64, 256, parts=32), Block(64, 128, parts=8), Block(64, 128, parts=16),
     Block(128, 128, 64, 256, parts=16), *(Block(64, 64, 128, parts=parts) for parts in (2, 4, 8, 16, 32)),
-    *(Block(128, 64, 128, 256, parts) for parts in (4, 8, 11)),
 ]
+_DEEP_AND_TALL = [Block(128, 64, 128, 256, parts) for parts in (4, 8, 11)]  # TMA is slow on rows beyond `a`
 # With packed weights, two warpgroups or more take turns to decode and to multiply.
 _PACKED: Table = {
     **{rows: [*(Block(rows, 128, 256, 256, parts) for parts in (1, 2, 3, 4, 8)), Block(rows, 256, 128, 512, parts=4)]
@@ -225,7 +225,7 @@ def is_deep(batch: int, m: int, n: int, k: int) -> bool:
 
 
 def deep_configs(rows: float, target: Target, product: Product) -> list[Config]:
-    blocks = dict.fromkeys([*blocks_for(rows, target, product), *_DEEP])
+    blocks = dict.fromkeys([*blocks_for(rows, target, product), *_DEEP, *(_DEEP_AND_TALL if rows > 96 else ())])
     return [matmul_config(block, target) for block in blocks]
 
 
@@ -254,6 +254,8 @@ def _for_packed(config: Config, target: Target, product: Product, result_bytes: 
     stages = _stages(target, stage_bytes, result_bytes + (0 if holds_b else columns * depth * 2))
     # The compiler would leave few rows to mma.sync, which loads all of `a` again for every warp.
     pass_configs = {**config["pass_configs"], "tilec.register_operands": True}
+    if product.coding.format == "int4" and depth == 64 and target.has(Feature.WGMMA):
+        pass_configs["tilec.rotate"] = False  # the other warpgroup hides so little decoding, 4% better on an H200
     return {**config, "stages": stages, "holds_b": holds_b, "pass_configs": pass_configs}
 
 
