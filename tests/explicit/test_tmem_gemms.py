@@ -13,6 +13,8 @@ from tests.explicit.support import on_blackwell, poisoned
 from tilec import layout, sim
 from tilec.intrinsics import TCGEN05TensorCoreIntrinEmitter
 
+pytestmark = pytest.mark.slow
+
 BLACKWELL, SWEEP = "sm_100a", pytest.mark.sweep
 SWIZZLES = {
     32: layout.make_quarter_bank_swizzled_layout,

@@ -11,6 +11,8 @@ from tests.ops.test_attention import compare, exact, tensors
 from tests.ops.test_decode import paged
 from tilec import ops
 
+pytestmark = pytest.mark.slow
+
 sweep = pytest.mark.sweep
 on_card = pytest.mark.skipif(DEVICE != "cuda", reason="too long to simulate")
 

@@ -16,6 +16,8 @@ from transformers import masking_utils  # noqa: E402
 
 from tests.ops import families  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 # Encoders whose layers do not say so, decoders whose layers deny it, windows with soft caps, sinks, position biases,
 # selected keys, and models that use the mask in their own code.
 QUICK = ["Splinter", "PegasusX", "Gemma2", "GptOss", "T5", "DeepseekV32", "Doge", "Bloom", "GPT2", "CLIP", "Inkling2"]

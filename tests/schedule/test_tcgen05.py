@@ -13,6 +13,8 @@ from examples.gemm import gemm
 from tests.checking import Draw, Out, check, product
 from tests.schedule.decisions import BF16, applied, attend
 
+pytestmark = pytest.mark.slow
+
 TCGEN05, MMA = "tcgen05.mma", "mma.sync"
 SIDE, DEPTH, STEPS = 64, 32, 5
 A_VALUES, B_VALUES = Draw().integers(STEPS, SIDE, DEPTH), Draw(1).integers(STEPS, DEPTH, SIDE)

@@ -1,4 +1,4 @@
-"""What a load costs an SM's TMA unit, and how many SMs a launch of clusters can fill. All measured on an H200."""
+"""What a load costs an SM's TMA unit, and how many SMs a launch of clusters can fill, as read from GEMMs on an H200."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilec.layout.shared import LINE
 
 # For each 128 bytes that it fetches, by the alignment of the rows. With multicast only the SM that fetches pays.
 _CYCLES_A_LINE = {16: 4.1, 32: 2.9, 64: 2.6}
-# By the size of a cluster, the share of the SMs. A cluster lies within one GPC, of 16 or 18 SMs.
+# By the size of a cluster, the share of the SMs that it can count on. A cluster lies within one GPC, of 16 or 18 SMs.
 FILLED = {2: 1, 3: 0.887, 4: 0.91, 6: 0.73, 8: 0.85}
 
 
