@@ -7,6 +7,8 @@ import pytest
 import tilec
 import tilec.language as T
 from examples.gemm import gemm
+from examples.gemm_bias_activation import gemm_bias_activation
+from examples.swiglu import swiglu
 from tests.checking import Draw, Out, agree, product, wide
 from tests.schedule.decisions import BF16, applied, planned
 
@@ -77,3 +79,9 @@ def test_both_operands_of_a_gemm_are_trimmed(run, m, n, b_is_nk, depth, options)
 def test_it_says_why_not(program, reason):
     (remark,) = (each for each in planned(program, split_k=False).remarks if each.topic == "trim_boxes")
     assert remark.verdict == "declined" and reason in remark.message
+
+
+@pytest.mark.parametrize("factory", [gemm_bias_activation, swiglu])
+def test_fused_programs_get_shorter_boxes_and_larger_clusters_too(factory):
+    fused = planned(factory(1160, 1416, 4104))
+    assert "trim_boxes" in applied(fused) and fused.launches[0].cluster == (4, 1, 1)

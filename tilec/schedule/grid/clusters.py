@@ -287,8 +287,7 @@ def _may_store_twice(context: Context) -> bool:
 
 def _straddles_lines(load: TensorCopy, context: Context) -> bool:
     """Rows that start anywhere in a cache line fetch up to twice their bytes."""
-    tensor = load.tensor.buffer
-    return any(context.multiple(step) * tensor.dtype.bytes % LINE for step in tensor.steps[:-1])
+    return row_alignment(load.tensor.buffer, context.multiple) < LINE
 
 
 def _bytes_inside(load: TensorCopy) -> float:
